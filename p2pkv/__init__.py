@@ -1,0 +1,1 @@
+"""Prefill and decode in separate daemons. The only public Python API is `p2pkv.transfer`."""

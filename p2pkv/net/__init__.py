@@ -1,0 +1,1 @@
+"""ZMQ sockets and addresses."""

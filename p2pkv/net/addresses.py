@@ -1,0 +1,46 @@
+"""`HOST:PORT` strings, and listeners whose errors say which flag to change."""
+
+import ipaddress
+import socket
+
+from p2pkv.protocol.errors import SetupError
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise SetupError(f"{address!r} is not an address of the form HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def resolve(host: str) -> str:
+    """The IP address to listen on. ZMQ binds to no names."""
+    try:
+        return host if ":" in host else socket.gethostbyname(host)
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot resolve the host {host!r}: {error}") from error
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(resolve(host)).is_loopback
+
+
+def is_wildcard(host: str) -> bool:
+    return ipaddress.ip_address(resolve(host)).is_unspecified
+
+
+def listen_error(host: str, port: int, purpose: str, cause: str | None) -> SetupError:
+    return SetupError(f"cannot listen on {join_address(host, port)} for {purpose}: {cause}")
+
+
+def listen(host: str, port: int, purpose: str) -> socket.socket:
+    """A listening TCP socket. Port 0 takes a free one."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((resolve(host), port), family=family, backlog=4096)
+    except OSError as error:
+        raise listen_error(host, port, purpose, error.strerror) from error

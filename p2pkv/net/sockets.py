@@ -1,0 +1,83 @@
+"""ZMQ sockets with our limits. Sending never blocks, and receiving yields only valid messages."""
+
+import logging
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import zmq
+
+from p2pkv.net.addresses import join_address, listen_error, resolve, split_address
+from p2pkv.protocol.codec import MAX_FRAME_BYTES, BadFrame, Decoder, Message, WrongVersion, encode
+
+log = logging.getLogger(__name__)
+
+Socket = zmq.Socket[bytes]
+T = TypeVar("T")
+
+# Messages queued for one peer. A live peer never comes close; a frozen one is dropped long before.
+MAX_QUEUED = 100_000
+
+
+def _socket(kind: int, host: str) -> Socket:
+    socket: Socket = zmq.Context.instance().socket(kind)
+    socket.linger = 200
+    socket.maxmsgsize = MAX_FRAME_BYTES
+    socket.sndhwm = MAX_QUEUED
+    socket.ipv6 = ":" in host
+    return socket
+
+
+def bind(kind: int, host: str, port: int, purpose: str) -> tuple[Socket, int]:
+    """A listening socket and its port. Port 0 takes a free one."""
+    socket = _socket(kind, host)
+    try:
+        socket.bind(f"tcp://{join_address(resolve(host), port)}")
+    except zmq.ZMQError as error:
+        socket.close()
+        raise listen_error(host, port, purpose, zmq.strerror(error.errno or 0)) from error
+    return socket, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+
+def connect(kind: int, address: str, identity: str | None = None, queue_early: bool = True) -> Socket:
+    """A socket that keeps connecting to `address`. Until it has, sends are queued or else refused."""
+    socket = _socket(kind, split_address(address)[0])
+    socket.immediate = not queue_early
+    if identity:
+        socket.routing_id = identity.encode()
+    socket.connect(f"tcp://{address}")
+    return socket
+
+
+def send(socket: Socket, message: Message, to: bytes | None = None) -> bool:
+    """Queue a message, for the peer `to` on a router. False if the peer is gone or its queue is full."""
+    try:
+        if to is not None:
+            socket.send(to, zmq.NOBLOCK | zmq.SNDMORE)
+        socket.send(encode(message), zmq.NOBLOCK)
+    except zmq.ZMQError as error:
+        if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+            raise
+        return False
+    return True
+
+
+class Reader(Generic[T]):
+    """Reads a socket. Anyone who reaches a port can send to it, so bad frames are counted and dropped."""
+
+    def __init__(self, socket: Socket, decoder: Decoder[T]) -> None:
+        self.bad_frames = 0
+        self._socket = socket
+        self._decoder = decoder
+
+    def drain(self) -> Iterator[tuple[bytes, T | WrongVersion]]:
+        """Each waiting message, after the first frame it came with: on a router, its sender."""
+        while self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN.value:  # type: ignore[operator]
+            frames = self._socket.recv_multipart(zmq.NOBLOCK)
+            try:
+                yield frames[0], self._decoder(frames[-1])
+            except BadFrame as error:
+                self.bad_frames += 1
+                if self.bad_frames.bit_count() == 1:  # a flood must not fill the log
+                    log.warning("dropped bad frame number %d: %s", self.bad_frames, error)
+                if isinstance(error, WrongVersion):
+                    yield frames[0], error
