@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints, and the forward pass over a paged cache."""

@@ -1,0 +1,47 @@
+"""The operations that both backends provide, and the choice between them."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from p2pkv.ops import reference
+from p2pkv.ops.batch import Batch, SampleRows
+from p2pkv.ops.rows import Rows
+
+
+class Ops(Protocol):
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` in place, and return the normalized sum."""
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """SwiGLU over the two halves of each row."""
+
+    def rope_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, qk_norm: Tensor | None, eps: float, cache: Tensor, batch: Batch
+    ) -> None:
+        """Rotate the queries in place, and write the rotated keys and the values to one layer's cache.
+
+        `qkv` is [tokens, heads + 2 * kv_heads, head_dim] and `cache` is [slots, kv_heads, 2, head_dim].
+        `qk_norm` holds the weights of an RMS norm that each query and key head takes first.
+        """
+
+    def attention(self, q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        """Causal attention of each token over its own sequence's blocks."""
+
+    def sample(self, logits: Tensor, rows: SampleRows, out: Tensor) -> None:
+        """Gumbel-max sampling into `out`. A row with a NaN or without a finite maximum gives -1."""
+
+    def copy_rows(self, source: Rows, target: Rows, table: Tensor, faults: Tensor) -> None:
+        """Copy between pools. A token whose address is out of bounds is skipped and recorded in `faults`."""
+
+    def checksum_rows(self, rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:
+        """Add each word times an odd number that depends on its place to `total`, modulo 2**64."""
+
+
+def ops_for(device: torch.device) -> Ops:
+    if device.type == "cpu":
+        return reference
+    from p2pkv.ops import kernels  # Triton comes only with torch's CUDA builds
+
+    return kernels

@@ -1,0 +1,12 @@
+"""Every operation in Triton.
+
+Triton compiles a kernel again when an integer argument becomes 1 or a multiple of 16. Whatever
+changes from step to step is therefore exempt from that, or comes through the grid or a tensor.
+"""
+
+from p2pkv.ops.kernels.attention import attention
+from p2pkv.ops.kernels.copy import checksum_rows, copy_rows
+from p2pkv.ops.kernels.layers import add_rms_norm, rope_and_store, silu_mul
+from p2pkv.ops.kernels.sample import sample
+
+__all__ = ["add_rms_norm", "attention", "checksum_rows", "copy_rows", "rope_and_store", "sample", "silu_mul"]

@@ -1,0 +1,106 @@
+"""Bounded copies between paged pools. Either pool may be another process's, or pinned host memory.
+
+Each kernel compiles once for all pools, so the probe that opens a link warms what its transfers use.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from p2pkv.ops.rows import Rows
+
+TOKENS = tl.constexpr(16)
+WORDS = tl.constexpr(256)
+
+
+@triton.jit
+def _tile(tokens, quads):
+    """This program's tokens and words, and which of them exist. Rows count in 16-byte quads of words."""
+    tiles_per_row = tl.cdiv(quads * 4, WORDS)
+    index = tl.program_id(0) // tiles_per_row * TOKENS + tl.arange(0, TOKENS)
+    words = tl.program_id(0) % tiles_per_row * WORDS + tl.arange(0, WORDS)
+    counts_faults = (tl.program_id(0) % tiles_per_row == 0) & (tl.program_id(1) == 0)
+    return index, index < tokens, words[None, :], (words // 4 < quads)[None, :], counts_faults
+
+
+@triton.jit
+def _slots(
+    index, live, table, table_rows, table_columns, faults, counts_faults,
+    paged, row, first_layer, start, num_blocks, block_shift,
+):  # fmt: skip
+    """Each token's slot in this program's layer, and whether it has one. No address precedes its check."""
+    position = index.to(tl.int64) + start
+    column = position >> block_shift
+    listed = live & (paged != 0) & (row >= 0) & (row < table_rows) & (column >= 0) & (column < table_columns)
+    entry = tl.where(listed, row.to(tl.int64) * table_columns + column, 0)
+    block = tl.where(paged != 0, tl.load(table + entry, listed, -1).to(tl.int64), column)
+    valid = live & (block >= 0) & (block < num_blocks)
+    if counts_faults:
+        bad, record = live & ~valid, faults + tl.zeros([TOKENS], tl.int32)
+        first = bad & (tl.atomic_add(record, 1, bad, sem="relaxed") == 0)
+        tl.store(record + 1, row, first)
+        tl.store(record + 2, column, first)
+        tl.store(record + 3, block, first)
+    block = tl.where(valid, block, 0) + (first_layer.to(tl.int64) + tl.program_id(1)) * num_blocks
+    return (block << block_shift) + (position - (column << block_shift)), valid
+
+
+_SHAPE = ["table_rows", "table_columns", "tokens", "quads"]
+_SIDE = ["paged", "row", "first_layer", "start", "num_blocks", "block_shift"]
+
+
+@triton.jit(do_not_specialize=_SHAPE + _SIDE + [f"to_{name}" for name in _SIDE])
+def _copy(
+    table, faults, table_rows, table_columns, tokens, quads,
+    pool, paged, row, first_layer, start, num_blocks, block_shift,
+    to_pool, to_paged, to_row, to_first_layer, to_start, to_num_blocks, to_block_shift,
+):  # fmt: skip
+    index, live, words, in_row, counts_faults = _tile(tokens, quads)
+    read, readable = _slots(
+        index, live, table, table_rows, table_columns, faults, counts_faults,
+        paged, row, first_layer, start, num_blocks, block_shift,
+    )  # fmt: skip
+    write, writable = _slots(
+        index, live, table, table_rows, table_columns, faults, counts_faults,
+        to_paged, to_row, to_first_layer, to_start, to_num_blocks, to_block_shift,
+    )  # fmt: skip
+    mask = (readable & writable)[:, None] & in_row
+    data = tl.load(pool + (read * quads * 4)[:, None] + words, mask)
+    tl.store(to_pool + (write * quads * 4)[:, None] + words, data, mask)
+
+
+@triton.jit(do_not_specialize=_SHAPE + _SIDE)
+def _checksum(
+    table, faults, table_rows, table_columns, tokens, quads,
+    pool, paged, row, first_layer, start, num_blocks, block_shift, total,
+):  # fmt: skip
+    index, live, words, in_row, counts_faults = _tile(tokens, quads)
+    read, readable = _slots(
+        index, live, table, table_rows, table_columns, faults, counts_faults,
+        paged, row, first_layer, start, num_blocks, block_shift,
+    )  # fmt: skip
+    data = tl.load(pool + (read * quads * 4)[:, None] + words, readable[:, None] & in_row, 0)
+    places = ((tl.program_id(1).to(tl.int64) * tokens + index) * quads * 4)[:, None] + words
+    tl.atomic_add(total, tl.sum(data.to(tl.int64) * (2 * places + 1)), sem="relaxed")
+
+
+def _side(rows: Rows) -> tuple[Tensor | int, ...]:
+    _, num_blocks, block_size, _ = rows.pool.shape
+    paged, block_shift = int(rows.row is not None), block_size.bit_length() - 1
+    return rows.pool, paged, rows.row or 0, rows.first_layer, rows.start, num_blocks, block_shift
+
+
+def _grid(rows: Rows) -> tuple[int, int]:
+    layers, tokens, words = rows.shape
+    return -(-tokens // TOKENS.value) * -(-words // WORDS.value), layers
+
+
+def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor) -> None:
+    target.require_shape_of(source)
+    _, tokens, words = source.shape
+    _copy[_grid(source)](table, faults, *table.shape, tokens, words // 4, *_side(source), *_side(target))
+
+
+def checksum_rows(rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:
+    _, tokens, words = rows.shape
+    _checksum[_grid(rows)](table, faults, *table.shape, tokens, words // 4, *_side(rows), total)

@@ -1,0 +1,117 @@
+"""A step's inputs in one buffer at fixed places: one copy to the device, and CUDA graphs can read it."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from p2pkv.ops.batch import QUERY_TILE, Batch, SampleRows
+from p2pkv.ops.noise import sample_key
+from p2pkv.scheduling.plan import Plan
+from p2pkv.scheduling.scheduler import Limits
+
+MIN_TEMPERATURE = 1e-5  # below this, dividing by it can overflow, and the sample is the greedy token anyway
+
+
+class Inputs:
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        seqs = limits.max_num_seqs
+        tokens = max(limits.max_num_batched_tokens, seqs)
+        sizes = {
+            **dict.fromkeys(("tokens", "positions", "table_starts"), tokens),
+            **dict.fromkeys(("last_tokens", "temperature", "top_p", "top_k"), seqs),
+            "keys": 2 * seqs,
+            "tiles": 2 * (seqs + tokens // QUERY_TILE),
+            "blocks": seqs * -(-limits.max_model_len // limits.block_size),  # last: only its start is copied
+        }
+        self._places: dict[str, slice] = {}
+        end = 0
+        for name, size in sizes.items():
+            self._places[name] = slice(end, end + size)
+            end += -(-size // 4) * 4  # Triton compiles anew for a pointer that is not 16-byte aligned
+        self._block_size = limits.block_size
+        self._buffer = torch.zeros(end, dtype=torch.int32, device=device)
+        self._on_device = {name: self._buffer[place] for name, place in self._places.items()}
+        # Two on the host: step n+1 is written while step n's copy may still be queued.
+        self._hosts = [
+            torch.zeros(end, dtype=torch.int32, pin_memory=device.type == "cuda") for _ in range(2)
+        ]
+        self.tokens = self.decodes = self.tiles = self.samples = 0
+
+    def load(self, plan: Plan, padded: int = 0) -> None:
+        """Send a plan to the device, filled up to `padded` tokens."""
+        self._hosts.reverse()
+        array = self._hosts[0].numpy()
+        host = {name: array[place] for name, place in self._places.items()}
+        table_end = self._place_tokens(plan, host)
+        self._place_samples(plan, host)
+        host["tokens"][self.tokens : padded] = host["table_starts"][self.tokens : padded] = 0
+        host["positions"][self.tokens : padded] = -1
+        used = self._places["blocks"].start + table_end
+        self._buffer[:used].copy_(self._hosts[0][:used], non_blocking=True)
+
+    def token_ids(self, count: int, previous_samples: Tensor) -> Tensor:
+        """The input ids, with those that the host has not seen yet taken from the previous step."""
+        tokens = self._on_device["tokens"][:count]
+        # A failed sample is -1. Its sequence is about to end, and any valid id will do until then.
+        return torch.where(tokens < 0, previous_samples[(~tokens).clamp(min=0)].clamp(min=0), tokens)
+
+    def batch(self, tokens: int, decodes: int, tiles: int) -> Batch:
+        at = self._on_device
+        return Batch(
+            positions=at["positions"][:tokens],
+            table_starts=at["table_starts"][:tokens],
+            blocks=at["blocks"],
+            tiles=at["tiles"].view(-1, 2)[:tiles],
+            decodes=decodes,
+            block_size=self._block_size,
+        )
+
+    def last_tokens(self) -> Tensor:
+        """The token that each sample follows."""
+        return self._on_device["last_tokens"][: self.samples]
+
+    def sample_rows(self) -> SampleRows:
+        at, count = self._on_device, self.samples
+        return SampleRows(
+            temperature=at["temperature"][:count].view(torch.float32),
+            top_p=at["top_p"][:count].view(torch.float32),
+            top_k=at["top_k"][:count],
+            keys=at["keys"].view(-1, 2)[:count],
+        )
+
+    def _place_tokens(self, plan: Plan, host: dict[str, NDArray[np.int32]]) -> int:
+        tokens: list[int] = []
+        positions: list[int] = []
+        table_starts: list[int] = []
+        tiles: list[int] = []
+        blocks: list[int] = []
+        for chunk in plan:
+            count = len(chunk.tokens)
+            if count > 1:
+                for offset in range(0, count, QUERY_TILE):
+                    tiles += len(tokens) + offset, min(QUERY_TILE, count - offset)
+            tokens += chunk.tokens
+            positions += range(chunk.start, chunk.stop)
+            table_starts += [len(blocks)] * count
+            blocks += chunk.blocks
+        lists = {"tokens": tokens, "positions": positions, "table_starts": table_starts, "tiles": tiles}
+        for name, values in (lists | {"blocks": blocks}).items():
+            host[name][: len(values)] = values
+        self.tokens, self.tiles = len(tokens), len(tiles) // 2
+        self.decodes = sum(len(chunk.tokens) == 1 for chunk in plan)
+        return len(blocks)
+
+    def _place_samples(self, plan: Plan, host: dict[str, NDArray[np.int32]]) -> None:
+        temperature, top_p = host["temperature"].view(np.float32), host["top_p"].view(np.float32)
+        row, last = 0, -1
+        for chunk in plan:
+            last += len(chunk.tokens)
+            if sampling := chunk.sampling:
+                host["last_tokens"][row], temperature[row] = last, 0
+                if sampling.temperature >= MIN_TEMPERATURE:
+                    temperature[row], top_p[row] = sampling.temperature, sampling.top_p
+                    host["top_k"][row] = sampling.top_k
+                    host["keys"][2 * row : 2 * row + 2] = sample_key(sampling.seed, 0, chunk.stop)
+                row += 1
+        self.samples = row
