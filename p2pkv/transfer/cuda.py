@@ -1,0 +1,67 @@
+"""What the engine needs from CUDA besides kernels: a matching CuPy, fences, and streams of its own."""
+
+from collections import defaultdict
+from importlib import metadata
+
+import torch
+
+from p2pkv.protocol.errors import SetupError
+
+Fence = torch.cuda.Event | None
+
+_CUPY_BUILDS = {"cupy-cuda12x": "12", "cupy-cuda13x": "13"}
+
+
+def installed_cupy() -> list[str]:
+    found = []
+    for name in ("cupy", *_CUPY_BUILDS):
+        try:
+            metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+        found.append(name)
+    return found
+
+
+def check_cupy(installed: list[str], torch_cuda: str) -> None:
+    """CuPy drives the NCCL library that torch brings, so both must be built for one CUDA release."""
+    major = torch_cuda.partition(".")[0]
+    wrong = [name for name in installed if _CUPY_BUILDS.get(name, major) != major]
+    if wrong:
+        raise SetupError(
+            f"torch is built for CUDA {torch_cuda}, but {wrong[0]} is installed. "
+            f"Uninstall it, and install p2pkv with its cuda{major} extra."
+        )
+
+
+def fence(device: torch.device) -> Fence:
+    """Passes once the work now queued on the caller's stream is done."""
+    if device.type != "cuda":
+        return None
+    event = torch.cuda.Event()
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+class Streams:
+    """Lends streams that outrank the model's.
+
+    torch hands out 32 streams per priority and then repeats them, and it caches freed memory per
+    stream. Taking streams back keeps live links apart, and keeps reopened ones from leaking.
+    """
+
+    COPY, WIRE = -1, -2
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._idle: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
+
+    def take(self, priority: int) -> torch.cuda.Stream:
+        try:
+            return self._idle[priority].pop()
+        except IndexError:
+            return torch.cuda.Stream(self._device, priority=priority)
+
+    def give_back(self, stream: torch.cuda.Stream, priority: int) -> None:
+        stream.synchronize()
+        self._idle[priority].append(stream)

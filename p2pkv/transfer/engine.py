@@ -1,0 +1,207 @@
+"""The transfer engine: one per process and device, with any number of peers."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Self, get_args
+
+import torch
+import zmq
+from torch import Tensor
+
+from p2pkv.net import sockets
+from p2pkv.net.addresses import join_address
+from p2pkv.protocol.control import LinkStatus
+from p2pkv.protocol.errors import SetupError
+from p2pkv.protocol.peers import Envelope, TransportChoice, decode_envelope
+from p2pkv.transfer.cuda import Streams, fence
+from p2pkv.transfer.handles import Incoming, Outgoing, TransferError, check_size, check_spans
+from p2pkv.transfer.peer import Peer
+from p2pkv.transfer.pool import PagedPool, Span
+from p2pkv.transfer.site import Site, TransferStats
+from p2pkv.transfer.topology import own_card
+from p2pkv.transfer.wires.tcp import DataPort
+
+TICK_S = 0.25
+CLOSE_TIMEOUT_S = 3
+
+
+class TransferEngine:
+    """Listens at once. Two engines talk after each has named the other with `add_peer`.
+
+    `timeout` bounds a peer's silence and a link's lack of progress. `queue_timeout` bounds a whole
+    transfer, waiting included. All methods are thread-safe.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        device: str | torch.device = "cpu",
+        host: str = "127.0.0.1",
+        port: int = 0,
+        data_port: int = 0,
+        transport: TransportChoice = "auto",
+        verify: bool = False,
+        timeout: float = 10,
+        queue_timeout: float = 600,
+    ) -> None:
+        if transport not in get_args(TransportChoice):
+            raise SetupError(f"the transport must be one of {get_args(TransportChoice)}, not {transport!r}")
+        if timeout < 4 * TICK_S:
+            raise SetupError(f"the transfer timeout must be at least {4 * TICK_S:g} s")
+        _check_name("an engine's name", name)
+        self.name = name
+        self.device = torch.empty(0, device=device).device  # with its index, if it has one
+        card = own_card(self.device, transport, verify)
+        self._socket, self.port = sockets.bind(zmq.PULL, host, port, "KV control (--kv-port)")
+        self.address = join_address(host, self.port)
+        try:
+            data = DataPort(host, data_port)
+        except SetupError:
+            self._socket.close()
+            raise
+        card = card.model_copy(update={"data_port": data.port})
+        self._site = Site(
+            name,
+            uuid.uuid4().hex,
+            host,
+            self.device,
+            card,
+            data,
+            Streams(self.device),
+            timeout,
+            queue_timeout,
+        )
+        self._reader = sockets.Reader(self._socket, decode_envelope)
+        self._peers: dict[str, Peer] = {}
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="p2pkv-engine", daemon=True)
+        self._thread.start()
+
+    def register(self, tensor: Tensor) -> PagedPool:
+        """A pool over [layers, blocks, block_size, ...] memory. Links that open later map it in advance."""
+        pool = PagedPool(tensor)
+        check_spans([Span(pool, [], 0, 0)], self.device)
+        self._site.pools.append(pool)
+        return pool
+
+    def add_peer(self, name: str, address: str) -> None:
+        """Accept messages from the engine of this name, and reach it at `HOST:PORT`."""
+        if name in self._peers and self._peers[name].channel.address != address:
+            self.remove_peer(name)
+        with self._site.lock:
+            if self._closed:
+                raise TransferError("the engine is closed")
+            if name not in self._peers:
+                self._peers = self._peers | {name: Peer(self._site, name, address)}
+
+    def remove_peer(self, name: str) -> None:
+        """Fail the transfers with this peer and close its links."""
+        with self._site.lock:
+            peer = self._peers.get(name)
+            self._peers = {other: each for other, each in self._peers.items() if other != name}
+        if peer:
+            peer.remove(f"{self.name} has dropped its peer {name}")
+
+    def open_link(self, peer: str) -> None:
+        """Start opening the link for sending to a peer, so that the first transfer need not wait for it."""
+        known = self._peer(peer)
+        with known.channel.turn():
+            known.outbound.want_link()
+
+    def links(self) -> list[LinkStatus]:
+        """For each peer that we send to: the transport, and why it was chosen or why there is none."""
+        return [status for peer in self._peers.values() if (status := peer.outbound.status)]
+
+    def stats(self) -> TransferStats:
+        with self._site.lock:
+            links = [side.link for peer in self._peers.values() for side in (peer.outbound, peer.inbound)]
+            staged = sum(sum(link.under_way) for link in links if link and link.transport != "cuda-ipc")
+            return replace(self._site.stats, staging_bytes=staged, bad_frames=self._reader.bad_frames)
+
+    def offer(self, peer: str, key: str, spans: Sequence[Span], label: bytes = b"") -> Outgoing:
+        """Begin a transfer of memory that is still being written. A key is used once per peer."""
+        _check_name("a key", key)
+        check_size("label", label)
+        known, spans = self._peer(peer), check_spans(spans, self.device)
+        with known.channel.turn():
+            return known.outbound.offer(key, spans, label)
+
+    def send(self, peer: str, key: str, spans: Sequence[Span], note: bytes = b"") -> Outgoing:
+        """`offer` and `seal` at once."""
+        _check_name("a key", key)
+        check_size("note", note)
+        known, spans, written = self._peer(peer), check_spans(spans, self.device), fence(self.device)
+        with known.channel.turn():
+            handle = known.outbound.offer(key, spans, b"")
+            known.outbound.sender.seal(key, note, written)
+        return handle
+
+    def expect(self, peer: str, key: str) -> Incoming:
+        """Follow a transfer that has no memory yet."""
+        _check_name("a key", key)
+        known = self._peer(peer)
+        with known.channel.turn():
+            return known.inbound.expect(key)
+
+    def receive(self, peer: str, key: str, spans: Sequence[Span]) -> Incoming:
+        """`expect` and `accept` at once."""
+        spans = check_spans(spans, self.device)
+        handle = self.expect(peer, key)
+        handle.accept(spans)
+        return handle
+
+    def on_offer(self, callback: Callable[[str, str], None]) -> None:
+        """Call `callback(peer, key)` for each offer that nobody expects. It must not block."""
+        if self._site.on_offer:
+            raise ValueError("this engine already has an offer callback")
+        self._site.on_offer = callback
+
+    def close(self) -> None:
+        """Fail what is unfinished and release the links. A link whose abort hangs is left behind."""
+        self._closed = True
+        links = [side.link for peer in self._peers.values() for side in (peer.outbound, peer.inbound)]
+        for name in self._peers:
+            self.remove_peer(name)
+        self._site.data_port.close()
+        deadline = time.monotonic() + CLOSE_TIMEOUT_S
+        for thread in self._thread, *(link.thread for link in links if link):
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _peer(self, name: str) -> Peer:
+        if peer := self._peers.get(name):
+            return peer
+        raise TransferError(f"{name!r} is not a peer of {self.name!r}")
+
+    def _run(self) -> None:
+        poller, next_tick = zmq.Poller(), 0.0
+        poller.register(self._socket, zmq.POLLIN)
+        while not self._closed:
+            poller.poll(max(0, int(1000 * (next_tick - time.monotonic())) + 1))
+            # Read before judging silence: it may be we who were frozen.
+            for _, envelope in self._reader.drain():
+                if isinstance(envelope, Envelope) and envelope.to in (None, self._site.incarnation):
+                    self._deliver(envelope)
+            if (now := time.monotonic()) >= next_tick:
+                next_tick = now + TICK_S
+                for peer in self._peers.values():
+                    peer.tick(now)
+        self._socket.close()
+
+    def _deliver(self, envelope: Envelope) -> None:
+        if peer := self._peers.get(envelope.sender):
+            peer.deliver(envelope, time.monotonic())
+
+
+def _check_name(what: str, name: str) -> None:
+    if not isinstance(name, str) or not 0 < len(name) <= 256:
+        raise ValueError(f"{what} must be a string of 1 to 256 characters")

@@ -1,0 +1,258 @@
+"""One direction between two engines. Each end has a thread, the only one that ever waits on the peer."""
+
+import queue
+import threading
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+import torch
+
+from p2pkv.protocol.peers import Open, Opened, PeerMessage, Piece, Region, Transport
+from p2pkv.transfer.copier import Copier, Outcome, Place
+from p2pkv.transfer.cuda import Fence, Streams
+from p2pkv.transfer.pool import PagedPool, Span
+from p2pkv.transfer.wires.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
+
+OPEN_TIMEOUT_S = 60  # opening compiles the copy kernels, and NCCL searches the topology
+POLL_S = 0.0002
+PROBE = Region(segment=0, first_layer=0, layers=2, start=0, tokens=29)
+PROBE_ROW_BYTES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class SendJob:
+    key: str
+    round: int
+    region: Region
+    span: Span
+    fence: Fence
+
+
+@dataclass(frozen=True, slots=True)
+class ReceiveJob:
+    piece: Piece
+    span: Span | None  # None: read it and drop it
+    fence: Fence
+
+
+class Owner(Protocol):
+    """What a link's threads call, each time within a turn."""
+
+    def turn(self) -> AbstractContextManager[None]: ...
+
+    def post(self, message: PeerMessage) -> None: ...
+
+    def break_link(self, reason: str) -> None: ...
+
+    def stopped(self) -> None:
+        """After `close`: no pool is touched any more, by us or by the peer."""
+
+
+class SendOwner(Owner, Protocol):
+    def gather_failed(self, key: str, outcome: Outcome) -> None: ...
+
+
+class ReceiveOwner(Owner, Protocol):
+    def landed(self, piece: Piece, outcome: Outcome | None) -> None: ...
+
+
+def _probe_span(device: torch.device, seed: int) -> Span:
+    shape = (PROBE.layers, 4, 8, PROBE_ROW_BYTES // 4)
+    words = torch.randint(1 << 31, shape, generator=torch.Generator().manual_seed(seed))
+    return Span(PagedPool(words.to(torch.int32).to(device)), [2, 0, 3, 1], 0, PROBE.tokens)
+
+
+E = TypeVar("E", bound=End)
+J = TypeVar("J")
+W = TypeVar("W", bound=Owner)
+
+
+class Link(ABC, Generic[E, J, W]):
+    def __init__(self, link_id: str, transport: Transport, end: E, pair: Pair, owner: W) -> None:
+        self.id, self.transport, self.end = link_id, transport, end
+        self.closed = False
+        self.pieces = 0  # announced, the probe included
+        self.under_way: deque[int] = deque()  # the bytes of each that has not landed
+        self.deadline: float | None = time.monotonic() + max(OPEN_TIMEOUT_S, pair.timeout_s)
+        self._pair, self._owner = pair, owner
+        self._jobs: queue.SimpleQueue[J | None] = queue.SimpleQueue()
+        self._gate = threading.Lock()
+        self._closers: list[threading.Thread] = []
+        self._closing = threading.Event()
+        self.thread = self._spawn(self._main)
+
+    @property
+    def is_open(self) -> bool:
+        return self.pieces > len(self.under_way) and not self.closed
+
+    def submit(self, job: J) -> None:
+        self._jobs.put(job)
+
+    def announced(self, piece: Piece) -> None:
+        self.pieces += 1
+        self.under_way.append(piece.nbytes)
+        self.deadline = self.deadline or time.monotonic() + self._pair.timeout_s
+
+    def progressed(self) -> int:
+        """The oldest piece has landed. The clock runs only while another is under way."""
+        nbytes = self.under_way.popleft()
+        self.deadline = time.monotonic() + self._pair.timeout_s if self.under_way else None
+        return nbytes
+
+    def close(self) -> None:
+        """Returns at once. An abort can hang, so the pools are let go without waiting for it."""
+        self.closed, self.deadline = True, None
+        self._jobs.put(None)
+        self._closers = [self._spawn(self.end.interrupt), self._spawn(self._let_go)]
+        self._closing.set()
+
+    @abstractmethod
+    def _serve(self, copier: Copier) -> None: ...
+
+    def _revoke(self) -> None:
+        pass
+
+    @contextmanager
+    def _touching_pool(self) -> Iterator[None]:
+        """Around every use of a pool. Nothing inside waits on the peer."""
+        with self._gate:
+            if self.closed:
+                raise LinkError("closed")
+            yield
+
+    @contextmanager
+    def _turn(self) -> Iterator[W]:
+        """A closed link has no more say: its owner may already have another."""
+        with self._owner.turn():
+            if self.closed:
+                raise LinkError("closed")
+            yield self._owner
+
+    def _post(self, message: PeerMessage) -> None:
+        with self._turn() as owner:
+            owner.post(message)
+
+    def _let_go(self) -> None:
+        with self._gate:
+            self._revoke()
+        with self._owner.turn():
+            self._owner.stopped()
+
+    def _main(self) -> None:
+        device, streams = self._pair.device, self._pair.streams
+        stream = streams.take(Streams.COPY) if device.type == "cuda" else None
+        try:
+            if stream:
+                torch.cuda.set_stream(stream)
+            self._serve(Copier(device))
+        except Exception as error:  # whatever a transport raises ends this link and no more
+            with suppress(LinkError), self._turn() as owner:
+                owner.break_link(str(error) or type(error).__name__)
+        self._closing.wait()
+        for closer in self._closers:
+            closer.join()
+        if stream:
+            streams.give_back(stream, Streams.COPY)
+        self.end.close()
+
+    def _spawn(self, target: Callable[[], None]) -> threading.Thread:
+        def on_device() -> None:
+            if self._pair.device.type == "cuda":
+                torch.cuda.set_device(self._pair.device)
+            target()
+
+        thread = threading.Thread(target=on_device, name=f"p2pkv-{self.transport}", daemon=True)
+        thread.start()
+        return thread
+
+
+class SendLink(Link[SendEnd, SendJob | Opened, SendOwner]):
+    def __init__(
+        self, transport: Transport, end: SendEnd, pair: Pair, pools: list[PagedPool], owner: SendOwner
+    ) -> None:
+        self._pools = pools
+        super().__init__(uuid.uuid4().hex, transport, end, pair, owner)
+
+    def _serve(self, copier: Copier) -> None:
+        invitation = Open(link=self.id, transport=self.transport, **self.end.invite(self._pools))
+        self._post(invitation)
+        verify = self._pair.card.verify or self._pair.peer_card.verify
+        while job := self._jobs.get():
+            if isinstance(job, Opened):
+                self.end.connect(invitation)
+                self._send(copier, SendJob("probe", 0, PROBE, _probe_span(self._pair.device, 1), None), True)
+            else:
+                self._send(copier, job, verify)
+
+    def _send(self, copier: Copier, job: SendJob, verify: bool) -> None:
+        region, pool = job.region, job.span.pool
+        place, staging, checksum = Place(pool.words, job.span.blocks_of(region)), self.end.staging(), None
+        if job.fence:
+            job.fence.synchronize()
+        if staging is not None or verify:
+            with self._touching_pool():
+                target = None if staging is None else Place(staging)
+                copier.launch(region, pool.row_bytes // 4, place, target, verify)
+                outcome = copier.finish()
+            checksum = outcome.checksum if verify else None
+            if outcome.error:
+                with self._turn() as owner:
+                    owner.gather_failed(job.key, outcome)  # the piece still goes, and is dropped there
+        # Announced only once it is gathered: a posted NCCL receive holds up the receiver's kernel loads.
+        piece = Piece(
+            link=self.id,
+            number=self.pieces,
+            key=job.key,
+            round=job.round,
+            region=region,
+            row_bytes=pool.row_bytes,
+            checksum=checksum,
+            **self.end.describe(place),
+        )
+        self._post(piece)
+        if staging is not None:
+            self.end.send(staging, piece.nbytes)
+
+    def _revoke(self) -> None:
+        self.end.revoke()
+
+
+class ReceiveLink(Link[ReceiveEnd, ReceiveJob, ReceiveOwner]):
+    def __init__(self, invitation: Open, end: ReceiveEnd, pair: Pair, owner: ReceiveOwner) -> None:
+        self._invitation = invitation
+        super().__init__(invitation.link, invitation.transport, end, pair, owner)
+
+    def _serve(self, copier: Copier) -> None:
+        self._post(Opened(link=self.id))
+        self.end.connect(self._invitation)
+        posted: deque[tuple[ReceiveJob, Arrival]] = deque()
+        while not self.closed:
+            if posted and posted[0][1].ready():
+                self._land(copier, *posted.popleft())
+                continue
+            with suppress(queue.Empty):
+                if job := self._jobs.get(timeout=POLL_S if posted else None):
+                    posted.append((job, self.end.receive(job.piece)))
+
+    def _land(self, copier: Copier, job: ReceiveJob, arrival: Arrival) -> None:
+        piece, outcome = job.piece, None
+        span = _probe_span(self._pair.device, 2) if piece.number == 0 else job.span
+        if span:
+            if job.fence:
+                job.fence.synchronize()
+            target = Place(span.pool.words, span.blocks_of(piece.region))
+            with self._touching_pool():
+                try:
+                    words, verify = piece.row_bytes // 4, piece.checksum is not None
+                    copier.launch(piece.region, words, arrival.place, target, verify)
+                    self.end.confirm()
+                finally:
+                    outcome = copier.finish()
+        with self._turn() as owner:
+            owner.landed(piece, outcome)

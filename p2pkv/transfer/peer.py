@@ -1,0 +1,72 @@
+"""One other engine: whether it is alive, and which direction each of its messages is for."""
+
+import logging
+
+from p2pkv.protocol.peers import Accept, Close, Envelope, Landed, Opened, Ping, Receipt
+from p2pkv.transfer.channel import Channel
+from p2pkv.transfer.inbound import Inbound
+from p2pkv.transfer.outbound import Outbound
+from p2pkv.transfer.site import Site
+
+log = logging.getLogger(__name__)
+
+
+class Peer:
+    def __init__(self, site: Site, name: str, address: str) -> None:
+        self.channel = Channel(site, name, address)
+        self.outbound, self.inbound = Outbound(self.channel), Inbound(self.channel)
+        self._heard_at: float | None = None
+        self._removed = False
+        self.channel.ping()
+
+    def deliver(self, envelope: Envelope, now: float) -> None:
+        channel = self.channel
+        if channel.incarnation not in (None, envelope.incarnation):
+            with channel.turn():  # a turn of its own, so that the farewells name the old process
+                self._lose(f"{channel.peer} was restarted")
+                self.outbound.sender.forget_peer()
+                self.inbound.receiver.forget_peer()
+        with channel.turn():
+            if self._removed:
+                return
+            channel.incarnation, self._heard_at = envelope.incarnation, now
+            for message in envelope.messages:
+                if isinstance(message, Ping):
+                    self._greet(message, now)
+                elif isinstance(message, Close):
+                    self.outbound.handle(message, now)
+                    self.inbound.handle(message, now)
+                elif isinstance(message, Accept | Receipt | Opened | Landed):
+                    self.outbound.handle(message, now)
+                else:
+                    self.inbound.handle(message, now)
+
+    def tick(self, now: float) -> None:
+        channel = self.channel
+        with channel.turn():
+            channel.ping()
+            if self._heard_at is not None and now - self._heard_at > channel.site.timeout_s:
+                self._lose(f"{channel.peer} has been silent for over {channel.site.timeout_s:g} s")
+            self.outbound.tick(now)
+            self.inbound.tick(now)
+
+    def remove(self, reason: str) -> None:
+        with self.channel.turn():
+            self._removed = True
+            self._lose(reason)
+        with self.channel.turn():
+            self.channel.close()
+
+    def _greet(self, ping: Ping, now: float) -> None:
+        if self.channel.card is None:
+            self.channel.card = ping.card
+            self.channel.ping()  # before anything else we send, since opening a link needs our card
+            self.outbound.tick(now)
+            self.inbound.tick(now)
+
+    def _lose(self, reason: str) -> None:
+        if self.channel.card and not self._removed:
+            log.warning("dropping a peer's links and transfers: %s", reason)
+        self.channel.card = None  # links open again after its next ping
+        self.outbound.lose_peer(reason)
+        self.inbound.lose_peer(reason)

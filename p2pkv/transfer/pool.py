@@ -1,0 +1,54 @@
+"""Paged memory as the engine sees it: layers of blocks of rows of bytes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from p2pkv.protocol.peers import Region, Segment
+
+MAX_ROW_BYTES = 4 << 20
+
+
+class PagedPool:
+    """A contiguous tensor of shape [layers, blocks, block_size, ...]. What follows is one token's row."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        if tensor.dim() < 4 or not tensor.is_contiguous() or not tensor.numel() or tensor.data_ptr() % 16:
+            raise ValueError(
+                "a pool is a contiguous, aligned tensor of shape [layers, blocks, block_size, ...]"
+            )
+        self.layers, self.num_blocks, self.block_size = tensor.shape[:3]
+        self.row_bytes = math.prod(tensor.shape[3:]) * tensor.element_size()
+        if self.block_size.bit_count() != 1:
+            raise ValueError(f"the block size must be a power of two, not {self.block_size}")
+        if self.row_bytes % 16 or self.row_bytes > MAX_ROW_BYTES:
+            raise ValueError(f"a row must be a multiple of 16 bytes up to 4 MiB, not {self.row_bytes} bytes")
+        self.words = tensor.detach().flatten(3).view(torch.int32)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tokens `start` to `stop` of a sequence. Token t is in block `blocks[t // block_size]` of the pool."""
+
+    pool: PagedPool
+    blocks: Sequence[int]
+    start: int
+    stop: int
+
+    def __post_init__(self) -> None:
+        capacity = len(self.blocks) * self.pool.block_size
+        if not 0 <= self.start <= self.stop <= capacity:
+            raise ValueError(f"tokens {self.start} to {self.stop} are not within blocks that hold {capacity}")
+
+    def segment(self) -> Segment:
+        return Segment(
+            layers=self.pool.layers, row_bytes=self.pool.row_bytes, start=self.start, stop=self.stop
+        )
+
+    def blocks_of(self, region: Region) -> list[int]:
+        """The blocks from the one with the region's first token to the one with its last."""
+        size = self.pool.block_size
+        return list(self.blocks[region.start // size : (region.start + region.tokens - 1) // size + 1])

@@ -1,0 +1,41 @@
+"""What one engine shares with its code for each peer."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from p2pkv.protocol.peers import Card
+from p2pkv.transfer.cuda import Streams
+from p2pkv.transfer.pool import PagedPool
+from p2pkv.transfer.wires.tcp import DataPort
+
+
+@dataclass
+class TransferStats:
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    checksum_mismatches: int = 0
+    copy_violations: int = 0
+    links_broken: int = 0
+    staging_bytes: int = 0  # of the pieces now under way
+    bad_frames: int = 0
+
+
+@dataclass
+class Site:
+    name: str
+    incarnation: str
+    host: str
+    device: torch.device
+    card: Card
+    data_port: DataPort
+    streams: Streams
+    timeout_s: float
+    queue_timeout_s: float
+    pools: list[PagedPool] = field(default_factory=list)
+    stats: TransferStats = field(default_factory=TransferStats)
+    on_offer: Callable[[str, str], None] | None = None
+    # Guards every state machine and sending socket. Nothing that waits runs under it, and no callback.
+    lock: threading.Lock = field(default_factory=threading.Lock)

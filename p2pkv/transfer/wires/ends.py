@@ -1,0 +1,82 @@
+"""What a link asks of a transport. All calls come from the link's thread unless they say otherwise."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from p2pkv.protocol.peers import Card, Open, Piece
+from p2pkv.transfer.copier import Place
+from p2pkv.transfer.cuda import Streams
+from p2pkv.transfer.pool import PagedPool
+
+
+class LinkError(Exception):
+    """A link is beyond use. Its message says why, to the operator."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The two engines that a link joins, as one of them sees it."""
+
+    device: torch.device
+    streams: Streams
+    host: str
+    card: Card
+    peer_host: str
+    peer_card: Card
+    timeout_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """Where a piece can be read, once `ready` says so."""
+
+    place: Place
+    ready: Callable[[], bool] = lambda: True
+
+
+class End(ABC):
+    piece_bytes: int  # the largest message
+    window: int  # messages under way at once
+
+    @abstractmethod
+    def connect(self, invitation: Open) -> None:
+        """Join the other end. This may wait for it."""
+
+    def interrupt(self) -> None:  # noqa: B027
+        """From another thread: make any call that waits for the peer return."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class SendEnd(End):
+    def invite(self, pools: list[PagedPool]) -> dict[str, Any]:
+        """This transport's fields of `Open`."""
+        return {}
+
+    @abstractmethod
+    def staging(self) -> Tensor | None:
+        """A buffer to gather the next piece into, or None if the receiver reads our pool itself."""
+
+    def describe(self, place: Place) -> dict[str, Any]:
+        """This transport's fields of `Piece`."""
+        return {}
+
+    def send(self, staging: Tensor, nbytes: int) -> None:
+        raise NotImplementedError
+
+    def revoke(self) -> None:
+        """From another thread: ensure that the receiver commits nothing it reads from now on."""
+
+
+class ReceiveEnd(End):
+    @abstractmethod
+    def receive(self, piece: Piece) -> Arrival: ...
+
+    def confirm(self) -> None:
+        """After the copy out of an arrival is launched: raise if the sender no longer stood behind it."""

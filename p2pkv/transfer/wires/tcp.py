@@ -1,0 +1,117 @@
+"""TCP: one connection a link, and one staging buffer at each end, pinned when the pool is on a GPU."""
+
+import contextlib
+import socket
+import threading
+from concurrent.futures import Future
+
+import torch
+from torch import Tensor
+
+from p2pkv.net.addresses import listen
+from p2pkv.protocol.peers import Open, Piece
+from p2pkv.transfer.copier import Place
+from p2pkv.transfer.wires.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
+
+LINK_ID_BYTES = 32
+GREETING_TIMEOUT_S = 5
+
+
+class DataPort:
+    """The engine's listener. A connection begins with its link's id, and is dropped unless that is due."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self._socket = listen(host, port, "KV data (--kv-data-port)")
+        self.port: int = self._socket.getsockname()[1]
+        self.due: dict[bytes, Future[socket.socket | None]] = {}
+        threading.Thread(target=self._accept, name="p2pkv-data-port", daemon=True).start()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def _accept(self) -> None:
+        while self._socket.fileno() >= 0:
+            with contextlib.suppress(OSError):
+                connection, _ = self._socket.accept()
+                threading.Thread(target=self._greet, args=(connection,), daemon=True).start()
+
+    def _greet(self, connection: socket.socket) -> None:
+        try:
+            connection.settimeout(GREETING_TIMEOUT_S)
+            waiter = self.due.pop(connection.recv(LINK_ID_BYTES, socket.MSG_WAITALL))
+        except (OSError, KeyError):
+            connection.close()
+        else:
+            waiter.set_result(connection)
+
+
+class _TcpEnd(End):
+    # Small enough to be still in the CPU's cache between the socket's copy and ours.
+    piece_bytes = 8 << 20
+    window = 4
+    _socket: socket.socket | None = None
+
+    def __init__(self, pair: Pair) -> None:
+        self._pair = pair
+
+    def _adopt(self, connection: socket.socket) -> None:
+        self._socket = connection
+        connection.settimeout(None)  # deadlines are the link's
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        pinned = self._pair.device.type == "cuda"  # the copy kernels then reach it directly
+        self._buffer = torch.empty(self.piece_bytes // 4, dtype=torch.int32, pin_memory=pinned)
+        self._bytes = self._buffer.numpy().data.cast("B")
+
+    def interrupt(self) -> None:
+        if self._socket:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+
+
+class TcpSend(_TcpEnd, SendEnd):
+    def connect(self, invitation: Open) -> None:
+        pair = self._pair
+        connection = socket.create_connection((pair.peer_host, pair.peer_card.data_port), pair.timeout_s)
+        self._adopt(connection)
+        connection.sendall(invitation.link.encode())
+
+    def staging(self) -> Tensor:
+        return self._buffer
+
+    def send(self, staging: Tensor, nbytes: int) -> None:
+        assert self._socket
+        self._socket.sendall(self._bytes[:nbytes])
+
+
+class TcpReceive(_TcpEnd, ReceiveEnd):
+    def __init__(self, pair: Pair, port: DataPort, link: str) -> None:
+        super().__init__(pair)
+        self._port, self._link = port, link.encode()
+        self._connection = port.due[self._link] = Future()
+
+    def connect(self, invitation: Open) -> None:
+        connection = self._connection.result()
+        if connection is None:
+            raise LinkError("the sender never connected")
+        self._adopt(connection)
+
+    def receive(self, piece: Piece) -> Arrival:
+        assert self._socket
+        rest = self._bytes[: piece.nbytes]
+        while rest:
+            count = self._socket.recv_into(rest, 0, socket.MSG_WAITALL)
+            if not count:
+                raise LinkError("the sender closed the connection")
+            rest = rest[count:]
+        return Arrival(Place(self._buffer))
+
+    def interrupt(self) -> None:
+        if waiter := self._port.due.pop(self._link, None):
+            waiter.set_result(None)
+        super().interrupt()
