@@ -1,0 +1,1 @@
+"""Benchmarks. Each measures its own floor in the same run."""

@@ -1,0 +1,52 @@
+"""Turns the fields of config dataclasses into flags and `P2PKV_*` variables, and values back into flags."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Annotated, Any, TypeVar, get_args
+
+import typer
+
+T = TypeVar("T")
+Command = Callable[..., None]
+
+
+def variable(name: str) -> str:
+    return f"P2PKV_{name.upper()}"
+
+
+def option(name: str, text: str, **settings: Any) -> Any:
+    limits: dict[str, Any] = {"min": 0, "max": 65535} if name.endswith("port") else {}
+    return typer.Option(envvar=variable(name), help=text, show_envvar=False, **limits, **settings)
+
+
+def with_flags(*configs: type[Any]) -> Callable[[Command], Command]:
+    """Fill a command's `**flags` with the fields of these configs. Of two with one name, the first counts."""
+
+    def decorate(command: Command) -> Command:
+        declared = inspect.signature(command).parameters
+        parameters = {name: each for name, each in declared.items() if each.kind is not each.VAR_KEYWORD}
+        for config in configs:
+            panel = config.__name__.removesuffix("Config")
+            for field in fields(config):
+                kind, text = get_args(field.type)
+                annotation = Annotated[kind, option(field.name, text, rich_help_panel=panel)]  # type: ignore[valid-type]
+                parameter = inspect.Parameter(
+                    field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
+                )
+                parameters.setdefault(field.name, parameter)
+        command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+        command.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+        return command
+
+    return decorate
+
+
+def build(config: type[T], flags: Mapping[str, Any]) -> T:
+    return config(**{field.name: flags[field.name] for field in fields(config)})  # type: ignore[arg-type]
+
+
+def as_environment(config: Any) -> dict[str, str]:
+    """A config as the variables that give it to a child. Unlike arguments, `ps` does not show them."""
+    values = {field.name: getattr(config, field.name) for field in fields(config)}
+    return {variable(name): str(value) for name, value in values.items() if value is not None}

@@ -1,0 +1,105 @@
+"""The commands."""
+
+import logging
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from p2pkv.cli import bench, process
+from p2pkv.cli.flags import build, option, with_flags
+from p2pkv.protocol.control import Role
+from p2pkv.protocol.errors import SetupError
+from p2pkv.worker.config import WorkerConfig
+from p2pkv_proxy.app.config import ProxyConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Model = Annotated[
+    str, typer.Argument(envvar="P2PKV_MODEL", show_envvar=False, help="A hub name or a folder.")
+]
+
+app = typer.Typer(
+    help="Serve language models with prefill and decode in separate daemons. "
+    "Each flag of a daemon can also be set as a variable: --max-model-len is P2PKV_MAX_MODEL_LEN.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+@with_flags(ProxyConfig, WorkerConfig)
+def serve(
+    model: Model = DEFAULT_MODEL,
+    prefill: Annotated[
+        int | None, option("prefill", "Prefill workers. Default: 1, or 0 beside colocated ones.", min=0)
+    ] = None,
+    decode: Annotated[
+        int | None, option("decode", "Decode workers. Default: as for --prefill.", min=0)
+    ] = None,
+    colocated: Annotated[int, option("colocated", "Workers that do both phases.", min=0)] = 0,
+    control_port: Annotated[
+        int | None, option("control_port", "Port that workers connect to. Default: 30001 if it is free.")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Start a proxy and its workers on this machine."""
+    from p2pkv.cli.serve import Deployment, usual_control_port
+
+    process.set_up("serve")
+    pairs = int(not colocated or bool(prefill or decode))
+    counts: dict[Role, int] = {
+        "prefill": pairs if prefill is None else prefill,
+        "decode": pairs if decode is None else decode,
+        "colocated": colocated,
+    }
+    flags["control_port"] = usual_control_port() if control_port is None else control_port
+    Deployment(model, counts, build(ProxyConfig, flags), build(WorkerConfig, flags)).run()
+
+
+@app.command()
+@with_flags(ProxyConfig)
+def proxy(model: Model, **flags: Any) -> None:
+    """Serve OpenAI's API, and route requests over the workers that register."""
+    process.set_up("proxy")
+    config = build(ProxyConfig, flags)
+    from p2pkv.models.checkpoint import locate_tokenizer
+    from p2pkv_proxy.app.server import run_proxy
+
+    run_proxy(model, locate_tokenizer(model, config.revision, config.tokenizer), config)
+
+
+def _add_worker_command(role: Role, text: str) -> None:
+    @app.command(role, help=text)
+    @with_flags(WorkerConfig)
+    def worker(
+        model: Model,
+        proxy: Annotated[str, option("proxy", "The proxy's control port, as HOST:PORT.")] = "127.0.0.1:30001",
+        **flags: Any,
+    ) -> None:
+        process.set_up(role)
+        config = build(WorkerConfig, flags)
+        from p2pkv.worker.daemon import Worker
+
+        Worker(role, model, proxy, config).run()
+        process.leave(0)
+
+
+_add_worker_command(
+    "prefill", "Run a worker that computes prompts and first tokens, then hands requests off."
+)
+_add_worker_command("decode", "Run a worker that continues the requests that prefill workers hand it.")
+_add_worker_command("colocated", "Run a worker that does both phases itself.")
+app.add_typer(bench.app, name="bench")
+
+
+def main() -> None:
+    try:
+        app(prog_name="p2pkv")
+    except SetupError as error:
+        print(f"error: {error}", file=sys.stderr)
+        process.leave(1)
+    except Exception:
+        logging.exception("stopping after an unexpected error")
+        process.leave(1)

@@ -1,0 +1,49 @@
+"""How each daemon's process starts and ends."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from typing import NoReturn
+
+# Set by `serve` for its children: their name in the log. Their standard input is then a pipe from it.
+CHILD_NAME = "P2PKV_CHILD_NAME"
+GRACE_S = 10
+
+# Libraries read these when they load, so they are set first. The user's own values stay.
+ENVIRONMENT = {
+    # Streams share this many hardware queues, and a stuck NCCL call blocks all that shares its queue.
+    "CUDA_DEVICE_MAX_CONNECTIONS": "32",
+    # OpenMP's threads otherwise spin for milliseconds after each operation, on cores that a peer needs.
+    "GOMP_SPINCOUNT": "10000",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def set_up(name: str) -> None:
+    for variable, value in ENVIRONMENT.items():
+        os.environ.setdefault(variable, value)
+    label = os.environ.get(CHILD_NAME, name)
+    logging.basicConfig(format=f"%(asctime)s {label:<11} %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
+    for package in "p2pkv", "p2pkv_proxy":
+        logging.getLogger(package).setLevel(logging.INFO)
+    if CHILD_NAME in os.environ:
+        threading.Thread(target=_follow_parent, daemon=True).start()
+
+
+def leave(status: int) -> NoReturn:
+    """Exit without the interpreter's teardown, where a communicator with a frozen peer could hang."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _follow_parent() -> None:
+    """The pipe closes however the parent ends, by SIGKILL too."""
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(GRACE_S)
+    os._exit(1)

@@ -1,0 +1,187 @@
+"""`p2pkv serve`: a whole deployment as child processes, which end when it does."""
+
+import http.client
+import json
+import logging
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from p2pkv.cli.flags import as_environment
+from p2pkv.cli.process import CHILD_NAME, GRACE_S
+from p2pkv.models.checkpoint import locate
+from p2pkv.models.config import read_config
+from p2pkv.net.addresses import is_wildcard, join_address, listen
+from p2pkv.protocol.control import Role
+from p2pkv.protocol.errors import SetupError
+from p2pkv.transfer.wires.nccl import SHARED_GPU_BUFFERS
+from p2pkv.worker.config import WorkerConfig
+from p2pkv.worker.loading import choose_devices
+from p2pkv_proxy.app.config import ProxyConfig
+
+log = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+
+
+def usual_control_port() -> int:
+    """The default port, or a free one if another deployment has it."""
+    with suppress(SetupError), listen(LOOPBACK, ProxyConfig.control_port, "workers"):
+        return ProxyConfig.control_port
+    with listen(LOOPBACK, 0, "workers") as listener:
+        return int(listener.getsockname()[1])
+
+
+@dataclass(frozen=True)
+class Placement:
+    name: str
+    role: Role
+    config: WorkerConfig
+    environment: dict[str, str]
+
+
+def place(counts: dict[Role, int], config: WorkerConfig, devices: list[torch.device]) -> list[Placement]:
+    """Deal the workers out over the devices. Those that share one divide its memory."""
+    workers = [(role, number) for role, count in counts.items() for number in range(count)]
+    dealt = [devices[index % len(devices)] for index in range(len(workers))]
+    sharers = Counter(dealt)
+    placements = []
+    for index, ((role, number), device) in enumerate(zip(workers, dealt, strict=True)):
+        name = f"{role}-{number}"
+        environment: dict[str, str] = {}
+        if config.transport == "nccl" and len(workers) > len(devices):
+            # A worker would choose these at its first link, which may not be the one on its own GPU.
+            environment |= SHARED_GPU_BUFFERS
+            if sharers[device] > 1:
+                environment["NCCL_HOSTID"] = f"p2pkv-{os.getpid()}-{name}"
+        ports = {port: getattr(config, port) for port in ("kv_port", "kv_data_port", "metrics_port")}
+        own = replace(
+            config,
+            device=str(device),
+            gpu_memory_utilization=config.gpu_memory_utilization / sharers[device],
+            **{port: first and first + index for port, first in ports.items()},
+        )
+        placements.append(Placement(name, role, own, environment))
+    return placements
+
+
+class Deployment:
+    def __init__(self, model: str, counts: dict[Role, int], proxy: ProxyConfig, worker: WorkerConfig) -> None:
+        if bool(counts["prefill"]) != bool(counts["decode"]) or not any(counts.values()):
+            raise SetupError("a deployment needs both prefill and decode workers, or colocated ones")
+        # --host opens the HTTP API alone. The workers are on this machine, so the rest stays on loopback.
+        self._proxy = replace(proxy, control_host=proxy.control_host or LOOPBACK)
+        worker = replace(worker, host=LOOPBACK if worker.advertise_host is None else worker.host)
+        self._model, self._counts, self._worker = model, counts, worker
+        self._placements = place(counts, worker, choose_devices(worker.device))
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._stop = threading.Event()
+
+    def run(self) -> None:
+        proxy, worker = self._proxy, self._worker
+        # What is wrong for all children is said once, and the weights are downloaded once.
+        listen(proxy.host, proxy.port, "HTTP (--port)").close()
+        read_config(locate(self._model, worker.revision, weights=False))
+        locate(self._model, worker.revision, weights=worker.load_format != "dummy")
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
+                signal.signal(number, lambda *_: self._stop.set())
+        try:
+            self._start()
+            self._supervise()
+        finally:
+            self._end_children()
+
+    def _start(self) -> None:
+        proxy = self._proxy
+        control = join_address(_reachable(proxy.control_host or LOOPBACK), proxy.control_port)
+        self._spawn("proxy", ["proxy", self._model], as_environment(proxy))
+        for each in self._placements:
+            log.info("starting %s on %s", each.name, each.config.device)
+            environment = as_environment(each.config) | {
+                name: os.environ.get(name, value) for name, value in each.environment.items()
+            }
+            self._spawn(each.name, [each.role, self._model, "--proxy", control], environment)
+
+    def _spawn(self, name: str, arguments: list[str], environment: dict[str, str]) -> None:
+        self._children[name] = subprocess.Popen(
+            [sys.executable, "-m", "p2pkv", *arguments],
+            stdin=subprocess.PIPE,
+            env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", CHILD_NAME: name} | environment,
+            process_group=0,  # Ctrl-C reaches us alone, and we end them in order
+        )
+
+    def _supervise(self) -> None:
+        ready = False
+        while not self._stop.wait(0.2):
+            for name, child in list(self._children.items()):
+                if child.poll() is None:
+                    continue
+                del self._children[name]
+                if not ready or name == "proxy" or len(self._children) == 1:
+                    raise SetupError(f"{name} exited with status {child.returncode}; its messages are above")
+                log.error("%s exited with status %d; the others go on", name, child.returncode)
+            if not ready and (ready := self._is_ready()):
+                print(self._banner(), flush=True)
+
+    def _is_ready(self) -> bool:
+        workers = self._status()
+        links = [link for worker in workers for link in worker["links"]]
+        for link in links:
+            if link["state"] == "failed":
+                raise SetupError(f"no transport works to {link['peer']}: {link['reason']}")
+        pids = {child.pid for name, child in self._children.items() if name != "proxy"}
+        opened = sum(link["state"] == "open" for link in links)
+        return (
+            pids <= {worker["pid"] for worker in workers}
+            and opened >= self._counts["prefill"] * self._counts["decode"]
+        )
+
+    def _status(self) -> list[dict[str, Any]]:
+        proxy = self._proxy
+        try:
+            with closing(
+                http.client.HTTPConnection(_reachable(proxy.host), proxy.port, timeout=2)
+            ) as connection:
+                connection.request(
+                    "GET", "/status", headers={"Authorization": f"Bearer {proxy.api_key}".encode()}
+                )
+                return list(json.load(connection.getresponse())["workers"])
+        except OSError:
+            return []
+
+    def _banner(self) -> str:
+        proxy = self._proxy
+        url = f"http://{join_address(_reachable(proxy.host), proxy.port)}"
+        body = {"model": proxy.served_model_name or self._model, "prompt": "The capital of France is"}
+        key = ' -H "Authorization: Bearer $P2PKV_API_KEY"' if proxy.api_key else ""
+        workers = ", ".join(f"{count} {role}" for role, count in self._counts.items() if count)
+        return (
+            f"\np2pkv is ready at {url} with {workers} (control port {proxy.control_port}). Try:\n\n"
+            f"  curl {url}/v1/completions -H 'Content-Type: application/json'{key} "
+            f"-d {shlex.quote(json.dumps(body))}\n"
+        )
+
+    def _end_children(self) -> None:
+        for child in self._children.values():
+            child.terminate()
+        deadline = time.monotonic() + GRACE_S
+        for child in self._children.values():
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(max(0, deadline - time.monotonic()))
+            child.kill()
+            child.wait()
+
+
+def _reachable(host: str) -> str:
+    return ("::1" if ":" in host else LOOPBACK) if is_wildcard(host) else host

@@ -1,0 +1,1 @@
+"""A worker daemon: the step loop that joins scheduling, the runner and transfers."""

@@ -1,0 +1,55 @@
+"""A worker's flags. The commands are built from these fields and their help texts."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from p2pkv.protocol.errors import SetupError
+from p2pkv.protocol.peers import TransportChoice
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    revision: Annotated[str | None, "Branch, tag or commit of a model on the hub."] = None
+    tokenizer: Annotated[str | None, "Hub name or folder of the tokenizer, if not the model's."] = None
+    device: Annotated[str, "auto (a GPU if there is one), cpu, cuda or cuda:N."] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        "auto is the checkpoint's on a GPU, float32 on a CPU.",
+    ] = "auto"
+    load_format: Annotated[Literal["auto", "dummy"], "dummy makes up weights and needs only config.json."] = (
+        "auto"
+    )
+    max_model_len: Annotated[int | None, "Longest prompt plus output. Default: the model's."] = None
+    max_num_seqs: Annotated[int, "Most sequences in a step."] = 256
+    max_num_batched_tokens: Annotated[
+        int | None, "Most tokens in a step. Default: 8192 on a GPU, else 512."
+    ] = None
+    block_size: Annotated[int, "Tokens in a KV block: a power of two from 8."] = 16
+    num_blocks: Annotated[
+        int | None, "Blocks in the KV pool. Default: what fits the GPU, or 1 GiB on a CPU."
+    ] = None
+    gpu_memory_utilization: Annotated[float, "Share of the GPU's memory to use."] = 0.9
+    enable_prefix_caching: Annotated[bool, "Reuse the KV of prompts that begin alike."] = True
+    transport: Annotated[TransportChoice, "How KV moves. auto probes each pair of workers."] = "auto"
+    kv_streaming: Annotated[bool, "Send layers and chunks while later ones compute."] = True
+    verify_kv: Annotated[bool, "Checksum KV at both ends, and resend it on a mismatch."] = False
+    transfer_timeout: Annotated[float, "Seconds that a peer may be silent or a link stuck."] = 10
+    queue_timeout: Annotated[float, "Seconds that a request may take to reach decode, queueing included."] = (
+        600
+    )
+    host: Annotated[str, "Address that the worker listens on."] = "127.0.0.1"
+    advertise_host: Annotated[str | None, "Address that peers reach this worker at. Default: --host."] = None
+    kv_port: Annotated[int, "Port for transfer metadata. 0 takes a free one."] = 0
+    kv_data_port: Annotated[int, "Port for the tcp transport's data. 0 takes a free one."] = 0
+    metrics_port: Annotated[int, "Port for Prometheus. 0 takes a free one."] = 0
+
+    def __post_init__(self) -> None:
+        counts = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_blocks")
+        for name in (*counts, "transfer_timeout", "queue_timeout"):
+            value = getattr(self, name)
+            if value is not None and not value > 0:
+                raise SetupError(f"--{name.replace('_', '-')} must be positive, not {value}")
+        if self.block_size < 8 or self.block_size.bit_count() != 1:
+            raise SetupError(f"--block-size must be a power of two from 8, not {self.block_size}")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise SetupError(f"--gpu-memory-utilization must be in (0, 1], not {self.gpu_memory_utilization}")

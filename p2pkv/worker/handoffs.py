@@ -1,0 +1,128 @@
+"""Carries out the scheduler's transfer actions on the engine, and turns their results into events."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+from p2pkv.protocol.codec import BadFrame, encode
+from p2pkv.protocol.requests import Handoff, decode_handoff
+from p2pkv.scheduling.plan import (
+    AcceptKv,
+    CancelKv,
+    ExpectKv,
+    OfferKv,
+    Plan,
+    SendHandoff,
+    TransferAction,
+    WithdrawKv,
+)
+from p2pkv.transfer import Incoming, Outgoing, PagedPool, Span, TransferEngine, TransferError
+
+
+@dataclass(frozen=True, slots=True)
+class KvOffered:
+    request: str
+
+
+@dataclass(frozen=True, slots=True)
+class KvWithdrawn:
+    request: str
+
+
+@dataclass(frozen=True, slots=True)
+class KvEnded:
+    request: str
+    handoff: Handoff | None = None
+    error: str | None = None
+
+
+TransferEvent = KvOffered | KvWithdrawn | KvEnded
+
+
+class Handoffs:
+    """Called from the step loop. `emit` is also called from the engine's threads."""
+
+    def __init__(
+        self,
+        engine: TransferEngine,
+        pool: PagedPool,
+        sends: bool,
+        streaming: bool,
+        emit: Callable[[TransferEvent], None],
+    ) -> None:
+        self._engine, self._pool, self._emit = engine, pool, emit
+        self._sends, self._streaming = sends, streaming
+        self._peers: set[str] = set()
+        self._outgoing: dict[str, Outgoing] = {}
+        self._incoming: dict[str, Incoming] = {}
+
+    def set_peers(self, addresses: dict[str, str]) -> None:
+        for gone in self._peers - addresses.keys():
+            self._engine.remove_peer(gone)
+        for name, address in addresses.items():
+            self._engine.add_peer(name, address)
+            if self._sends:
+                self._engine.open_link(name)
+        self._peers = set(addresses)
+
+    def perform(self, action: TransferAction) -> None:
+        match action:
+            case OfferKv() | ExpectKv():
+                try:
+                    self._offer(action) if isinstance(action, OfferKv) else self._expect(action)
+                except (TransferError, ValueError) as error:  # an unknown peer, or a replayed id
+                    self._emit(KvEnded(action.request, error=str(error)))
+            case SendHandoff(handoff) if handoff.request.id in self._outgoing:
+                self._outgoing[handoff.request.id].seal(encode(handoff))
+            case AcceptKv(request, blocks, start, stop) if request in self._incoming:
+                self._incoming[request].accept([Span(self._pool, list(blocks), start, stop)])
+            case WithdrawKv(request) if request in self._incoming:
+                self._incoming[request].withdraw().add_done_callback(
+                    lambda _: self._emit(KvWithdrawn(request))
+                )
+            case CancelKv(request) if transfer := self._outgoing.get(request) or self._incoming.get(request):
+                transfer.cancel()
+
+    def forget(self, request: str) -> None:
+        self._outgoing.pop(request, None)
+        self._incoming.pop(request, None)
+
+    def streamer(self, plan: Plan) -> Callable[[int], None] | None:
+        """The runner's `stored` callback for a plan: each chunk's layers leave, a message at a time."""
+        layers = self._pool.layers
+        marks: defaultdict[int, list[tuple[Outgoing, int]]] = defaultdict(list)
+        for chunk in plan:
+            transfer = self._outgoing.get(chunk.request)
+            if transfer and (self._streaming or chunk.sampling):
+                stride = transfer.layers_per_piece(len(chunk.tokens)) if self._streaming else layers
+                for count in (*range(stride, layers, stride), layers):
+                    marks[count].append((transfer, chunk.stop))
+        due = sorted(marks, reverse=True)
+
+        def stored(count: int) -> None:
+            while due and due[-1] <= count:
+                for transfer, stop in marks[due.pop()]:
+                    transfer.advance(stop, count)
+
+        return stored if marks else None
+
+    def _offer(self, action: OfferKv) -> None:
+        span = Span(self._pool, list(action.blocks), 0, action.stop)
+        self._outgoing[action.request] = transfer = self._engine.offer(action.peer, action.request, [span])
+        transfer.done.add_done_callback(partial(self._ended, action.request, False))
+        if action.cached and self._streaming:
+            transfer.advance(action.cached)
+
+    def _expect(self, action: ExpectKv) -> None:
+        self._incoming[action.request] = transfer = self._engine.expect(action.peer, action.request)
+        transfer.offered.add_done_callback(lambda _: self._emit(KvOffered(action.request)))
+        transfer.done.add_done_callback(partial(self._ended, action.request, True))
+
+    def _ended(self, request: str, incoming: bool, done: Future[bytes]) -> None:
+        try:
+            note = done.result()
+            self._emit(KvEnded(request, decode_handoff(note) if incoming else None))
+        except (TransferError, BadFrame) as error:
+            self._emit(KvEnded(request, error=str(error)))

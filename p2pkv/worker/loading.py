@@ -1,0 +1,89 @@
+"""From flags to a warm runner, and to the identity that the fleet compares."""
+
+import logging
+import re
+from dataclasses import asdict, replace
+
+import torch
+from transformers import AutoTokenizer
+
+from p2pkv.models.checkpoint import locate, locate_tokenizer
+from p2pkv.models.config import ModelConfig, read_config
+from p2pkv.models.weights import load_model, weights_fingerprint
+from p2pkv.protocol.control import fingerprint
+from p2pkv.protocol.errors import SetupError
+from p2pkv.runner.runner import Runner
+from p2pkv.runner.startup import blocks_that_fit, warm_up
+from p2pkv.scheduling.scheduler import Limits
+from p2pkv.worker.config import WorkerConfig
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def choose_devices(name: str) -> list[torch.device]:
+    """Every device that `--device` allows."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if name == "cpu" or (name == "auto" and not gpus):
+        return [torch.device("cpu")]
+    if chosen := [gpu for gpu in gpus if name in ("auto", "cuda", str(gpu))]:
+        return chosen
+    raise SetupError(f"--device {name} is not available: torch {torch.__version__} sees {len(gpus)} GPUs")
+
+
+def load_runner(model_name: str, config: WorkerConfig, device: torch.device) -> Runner:
+    shape = read_config(locate(model_name, config.revision, weights=False))
+    max_len = config.max_model_len or shape.max_positions
+    if max_len > shape.max_positions:
+        raise SetupError(f"--max-model-len {max_len} exceeds the model's {shape.max_positions} positions")
+    limits = Limits(
+        num_blocks=0,
+        block_size=config.block_size,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens or (8192 if device.type == "cuda" else 512),
+        max_model_len=max_len,
+        vocab_size=shape.vocab_size,
+        eos_ids=frozenset(shape.eos_ids),
+        prefix_caching=config.enable_prefix_caching,
+    )
+    folder = None if config.load_format == "dummy" else locate(model_name, config.revision, weights=True)
+    try:
+        model = load_model(shape, folder, max_len, _dtype(config, shape, device), device)
+        num_blocks = config.num_blocks or blocks_that_fit(model, limits, config.gpu_memory_utilization)
+        runner = Runner(model, replace(limits, num_blocks=num_blocks))
+        log.info(
+            "KV pool: %d tokens in %.2f GiB", num_blocks * config.block_size, runner.cache.nbytes / 2**30
+        )
+        warm_up(runner)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"{device} is out of memory. Workers divide one with --gpu-memory-utilization. {error}"
+        ) from error
+    return runner
+
+
+def identity(model_name: str, config: WorkerConfig, runner: Runner) -> dict[str, str]:
+    model = runner.model
+    fields = {
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "config": fingerprint(asdict(replace(model.config, dtype=""))),
+        "weights": weights_fingerprint(model),
+    }
+    folder = locate_tokenizer(model_name, config.revision, config.tokenizer)
+    # Workers deal in ids, so a folder with nothing but a config will do.
+    if config.tokenizer or any(folder.glob("tokenizer*")):
+        try:
+            fields["tokenizer"] = fingerprint(AutoTokenizer.from_pretrained(folder).get_vocab())
+        except Exception as error:  # transformers raises many types
+            raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from error
+    return fields
+
+
+def _dtype(config: WorkerConfig, shape: ModelConfig, device: torch.device) -> torch.dtype:
+    name = config.dtype if config.dtype != "auto" else shape.dtype if device.type == "cuda" else "float32"
+    if name not in DTYPES:
+        raise SetupError(f"the checkpoint's dtype {name} is not supported; choose one with --dtype")
+    return DTYPES[name]

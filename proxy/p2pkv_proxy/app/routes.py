@@ -1,0 +1,127 @@
+"""The HTTP routes."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+
+from p2pkv_proxy.api.bodies import ChatBody, CompletionBody, parse, read_fields
+from p2pkv_proxy.api.replies import Json, error_body
+from p2pkv_proxy.app.generate import Body, Generator
+from p2pkv_proxy.core.errors import ApiError
+from p2pkv_proxy.core.fleet import Worker
+from p2pkv_proxy.core.routing import routes
+from p2pkv_proxy.dispatch.dispatcher import Dispatcher
+
+MAX_BODY_BYTES = 16 << 20
+
+
+async def _read_body(request: Request) -> bytes:
+    declared, body = int(request.headers.get("content-length", 0)), bytearray()
+    if declared <= MAX_BODY_BYTES:
+        async for part in request.stream():
+            body += part
+            if len(body) > MAX_BODY_BYTES:
+                break
+    if max(declared, len(body)) > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    return bytes(body)
+
+
+def _describe(worker: Worker) -> Json:
+    links = [link.model_dump() for link in worker.links]
+    return {**worker.info.model_dump(), "state": "ready", **worker.stats.model_dump(), "links": links}
+
+
+def _api(generator: Generator, dispatcher: Dispatcher) -> APIRouter:
+    api, created = APIRouter(), int(time.time())
+
+    async def generate(kind: type[Body], request: Request) -> Response:
+        arrived_at, raw = time.monotonic(), await _read_body(request)
+        body = parse(kind, read_fields(raw))
+        return generator.answer(body, await generator.tokenize(body, len(raw)), arrived_at)
+
+    @api.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await generate(CompletionBody, request)
+
+    @api.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await generate(ChatBody, request)
+
+    @api.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        raw = await _read_body(request)
+        fields = read_fields(raw)
+        body = parse(ChatBody, fields) if "messages" in fields else parse(CompletionBody, fields)
+        tokens = await generator.tokenize(body, len(raw))
+        return JSONResponse({"count": len(tokens), "max_model_len": generator.context(), "tokens": tokens})
+
+    @api.get("/v1/models")
+    async def models() -> Response:
+        model: Json = {"id": generator.model, "object": "model", "created": created, "owned_by": "p2pkv"}
+        with suppress(ApiError):  # only workers know it
+            model["max_model_len"] = generator.context()
+        return JSONResponse({"object": "list", "data": [model]})
+
+    @api.get("/status")
+    async def status() -> Response:
+        return JSONResponse({"workers": [_describe(worker) for worker in dispatcher.fleet.workers.values()]})
+
+    return api
+
+
+def _probes(dispatcher: Dispatcher) -> APIRouter:
+    probes = APIRouter()
+
+    @probes.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @probes.get("/ready")
+    async def ready() -> Response:
+        try:
+            routes(dispatcher.fleet)
+        except ApiError as error:  # answered here, since a probe is no refused request
+            return JSONResponse(error_body(error), error.status)
+        return JSONResponse({"status": "ready"})
+
+    @probes.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(dispatcher.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return probes
+
+
+def create_app(generator: Generator, dispatcher: Dispatcher, api_key: str | None) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        dispatcher.start()
+        yield
+
+    async def authorize(request: Request) -> None:
+        given = request.headers.get("authorization", "").encode("latin-1")
+        if not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    async def refuse(_: Request, cause: Exception) -> Response:
+        error, headers = ApiError(400, "the client hung up"), None
+        if isinstance(cause, ApiError):
+            error, headers = cause, {"Retry-After": "1"} if cause.status in (429, 503) else None
+        elif isinstance(cause, HTTPException):
+            error, headers = ApiError(cause.status_code, cause.detail), dict(cause.headers or {})
+        dispatcher.metrics.refusals.labels(error.status).inc()
+        return JSONResponse(error_body(error), error.status, headers)
+
+    app = FastAPI(title="p2pkv", lifespan=lifespan, openapi_url=None)
+    app.include_router(_api(generator, dispatcher), dependencies=[Depends(authorize)] if api_key else None)
+    app.include_router(_probes(dispatcher))
+    for kind in ApiError, HTTPException, ClientDisconnect:
+        app.add_exception_handler(kind, refuse)
+    return app
