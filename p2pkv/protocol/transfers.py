@@ -44,7 +44,7 @@ class Transfers(ABC, Generic[T, A]):
         self.actions: list[A | Ended | PeerMessage] = []
         self._timeout_s = timeout_s
         self._live: dict[str, T] = {}
-        self._ended: dict[str, None] = {}
+        self._ended: dict[str, str | None] = {}  # with the error, if our own side has yet to hear it
 
     @abstractmethod
     def _new(self, key: str, deadline: float) -> T: ...
@@ -80,10 +80,13 @@ class Transfers(ABC, Generic[T, A]):
                 self._forget(transfer)
 
     def _claim(self, key: str, now: float) -> T:
-        if key in self._ended or (key in self._live and self._live[key].claimed):
+        unheard = self._ended.get(key)
+        if (key in self._ended and not unheard) or (key in self._live and self._live[key].claimed):
             raise ValueError(f"the key {key!r} was already used with this peer")
         transfer = self._live.setdefault(key, self._new(key, now + self._timeout_s))
         transfer.claimed = True
+        if unheard:
+            transfer.over, transfer.error = True, unheard
         self._settle(transfer)  # the peer's farewell may have overtaken us
         return transfer
 
@@ -112,6 +115,6 @@ class Transfers(ABC, Generic[T, A]):
 
     def _forget(self, transfer: T) -> None:
         del self._live[transfer.key]
-        self._ended[transfer.key] = None
+        self._ended[transfer.key] = None if transfer.claimed else transfer.error
         if len(self._ended) > MAX_REMEMBERED:
             del self._ended[next(iter(self._ended))]

@@ -31,7 +31,8 @@ def _slots(
     """Each token's slot in this program's layer, and whether it has one. No address precedes its check."""
     position = index.to(tl.int64) + start
     column = position >> block_shift
-    listed = live & (paged != 0) & (row >= 0) & (row < table_rows) & (column >= 0) & (column < table_columns)
+    columns = tl.where((paged != 0) & (row >= 0) & (row < table_rows), table_columns, 0)
+    listed = live & (column >= 0) & (column < columns)
     entry = tl.where(listed, row.to(tl.int64) * table_columns + column, 0)
     block = tl.where(paged != 0, tl.load(table + entry, listed, -1).to(tl.int64), column)
     valid = live & (block >= 0) & (block < num_blocks)

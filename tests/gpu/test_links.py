@@ -1,0 +1,155 @@
+"""What only a GPU can get wrong: stream order, leases, mappings and the choice of transport."""
+
+import threading
+import time
+
+import pytest
+import torch
+
+from p2pkv.transfer import TransferError
+from p2pkv.transfer.wires import ipc, nccl
+from tests.support.cluster import wait_for
+from tests.support.nodes import Node, move
+
+pytestmark = pytest.mark.gpu
+
+SECOND = 2 * 10**9  # in GPU cycles, roughly
+
+
+def allocate_on_the_default_stream(_):
+    def staging(self):
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            return self._buffer()
+
+    nccl.NcclReceive._staging = staging
+
+
+def lay_the_trap(local):
+    """Free a tensor of the staging size while its write is still queued on the default stream.
+
+    The write comes after NCCL has filled the staging buffer, and the scatter is held until after that.
+    """
+    victim = torch.empty(nccl.NcclReceive.piece_bytes // 4, dtype=torch.int32, device="cuda")
+    victim.fill_(7)  # loads the kernels, since a first launch would wait for the receive
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(3 * SECOND)
+    victim.fill_(7)
+    del victim
+    written, link = torch.cuda.Event(), local.engine._peers["a"].inbound.link
+    written.record()
+    land = link._land
+
+    def land_after_the_write(*arguments):
+        local.raced = not written.query()
+        written.synchronize()
+        land(*arguments)
+
+    link._land = land_after_the_write
+
+
+def raced(local):
+    return local.raced
+
+
+@pytest.mark.parametrize("wrong_stream", [False, True], ids=["as shipped", "allocated on the wrong stream"])
+def test_a_queued_write_to_freed_memory_cannot_reach_a_receive_buffer(wrong_stream):
+    with Node("a", device="cuda", transport="nccl") as sender, Node("b", device="cuda") as receiver:
+        assert sender.link_to(receiver).transport == "nccl"
+        if wrong_stream:
+            receiver.run(allocate_on_the_default_stream)
+        source, target = sender.table(1, 500), receiver.table(2, 500)
+        sender.fill(3, source, 500)
+        receiver.begin("receive", "a", "race", target, 0, 500)
+        receiver.run(lay_the_trap)
+        sender.begin("send", "b", "race", source, 0, 500)
+        receiver.wait("race")
+        assert receiver.run(raced)
+        assert receiver.holds_exactly(3, target, 0, 500) is not wrong_stream
+
+
+def test_auto_takes_cuda_ipc_on_one_gpu_and_tcp_to_a_cpu():
+    with Node("a", device="cuda") as sender, Node("b", device="cuda") as gpu, Node("c") as cpu:
+        link = sender.link_to(gpu)
+        assert (link.transport, link.reason) == ("cuda-ipc", "both ends are on one GPU")
+        link = sender.link_to(cpu)
+        assert (link.transport, link.reason) == ("tcp", "a pool is on the CPU")
+        move(sender, cpu, "down", 100)
+
+
+def forbid_mapping(_):
+    def refuse(*_):
+        raise RuntimeError("no IPC in this container")
+
+    ipc.IpcReceive._map = refuse
+
+
+@pytest.mark.parametrize(("setting", "outcome"), [("auto", "tcp"), ("cuda-ipc", None)])
+def test_a_failed_probe_is_reported_and_only_auto_tries_another(setting, outcome):
+    with Node("a", device="cuda", transport=setting) as sender, Node("b", device="cuda") as receiver:
+        receiver.run(forbid_mapping)
+        link = sender.link_to(receiver)
+        assert link.transport == outcome
+        assert "cuda-ipc failed: no IPC in this container" in link.reason
+
+
+def hear_nothing_and_read_late(local):
+    """As if frozen between the announcement and the copy, and then faster than its own control thread."""
+    peer, local.go = local.engine._peers["a"], threading.Event()
+    receive = peer.inbound.link.end.receive
+
+    def late(piece):
+        peer.deliver = peer.tick = lambda *_: None
+        local.go.wait()
+        return receive(piece)
+
+    peer.inbound.link.end.receive = late
+
+
+def go(local):
+    local.go.set()
+
+
+def test_a_receiver_that_reads_after_the_deadline_commits_nothing():
+    with Node("a", device="cuda", timeout=2) as sender, Node("b", device="cuda") as receiver:
+        assert sender.link_to(receiver).transport == "cuda-ipc"
+        receiver.run(hear_nothing_and_read_late)
+        receiver.begin("receive", "a", "late", [0], 0, 16)
+        sender.begin("send", "b", "late", [0], 0, 16)
+        with pytest.raises(TransferError):
+            sender.wait("late")
+        receiver.run(go)
+        with pytest.raises(TransferError, match="gave up its blocks"):
+            receiver.wait("late")
+
+
+def watch_mappings(local):
+    local.end = local.engine._peers["a"].inbound.link.end
+    return len(local.end._bases)
+
+
+def mappings(local):
+    return len(local.end._bases)
+
+
+def test_a_dead_senders_pool_is_unmapped():
+    with Node("a", device="cuda") as sender, Node("b", device="cuda", timeout=2) as receiver:
+        assert sender.link_to(receiver).transport == "cuda-ipc"
+        assert receiver.run(watch_mappings)
+        sender.kill()
+        wait_for(lambda: not receiver.run(mappings), "the mappings to close")
+
+
+def hang_in_abort(_):
+    nccl.NcclReceive.interrupt = lambda self: time.sleep(3600)
+
+
+def test_an_abort_that_hangs_holds_up_neither_the_transfer_nor_the_exit():
+    with Node("a", device="cuda", transport="nccl") as sender, Node("b", device="cuda", timeout=2) as receiver:
+        assert sender.link_to(receiver).transport == "nccl"
+        receiver.run(hang_in_abort)
+        receiver.begin("receive", "a", "stuck", [0], 0, 16)
+        sender.freeze()
+        with pytest.raises(TransferError, match="silent"):
+            receiver.wait("stuck")
+        receiver.on_engine("close")

@@ -1,0 +1,115 @@
+"""Small random checkpoints, made by transformers, and transformers' own answers from them."""
+
+from functools import cache
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from p2pkv.ops import noise
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 384  # more than the tokenizer has, as in most real checkpoints
+EOS = [1, 2]
+CONTEXT = 2048
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{{ mood | default('') }}{% endif %}"
+)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA3_ROPE},
+    "qwen2": {"tie_word_embeddings": True, "num_attention_heads": 6, "hidden_size": 96},
+    "qwen3": {"head_dim": 32},
+}
+
+
+def tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=["<|start|>", "<|end|>", "<|stop|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(["the prefill worker hands a request over, and decode continues it é 世界"], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|end|>", chat_template=TEMPLATE
+    )
+
+
+def make(family, folder, seed=0, **changes):
+    shape = {
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 160,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": CONTEXT,
+        "initializer_range": 0.15,  # large enough that a damaged prompt changes the answer
+        "eos_token_id": EOS[0],
+        "bos_token_id": 0,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **shape | FAMILIES[family] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # transformers starts norms at 1 and biases at 0, which would hide a mix-up
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.generation_config.eos_token_id = EOS
+    model.save_pretrained(folder, max_shard_size="200KB")
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+@cache
+def reference(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+def greedy(model, prompt, max_tokens, ignore_eos=False):
+    ids = torch.tensor([prompt])
+    output = reference(model).generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=max_tokens,
+        do_sample=False,
+        pad_token_id=0,
+        **({"eos_token_id": []} if ignore_eos else {}),
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def random_prompt(length, seed, vocab=VOCAB):
+    return torch.randint(3, vocab, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+@torch.no_grad()
+def logprob_gap(model, prompt, output):
+    """How far the worst output token falls behind the reference's best, when it is fed that output."""
+    ids = torch.tensor([prompt + output[:-1]], device=model.device)
+    logits = model(ids, logits_to_keep=len(output)).logits[0].float()
+    chosen = logits.gather(1, torch.tensor(output, device=model.device)[:, None])[:, 0]
+    return float((logits.max(1).values - chosen).max())
+
+
+@torch.no_grad()
+def sampled(model, prompt, max_tokens, seed, temperature, top_k, top_p):
+    """transformers' model and filters in one process, with our noise."""
+    tokens = list(prompt)
+    for _ in range(max_tokens):
+        scores = reference(model)(torch.tensor([tokens])).logits[:, -1] / temperature
+        scores = transformers.TopPLogitsWarper(top_p)(None, transformers.TopKLogitsWarper(top_k)(None, scores))
+        uniform = noise.uniform(noise.sample_key(seed, 0, len(tokens)), torch.arange(scores.shape[1]))
+        tokens.append(int((scores[0] - (-uniform.log()).log()).argmax()))
+    return tokens[len(prompt) :]

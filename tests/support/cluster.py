@@ -1,0 +1,184 @@
+"""Real daemons on loopback, started as an operator would start them."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support import checkpoints
+
+ROOT = Path(__file__).parents[2]
+
+# (device, transport)
+PATHS = [
+    pytest.param(("cpu", "tcp"), id="cpu-tcp"),
+    *(
+        pytest.param(("cuda", name), id=f"gpu-{name}", marks=pytest.mark.gpu)
+        for name in ("nccl", "cuda-ipc", "tcp")
+    ),
+]
+
+
+def free_port():
+    """Below the range that the kernel hands out, so that no other socket takes it meanwhile."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", random.randrange(12000, 30000))) as listener:
+            return listener.getsockname()[1]
+
+
+def wait_for(condition, what, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def as_flags(settings):
+    flags = []
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        flags += [f"--{flag}" if value else f"--no-{flag}"] if isinstance(value, bool) else [f"--{flag}", value]
+    return [str(flag) for flag in flags]
+
+
+class Daemon(subprocess.Popen):
+    def __init__(self, *arguments, fault=None, env=None):
+        self.log_file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        launcher = ["tests.support.faults", fault] if fault else ["p2pkv"]
+        super().__init__(
+            [sys.executable, "-m", *launcher, *map(str, arguments)],
+            cwd=ROOT,
+            stdout=self.log_file,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+        )
+
+    @property
+    def log(self):
+        return Path(self.log_file.name).read_text()
+
+
+class Cluster:
+    """Leaving the `with` block checks that every pool is idle, and ends the daemons."""
+
+    def __init__(self, model, **worker_flags):
+        self.model, self.port, self.control_port = model, free_port(), free_port()
+        self.worker_flags = {"device": "cpu", "dtype": "float32", "num_blocks": 512, "max_num_seqs": 32}
+        self.worker_flags |= worker_flags
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_connections=None))
+        self.daemons, self.workers, self.proxy = [], [], None
+
+    def start_proxy(self, **flags):
+        flags |= {"port": self.port, "control_port": self.control_port}
+        self.proxy = Daemon("proxy", self.model, *as_flags(flags))
+        self.daemons.append(self.proxy)
+        return self.proxy
+
+    def start_worker(self, role, model=None, fault=None, **flags):
+        flags = self.worker_flags | flags | {"proxy": f"127.0.0.1:{self.control_port}"}
+        flags = {name: value for name, value in flags.items() if value is not None}
+        worker = Daemon(role, model or self.model, *as_flags(flags), fault=fault)
+        self.daemons.append(worker)
+        self.workers.append(worker)
+        return worker
+
+    def start(self, prefill=1, decode=1, colocated=0):
+        for role in ["decode"] * decode + ["prefill"] * prefill + ["colocated"] * colocated:
+            self.start_worker(role)
+        self.start_proxy()
+        return self.ready()
+
+    def end(self, worker):
+        worker.kill()
+        worker.wait()
+        self.workers.remove(worker)
+
+    def ready(self):
+        def settled():
+            for daemon in self.proxy, *self.workers:
+                assert daemon.poll() is None, daemon.log
+            with suppress(httpx.TransportError):
+                workers = self.status()
+                decodes = {worker["id"] for worker in workers if worker["role"] == "decode"}
+                for link in (link for worker in workers for link in worker["links"]):
+                    assert link["state"] != "failed", link
+                return {worker["pid"] for worker in workers} == {worker.pid for worker in self.workers} and all(
+                    {link["peer"] for link in worker["links"] if link["state"] == "open"} == decodes
+                    for worker in workers
+                    if worker["role"] == "prefill"
+                )
+
+        wait_for(settled, "the fleet", timeout=200)
+        return self
+
+    def status(self, role=None):
+        workers = self.http.get("/status").json()["workers"]
+        return [worker for worker in workers if role in (None, worker["role"])]
+
+    def of(self, daemon):
+        return next(worker for worker in self.status() if worker["pid"] == daemon.pid)
+
+    def idle(self):
+        """Wait until nothing is held, and return counters that include all that was done."""
+        held = ("running", "waiting", "blocks_in_use", "staging_bytes")
+        time.sleep(0.6)  # two heartbeats, so that the status is not from before the last request
+        wait_for(lambda: not any(worker[name] for worker in self.status() for name in held), "idle pools", 30)
+        return self.status()
+
+    def total(self, role, name):
+        return sum(worker[name] for worker in self.idle() if worker["role"] == role)
+
+    def body(self, prompt, **fields):
+        return {"prompt": prompt, "temperature": 0, "return_token_ids": True} | fields
+
+    def complete(self, prompt, **fields):
+        response = self.http.post("/v1/completions", json=self.body(prompt, **fields))
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def tokens(self, prompt, **fields):
+        return self.complete(prompt, **fields)["choices"][0]["token_ids"]
+
+    def events(self, body, route="/v1/completions"):
+        """Each event of a stream as it comes, `[DONE]` as that string. Closing the iterator hangs up."""
+        with self.http.stream("POST", route, json=body | {"stream": True}) as response:
+            assert response.status_code == 200, response.read()
+            for line in response.iter_lines():
+                if data := line.removeprefix("data: "):
+                    yield data if data == "[DONE]" else json.loads(data)
+
+    def assert_parity(self, prompts, max_tokens, **fields):
+        """All prompts at once give transformers' greedy output, and decode computes none of them."""
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            outputs = list(pool.map(lambda prompt: self.tokens(prompt, max_tokens=max_tokens, **fields), prompts))
+        ignore_eos = fields.get("ignore_eos", False)
+        assert outputs == [checkpoints.greedy(self.model, prompt, max_tokens, ignore_eos) for prompt in prompts]
+        for worker in self.idle():
+            assert worker["role"] != "decode" or worker["prompt_tokens_computed"] == 0
+            assert worker["role"] != "decode" or worker["preemptions"] or worker["tokens_recomputed"] == 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, error, *_):
+        try:
+            if error is None and self.proxy and self.proxy.poll() is None:
+                self.idle()
+        finally:
+            for daemon in self.daemons:
+                daemon.kill()
+                daemon.wait()
+                print(f"--- {' '.join(daemon.args[2:5])}\n{daemon.log[-6000:]}")
+            self.http.close()

@@ -1,0 +1,70 @@
+"""Faults planted in a real process: `python -m tests.support.faults NAME ARGS...` is `p2pkv ARGS...`."""
+
+import sys
+import time
+
+
+def _before(owner, name, hook):
+    original = getattr(owner, name)
+
+    def patched(self, *arguments):
+        hook(self, *arguments)
+        return original(self, *arguments)
+
+    setattr(owner, name, patched)
+
+
+def flip_bit(times=1):
+    """Flip one bit of a piece as it lands in the pool, before the receiver's checksum."""
+    from p2pkv.transfer import copier, link
+
+    left, original = [times], copier.Copier.launch
+
+    def launch(self, region, words, source, target, checksum):
+        if left[0] and region != link.PROBE and target and target.blocks is not None:
+            left[0] -= 1
+            original(self, region, words, source, target, False)
+            target.words[region.first_layer, target.blocks[0], region.start % target.words.shape[2], 1] ^= 1 << 30
+            return original(self, region, words, target, None, checksum)
+        return original(self, region, words, source, target, checksum)
+
+    copier.Copier.launch = launch
+
+
+def slow_landing(seconds=0.3):
+    """Hold each piece between its arrival and the pool."""
+    from p2pkv.transfer.link import ReceiveLink
+
+    _before(ReceiveLink, "_land", lambda self, copier, job, arrival: time.sleep(seconds * bool(job.piece.number)))
+
+
+def slow_steps():
+    """Make a request last long enough to be interrupted."""
+    from p2pkv.runner.runner import Runner
+
+    _before(Runner, "sample", lambda self: time.sleep(0.02))
+
+
+def damage_block():
+    """For requests salted `damage...`, replace the second block with other tokens' valid KV."""
+    from p2pkv.runner.runner import Runner
+    from p2pkv.scheduling.scheduler import Scheduler
+
+    runners = []
+    _before(Runner, "__init__", lambda self, *_: runners.__setitem__(slice(None), [self]))
+
+    def damage(self, sequence, handoff):
+        if sequence.request.cache_salt.startswith("damage"):
+            runners[0].cache[:, sequence.blocks[1]] = runners[0].cache[:, sequence.blocks[2]]
+
+    _before(Scheduler, "_receive", damage)
+
+
+if __name__ == "__main__":
+    from p2pkv.cli import process
+    from p2pkv.cli.main import main
+
+    fault = sys.argv.pop(1)
+    process.set_up(sys.argv[1])
+    globals()[fault]()
+    main()

@@ -1,0 +1,168 @@
+"""Transfer engines in processes of their own, driven from the test."""
+
+import multiprocessing
+import os
+import signal
+
+import torch
+
+from p2pkv.transfer import Span, TensorExchange, TransferEngine
+from tests.support.cluster import wait_for
+
+POISON = -559038737
+SHAPE = (4, 4096, 64)  # layers, tokens, 32-bit words in a row
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.nodes"])
+
+
+def pattern(seed, tokens, shape=SHAPE):
+    layers, _, words = shape
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(-(1 << 31), 1 << 31, (layers, tokens, words), generator=generator, dtype=torch.int32)
+
+
+class Local:
+    """What runs in the other process. Rows are written and checked with plain indexing, not our kernels."""
+
+    def __init__(self, name, block_size, shape, settings):
+        self.engine, self.shape, self.block_size = TransferEngine(name, **settings), shape, block_size
+        layers, tokens, words = shape
+        self.slots = torch.full(shape, POISON, dtype=torch.int32, device=self.engine.device)
+        self.pool = self.engine.register(self.slots.view(layers, tokens // block_size, block_size, words))
+        self.transfers = {}
+
+    def table(self, seed, tokens):
+        order = torch.randperm(self.pool.num_blocks, generator=torch.Generator().manual_seed(seed))
+        return order[: -(-tokens // self.block_size)].tolist()
+
+    def where(self, table, start, stop):
+        return [table[token // self.block_size] * self.block_size + token % self.block_size for token in range(start, stop)]
+
+    def fill(self, seed, table, tokens):
+        self.slots[:, self.where(table, 0, tokens)] = pattern(seed, tokens, self.shape).to(self.slots.device)
+
+    def poison(self):
+        self.slots.fill_(POISON)
+
+    def holds_exactly(self, seed, table, start, stop, skipped=()):
+        """Whether these tokens are the sender's, and every other word of the pool is still poison."""
+        expected = torch.full(self.shape, POISON, dtype=torch.int32)
+        kept = [token for token in range(start, stop) if token not in skipped]
+        slots = self.where(table, 0, stop)
+        expected[:, [slots[token] for token in kept]] = pattern(seed, stop, self.shape)[:, kept]
+        return torch.equal(self.slots.cpu(), expected)
+
+    def begin(self, verb, peer, key, table, start, stop, **extra):
+        span = Span(self.pool, table, start, stop)
+        self.transfers[key] = getattr(self.engine, verb)(peer, key, [span], **extra)
+
+    def accept(self, key, table, start, stop):
+        self.transfers[key].accept([Span(self.pool, table, start, stop)])
+
+    def withdraw(self, key):
+        return self.transfers[key].withdraw().result(30)
+
+    def on_transfer(self, key, method, *arguments):
+        return getattr(self.transfers[key], method)(*arguments)
+
+    def wait(self, key, timeout=60):
+        return self.transfers[key].wait(timeout)
+
+    def on_engine(self, method, *arguments):
+        return getattr(self.engine, method)(*arguments)
+
+    def address(self):
+        return self.engine.address
+
+    def make_exchange(self, **sizes):
+        self.exchange = TensorExchange(self.engine, **sizes)
+
+    def put(self, peer, name, tensor, **extra):
+        self.exchange.put(peer, name, tensor.to(self.engine.device), **extra)
+
+    def put_async(self, peer, name, tensor):
+        tensor = tensor.to(self.engine.device, copy=True)
+        self.transfers[name] = self.exchange.put_async(peer, name, tensor)
+        tensor.zero_()  # the caller may reuse it at once
+
+    def get(self, peer, name, timeout=60):
+        tensor = self.exchange.get(peer, name, timeout)
+        assert tensor.device == self.engine.device
+        return tensor.cpu()
+
+    def held_bytes(self):
+        return self.exchange.held_bytes()
+
+    def run(self, function, *arguments):
+        return function(self, *arguments)
+
+
+def _serve(pipe, *arguments):
+    torch.set_num_threads(1)
+    local = Local(*arguments)
+    while True:
+        method, arguments, keywords = pipe.recv()
+        try:
+            pipe.send((True, getattr(local, method)(*arguments, **keywords)))
+        except Exception as error:
+            pipe.send((False, error))
+
+
+class Node:
+    def __init__(self, name, block_size=16, shape=SHAPE, **settings):
+        self.name, (self._pipe, theirs) = name, _context.Pipe()
+        self.process = _context.Process(target=_serve, args=(theirs, name, block_size, shape, settings), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def __getattr__(self, method):
+        def call(*arguments, **keywords):
+            self._pipe.send((method, arguments, keywords))
+            worked, result = self._pipe.recv()
+            if not worked:
+                raise result
+            return result
+
+        return call
+
+    def link_to(self, receiver):
+        """Introduce the two, and return the link once it is open or has failed."""
+        self.on_engine("add_peer", receiver.name, receiver.address())
+        receiver.on_engine("add_peer", self.name, self.address())
+        self.on_engine("open_link", receiver.name)
+        return wait_for(lambda: (link := self.link(receiver)).state != "opening" and link, "the link", 120)
+
+    def link(self, receiver):
+        return next(link for link in self.on_engine("links") if link.peer == receiver.name)
+
+    def stats(self):
+        return self.on_engine("stats")
+
+    def freeze(self):
+        os.kill(self.process.pid, signal.SIGSTOP)
+
+    def thaw(self):
+        os.kill(self.process.pid, signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+def move(sender, receiver, key, tokens, start=0, seed=1):
+    """One whole transfer into a poisoned pool, checked word by word."""
+    source, target = sender.table(seed, tokens), receiver.table(seed + 1, tokens)
+    sender.fill(seed, source, tokens)
+    receiver.poison()
+    receiver.begin("receive", sender.name, key, target, start, tokens)
+    sender.begin("send", receiver.name, key, source, 0, tokens, note=b"note")
+    assert receiver.wait(key) == b"note"
+    sender.wait(key)
+    assert receiver.holds_exactly(seed, target, start, tokens)

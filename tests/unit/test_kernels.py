@@ -1,0 +1,123 @@
+"""Each Triton kernel against its torch reference: on a GPU, or else in Triton's interpreter."""
+
+import pytest
+import torch
+
+from p2pkv.ops import reference
+from p2pkv.ops.batch import QUERY_TILE, Batch, SampleRows
+from p2pkv.ops.noise import sample_key
+
+kernels = pytest.importorskip("p2pkv.ops.kernels")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def assert_close(actual, expected, dtype):
+    tolerance = 2e-5 if dtype == torch.float32 else 3e-2
+    torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+def make_batch(chunks, block_size, num_blocks):
+    """`chunks` are (tokens already cached, new tokens), with single tokens first. Blocks are scattered."""
+    free = torch.randperm(num_blocks).tolist()
+    positions, starts, blocks, tiles = [], [], [], []
+    for cached, new in chunks:
+        if new > 1:
+            tiles += [(len(positions) + at, min(QUERY_TILE, new - at)) for at in range(0, new, QUERY_TILE)]
+        positions += range(cached, cached + new)
+        starts += [len(blocks)] * new
+        blocks += [free.pop() for _ in range(-(-(cached + new) // block_size))]
+    tensors = [torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in (positions, starts, blocks, tiles)]
+    return Batch(*tensors[:3], tensors[3].view(-1, 2), sum(new == 1 for _, new in chunks), block_size)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_add_rms_norm(dtype):
+    x, residual, weight = randn(5, 576, dtype=dtype), randn(5, 576, dtype=dtype), randn(576, dtype=dtype)
+    expected_residual = residual.clone()
+    expected = reference.add_rms_norm(x, expected_residual, weight, 1e-5)
+    assert_close(kernels.add_rms_norm(x, residual, weight, 1e-5), expected, dtype)
+    assert_close(residual, expected_residual, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_silu_mul(dtype):
+    gate_up = randn(3, 2 * 1536, dtype=dtype)
+    assert_close(kernels.silu_mul(gate_up), reference.silu_mul(gate_up), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("group", "head_dim", "norm"), [(4, 128, False), (3, 48, True)])
+def test_rope_and_store_writes_its_slots_and_no_other(dtype, group, head_dim, norm):
+    batch = make_batch([(20, 1), (0, 5), (13, 6)], 8, 12)
+    qkv, cos_sin = randn(12, 2 * (group + 2), head_dim, dtype=dtype), randn(32, head_dim).clamp(-1, 1)
+    weights = randn(2, head_dim, dtype=dtype).clamp(-1, 1) if norm else None
+    cache = torch.full((96, 2, 2, head_dim), torch.nan, dtype=dtype, device=DEVICE)
+    expected_qkv, expected_cache = qkv.clone(), cache.clone()
+    reference.rope_and_store(expected_qkv, cos_sin, weights, 1e-6, expected_cache, batch)
+    kernels.rope_and_store(qkv, cos_sin, weights, 1e-6, cache, batch)
+    assert_close(qkv[:, : 2 * group], expected_qkv[:, : 2 * group], dtype)
+    assert_close(cache, expected_cache, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("group", "head_dim", "block_size"), [(4, 128, 16), (3, 24, 8)])
+def test_attention_reads_only_its_own_tokens(dtype, group, head_dim, block_size):
+    chunks = [(0, 1), (63, 1), (64, 1), (600, 1), (0, 2), (0, 131), (75, 40)]
+    if DEVICE == "cuda":
+        chunks = [(5000, 1), *chunks, (1001, 700)]
+    batch = make_batch(chunks, block_size, 1024)
+    cache = torch.full((1024 * block_size, 2, 2, head_dim), torch.nan, dtype=dtype, device=DEVICE)
+    for _, slots, _ in batch.contexts:
+        cache[slots] = randn(len(slots), 2, 2, head_dim, dtype=dtype)
+    q = randn(len(batch.positions), 2 * (group + 2), head_dim, dtype=dtype)[:, : 2 * group]
+    expected = reference.attention(q.float(), cache.float(), batch)
+    assert expected.isfinite().all()
+    assert_close(kernels.attention(q, cache, batch), expected, dtype)
+
+
+def test_the_padding_of_a_graph_touches_no_block():
+    batch = make_batch([(3, 1), (3, 1)], 8, 2)
+    batch.positions[1] = -1
+    cache = randn(16, 1, 2, 16)
+    before, qkv = cache.clone(), randn(2, 4, 16)
+    kernels.rope_and_store(qkv, randn(8, 16), None, 1e-6, cache, batch)
+    assert (cache != before).flatten(1).any(1).sum() == 1
+    assert kernels.attention(qkv[:, :2], cache, batch).isfinite().all()
+
+
+def sample(ops, logits, options):
+    temperature, top_p, top_k = (torch.tensor(column, device=DEVICE) for column in zip(*options, strict=True))
+    keys = torch.tensor([sample_key(7, 0, row) for row in range(len(options))], dtype=torch.int32, device=DEVICE)
+    out = torch.full((len(options),), -7, dtype=torch.int32, device=DEVICE)
+    ops.sample(logits, SampleRows(temperature, top_p, top_k.int(), keys), out)
+    return out.tolist()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sampling_without_a_sort_picks_the_references_token(dtype):
+    options = [(0.0, 1.0, 0), (1.0, 1.0, 0), (0.7, 0.9, 0), (1.5, 0.2, 0), (1.0, 1.0, 1), (2.0, 1.0, 20)]
+    options += [(1.3, 0.5, 50), (1.0, 1e-9, 0), (1.0, 1.0, 1 << 30)]
+    options *= 20 if DEVICE == "cuda" else 2
+    logits = randn(len(options), 128001 if DEVICE == "cuda" else 9001, dtype=dtype) * 2 - 7
+    assert sample(kernels, logits, options) == sample(reference, logits, options)
+
+
+@pytest.mark.parametrize("ops", [reference, kernels], ids=["reference", "kernel"])
+def test_a_row_without_usable_logits_is_flagged_alone(ops):
+    logits = randn(5, 300)
+    logits[0, 17], logits[1], logits[2, 5] = torch.nan, -torch.inf, torch.inf
+    logits[3:] = -torch.inf
+    logits[3:, 299] = 0
+    options = [(0.0, 1.0, 0), (1.0, 0.5, 3), (1.0, 1.0, 0), (0.0, 1.0, 0), (1.0, 0.5, 3)]
+    assert sample(ops, logits, options) == [-1, -1, -1, 299, 299]
