@@ -1,5 +1,85 @@
 """The `p2pkv bench` commands."""
 
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from p2pkv.cli import process
+from p2pkv.protocol.errors import SetupError
+
+if TYPE_CHECKING:
+    import torch
+
+    from p2pkv.bench.report import Row
+
 app = typer.Typer(help="Measure p2pkv beside the hardware's limits.", no_args_is_help=True)
+
+Device = Annotated[str, typer.Option(help="auto (a GPU if there is one), cpu, cuda or cuda:N.")]
+JsonPath = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also save the figures here.")]
+Repeats = Annotated[int, typer.Option(min=1, help="Timed runs behind each median.")]
+
+
+def _measure(device: str, json: Path | None, run: "Callable[[torch.device], list[Row]]") -> None:
+    from p2pkv.bench.report import publish
+    from p2pkv.worker.devices import choose_devices
+
+    if json and not json.parent.is_dir():
+        raise SetupError(f"--json: there is no folder {json.parent}")
+    chosen = choose_devices(device)[0]
+    publish(run(chosen), chosen, json)
+
+
+@app.callback()
+def _set_up() -> None:
+    process.set_up("bench")
+
+
+@app.command()
+def transfer(
+    transport: Annotated[
+        list[str] | None,
+        typer.Option(help="cuda-ipc, nccl or tcp; repeatable. Default: all that the device has."),
+    ] = None,
+    tokens: Annotated[
+        list[int] | None, typer.Option(min=1, help="A request's length; repeatable. Default: 1024 and 8192.")
+    ] = None,
+    device: Device = "auto",
+    repeats: Repeats = 15,
+    json: JsonPath = None,
+) -> None:
+    """Move one request's KV (Llama-3.1-8B's shape) between two processes, and through NIXL if installed."""
+    from p2pkv.bench.transfer.run import run
+
+    _measure(device, json, lambda chosen: run(chosen, transport or [], tokens or [1024, 8192], repeats))
+
+
+@app.command()
+def handoff(
+    tokens: Annotated[int, typer.Option(min=1, max=16000, help="The prompt's length.")] = 8192,
+    device: Device = "auto",
+    repeats: Repeats = 9,
+    json: JsonPath = None,
+) -> None:
+    """Time the first two tokens through real daemons on one device, split and colocated."""
+    from p2pkv.bench.handoff import run
+
+    _measure(device, json, lambda chosen: run(chosen, tokens, repeats))
+
+
+@app.command()
+def engine(
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="steps, http, proxy, cpu or memory; repeatable. Default: all that suit the device."
+        ),
+    ] = None,
+    device: Device = "auto",
+    json: JsonPath = None,
+) -> None:
+    """Time prefill, decode and the proxy against their floors."""
+    from p2pkv.bench.engine.run import run
+
+    _measure(device, json, lambda chosen: run(chosen, only or []))

@@ -21,12 +21,12 @@ from p2pkv.cli.flags import as_environment
 from p2pkv.cli.process import CHILD_NAME, GRACE_S
 from p2pkv.models.checkpoint import locate
 from p2pkv.models.config import read_config
-from p2pkv.net.addresses import is_wildcard, join_address, listen
+from p2pkv.net.addresses import free_ports, is_wildcard, join_address, listen
 from p2pkv.protocol.control import Role
 from p2pkv.protocol.errors import SetupError
 from p2pkv.transfer.wires.nccl import SHARED_GPU_BUFFERS
 from p2pkv.worker.config import WorkerConfig
-from p2pkv.worker.loading import choose_devices
+from p2pkv.worker.devices import choose_devices
 from p2pkv_proxy.app.config import ProxyConfig
 
 log = logging.getLogger(__name__)
@@ -38,8 +38,7 @@ def usual_control_port() -> int:
     """The default port, or a free one if another deployment has it."""
     with suppress(SetupError), listen(LOOPBACK, ProxyConfig.control_port, "workers"):
         return ProxyConfig.control_port
-    with listen(LOOPBACK, 0, "workers") as listener:
-        return int(listener.getsockname()[1])
+    return free_ports(1)[0]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """`HOST:PORT` strings, and listeners whose errors say which flag to change."""
 
 import ipaddress
+import resource
 import socket
+from contextlib import ExitStack
 
 from p2pkv.protocol.errors import SetupError
 
@@ -44,3 +46,17 @@ def listen(host: str, port: int, purpose: str) -> socket.socket:
         return socket.create_server((resolve(host), port), family=family, backlog=4096)
     except OSError as error:
         raise listen_error(host, port, purpose, error.strerror) from error
+
+
+def free_ports(count: int) -> list[int]:
+    """Loopback ports that were free a moment ago."""
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(listen("127.0.0.1", 0, "a free port")).getsockname()[1] for _ in range(count)
+        ]
+
+
+def raise_descriptor_limit() -> None:
+    """Each stream is a descriptor, and the usual soft limit of 1,024 would cap them unseen."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard if 0 < hard < 1 << 31 else 10240), hard))

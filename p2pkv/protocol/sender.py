@@ -59,7 +59,7 @@ def _mismatch(offered: list[Segment], wanted: list[Segment]) -> str | None:
 class Sender(Transfers[_Outgoing[F], Transmit[F]]):
     def __init__(self, timeout_s: float) -> None:
         super().__init__(timeout_s)
-        self.piece_bytes = 0
+        self._piece_bytes = 0
         self._window = 0  # stays shut until a link is open
         self._queued: deque[Transmit[F]] = deque()
         self._in_flight: deque[_Outgoing[F]] = deque()
@@ -106,7 +106,7 @@ class Sender(Transfers[_Outgoing[F], Transmit[F]]):
                 self._start_round(transfer)
 
     def link_opened(self, piece_bytes: int, window: int) -> None:
-        self.piece_bytes, self._window = piece_bytes, window
+        self._piece_bytes, self._window = piece_bytes, window
         self._pump()
 
     def landed(self) -> None:
@@ -153,7 +153,7 @@ class Sender(Transfers[_Outgoing[F], Transmit[F]]):
             if transfer is None or transfer.round != head.round:
                 continue
             row_bytes = transfer.segments[head.region.segment].row_bytes
-            regions = cut(head.region, self.piece_bytes // row_bytes)
+            regions = cut(head.region, self._piece_bytes // row_bytes)
             first, *rest = (Transmit(head.key, head.round, region, head.fence) for region in regions)
             self._queued.extendleft(reversed(rest))
             transfer.in_flight += 1

@@ -35,11 +35,14 @@ def check_cupy(installed: list[str], torch_cuda: str) -> None:
 
 
 def fence(device: torch.device) -> Fence:
-    """Passes once the work now queued on the caller's stream is done."""
-    if device.type != "cuda":
+    """Passes once the work now queued on the caller's stream is done. None if there is none.
+
+    Recording an event is GPU work, and on a shared GPU it would take the turn from the receiver.
+    """
+    if device.type != "cuda" or (stream := torch.cuda.current_stream(device)).query():
         return None
     event = torch.cuda.Event()
-    event.record(torch.cuda.current_stream(device))
+    event.record(stream)
     return event
 
 

@@ -70,6 +70,7 @@ def conclude(handle: _Handle, ended: Ended) -> None:
 
 class Outgoing(_Handle):
     _machine: Sender[Fence]
+    _stream_bytes = 0
 
     def advance(self, stop: int, layers: int | None = None, span: int = 0) -> None:
         """Let the tokens before `stop` leave, in the first `layers` layers or in all.
@@ -85,8 +86,8 @@ class Outgoing(_Handle):
             self._machine.advance(self.key, span, stop, layers, written)
 
     def layers_per_piece(self, tokens: int, span: int = 0) -> int:
-        """How many layers of this many tokens fill one message: the useful step for `advance`."""
-        return max(1, self._machine.piece_bytes // (tokens * self._spans[span].pool.row_bytes))
+        """How many layers of this many tokens make a worthwhile message: the useful step for `advance`."""
+        return max(1, self._stream_bytes // (tokens * self._spans[span].pool.row_bytes))
 
     def seal(self, note: bytes = b"") -> None:
         """Let all the rest leave. The receiver gets the note once it has all the data."""

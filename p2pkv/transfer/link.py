@@ -177,47 +177,60 @@ class SendLink(Link[SendEnd, SendJob | Opened, SendOwner]):
         self, transport: Transport, end: SendEnd, pair: Pair, pools: list[PagedPool], owner: SendOwner
     ) -> None:
         self._pools = pools
+        self._verify = pair.card.verify or pair.peer_card.verify
+        self._given = 1  # pieces, with the probe
         super().__init__(uuid.uuid4().hex, transport, end, pair, owner)
+
+    def send(self, job: SendJob) -> None:
+        """Within a turn. A piece with nothing to wait for or gather is announced in this very turn."""
+        pool, next_in_line = job.span.pool, self._given == self.pieces
+        self._given += 1
+        if next_in_line and not (job.fence or self._verify) and self.end.is_shared(pool):
+            self._owner.post(self._piece(job, Place(pool.words, job.span.blocks_of(job.region)), None))
+        else:
+            self.submit(job)
 
     def _serve(self, copier: Copier) -> None:
         invitation = Open(link=self.id, transport=self.transport, **self.end.invite(self._pools))
         self._post(invitation)
-        verify = self._pair.card.verify or self._pair.peer_card.verify
         while job := self._jobs.get():
             if isinstance(job, Opened):
                 self.end.connect(invitation)
                 self._send(copier, SendJob("probe", 0, PROBE, _probe_span(self._pair.device, 1), None), True)
             else:
-                self._send(copier, job, verify)
+                self._send(copier, job, self._verify)
 
     def _send(self, copier: Copier, job: SendJob, verify: bool) -> None:
-        region, pool = job.region, job.span.pool
-        place, staging, checksum = Place(pool.words, job.span.blocks_of(region)), self.end.staging(), None
+        pool = job.span.pool
+        place, staging, checksum = Place(pool.words, job.span.blocks_of(job.region)), self.end.staging(), None
         if job.fence:
             job.fence.synchronize()
         if staging is not None or verify:
             with self._touching_pool():
                 target = None if staging is None else Place(staging)
-                copier.launch(region, pool.row_bytes // 4, place, target, verify)
+                copier.launch(job.region, pool.row_bytes // 4, place, target, verify)
                 outcome = copier.finish()
             checksum = outcome.checksum if verify else None
             if outcome.error:
                 with self._turn() as owner:
                     owner.gather_failed(job.key, outcome)  # the piece still goes, and is dropped there
         # Announced only once it is gathered: a posted NCCL receive holds up the receiver's kernel loads.
-        piece = Piece(
+        piece = self._piece(job, place, checksum)
+        self._post(piece)
+        if staging is not None:
+            self.end.send(staging, piece.nbytes)
+
+    def _piece(self, job: SendJob, place: Place, checksum: int | None) -> Piece:
+        return Piece(
             link=self.id,
             number=self.pieces,
             key=job.key,
             round=job.round,
-            region=region,
-            row_bytes=pool.row_bytes,
+            region=job.region,
+            row_bytes=job.span.pool.row_bytes,
             checksum=checksum,
             **self.end.describe(place),
         )
-        self._post(piece)
-        if staging is not None:
-            self.end.send(staging, piece.nbytes)
 
     def _revoke(self) -> None:
         self.end.revoke()
@@ -251,8 +264,9 @@ class ReceiveLink(Link[ReceiveEnd, ReceiveJob, ReceiveOwner]):
                 try:
                     words, verify = piece.row_bytes // 4, piece.checksum is not None
                     copier.launch(piece.region, words, arrival.place, target, verify)
-                    self.end.confirm()
+                    self.end.after_copy()
                 finally:
                     outcome = copier.finish()
+                self.end.confirm()
         with self._turn() as owner:
             owner.landed(piece, outcome)

@@ -54,6 +54,7 @@ class Outbound:
         self.sender.offer(key, [span.segment() for span in spans], label, time.monotonic())
         handle = self._handles[key] = Outgoing(key, self.sender, self.turn, self._channel.site.device)
         handle._spans = spans
+        handle._stream_bytes = self.link.end.stream_bytes if self.link else 0
         if self.status and self.status.state == "failed":
             self.sender.cancel(key, self.status.reason)
         return handle
@@ -160,7 +161,7 @@ class Outbound:
             if isinstance(action, Transmit):
                 assert self.link
                 span = self._handles[action.key]._spans[action.region.segment]
-                self.link.submit(SendJob(action.key, action.round, action.region, span, action.fence))
+                self.link.send(SendJob(action.key, action.round, action.region, span, action.fence))
             elif isinstance(action, Ended):
                 self._channel.callbacks.append(partial(conclude, self._handles.pop(action.key), action))
             else:

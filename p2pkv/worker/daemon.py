@@ -22,8 +22,9 @@ from p2pkv.transfer.cuda import installed_cupy
 from p2pkv.transfer.site import TransferStats
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.control import Control
+from p2pkv.worker.devices import choose_devices
 from p2pkv.worker.handoffs import Handoffs
-from p2pkv.worker.loading import choose_devices, identity, load_runner
+from p2pkv.worker.loading import identity, load_runner
 from p2pkv.worker.loop import Inbox, StepLoop, Stop
 from p2pkv.worker.metrics import serve_metrics
 

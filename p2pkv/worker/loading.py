@@ -1,7 +1,6 @@
 """From flags to a warm runner, and to the identity that the fleet compares."""
 
 import logging
-import re
 from dataclasses import asdict, replace
 
 import torch
@@ -20,18 +19,6 @@ from p2pkv.worker.config import WorkerConfig
 log = logging.getLogger(__name__)
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-
-
-def choose_devices(name: str) -> list[torch.device]:
-    """Every device that `--device` allows."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
-        raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    if name == "cpu" or (name == "auto" and not gpus):
-        return [torch.device("cpu")]
-    if chosen := [gpu for gpu in gpus if name in ("auto", "cuda", str(gpu))]:
-        return chosen
-    raise SetupError(f"--device {name} is not available: torch {torch.__version__} sees {len(gpus)} GPUs")
 
 
 def load_runner(model_name: str, config: WorkerConfig, device: torch.device) -> Runner:

@@ -145,7 +145,10 @@ def hang_in_abort(_):
 
 
 def test_an_abort_that_hangs_holds_up_neither_the_transfer_nor_the_exit():
-    with Node("a", device="cuda", transport="nccl") as sender, Node("b", device="cuda", timeout=2) as receiver:
+    with (
+        Node("a", device="cuda", transport="nccl") as sender,
+        Node("b", device="cuda", timeout=2) as receiver,
+    ):
         assert sender.link_to(receiver).transport == "nccl"
         receiver.run(hang_in_abort)
         receiver.begin("receive", "a", "stuck", [0], 0, 16)

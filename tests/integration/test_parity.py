@@ -27,7 +27,9 @@ QUESTIONS = [
 def test_smollm_under_concurrent_load(count):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
+    prompts = [
+        tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats
+    ]
     with Cluster(SMOLLM, num_blocks=128, max_num_batched_tokens=128) as cluster:
         cluster.start(prefill=count, decode=count).assert_parity(prompts, 24)
         assert all(worker["kv_bytes_sent"] or worker["kv_bytes_received"] for worker in cluster.status())
@@ -145,7 +147,9 @@ def test_small_pools_preempt_and_resume_with_unchanged_output(tiny, path):
         assert cluster.total("prefill", "prompt_tokens_computed") == sum(map(len, prompts))
 
         for prompt, max_tokens in (129, 2), (100, 221):  # too long for prefill, and for decode
-            response = cluster.http.post("/v1/completions", json=cluster.body([5] * prompt, max_tokens=max_tokens))
+            response = cluster.http.post(
+                "/v1/completions", json=cluster.body([5] * prompt, max_tokens=max_tokens)
+            )
             assert response.status_code == 400
             assert "320 tokens, with at most 128 in the prompt" in response.json()["error"]["message"]
         assert len(cluster.tokens([5] * 128, max_tokens=192, ignore_eos=True)) == 192
@@ -154,4 +158,6 @@ def test_small_pools_preempt_and_resume_with_unchanged_output(tiny, path):
 @pytest.mark.parametrize("path", PATHS[:2])
 def test_colocated(tiny, path):
     with Cluster(tiny, device=path[0], num_blocks=120, max_num_batched_tokens=96) as cluster:
-        cluster.start(0, 0, colocated=1).assert_parity([random_prompt(length, length) for length in EDGES], 40)
+        cluster.start(0, 0, colocated=1).assert_parity(
+            [random_prompt(length, length) for length in EDGES], 40
+        )

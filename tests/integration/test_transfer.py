@@ -123,7 +123,13 @@ def test_named_tensors_spill_to_the_host_and_then_push_back(pair):
     sender, receiver = pair
     sender.make_exchange(send_bytes=1024 * KIB)
     receiver.make_exchange(receive_bytes=128 * KIB, spill_bytes=64 * KIB)
-    odd = [torch.randn(3, 5).T, torch.tensor(7), torch.empty(0, 4), torch.randn(7).bfloat16(), torch.rand(9) > 0.5]
+    odd = [
+        torch.randn(3, 5).T,
+        torch.tensor(7),
+        torch.empty(0, 4),
+        torch.randn(7).bfloat16(),
+        torch.rand(9) > 0.5,
+    ]
     for tensor in odd:
         sender.put("b", "same name", tensor)
     for tensor in odd:
@@ -169,7 +175,11 @@ def test_a_flipped_bit_is_counted_and_sent_again(path):
 @pytest.mark.parametrize("victim", ["sender", "receiver"])
 def test_a_frozen_peer_costs_only_its_own_transfer_and_gets_a_fresh_link(path, victim):
     settings = {"device": path[0], "transport": path[1], "timeout": 3, "shape": LARGE}
-    with Node("hub", **settings) as hub, Node("frozen", **settings) as frozen, Node("well", **settings) as well:
+    with (
+        Node("hub", **settings) as hub,
+        Node("frozen", **settings) as frozen,
+        Node("well", **settings) as well,
+    ):
         pairs = [(other, hub) if victim == "sender" else (hub, other) for other in (frozen, well)]
         for sender, receiver in pairs:
             assert sender.link_to(receiver).state == "open"
@@ -186,7 +196,14 @@ def test_a_frozen_peer_costs_only_its_own_transfer_and_gets_a_fresh_link(path, v
             frozen.freeze()
 
         for node in healthy:
-            node.begin("send" if node is healthy[0] else "receive", healthy[node is healthy[0]].name, "beside", [0], 0, 9)
+            node.begin(
+                "send" if node is healthy[0] else "receive",
+                healthy[node is healthy[0]].name,
+                "beside",
+                [0],
+                0,
+                9,
+            )
         healthy[1].wait("beside")
         with pytest.raises(TransferError, match=r"silent|no progress"):
             hub.wait("stuck")
@@ -195,7 +212,9 @@ def test_a_frozen_peer_costs_only_its_own_transfer_and_gets_a_fresh_link(path, v
         frozen.thaw()
         with pytest.raises(TransferError):
             frozen.wait("stuck")
-        wait_for(lambda: sender.stats().links_broken and sender.link(receiver).state == "open", "a fresh link")
+        wait_for(
+            lambda: sender.stats().links_broken and sender.link(receiver).state == "open", "a fresh link"
+        )
         move(sender, receiver, "afterwards", 100)
         assert hub.stats().staging_bytes == 0
 

@@ -6,6 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from p2pkv.models.weights import fill_dummy
 from p2pkv.ops import noise
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,7 +42,9 @@ def tokenizer():
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(["the prefill worker hands a request over, and decode continues it é 世界"], trainer)
+    backend.train_from_iterator(
+        ["the prefill worker hands a request over, and decode continues it é 世界"], trainer
+    )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|end|>", chat_template=TEMPLATE
     )
@@ -109,7 +112,23 @@ def sampled(model, prompt, max_tokens, seed, temperature, top_k, top_p):
     tokens = list(prompt)
     for _ in range(max_tokens):
         scores = reference(model)(torch.tensor([tokens])).logits[:, -1] / temperature
-        scores = transformers.TopPLogitsWarper(top_p)(None, transformers.TopKLogitsWarper(top_k)(None, scores))
+        scores = transformers.TopPLogitsWarper(top_p)(
+            None, transformers.TopKLogitsWarper(top_k)(None, scores)
+        )
         uniform = noise.uniform(noise.sample_key(seed, 0, len(tokens)), torch.arange(scores.shape[1]))
         tokens.append(int((scores[0] - (-uniform.log()).log()).argmax()))
     return tokens[len(prompt) :]
+
+
+@torch.no_grad()
+def with_dummy_weights(folder, dtype, device):
+    """transformers' model in float32, holding the weights that `--load-format dummy` makes in `dtype`."""
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(folder), dtype=torch.float32
+        )
+    for name, parameter in model.named_parameters():
+        rounded = torch.empty_like(parameter, dtype=dtype)
+        fill_dummy(name, rounded)
+        parameter.copy_(rounded)
+    return model.eval()

@@ -32,7 +32,10 @@ PATHS = [
 def free_port():
     """Below the range that the kernel hands out, so that no other socket takes it meanwhile."""
     while True:
-        with suppress(OSError), socket.create_server(("127.0.0.1", random.randrange(12000, 30000))) as listener:
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", random.randrange(12000, 30000))) as listener,
+        ):
             return listener.getsockname()[1]
 
 
@@ -48,7 +51,9 @@ def as_flags(settings):
     flags = []
     for name, value in settings.items():
         flag = name.replace("_", "-")
-        flags += [f"--{flag}" if value else f"--no-{flag}"] if isinstance(value, bool) else [f"--{flag}", value]
+        flags += (
+            [f"--{flag}" if value else f"--no-{flag}"] if isinstance(value, bool) else [f"--{flag}", value]
+        )
     return [str(flag) for flag in flags]
 
 
@@ -114,7 +119,9 @@ class Cluster:
                 decodes = {worker["id"] for worker in workers if worker["role"] == "decode"}
                 for link in (link for worker in workers for link in worker["links"]):
                     assert link["state"] != "failed", link
-                return {worker["pid"] for worker in workers} == {worker.pid for worker in self.workers} and all(
+                return {worker["pid"] for worker in workers} == {
+                    worker.pid for worker in self.workers
+                } and all(
                     {link["peer"] for link in worker["links"] if link["state"] == "open"} == decodes
                     for worker in workers
                     if worker["role"] == "prefill"
@@ -162,9 +169,13 @@ class Cluster:
     def assert_parity(self, prompts, max_tokens, **fields):
         """All prompts at once give transformers' greedy output, and decode computes none of them."""
         with ThreadPoolExecutor(len(prompts)) as pool:
-            outputs = list(pool.map(lambda prompt: self.tokens(prompt, max_tokens=max_tokens, **fields), prompts))
+            outputs = list(
+                pool.map(lambda prompt: self.tokens(prompt, max_tokens=max_tokens, **fields), prompts)
+            )
         ignore_eos = fields.get("ignore_eos", False)
-        assert outputs == [checkpoints.greedy(self.model, prompt, max_tokens, ignore_eos) for prompt in prompts]
+        assert outputs == [
+            checkpoints.greedy(self.model, prompt, max_tokens, ignore_eos) for prompt in prompts
+        ]
         for worker in self.idle():
             assert worker["role"] != "decode" or worker["prompt_tokens_computed"] == 0
             assert worker["role"] != "decode" or worker["preemptions"] or worker["tokens_recomputed"] == 0

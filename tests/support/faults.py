@@ -24,7 +24,9 @@ def flip_bit(times=1):
         if left[0] and region != link.PROBE and target and target.blocks is not None:
             left[0] -= 1
             original(self, region, words, source, target, False)
-            target.words[region.first_layer, target.blocks[0], region.start % target.words.shape[2], 1] ^= 1 << 30
+            target.words[region.first_layer, target.blocks[0], region.start % target.words.shape[2], 1] ^= (
+                1 << 30
+            )
             return original(self, region, words, target, None, checksum)
         return original(self, region, words, source, target, checksum)
 
@@ -35,7 +37,9 @@ def slow_landing(seconds=0.3):
     """Hold each piece between its arrival and the pool."""
     from p2pkv.transfer.link import ReceiveLink
 
-    _before(ReceiveLink, "_land", lambda self, copier, job, arrival: time.sleep(seconds * bool(job.piece.number)))
+    _before(
+        ReceiveLink, "_land", lambda self, copier, job, arrival: time.sleep(seconds * bool(job.piece.number))
+    )
 
 
 def slow_steps():

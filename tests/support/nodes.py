@@ -37,7 +37,10 @@ class Local:
         return order[: -(-tokens // self.block_size)].tolist()
 
     def where(self, table, start, stop):
-        return [table[token // self.block_size] * self.block_size + token % self.block_size for token in range(start, stop)]
+        return [
+            table[token // self.block_size] * self.block_size + token % self.block_size
+            for token in range(start, stop)
+        ]
 
     def fill(self, seed, table, tokens):
         self.slots[:, self.where(table, 0, tokens)] = pattern(seed, tokens, self.shape).to(self.slots.device)
@@ -112,7 +115,9 @@ def _serve(pipe, *arguments):
 class Node:
     def __init__(self, name, block_size=16, shape=SHAPE, **settings):
         self.name, (self._pipe, theirs) = name, _context.Pipe()
-        self.process = _context.Process(target=_serve, args=(theirs, name, block_size, shape, settings), daemon=True)
+        self.process = _context.Process(
+            target=_serve, args=(theirs, name, block_size, shape, settings), daemon=True
+        )
         self.process.start()
         theirs.close()
 

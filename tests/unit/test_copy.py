@@ -64,10 +64,15 @@ def test_gather_then_scatter_equals_the_direct_copy(backend):
     ],
     ids=["source block", "negative block", "target block", "huge block", "column", "row", "negative row"],
 )
-def test_an_address_out_of_bounds_copies_nothing_and_is_recorded(backend, rows, table, tokens, copied, record):
+def test_an_address_out_of_bounds_copies_nothing_and_is_recorded(
+    backend, rows, table, tokens, copied, record
+):
     ops, device = backend
     source, target = pools(device)
-    assert copy(ops, Rows(source, rows[0], 1, 2, 0, tokens), Rows(target, rows[1], 1, 2, 0, tokens), table) == record
+    assert (
+        copy(ops, Rows(source, rows[0], 1, 2, 0, tokens), Rows(target, rows[1], 1, 2, 0, tokens), table)
+        == record
+    )
     assert torch.equal(target, by_hand(source, target, table, copied))
 
 
@@ -104,6 +109,8 @@ def test_offsets_past_32_bits():
     pool = torch.empty(2, 140_000, 16, 1024, dtype=torch.int32, device="cuda")  # over 2**31 words a layer
     pool[:, :2] = pool[:, -2:] = POISON
     pool[1, -1] = data = torch.arange(16 * 1024, dtype=torch.int32, device="cuda").view(16, 1024)
-    assert copy(kernels, Rows(pool, 0, 1, 1, 0, 16), Rows(pool, 1, 1, 1, 0, 16), [[139_999], [139_998]])[0] == 0
+    assert (
+        copy(kernels, Rows(pool, 0, 1, 1, 0, 16), Rows(pool, 1, 1, 1, 0, 16), [[139_999], [139_998]])[0] == 0
+    )
     assert torch.equal(pool[1, -2], data)
     assert (pool[:, :2] == POISON).all() and (pool[0, -2:] == POISON).all()

@@ -19,7 +19,9 @@ def randn(*shape, dtype=torch.float32):
 
 def assert_close(actual, expected, dtype):
     tolerance = 2e-5 if dtype == torch.float32 else 3e-2
-    torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance, equal_nan=True)
+    torch.testing.assert_close(
+        actual.float(), expected.float(), atol=tolerance, rtol=tolerance, equal_nan=True
+    )
 
 
 def make_batch(chunks, block_size, num_blocks):
@@ -32,7 +34,9 @@ def make_batch(chunks, block_size, num_blocks):
         positions += range(cached, cached + new)
         starts += [len(blocks)] * new
         blocks += [free.pop() for _ in range(-(-(cached + new) // block_size))]
-    tensors = [torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in (positions, starts, blocks, tiles)]
+    tensors = [
+        torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in (positions, starts, blocks, tiles)
+    ]
     return Batch(*tensors[:3], tensors[3].view(-1, 2), sum(new == 1 for _, new in chunks), block_size)
 
 
@@ -98,7 +102,9 @@ def test_the_padding_of_a_graph_touches_no_block():
 
 def sample(ops, logits, options):
     temperature, top_p, top_k = (torch.tensor(column, device=DEVICE) for column in zip(*options, strict=True))
-    keys = torch.tensor([sample_key(7, 0, row) for row in range(len(options))], dtype=torch.int32, device=DEVICE)
+    keys = torch.tensor(
+        [sample_key(7, 0, row) for row in range(len(options))], dtype=torch.int32, device=DEVICE
+    )
     out = torch.full((len(options),), -7, dtype=torch.int32, device=DEVICE)
     ops.sample(logits, SampleRows(temperature, top_p, top_k.int(), keys), out)
     return out.tolist()

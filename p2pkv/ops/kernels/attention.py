@@ -14,7 +14,8 @@ from torch import Tensor
 from p2pkv.ops.batch import QUERY_TILE, Batch
 
 MAX_SPLITS = 32
-DECODE_PROGRAMS = 1024  # contexts are split until about this many programs share the GPU
+MIN_SPLITS = 2  # or one long context among short ones would set the pace alone
+DECODE_PROGRAMS = 512  # contexts are split until about this many programs share the GPU
 
 
 @triton.jit
@@ -170,7 +171,7 @@ def attention(q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     shape = (q.stride(0), kv_heads, group, head_dim, padded_dim, batch.block_size, keys)
 
     if batch.decodes:
-        splits = min(MAX_SPLITS, triton.cdiv(DECODE_PROGRAMS, batch.decodes * kv_heads))
+        splits = min(MAX_SPLITS, max(MIN_SPLITS, DECODE_PROGRAMS // (batch.decodes * kv_heads)))
         partial = q.new_empty(batch.decodes * heads, splits, head_dim, dtype=torch.float32)
         log_totals = q.new_empty(batch.decodes * heads, splits, dtype=torch.float32)
         rows = max(16, triton.next_power_of_2(group))
@@ -179,7 +180,8 @@ def attention(q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         )
         _decode_merge[(len(partial),)](partial, log_totals, out, splits, head_dim, padded_dim, MAX_SPLITS)
     if tiles := len(batch.tiles):
+        warps = 4 if padded_dim * q.element_size() <= 256 else 8
         _chunks[(heads, tiles)](
-            q, out, *tables, batch.tiles, scale, *shape, QUERY_TILE, num_warps=8, num_stages=stages
+            q, out, *tables, batch.tiles, scale, *shape, QUERY_TILE, num_warps=warps, num_stages=stages
         )
     return out

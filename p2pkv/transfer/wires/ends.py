@@ -41,6 +41,7 @@ class Arrival:
 
 class End(ABC):
     piece_bytes: int  # the largest message
+    stream_bytes: int  # the smallest that is worth sending while the rest is still computed
     window: int  # messages under way at once
 
     @abstractmethod
@@ -63,6 +64,10 @@ class SendEnd(End):
     def staging(self) -> Tensor | None:
         """A buffer to gather the next piece into, or None if the receiver reads our pool itself."""
 
+    def is_shared(self, pool: PagedPool) -> bool:
+        """From any thread: whether the receiver can already read this pool itself."""
+        return False
+
     def describe(self, place: Place) -> dict[str, Any]:
         """This transport's fields of `Piece`."""
         return {}
@@ -78,5 +83,8 @@ class ReceiveEnd(End):
     @abstractmethod
     def receive(self, piece: Piece) -> Arrival: ...
 
+    def after_copy(self) -> None:
+        """Queue what must follow the copy out of an arrival, on its stream."""
+
     def confirm(self) -> None:
-        """After the copy out of an arrival is launched: raise if the sender no longer stood behind it."""
+        """Once that stream is done: raise if the sender no longer stood behind the arrival."""

@@ -44,7 +44,7 @@ def _lease_value(link: str) -> int:
 
 class _IpcEnd(End):
     # Nothing is staged. On a shared GPU each piece interrupts the sender's kernels, so there are few.
-    piece_bytes = 1 << 30
+    piece_bytes = stream_bytes = 1 << 30
     window = 64
 
     def __init__(self, pair: Pair) -> None:
@@ -71,6 +71,9 @@ class IpcSend(_IpcEnd, SendEnd):
 
     def staging(self) -> None:
         return None
+
+    def is_shared(self, pool: PagedPool) -> bool:
+        return id(pool.words) in self._exports
 
     def describe(self, place: Place) -> dict[str, Any]:
         return {"pool": self._export(place.words), "blocks": place.blocks}
@@ -105,6 +108,7 @@ class IpcReceive(_IpcEnd, ReceiveEnd):
         if invitation.lease is None:
             raise LinkError("the sender named no lease")
         self._lease, self._leased = self._map(invitation.lease), _lease_value(invitation.link)
+        self._lease_seen = torch.zeros(1, dtype=torch.int32, pin_memory=True)
         for pool in invitation.pools or []:
             self._map(pool)  # this takes milliseconds, which no transfer should pay
 
@@ -115,8 +119,11 @@ class IpcReceive(_IpcEnd, ReceiveEnd):
             raise LinkError(f"the sender's pool has the impossible shape {piece.pool.shape}")
         return Arrival(Place(self._map(piece.pool), piece.blocks))
 
+    def after_copy(self) -> None:
+        self._lease_seen.copy_(self._lease, non_blocking=True)
+
     def confirm(self) -> None:
-        if self._lease.item() != self._leased:  # read on the copy's stream, and so after it
+        if self._lease_seen.item() != self._leased:
             raise LinkError("the sender gave up its blocks before they were read")
 
     def close(self) -> None:

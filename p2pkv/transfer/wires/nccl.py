@@ -59,7 +59,8 @@ def _check_settings(pair: Pair, ours: dict[str, str], theirs: dict[str, str]) ->
 class _NcclEnd(End):
     # A message has a fixed cost of milliseconds on a shared GPU, so they are large, and the next is
     # queued behind the one on the wire.
-    piece_bytes = 64 << 20
+    piece_bytes = 128 << 20
+    stream_bytes = 64 << 20
     window = 3
 
     def __init__(self, pair: Pair) -> None:

@@ -49,7 +49,7 @@ class DataPort:
 
 class _TcpEnd(End):
     # Small enough to be still in the CPU's cache between the socket's copy and ours.
-    piece_bytes = 8 << 20
+    piece_bytes = stream_bytes = 8 << 20
     window = 4
     _socket: socket.socket | None = None
 

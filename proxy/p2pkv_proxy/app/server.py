@@ -2,13 +2,12 @@
 
 import gc
 import logging
-import resource
 from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
 
-from p2pkv.net.addresses import join_address, listen
+from p2pkv.net.addresses import join_address, listen, raise_descriptor_limit
 from p2pkv_proxy.app.config import ProxyConfig
 from p2pkv_proxy.app.generate import Generator
 from p2pkv_proxy.app.routes import create_app
@@ -34,9 +33,7 @@ def run_proxy(model: str, tokenizer_folder: Path, config: ProxyConfig) -> None:
 
 def serve_http(app: FastAPI, host: str, port: int) -> None:
     listener = listen(host, port, "HTTP (--port)")
-    # Each stream is a descriptor, and the usual soft limit of 1,024 would cap them unseen.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240 if hard < 0 else hard), hard))
+    raise_descriptor_limit()
     gc.freeze()  # a full collection over transformers would stall every stream
     settings = uvicorn.Config(
         app,

@@ -21,6 +21,8 @@ from p2pkv_proxy.dispatch.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
+READ_BATCH = 32  # messages read before clients get a turn
+
 
 @dataclass(slots=True)
 class _Client:
@@ -67,7 +69,7 @@ class Dispatcher:
         """Act, and read until the socket is empty. Its descriptor signals edges, which a send can swallow."""
         self._act()
         bad_frames = self._reader.bad_frames
-        for sender, message in self._reader.drain():
+        for count, (sender, message) in enumerate(self._reader.drain(), 1):
             if isinstance(message, Report):
                 self._ledger.report(message)
             elif isinstance(message, WrongVersion):
@@ -75,6 +77,9 @@ class Dispatcher:
             elif sender == message.info.id.encode():
                 self._heartbeat(message)
             self._act()
+            if count == READ_BATCH:
+                self._loop.call_soon(self._read)
+                break
         self.metrics.bad_frames.inc(self._reader.bad_frames - bad_frames)
 
     def _tick(self) -> None:

@@ -1,0 +1,58 @@
+"""Runs the real `p2pkv` commands for a benchmark, on free loopback ports."""
+
+import http.client
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from p2pkv.net.addresses import free_ports
+from p2pkv.protocol.errors import SetupError
+
+START_TIMEOUT_S = 900
+
+
+def get(port: int, route: str) -> tuple[int, bytes]:
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
+        connection.request("GET", route)
+        response = connection.getresponse()
+        return response.status, response.read()
+
+
+def workers(port: int) -> list[dict[str, Any]]:
+    return list(json.loads(get(port, "/status")[1])["workers"])
+
+
+def answers(port: int, route: str) -> bool:
+    with suppress(OSError):
+        return get(port, route)[0] == 200
+    return False
+
+
+@contextmanager
+def running(
+    command: str, model: Path | str, *flags: object, control_port: int | None = None
+) -> Iterator[int]:
+    """`p2pkv serve` or `p2pkv proxy` until the block ends. Gives the HTTP port once that is ready."""
+    port, free = free_ports(2)
+    arguments = [command, model, *flags, "--port", port, "--control-port", control_port or free]
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "p2pkv", *map(str, arguments)], stdout=log, stderr=log
+        )
+        try:
+            deadline = time.monotonic() + START_TIMEOUT_S
+            while not answers(port, "/ready"):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise SetupError(f"p2pkv {command} did not come up:\n{log.read()[-4000:]}")
+                time.sleep(0.1)
+            yield port
+        finally:
+            process.terminate()
+            process.wait()

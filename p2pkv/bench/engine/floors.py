@@ -1,0 +1,84 @@
+"""The least time that a step can take on this GPU."""
+
+import statistics
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from p2pkv.models.llama import Llama
+
+
+def graph_ms(work: Callable[[], object], repeats: int = 7) -> float:
+    work()
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        work()
+    graph.replay()
+    for _ in range(repeats):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return float(statistics.median(times))
+
+
+class Floors:
+    def __init__(self, model: Llama) -> None:
+        self._model = model
+
+    def decode_ms(self, batch: int, context: float) -> float:
+        """The matrix products, plus the batch's KV at the memory's bandwidth."""
+        kv_bytes = batch * context * self._model.new_cache(1, 1).nbytes
+        return self._products_ms(batch, batch) + kv_bytes / self._bytes_per_ms
+
+    def prefill_ms(self, tokens: int) -> float:
+        """The matrix products, plus the fastest causal attention that torch has."""
+        config = self._model.config
+        q, k, v = (
+            self._randn(1, heads, tokens, config.head_dim) for heads in (config.heads, *[config.kv_heads] * 2)
+        )
+
+        def attention_ms(backend: SDPBackend) -> float:
+            with sdpa_kernel(backend):
+                return (
+                    graph_ms(
+                        lambda: [
+                            F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+                            for _ in range(4)
+                        ]
+                    )
+                    / 4
+                )
+
+        fastest = min(map(attention_ms, (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)))
+        return self._products_ms(tokens, 1) + config.layers * fastest
+
+    @cached_property
+    def _bytes_per_ms(self) -> float:
+        source, target = self._randn(2, 1 << 29)
+        copy_ms = graph_ms(lambda: [target.copy_(source) for _ in range(4)]) / 4
+        return 2 * int(source.nbytes) / copy_ms
+
+    def _products_ms(self, tokens: int, sampled: int) -> float:
+        model = self._model
+        weights = [
+            each.weight
+            for layer in model.layers
+            for each in (layer.qkv, layer.output, layer.gate_up, layer.down)
+        ]
+        inputs = {width: self._randn(tokens, width) for width in {weight.shape[1] for weight in weights}}
+
+        def products() -> None:
+            for weight in weights:
+                F.linear(inputs[weight.shape[1]], weight)
+            F.linear(inputs[model.config.hidden_size][:sampled], model.head)
+
+        return graph_ms(products)
+
+    def _randn(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=self._model.dtype, device=self._model.device)

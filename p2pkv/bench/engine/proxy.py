@@ -1,0 +1,127 @@
+"""The proxy's token rate from a mock worker, against a bare uvicorn endpoint that writes the same events."""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+import uvloop
+import zmq
+from fastapi import FastAPI
+from starlette.responses import StreamingResponse
+
+from p2pkv.bench import client, daemons, models
+from p2pkv.bench.report import Row, against
+from p2pkv.net import sockets
+from p2pkv.net.addresses import free_ports, raise_descriptor_limit
+from p2pkv.protocol.control import Heartbeat, Report, Submit, WorkerInfo, WorkerStats, decode_to_worker
+from p2pkv.protocol.requests import Output
+
+STREAMS = 1000
+TOKENS = 200
+
+
+def measure() -> list[Row]:
+    raise_descriptor_limit()
+    control_port, bare_port = free_ports(2)
+    with (
+        models.made_up(**models.TINY) as model,
+        _process(_mock_worker, control_port),
+        daemons.running("proxy", model, control_port=control_port) as port,
+    ):
+        rate, per_event = _rate(port)
+    with _process(_bare_server, bare_port) as server:
+        while server.is_alive() and not daemons.answers(bare_port, "/ready"):
+            time.sleep(0.1)
+        bare_rate, _ = _rate(bare_port)
+    return [
+        against(f"proxy, {STREAMS} streams", rate, "bare uvicorn", bare_rate, "tokens/s"),
+        {"work": "tokens per event", "measured": per_event},
+    ]
+
+
+def _rate(port: int) -> tuple[float, float]:
+    """The median run's tokens a second, and its tokens per event."""
+    runs = []
+    for _ in range(3):
+        results = uvloop.run(client.streams(port, [8] * STREAMS, TOKENS))
+        events = [event for result in results for event in result.events()]
+        elapsed = max(moment for moment, _ in events) - min(result.sent_at for result in results)
+        runs.append((STREAMS * TOKENS / elapsed, STREAMS * TOKENS / len(events)))
+    return sorted(runs)[1]
+
+
+@contextmanager
+def _process(target: Callable[[int], None], port: int) -> Iterator[multiprocessing.process.BaseProcess]:
+    process = multiprocessing.get_context("spawn").Process(target=target, args=(port,), daemon=True)
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def _mock_worker(control_port: int) -> None:
+    """A colocated worker whose step takes no time: one token for each request, in one report."""
+    info = WorkerInfo(
+        id="mock", role="colocated", pid=os.getpid(), device="none", metrics_address="none", identity={},
+        vocab_size=models.TINY["vocab_size"], max_model_len=4096, block_size=16, blocks_total=1 << 20,
+    )  # fmt: skip
+    control = sockets.connect(zmq.DEALER, f"127.0.0.1:{control_port}", identity=info.id, queue_early=False)
+    reports = sockets.connect(zmq.DEALER, f"127.0.0.1:{control_port}")
+    reader, positions, next_beat = sockets.Reader(control, decode_to_worker), dict[str, int](), 0.0
+    while True:
+        if time.monotonic() > next_beat:
+            next_beat = time.monotonic() + 0.25
+            sockets.send(control, Heartbeat(info=info, stats=WorkerStats(), links=[]))
+        control.poll(0 if len(positions) == STREAMS else 50)
+        positions |= {each.request.id: 0 for _, each in reader.drain() if isinstance(each, Submit)}
+        if len(positions) == STREAMS:  # so that all are open at once
+            outputs = [
+                Output(
+                    request=request,
+                    position=at,
+                    tokens=[at],
+                    finish_reason="length" if at == TOKENS - 1 else None,
+                )
+                for request, at in positions.items()
+            ]
+            sockets.send(reports, Report(worker=info.id, outputs=outputs, failures=[]))
+            positions = {request: at + 1 for request, at in positions.items() if at + 1 < TOKENS}
+
+
+def _bare_server(port: int) -> None:
+    app = FastAPI()
+
+    async def events() -> AsyncIterator[str]:
+        head = {
+            "id": "cmpl-" + "0" * 32,
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": "bare",
+        }
+        for token in range(TOKENS):
+            choice = {
+                "index": 0,
+                "logprobs": None,
+                "finish_reason": None,
+                "text": " w1",
+                "token_ids": [token],
+            }
+            yield f"data: {json.dumps({**head, 'choices': [choice]})}\n\n"
+            await asyncio.sleep(0)  # the streams take turns, as they do behind a worker
+
+    @app.post("/v1/completions")
+    async def completions() -> StreamingResponse:
+        return StreamingResponse(events(), media_type="text/event-stream")
+
+    @app.get("/ready")
+    async def ready() -> None:
+        pass
+
+    uvicorn.run(app, port=port, loop="uvloop", http="httptools", log_level="error", backlog=4096)

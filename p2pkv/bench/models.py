@@ -1,0 +1,44 @@
+"""Model folders for benchmarks that use dummy weights and so need no download."""
+
+import json
+import random
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+LLAMA_8B = Path(__file__).parent / "llama-8b-shape"
+TINY = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "vocab_size": 1024,
+    "max_position_embeddings": 16384,
+    "eos_token_id": 0,
+    "bos_token_id": 0,
+}
+
+
+@contextmanager
+def made_up(**changes: int) -> Iterator[Path]:
+    """Llama-3.1-8B's config with some changes, and a tokenizer in which every id is a word."""
+    config = json.loads((LLAMA_8B / "config.json").read_bytes()) | changes
+    words = {f"w{token}": token for token in range(config["vocab_size"])}
+    files = {
+        "config.json": config,
+        "tokenizer.json": {
+            "added_tokens": [],
+            "model": {"type": "WordLevel", "vocab": words, "unk_token": "w0"},
+        },
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, name).write_text(json.dumps(content))
+        yield Path(folder)
+
+
+def fresh_prompt(tokens: int) -> list[int]:
+    """A prompt that no cache holds, valid for every model here."""
+    return random.choices(range(10, 1000), k=tokens)

@@ -1,0 +1,43 @@
+"""Prints a benchmark's rows as a table, and saves them as JSON."""
+
+import json
+import os
+import platform
+from pathlib import Path
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+Row = dict[str, str | int | float | None]
+
+
+def against(work: str, measured: float, what: str, reference: float, unit: str = "ms") -> Row:
+    row: Row = {"work": work, "measured": measured, "unit": unit}
+    return row | {"against": what, "reference": reference, "ratio": measured / reference}
+
+
+def hardware(device: torch.device) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    return f"{name}, {os.cpu_count()} CPU cores, torch {torch.__version__}"
+
+
+def publish(rows: list[Row], device: torch.device, path: Path | None) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200
+    console.print(hardware(device), highlight=False)
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    table = Table(*(name.replace("_", " ") for name in columns), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*(_cell(row.get(name)) for name in columns))
+    console.print(table)
+    if path:
+        path.write_text(json.dumps({"hardware": hardware(device), "rows": rows}, indent=2) + "\n")
+
+
+def _cell(value: str | int | float | None) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
+    return "" if value is None else str(value)

@@ -1,0 +1,1 @@
+"""`p2pkv bench transfer`: one request's KV between two processes, beside each transport's limit."""

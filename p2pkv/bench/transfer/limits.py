@@ -1,0 +1,71 @@
+"""What each transport is measured against: the same bytes, contiguous, with no protocol."""
+
+import socket
+import statistics
+
+import torch
+from torch import Tensor
+
+from p2pkv.bench.transfer.duet import Duet
+
+
+def device_copy_ms(duet: Duet, data: Tensor) -> float:
+    times = [0.0]
+    if duet.sends:
+        target, times = torch.empty_like(data), []
+        for _ in range(20):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            target.copy_(data)  # keeps the GPU busy, so that the next launch is not part of the time
+            start.record()
+            target.copy_(data)
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+    duet.swap(None)
+    return statistics.median(times)
+
+
+def plain_socket_ms(duet: Duet, data: Tensor) -> float:
+    view = data.cpu().numpy().data.cast("B")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        theirs = duet.swap(listener.getsockname())
+        connection = socket.create_connection(theirs) if duet.sends else listener.accept()[0]
+
+    def receive() -> None:
+        rest = view
+        while rest:
+            rest = rest[connection.recv_into(rest, 0, socket.MSG_WAITALL) :]
+
+    with connection:
+        return duet.median_ms(lambda: connection.sendall(view), receive)
+
+
+class RawNccl:
+    """A communicator of its own, under the settings that the engine's link chose."""
+
+    def __init__(self, duet: Duet) -> None:
+        from cupy.cuda import nccl
+
+        ours = nccl.get_unique_id() if duet.sends else None
+        theirs = duet.swap(ours)
+        self._communicator = nccl.NcclCommunicator(2, ours or theirs, int(not duet.sends))
+        self._duet, self._uint8, self._stream = duet, nccl.NCCL_UINT8, torch.cuda.Stream()
+
+    def one_send_ms(self, data: Tensor) -> float:
+        return self._duet.median_ms(lambda: self._move(data), lambda: self._move(data))
+
+    def per_layer_ms(self, data: Tensor, layers: int) -> float:
+        """A send for each layer, and the receiver's acknowledgement before the next."""
+        pipe = self._duet.pipe
+
+        def stop_and_wait() -> None:
+            for layer in data.chunk(layers):
+                self._move(layer)
+                pipe.recv() if self._duet.sends else pipe.send(None)
+
+        return self._duet.median_ms(stop_and_wait, stop_and_wait)
+
+    def _move(self, data: Tensor) -> None:
+        call = self._communicator.send if self._duet.sends else self._communicator.recv
+        call(data.data_ptr(), data.nbytes, self._uint8, int(self._duet.sends), self._stream.cuda_stream)
+        self._stream.synchronize()

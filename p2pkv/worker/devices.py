@@ -1,0 +1,19 @@
+"""What `--device` means on this machine."""
+
+import re
+
+import torch
+
+from p2pkv.protocol.errors import SetupError
+
+
+def choose_devices(name: str) -> list[torch.device]:
+    """Every device that `--device` allows."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if name == "cpu" or (name == "auto" and not gpus):
+        return [torch.device("cpu")]
+    if chosen := [gpu for gpu in gpus if name in ("auto", "cuda", str(gpu))]:
+        return chosen
+    raise SetupError(f"--device {name} is not available: torch {torch.__version__} sees {len(gpus)} GPUs")

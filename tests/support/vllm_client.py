@@ -1,0 +1,31 @@
+"""vLLM's benchmark client. `VLLM_RS` names the standalone build, `vllm/vllm-rs` in the vllm wheel."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+needs_client = pytest.mark.skipif(
+    "VLLM_RS" not in os.environ, reason="set VLLM_RS to vLLM's benchmark client"
+)
+
+
+def bench(cluster, tokenizer, requests, prompt, output, rate):
+    """Run it, check that every token arrived (it takes a cut stream for a success), and give its results."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = f"""bench serve --backend vllm --model base_model --tokenizer {tokenizer} --dataset-name random
+            --host 127.0.0.1 --port {cluster.port} --random-input-len {prompt} --random-output-len {output}
+            --ignore-eos --burstiness 100 --percentile-metrics ttft,tpot,itl,e2el --metric-percentiles 90,95,99
+            --seed 1 --request-rate {rate} --num-prompts {requests} --disable-tqdm
+            --save-result --result-dir {folder} --result-filename result.json"""
+        subprocess.run([os.environ["VLLM_RS"], *command.split()], check=True)
+        result = json.loads(Path(folder, "result.json").read_bytes())
+    assert (result["completed"], result["failed"]) == (requests, 0)
+    assert (result["total_input_tokens"], result["total_output_tokens"]) == (
+        requests * prompt,
+        requests * output,
+    )
+    return result
