@@ -20,6 +20,7 @@ class Projection:
     def __init__(self, new: Allocate, inputs: int, bias: bool, outputs: dict[str, int]) -> None:
         self.weight = new(sum(outputs.values()), inputs)
         self.bias = new(len(self.weight)) if bias else None
+        self._linear = ops_for(self.weight.device).linear
         self.named = {
             f"{name}.{kind}": part
             for kind, merged in (("weight", self.weight), ("bias", self.bias))
@@ -28,7 +29,7 @@ class Projection:
         }
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return self._linear(x, self.weight, self.bias)
 
 
 class Layer:
@@ -102,4 +103,4 @@ class Llama:
         return ops.add_rms_norm(x, residual, self.norm, config.eps)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
-        torch.mm(hidden, self.head.t(), out=out)
+        self.ops.linear(hidden, self.head, out=out)

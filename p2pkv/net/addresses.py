@@ -1,9 +1,10 @@
 """`HOST:PORT` strings, and listeners whose errors say which flag to change."""
 
 import ipaddress
+import random
 import resource
 import socket
-from contextlib import ExitStack
+from contextlib import suppress
 
 from p2pkv.protocol.errors import SetupError
 
@@ -49,11 +50,14 @@ def listen(host: str, port: int, purpose: str) -> socket.socket:
 
 
 def free_ports(count: int) -> list[int]:
-    """Loopback ports that were free a moment ago."""
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(listen("127.0.0.1", 0, "a free port")).getsockname()[1] for _ in range(count)
-        ]
+    """Loopback ports for processes yet to start. They lie below those that the kernel gives out unasked."""
+    ports = []
+    for port in random.SystemRandom().sample(range(12000, 30000), 1000):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise SetupError("found no free port")
 
 
 def raise_descriptor_limit() -> None:

@@ -1,6 +1,7 @@
 """ZMQ sockets with our limits. Sending never blocks, and receiving yields only valid messages."""
 
 import logging
+import math
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
@@ -16,6 +17,9 @@ T = TypeVar("T")
 
 # Messages queued for one peer. A live peer never comes close; a frozen one is dropped long before.
 MAX_QUEUED = 100_000
+
+# As plain integers, since arithmetic on pyzmq's enums costs more than the calls that take them.
+_NOW, _MORE, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 def _socket(kind: int, host: str) -> Socket:
@@ -52,8 +56,8 @@ def send(socket: Socket, message: Message, to: bytes | None = None) -> bool:
     """Queue a message, for the peer `to` on a router. False if the peer is gone or its queue is full."""
     try:
         if to is not None:
-            socket.send(to, zmq.NOBLOCK | zmq.SNDMORE)
-        socket.send(encode(message), zmq.NOBLOCK)
+            socket.send(to, _NOW | _MORE)
+        socket.send(encode(message), _NOW)
     except zmq.ZMQError as error:
         if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
             raise
@@ -68,16 +72,20 @@ class Reader(Generic[T]):
         self.bad_frames = 0
         self._socket = socket
         self._decoder = decoder
+        self._routed = socket.type == zmq.ROUTER
 
-    def drain(self) -> Iterator[tuple[bytes, T | WrongVersion]]:
-        """Each waiting message, after the first frame it came with: on a router, its sender."""
-        while self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN.value:  # type: ignore[operator]
-            frames = self._socket.recv_multipart(zmq.NOBLOCK)
+    def drain(self, wait_s: float = 0) -> Iterator[tuple[bytes, T | WrongVersion]]:
+        """Each waiting message, with its sender if the socket is a router. Waits this long for the first."""
+        socket = self._socket
+        if wait_s > 0 and not zmq.zmq_poll([(socket, _READABLE)], math.ceil(1000 * wait_s)):
+            return
+        while socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+            sender, *_, frame = socket.recv_multipart() if self._routed else (b"", socket.recv())
             try:
-                yield frames[0], self._decoder(frames[-1])
+                yield sender, self._decoder(frame)
             except BadFrame as error:
                 self.bad_frames += 1
                 if self.bad_frames.bit_count() == 1:  # a flood must not fill the log
                     log.warning("dropped bad frame number %d: %s", self.bad_frames, error)
                 if isinstance(error, WrongVersion):
-                    yield frames[0], error
+                    yield sender, error

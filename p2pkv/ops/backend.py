@@ -11,6 +11,11 @@ from p2pkv.ops.rows import Rows
 
 
 class Ops(Protocol):
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """`x @ weight.T + bias`. `out` is for a product without a bias."""
+
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the normalized sum."""
 

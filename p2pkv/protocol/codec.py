@@ -1,15 +1,39 @@
 """Typed messages as msgpack frames: `[protocol version, message]`."""
 
+import struct
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgpack
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    TypeAdapter,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 PROTOCOL_VERSION = 1
 MAX_FRAME_BYTES = 64 << 20
 
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+def _unpack(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    if isinstance(value, bytes) and len(value) % 4 == 0:
+        return list(struct.unpack(f"<{len(value) // 4}I", value))
+    return validate(value)
+
+
+# A prompt's ids travel as packed little-endian words, many times faster than as a list.
+Ids = Annotated[
+    list[Annotated[int, Field(ge=0, lt=1 << 32)]],
+    WrapValidator(_unpack),
+    PlainSerializer(lambda ids: struct.pack(f"<{len(ids)}I", *ids)),
+    Field(min_length=1),
+]
 
 
 class Message(BaseModel):
@@ -26,7 +50,7 @@ class WrongVersion(BadFrame):
 
 
 def encode(message: Message) -> bytes:
-    frame: bytes = msgpack.packb((PROTOCOL_VERSION, message.model_dump(exclude_none=True)))
+    frame: bytes = msgpack.packb((PROTOCOL_VERSION, message.model_dump(exclude_none=True)), buf_size=4096)
     return frame
 
 

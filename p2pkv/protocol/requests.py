@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from p2pkv.protocol.codec import Count, Decoder, Message, Name
+from p2pkv.protocol.codec import Count, Decoder, Ids, Message, Name
 
 FinishReason = Literal["stop", "length"]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
@@ -19,7 +19,7 @@ class Sampling(Message):
 
 class Request(Message):
     id: Name  # minted by the proxy for one attempt at one prompt
-    prompt: list[TokenId] = Field(min_length=1)
+    prompt: Ids
     max_tokens: int = Field(ge=1)
     sampling: Sampling = Sampling()
     ignore_eos: bool = False

@@ -53,6 +53,7 @@ def warm_up(runner: Runner) -> None:
         return
     log.info("warming kernels and capturing CUDA graphs")
     _step(runner, runner.limits.max_num_batched_tokens)  # first, so that its memory serves the rest
+    _step(runner, min(2, runner.limits.max_num_batched_tokens))
     _step(runner, 1)
     runner.capture_graphs()
     model, layer = runner.model, runner.model.layers[0]

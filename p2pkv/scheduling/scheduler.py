@@ -123,6 +123,13 @@ class Scheduler:
             samples += plan[-1].sampling is not None
         return plan
 
+    def hash_ahead(self, plan: Plan) -> None:
+        """Do the hashing that `commit` will need while the device works, so that no token waits for it."""
+        size = self.limits.block_size
+        for chunk in plan if self.limits.prefix_caching else []:
+            sequence = self._sequences[chunk.request]
+            sequence.hash_blocks(min(chunk.stop, len(sequence.tokens)) // size, size)
+
     def commit(self, plan: Plan, samples: list[int]) -> None:
         """Apply a finished step. A negative sample means that its row had no usable logit."""
         tokens = iter(samples)
@@ -173,7 +180,6 @@ class Scheduler:
         else:
             sequence.restore(handoff)
             sequence.computed = received
-            self._publish(sequence, received)
             # The prefill worker may have died before its own copy of these reached the proxy.
             self.actions.append(sequence.output(sequence.generated))
             self._move(sequence, Phase.ENDED if sequence.finish_reason else Phase.RUNNING)

@@ -87,10 +87,15 @@ class Sequence:
         self.cached_tokens = handoff.cached_tokens
 
     def hashes(self, first: int, stop: int, block_size: int) -> Iterator[bytes]:
-        """The hashes of blocks `first` to `stop`, each computed when it is first asked for."""
+        """The hashes of blocks `first` to `stop`. A lookup that misses early computes few of them."""
         for index in range(first, stop):
-            while len(self._hashes) <= index:
-                start = len(self._hashes) * block_size
-                parent = self._hashes[-1] if self._hashes else root_hash(self.request.cache_salt)
-                self._hashes.append(block_hash(parent, self.tokens[start : start + block_size]))
+            if index >= len(self._hashes):
+                self.hash_blocks(index + 1, block_size)
             yield self._hashes[index]
+
+    def hash_blocks(self, stop: int, block_size: int) -> None:
+        for index in range(len(self._hashes), stop):
+            parent = self._hashes[-1] if index else root_hash(self.request.cache_salt)
+            self._hashes.append(
+                block_hash(parent, self.tokens[index * block_size : (index + 1) * block_size])
+            )

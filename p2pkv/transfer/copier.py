@@ -1,5 +1,6 @@
 """Runs one link's bounded copies and checksums, on a stream of its own."""
 
+from array import array
 from dataclasses import dataclass
 
 import torch
@@ -26,7 +27,10 @@ class Outcome:
 
 
 class Copier:
-    """Launches on the calling thread's current stream. `finish` waits for that stream alone."""
+    """Launches on the calling thread's current stream. `finish` waits for that stream alone.
+
+    A call into torch costs as much as copying a hundred tokens, so all views are made in advance.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._ops = device, ops_for(device)
@@ -34,40 +38,40 @@ class Copier:
         self._status = torch.zeros(FAULT_WORDS + 1, dtype=torch.int64, device=device)
         self._faults, self._checksum = self._status[:FAULT_WORDS], self._status[FAULT_WORDS:]
         self._host_status = torch.zeros(FAULT_WORDS + 1, dtype=torch.int64, pin_memory=self._pinned)
-        self._make_table(16384)
+        self._status_words = self._host_status.numpy().data
+        self._make_table(2048)
 
     def launch(self, region: Region, words: int, source: Place, target: Place | None, checksum: bool) -> None:
         """Copy a region if there is a target, and checksum it on the side that is our own pool."""
         places = [source, target] if target else [source]
-        table = self._upload([place.blocks or [] for place in places])
+        self._upload([place.blocks or [] for place in places])
         rows = [_rows(place, row, region, words) for row, place in enumerate(places)]
         if target:
-            self._ops.copy_rows(rows[0], rows[1], table, self._faults)
+            self._ops.copy_rows(rows[0], rows[1], self._table, self._faults)
         if checksum:
             paged = [each for each in rows if each.row is not None]
-            self._ops.checksum_rows(paged[-1], table, self._faults, self._checksum)
+            self._ops.checksum_rows(paged[-1], self._table, self._faults, self._checksum)
 
     def finish(self) -> Outcome:
         self._host_status.copy_(self._status)  # a blocking copy waits for the current stream
-        *faults, checksum = self._host_status.tolist()
+        *faults, checksum = self._status_words.tolist()
         if faults[0] or checksum:
             self._status.zero_()
         return Outcome(faults[0], describe_faults(faults) if faults[0] else None, checksum)
 
-    def _upload(self, rows: list[list[int]]) -> Tensor:
-        columns = max(map(len, rows))
-        size = len(rows) * columns
-        if size > len(self._host_array):
-            self._make_table(2 * size)
-        for row, blocks in zip(self._host_array[:size].reshape(len(rows), columns), rows, strict=True):
-            row[: len(blocks)] = blocks
-            row[len(blocks) :] = -1
-        return self._table[:size].copy_(self._host_table[:size], non_blocking=True).view(len(rows), columns)
+    def _upload(self, rows: list[list[int]]) -> None:
+        if (longest := max(map(len, rows))) > self._columns:
+            self._make_table(2 * longest)
+        self._table_words[:] = self._no_blocks
+        for row, blocks in enumerate(rows):
+            self._table_words[row * self._columns : row * self._columns + len(blocks)] = array("i", blocks)
+        self._table.copy_(self._host_table, non_blocking=True)
 
-    def _make_table(self, size: int) -> None:
-        self._table = torch.empty(size, dtype=torch.int32, device=self._device)
-        self._host_table = torch.empty(size, dtype=torch.int32, pin_memory=self._pinned)
-        self._host_array = self._host_table.numpy()
+    def _make_table(self, columns: int) -> None:
+        self._columns, self._no_blocks = columns, array("i", [-1]) * (2 * columns)
+        self._table = torch.empty(2, columns, dtype=torch.int32, device=self._device)
+        self._host_table = torch.empty(2, columns, dtype=torch.int32, pin_memory=self._pinned)
+        self._table_words = self._host_table.numpy().data.cast("B").cast("i")
 
 
 def _rows(place: Place, row: int, region: Region, words: int) -> Rows:

@@ -39,7 +39,7 @@ def fence(device: torch.device) -> Fence:
 
     Recording an event is GPU work, and on a shared GPU it would take the turn from the receiver.
     """
-    if device.type != "cuda" or (stream := torch.cuda.current_stream(device)).query():
+    if device.type != "cuda" or (stream := torch.cuda.current_stream(device.index)).query():
         return None
     event = torch.cuda.Event()
     event.record(stream)

@@ -183,12 +183,10 @@ class TransferEngine:
         raise TransferError(f"{name!r} is not a peer of {self.name!r}")
 
     def _run(self) -> None:
-        poller, next_tick = zmq.Poller(), 0.0
-        poller.register(self._socket, zmq.POLLIN)
+        next_tick = 0.0
         while not self._closed:
-            poller.poll(max(0, int(1000 * (next_tick - time.monotonic())) + 1))
             # Read before judging silence: it may be we who were frozen.
-            for _, envelope in self._reader.drain():
+            for _, envelope in self._reader.drain(next_tick - time.monotonic()):
                 if isinstance(envelope, Envelope) and envelope.to in (None, self._site.incarnation):
                     self._deliver(envelope)
             if (now := time.monotonic()) >= next_tick:

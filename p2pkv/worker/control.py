@@ -70,8 +70,7 @@ class Control:
     def _run(self) -> None:
         next_beat = 0.0
         while not self._closed:
-            self._socket.poll(max(0, int(1000 * (next_beat - time.monotonic())) + 1))
-            for _, message in self.reader.drain():
+            for _, message in self.reader.drain(next_beat - time.monotonic()):
                 self._heard_at = time.monotonic()
                 if isinstance(message, Roster):
                     self._on_roster(message)

@@ -22,6 +22,7 @@ from p2pkv.transfer.cuda import installed_cupy
 from p2pkv.transfer.site import TransferStats
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.control import Control
+from p2pkv.worker.cores import Cores
 from p2pkv.worker.devices import choose_devices
 from p2pkv.worker.handoffs import Handoffs
 from p2pkv.worker.loading import identity, load_runner
@@ -44,6 +45,7 @@ class Worker:
         device = choose_devices(config.device)[0]
         if device.type == "cuda":
             torch.cuda.set_device(device)
+        self._cores = Cores() if device.type == "cpu" else None
         # The engine comes first, so that a wrong port or installation shows before the weights load.
         self._engine = None if role == "colocated" else self._open_engine(config, device)
         runner = load_runner(model, config, device)
@@ -80,7 +82,7 @@ class Worker:
         sys.setswitchinterval(0.0005)  # link threads should not wait 5 ms for a busy step loop
         self._control.start()
         try:
-            self._loop.run()
+            self._loop.run(self._cores)
         finally:
             self._control.close()
             if self._engine:

@@ -1,6 +1,5 @@
 """The step loop, the same for every role. It waits for events and for its own device, never for a peer."""
 
-import logging
 import queue
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +11,8 @@ from p2pkv.runner.runner import Runner
 from p2pkv.scheduling.plan import Plan
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.control import ControlEvent, Orphaned, Peers
+from p2pkv.worker.cores import Cores
 from p2pkv.worker.handoffs import Handoffs, KvEnded, KvOffered, KvWithdrawn, TransferEvent
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,12 +38,14 @@ class StepLoop:
         self._launched: Plan = []
         self._stopped = False
 
-    def run(self) -> None:
-        idle = False
+    def run(self, cores: Cores | None) -> None:
         while not self._stopped:
-            if idle:
+            if cores:
+                cores.claim()
+            if not self.step() and not self._stopped:
+                if cores:
+                    cores.release()
                 self._handle(self._inbox.get())
-            idle = not self.step()
 
     def step(self) -> bool:
         """Launch step n+1, then read step n, so that the device never waits for us. False if idle."""
@@ -63,6 +63,7 @@ class StepLoop:
             self._collect()
         if plan:
             runner.sample()
+            scheduler.hash_ahead(plan)
         self._launched = plan
         return worked or bool(plan)
 

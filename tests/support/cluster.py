@@ -2,9 +2,6 @@
 
 import json
 import os
-import random
-import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +12,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support import checkpoints
+from p2pkv.cli.main import main
+from p2pkv.net.addresses import free_ports
+from tests.support import checkpoints, faults, forks
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,16 +26,6 @@ PATHS = [
         for name in ("nccl", "cuda-ipc", "tcp")
     ),
 ]
-
-
-def free_port():
-    """Below the range that the kernel hands out, so that no other socket takes it meanwhile."""
-    while True:
-        with (
-            suppress(OSError),
-            socket.create_server(("127.0.0.1", random.randrange(12000, 30000))) as listener,
-        ):
-            return listener.getsockname()[1]
 
 
 def wait_for(condition, what, timeout=60):
@@ -57,28 +46,47 @@ def as_flags(settings):
     return [str(flag) for flag in flags]
 
 
-class Daemon(subprocess.Popen):
-    def __init__(self, *arguments, fault=None, env=None):
-        self.log_file = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        launcher = ["tests.support.faults", fault] if fault else ["p2pkv"]
-        super().__init__(
-            [sys.executable, "-m", *launcher, *map(str, arguments)],
-            cwd=ROOT,
-            stdout=self.log_file,
-            stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
+def _command(arguments, fault, log):
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if fault:
+        getattr(faults, fault)()
+    sys.argv = ["p2pkv", *arguments]
+    main()
+
+
+class Daemon:
+    """`p2pkv ARGUMENTS...`, with one of `faults` planted in it."""
+
+    def __init__(self, *arguments, fault=None):
+        self.args, self._log = list(map(str, arguments)), tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._process = forks.context.Process(
+            target=_command, args=(self.args, fault, self._log.name), daemon=True
         )
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=120):
+        self._process.join(timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
 
     @property
     def log(self):
-        return Path(self.log_file.name).read_text()
+        return Path(self._log.name).read_text()
 
 
 class Cluster:
     """Leaving the `with` block checks that every pool is idle, and ends the daemons."""
 
     def __init__(self, model, **worker_flags):
-        self.model, self.port, self.control_port = model, free_port(), free_port()
+        self.model, (self.port, self.control_port) = model, free_ports(2)
         self.worker_flags = {"device": "cpu", "dtype": "float32", "num_blocks": 512, "max_num_seqs": 32}
         self.worker_flags |= worker_flags
         self.url = f"http://127.0.0.1:{self.port}"
@@ -191,5 +199,5 @@ class Cluster:
             for daemon in self.daemons:
                 daemon.kill()
                 daemon.wait()
-                print(f"--- {' '.join(daemon.args[2:5])}\n{daemon.log[-6000:]}")
+                print(f"--- {' '.join(daemon.args[:2])}\n{daemon.log[-6000:]}")
             self.http.close()

@@ -1,7 +1,11 @@
-"""Faults planted in a real process: `python -m tests.support.faults NAME ARGS...` is `p2pkv ARGS...`."""
+"""Faults to plant in a real process, before it starts to work."""
 
-import sys
 import time
+
+from p2pkv.runner.runner import Runner
+from p2pkv.scheduling.scheduler import Scheduler
+from p2pkv.transfer import copier, link
+from p2pkv.transfer.link import ReceiveLink
 
 
 def _before(owner, name, hook):
@@ -16,7 +20,6 @@ def _before(owner, name, hook):
 
 def flip_bit(times=1):
     """Flip one bit of a piece as it lands in the pool, before the receiver's checksum."""
-    from p2pkv.transfer import copier, link
 
     left, original = [times], copier.Copier.launch
 
@@ -35,7 +38,6 @@ def flip_bit(times=1):
 
 def slow_landing(seconds=0.3):
     """Hold each piece between its arrival and the pool."""
-    from p2pkv.transfer.link import ReceiveLink
 
     _before(
         ReceiveLink, "_land", lambda self, copier, job, arrival: time.sleep(seconds * bool(job.piece.number))
@@ -44,15 +46,12 @@ def slow_landing(seconds=0.3):
 
 def slow_steps():
     """Make a request last long enough to be interrupted."""
-    from p2pkv.runner.runner import Runner
 
     _before(Runner, "sample", lambda self: time.sleep(0.02))
 
 
 def damage_block():
     """For requests salted `damage...`, replace the second block with other tokens' valid KV."""
-    from p2pkv.runner.runner import Runner
-    from p2pkv.scheduling.scheduler import Scheduler
 
     runners = []
     _before(Runner, "__init__", lambda self, *_: runners.__setitem__(slice(None), [self]))
@@ -62,13 +61,3 @@ def damage_block():
             runners[0].cache[:, sequence.blocks[1]] = runners[0].cache[:, sequence.blocks[2]]
 
     _before(Scheduler, "_receive", damage)
-
-
-if __name__ == "__main__":
-    from p2pkv.cli import process
-    from p2pkv.cli.main import main
-
-    fault = sys.argv.pop(1)
-    process.set_up(sys.argv[1])
-    globals()[fault]()
-    main()

@@ -1,6 +1,5 @@
 """Transfer engines in processes of their own, driven from the test."""
 
-import multiprocessing
 import os
 import signal
 
@@ -8,12 +7,10 @@ import torch
 
 from p2pkv.transfer import Span, TensorExchange, TransferEngine
 from tests.support.cluster import wait_for
+from tests.support.forks import context
 
 POISON = -559038737
 SHAPE = (4, 4096, 64)  # layers, tokens, 32-bit words in a row
-
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.nodes"])
 
 
 def pattern(seed, tokens, shape=SHAPE):
@@ -114,8 +111,8 @@ def _serve(pipe, *arguments):
 
 class Node:
     def __init__(self, name, block_size=16, shape=SHAPE, **settings):
-        self.name, (self._pipe, theirs) = name, _context.Pipe()
-        self.process = _context.Process(
+        self.name, (self._pipe, theirs) = name, context.Pipe()
+        self.process = context.Process(
             target=_serve, args=(theirs, name, block_size, shape, settings), daemon=True
         )
         self.process.start()

@@ -16,9 +16,10 @@ needs_client = pytest.mark.skipif(
 def bench(cluster, tokenizer, requests, prompt, output, rate):
     """Run it, check that every token arrived (it takes a cut stream for a success), and give its results."""
     with tempfile.TemporaryDirectory() as folder:
-        command = f"""bench serve --backend vllm --model base_model --tokenizer {tokenizer} --dataset-name random
-            --host 127.0.0.1 --port {cluster.port} --random-input-len {prompt} --random-output-len {output}
-            --ignore-eos --burstiness 100 --percentile-metrics ttft,tpot,itl,e2el --metric-percentiles 90,95,99
+        command = f"""bench serve --backend vllm --model base_model --tokenizer {tokenizer}
+            --host 127.0.0.1 --port {cluster.port} --dataset-name random --ignore-eos --burstiness 100
+            --random-input-len {prompt} --random-output-len {output}
+            --percentile-metrics ttft,tpot,itl,e2el --metric-percentiles 90,95,99
             --seed 1 --request-rate {rate} --num-prompts {requests} --disable-tqdm
             --save-result --result-dir {folder} --result-filename result.json"""
         subprocess.run([os.environ["VLLM_RS"], *command.split()], check=True)

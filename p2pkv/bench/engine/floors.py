@@ -1,30 +1,13 @@
 """The least time that a step can take on this GPU."""
 
-import statistics
-from collections.abc import Callable
 from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from p2pkv.bench.timing import device_copy_ms, graph_ms
 from p2pkv.models.llama import Llama
-
-
-def graph_ms(work: Callable[[], object], repeats: int = 7) -> float:
-    work()
-    graph, times = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
-        work()
-    graph.replay()
-    for _ in range(repeats):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    return float(statistics.median(times))
 
 
 class Floors:
@@ -60,9 +43,8 @@ class Floors:
 
     @cached_property
     def _bytes_per_ms(self) -> float:
-        source, target = self._randn(2, 1 << 29)
-        copy_ms = graph_ms(lambda: [target.copy_(source) for _ in range(4)]) / 4
-        return 2 * int(source.nbytes) / copy_ms
+        source = self._randn(1 << 29)
+        return 2 * int(source.nbytes) / device_copy_ms(source)
 
     def _products_ms(self, tokens: int, sampled: int) -> float:
         model = self._model

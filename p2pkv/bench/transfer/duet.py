@@ -13,8 +13,6 @@ from p2pkv.protocol.errors import SetupError
 T = TypeVar("T")
 Action = Callable[[], object]
 
-SETTLE_S = 0.003  # lets the receiver's accept arrive, as it does while a prompt is computed
-
 
 class Duet:
     def __init__(self, sends: bool, pipe: Connection, repeats: int) -> None:
@@ -29,14 +27,17 @@ class Duet:
             self.pipe.send(value)
         return theirs
 
-    def median_ms(self, send: Action, receive: Action, prepare: Action = lambda: None) -> float:
+    def median_ms(
+        self, send: Action, receive: Action, prepare: Action = lambda: None, idle_s: float = 0
+    ) -> float:
         """From the sender's call until `receive` returns, on the machine's one monotonic clock."""
         times = []
         for _ in range(2 + self._repeats):
             prepare()
             self.swap(None)
             if self.sends:
-                time.sleep(SETTLE_S)
+                if idle_s:
+                    time.sleep(idle_s)
                 moment = time.monotonic()
                 send()
             else:

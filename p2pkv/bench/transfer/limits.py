@@ -1,28 +1,17 @@
 """What each transport is measured against: the same bytes, contiguous, with no protocol."""
 
 import socket
-import statistics
 
 import torch
 from torch import Tensor
 
+from p2pkv.bench.timing import device_copy_ms
 from p2pkv.bench.transfer.duet import Duet
 
 
-def device_copy_ms(duet: Duet, data: Tensor) -> float:
-    times = [0.0]
-    if duet.sends:
-        target, times = torch.empty_like(data), []
-        for _ in range(20):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            target.copy_(data)  # keeps the GPU busy, so that the next launch is not part of the time
-            start.record()
-            target.copy_(data)
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end))
-    duet.swap(None)
-    return statistics.median(times)
+def contiguous_copy_ms(duet: Duet, data: Tensor) -> float:
+    ms = device_copy_ms(data) if duet.sends else 0.0
+    return ms + duet.swap(ms)
 
 
 def plain_socket_ms(duet: Duet, data: Tensor) -> float:

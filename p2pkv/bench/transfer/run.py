@@ -19,6 +19,8 @@ from p2pkv.transfer import Incoming, PagedPool, Span, TransferEngine
 
 log = logging.getLogger(__name__)
 
+IDLE_S = 0.005  # long enough for cores to sleep and lose their caches
+
 
 def run(device: torch.device, transports: list[str], sizes: list[int], repeats: int) -> list[Row]:
     transports = transports or list(get_args(Transport) if device.type == "cuda" else ["tcp"])
@@ -54,7 +56,7 @@ def _measure(duet: Duet, device: torch.device, transport: Transport, sizes: list
         raw_nccl = limits.RawNccl(duet) if transport == "nccl" else None
         rows = []
         for tokens in sizes:
-            ms = _engine_ms(duet, engine, peer, pool, tokens)
+            ms, after_idle = (_engine_ms(duet, engine, peer, pool, tokens, idle) for idle in (0, IDLE_S))
             data, per_layer = pool.words.view(-1)[: tokens * TOKEN_BYTES // 4], None
             if raw_nccl:
                 limit, limit_ms = "one raw send", raw_nccl.one_send_ms(data)
@@ -62,9 +64,9 @@ def _measure(duet: Duet, device: torch.device, transport: Transport, sizes: list
             elif transport == "tcp":
                 limit, limit_ms = "plain socket", limits.plain_socket_ms(duet, data)
             else:
-                limit, limit_ms = "device copy", limits.device_copy_ms(duet, data)
+                limit, limit_ms = "device copy", limits.contiguous_copy_ms(duet, data)
             row = _row(transport, tokens, ms)
-            row.update(limit=limit, limit_ms=limit_ms, share_of_limit=limit_ms / ms)
+            row.update(after_idle_ms=after_idle, limit=limit, limit_ms=limit_ms, share_of_limit=limit_ms / ms)
             if per_layer:
                 row.update(per_layer_ms=per_layer, times_faster=per_layer / ms)
             rows.append(row)
@@ -79,18 +81,24 @@ def _open_link(engine: TransferEngine, peer: str) -> None:
         raise SetupError(link.reason)
 
 
-def _engine_ms(duet: Duet, engine: TransferEngine, peer: str, pool: PagedPool, tokens: int) -> float:
+def _engine_ms(
+    duet: Duet, engine: TransferEngine, peer: str, pool: PagedPool, tokens: int, idle_s: float
+) -> float:
     span = Span(pool, scattered(pool.num_blocks, tokens, seed=duet.sends), 0, tokens)
     key, incoming = "", list[Incoming]()
 
     def prepare() -> None:
+        """The accept arrives first, as it does while a prompt is computed: an empty transfer follows it."""
         nonlocal key
         ours = uuid.uuid4().hex
         key = min(ours, duet.swap(ours))
         if not duet.sends:
             incoming.append(engine.receive(peer, key, [span]))
+        (engine.send if duet.sends else engine.receive)(peer, f"after {key}", []).wait()
 
-    ms = duet.median_ms(lambda: engine.send(peer, key, [span]).wait(), lambda: incoming.pop().wait(), prepare)
+    ms = duet.median_ms(
+        lambda: engine.send(peer, key, [span]).wait(), lambda: incoming.pop().wait(), prepare, idle_s
+    )
     digest = _digest(pool.words, span)
     if digest != duet.swap(digest):
         raise RuntimeError("the receiver's bytes differ from the sender's")

@@ -8,5 +8,15 @@ from p2pkv.ops.kernels.attention import attention
 from p2pkv.ops.kernels.copy import checksum_rows, copy_rows
 from p2pkv.ops.kernels.layers import add_rms_norm, rope_and_store, silu_mul
 from p2pkv.ops.kernels.sample import sample
+from p2pkv.ops.reference import linear  # cuBLAS
 
-__all__ = ["add_rms_norm", "attention", "checksum_rows", "copy_rows", "rope_and_store", "sample", "silu_mul"]
+__all__ = [
+    "add_rms_norm",
+    "attention",
+    "checksum_rows",
+    "copy_rows",
+    "linear",
+    "rope_and_store",
+    "sample",
+    "silu_mul",
+]

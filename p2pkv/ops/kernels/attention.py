@@ -13,6 +13,7 @@ from torch import Tensor
 
 from p2pkv.ops.batch import QUERY_TILE, Batch
 
+FEW_TILES = 16
 MAX_SPLITS = 32
 MIN_SPLITS = 2  # or one long context among short ones would set the pace alone
 DECODE_PROGRAMS = 512  # contexts are split until about this many programs share the GPU
@@ -180,7 +181,8 @@ def attention(q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         )
         _decode_merge[(len(partial),)](partial, log_totals, out, splits, head_dim, padded_dim, MAX_SPLITS)
     if tiles := len(batch.tiles):
-        warps = 4 if padded_dim * q.element_size() <= 256 else 8
+        # Two narrow programs to a multiprocessor are faster, once there are enough to fill the GPU.
+        warps = 4 if tiles > FEW_TILES and padded_dim * q.element_size() <= 256 else 8
         _chunks[(heads, tiles)](
             q, out, *tables, batch.tiles, scale, *shape, QUERY_TILE, num_warps=warps, num_stages=stages
         )

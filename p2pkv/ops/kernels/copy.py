@@ -3,6 +3,9 @@
 Each kernel compiles once for all pools, so the probe that opens a link warms what its transfers use.
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -85,21 +88,30 @@ def _checksum(
     tl.atomic_add(total, tl.sum(data.to(tl.int64) * (2 * places + 1)), sem="relaxed")
 
 
+_compiled_copy: dict[torch.device, Any] = {}
+
+
 def _side(rows: Rows) -> tuple[Tensor | int, ...]:
     _, num_blocks, block_size, _ = rows.pool.shape
     paged, block_shift = int(rows.row is not None), block_size.bit_length() - 1
     return rows.pool, paged, rows.row or 0, rows.first_layer, rows.start, num_blocks, block_shift
 
 
-def _grid(rows: Rows) -> tuple[int, int]:
+def _grid(rows: Rows) -> tuple[int, int, int]:
     layers, tokens, words = rows.shape
-    return -(-tokens // TOKENS.value) * -(-words // WORDS.value), layers
+    return -(-tokens // TOKENS.value) * -(-words // WORDS.value), layers, 1
 
 
 def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor) -> None:
     target.require_shape_of(source)
     _, tokens, words = source.shape
-    _copy[_grid(source)](table, faults, *table.shape, tokens, words // 4, *_side(source), *_side(target))
+    # Triton's search for the right variant takes longer than a short copy, and we know there is one.
+    kernel = _compiled_copy.get(table.device, _copy)
+    compiled = kernel[_grid(source)](
+        table, faults, *table.shape, tokens, words // 4, *_side(source), *_side(target)
+    )
+    if compiled is not None:
+        _compiled_copy[table.device] = compiled
 
 
 def checksum_rows(rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:

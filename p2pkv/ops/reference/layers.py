@@ -1,10 +1,18 @@
-"""The parts of a transformer layer between its matrix products."""
+"""The parts of a transformer layer."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from p2pkv.ops.batch import Batch
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # torch's default for float32 is MKL, which takes two to three times as long on AMD processors.
+        product: Tensor = torch.ops.aten.mkldnn_linear(x.to_mkldnn(), weight, bias).to_dense()
+        return product if out is None else out.copy_(product)
+    return F.linear(x, weight, bias) if out is None else torch.mm(x, weight.t(), out=out)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -109,6 +109,7 @@ class IpcReceive(_IpcEnd, ReceiveEnd):
             raise LinkError("the sender named no lease")
         self._lease, self._leased = self._map(invitation.lease), _lease_value(invitation.link)
         self._lease_seen = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+        self._lease_word = self._lease_seen.numpy().data
         for pool in invitation.pools or []:
             self._map(pool)  # this takes milliseconds, which no transfer should pay
 
@@ -123,7 +124,7 @@ class IpcReceive(_IpcEnd, ReceiveEnd):
         self._lease_seen.copy_(self._lease, non_blocking=True)
 
     def confirm(self) -> None:
-        if self._lease_seen.item() != self._leased:
+        if self._lease_word[0] != self._leased:
             raise LinkError("the sender gave up its blocks before they were read")
 
     def close(self) -> None:
@@ -144,8 +145,8 @@ class IpcReceive(_IpcEnd, ReceiveEnd):
                 if export.handle not in self._bases:
                     self._bases[export.handle] = cupy.cuda.runtime.ipcOpenMemHandle(export.handle)
                 base = self._bases[export.handle]
-                if export.offset + nbytes > _allocation(base)[1]:
-                    raise LinkError("the sender's pool is larger than the memory it shared")
+                if export.offset % 16 or export.offset + nbytes > _allocation(base)[1]:
+                    raise LinkError("the sender's pool does not lie within the memory it shared")
                 memory = cupy.cuda.UnownedMemory(base + export.offset, nbytes, None, index)
                 array = cupy.ndarray(export.shape, cupy.int32, cupy.cuda.MemoryPointer(memory, 0))
                 self._mapped[key] = from_dlpack(array)
