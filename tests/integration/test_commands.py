@@ -1,0 +1,80 @@
+"""The installed command, and the examples, as a user runs them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from p2pkv.net.addresses import free_ports, listen
+from tests.support.cluster import ROOT, Daemon, wait_for
+
+P2PKV = [sys.executable, "-m", "p2pkv"]
+
+
+def ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_serve_prints_a_curl_line_that_works_and_leaves_no_process(tiny, how):
+    (port,) = free_ports(1)
+    environment = os.environ | {"P2PKV_PORT": str(port), "P2PKV_API_KEY": "key", "P2PKV_DEVICE": "cpu"}
+    command = [*P2PKV, "serve", tiny, "--num-blocks", "64", "--no-enable-prefix-caching"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as serve:
+        try:
+            curl = next(line for line in serve.stdout if "curl" in line)
+            reply = json.loads(subprocess.check_output(curl, shell=True, env=environment))
+            assert reply["usage"]["completion_tokens"] > 0
+            if how == signal.SIGINT:
+                example = [sys.executable, ROOT / "examples/openai_client.py", f"http://127.0.0.1:{port}"]
+                assert b"tokens" in subprocess.check_output(example, env=environment)
+            children = psutil.Process(serve.pid).children(recursive=True)
+            assert len(children) == 3
+        finally:
+            serve.send_signal(how)
+    assert serve.returncode == (0 if how == signal.SIGINT else -how)
+    wait_for(lambda: all(map(ended, children)), "the children to end", timeout=20)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("serve {model} --decode 0", "both prefill and decode"),
+        ("serve {model} --port {busy}", "(--port): Address already in use"),
+        ("serve {model}/config.json", "is no folder"),
+        ("proxy {model} --control-port {busy}", "(--control-port): Address already in use"),
+        ("prefill {model} --device cpu --transport nccl", "nccl cannot work: a pool is on the CPU"),
+        ("prefill {model} --block-size 12", "power of two"),
+        ("decode {model} --device cuda:99", "not available"),
+        ("decode {model} --proxy localhost", "HOST:PORT"),
+        ("decode {model} --host 0.0.0.0", "--advertise-host"),
+        ("colocated {model} --max-model-len 9999", "exceeds the model's 2048"),
+    ],
+)
+def test_a_wrong_flag_is_named_without_a_traceback(tiny, arguments, cause):
+    with listen("127.0.0.1", 0, "a test") as busy:
+        daemon = Daemon(*arguments.format(model=tiny, busy=busy.getsockname()[1]).split())
+        assert daemon.wait() == 1
+    assert cause in daemon.log
+    assert "Traceback" not in daemon.log
+
+
+def test_the_transfer_example():
+    output = subprocess.check_output([sys.executable, ROOT / "examples/transfer.py"], text=True)
+    assert "tensor: True" in output and "blocks: True" in output
+
+
+def test_the_transfer_benchmark_writes_json(tmp_path):
+    path = tmp_path / "figures.json"
+    flags = ["--device", "cpu", "--tokens", "20", "--repeats", "1", "--json", path]
+    assert b"plain socket" in subprocess.check_output([*P2PKV, "bench", "transfer", *flags])
+    (row,) = json.loads(path.read_bytes())["rows"]
+    assert (row["transport"], row["tokens"]) == ("tcp", 20)
+    assert row["share_of_limit"] == pytest.approx(row["limit_ms"] / row["ms"])

@@ -1,0 +1,179 @@
+"""Clients that leave, and workers that die, freeze or do not belong."""
+
+import json
+import random
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import checkpoints
+from tests.support.checkpoints import greedy, random_prompt
+from tests.support.cluster import PATHS, Cluster, wait_for
+
+LONG = {"max_tokens": 1500, "ignore_eos": True}
+
+
+def post_and_hold(cluster, body):
+    connection, content = socket.create_connection(("127.0.0.1", cluster.port)), json.dumps(body)
+    connection.sendall(
+        f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+    )
+    return connection
+
+
+def tokens_of(events):
+    return [token for event in events if event != "[DONE]" for token in event["choices"][0]["token_ids"]]
+
+
+def test_with_no_path_a_request_gets_a_503_that_says_what_is_missing(tiny):
+    def refusal():
+        response = cluster.http.post("/v1/completions", json={"prompt": "hi", "stream": True})
+        assert response.status_code == cluster.http.get("/ready").status_code == 503
+        return response.json()["error"]["message"]
+
+    with Cluster(tiny) as cluster:
+        cluster.start(0, 0)
+        assert refusal() == "no prefill or decode worker is available"
+        cluster.start_worker("prefill")
+        cluster.ready()
+        assert refusal() == "no decode worker is available"
+
+
+def test_a_client_that_hangs_up_frees_both_workers(tiny):
+    with Cluster(tiny, max_num_batched_tokens=8) as cluster:
+        cluster.start_proxy(max_requests=2)
+        prefill, decode = (cluster.start_worker(role, fault="slow_steps") for role in ("prefill", "decode"))
+        cluster.ready()
+        for stream in True, False:
+            for length, worker, counter in (
+                (2000, prefill, "prompt_tokens_computed"),
+                (5, decode, "tokens_generated"),
+            ):
+                before = cluster.of(worker)[counter]
+                body = cluster.body([5] * length, max_tokens=2040 - length, ignore_eos=True, stream=stream)
+                with post_and_hold(cluster, body | {"cache_salt": str(stream)}):
+                    wait_for(lambda w=worker, c=counter, b=before: cluster.of(w)[c] > b, "work to begin")
+                cluster.idle()
+                assert cluster.of(worker)[counter] - before < 1900
+
+        with (
+            post_and_hold(cluster, cluster.body([5], **LONG)),
+            post_and_hold(cluster, cluster.body([6], **LONG)),
+        ):
+            wait_for(lambda: cluster.of(decode)["running"] == 2, "both requests")
+            response = cluster.http.post("/v1/completions", json={"prompt": "one too many"})
+            assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
+
+
+@pytest.mark.parametrize("path", PATHS[:3])
+def test_cancels_in_mid_transfer_leak_nothing_and_corrupt_nobody(tiny, path):
+    with Cluster(tiny, device=path[0], transport=path[1], max_num_batched_tokens=256) as cluster:
+        cluster.start_proxy()
+        cluster.start_worker("prefill")
+        cluster.start_worker("decode", num_blocks=64, fault="slow_landing")  # room for one long request
+        cluster.ready()
+        canary, chance = random_prompt(70, seed=1), random.Random(0)
+        for turn in range(6):
+            for seed in range(10):
+                with post_and_hold(cluster, cluster.body(random_prompt(900, 10 * turn + seed), max_tokens=9)):
+                    time.sleep(chance.random() * 0.03)
+            assert cluster.tokens(canary, max_tokens=12, cache_salt=str(turn)) == greedy(tiny, canary, 12)
+
+
+@pytest.mark.parametrize(
+    ("path", "how"),
+    [
+        pytest.param(*path.values, how, id=f"{path.id}-{how.name}", marks=path.marks)
+        for path in PATHS[:3]
+        for how in (signal.SIGKILL, signal.SIGSTOP)
+    ],
+)
+def test_a_dead_prefill_fails_its_own_requests_and_no_others(tiny, path, how):
+    with Cluster(tiny, device=path[0], transport=path[1], max_num_batched_tokens=16) as cluster:
+        cluster.start_proxy(heartbeat_timeout=2)
+        doomed = cluster.start_worker("prefill", fault="slow_steps")
+        decode = cluster.start_worker("decode", fault="slow_steps")
+        cluster.ready()
+        handed_off = cluster.events(cluster.body([5, 6], max_tokens=200, ignore_eos=True))
+        seen = [next(handed_off), next(handed_off)]
+        received = cluster.of(decode)["kv_bytes_received"]
+        with ThreadPoolExecutor() as pool:
+            caught = pool.submit(
+                cluster.http.post, "/v1/completions", json=cluster.body([7] * 2000, max_tokens=9)
+            )
+            wait_for(lambda: cluster.of(decode)["kv_bytes_received"] > received + 10_000, "KV in flight")
+            doomed.send_signal(how)
+            assert (caught.result().status_code, caught.result().json()["error"]["code"]) == (
+                503,
+                "worker_lost",
+            )
+        assert tokens_of([*seen, *handed_off]) == greedy(tiny, [5, 6], 200, ignore_eos=True)
+
+        if how == signal.SIGSTOP:
+            doomed.send_signal(signal.SIGCONT)  # it comes back without its requests, and gets a fresh link
+        else:
+            cluster.end(doomed)
+            cluster.start_worker("prefill")
+        cluster.ready().assert_parity([random_prompt(40, seed=2)], 8)
+        decode.send_signal(signal.SIGTERM)
+        assert decode.wait() == 0
+
+
+def test_a_dead_decode_ends_its_streams_with_an_error_and_the_other_takes_over(tiny):
+    openai = pytest.importorskip("openai")
+    with Cluster(tiny) as cluster:
+        cluster.start_proxy()
+        cluster.start_worker("prefill")
+        doomed = cluster.start_worker("decode", fault="slow_steps")
+        cluster.ready()
+        sdk = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none")
+        cut = sdk.completions.create(model=str(tiny), prompt="a", stream=True, extra_body=LONG)
+        cluster.start_worker("decode", fault="slow_steps")
+        cluster.ready()
+        spared = cluster.events(cluster.body([9], max_tokens=60, ignore_eos=True))
+        first = next(spared)
+        cluster.end(doomed)
+        with pytest.raises(openai.APIError, match="disconnected"):
+            list(cut)
+        assert tokens_of([first, *spared]) == greedy(tiny, [9], 60, ignore_eos=True)
+        cluster.ready().assert_parity([random_prompt(20, seed) for seed in range(10)], 5)
+
+
+def test_workers_drop_a_dead_proxys_requests_and_join_its_successor(tiny):
+    with Cluster(tiny) as cluster:
+        cluster.start_proxy()
+        cluster.start_worker("prefill")
+        decode = cluster.start_worker("decode", fault="slow_steps")
+        with post_and_hold(cluster.ready(), cluster.body([5], **LONG)):
+            wait_for(lambda: cluster.of(decode)["tokens_generated"], "decoding")
+            cluster.proxy.kill()
+            cluster.proxy.wait()
+            cluster.start_proxy()
+            cluster.ready().assert_parity([[5, 6, 7]], 8)
+        assert cluster.of(decode)["tokens_generated"] < 1400
+
+
+def test_a_flipped_bit_is_caught_and_the_answer_is_right(tiny):
+    with Cluster(tiny) as cluster:
+        cluster.start_proxy()
+        cluster.start_worker("prefill", verify_kv=True)
+        cluster.start_worker("decode", fault="flip_bit")
+        cluster.ready().assert_parity([random_prompt(50, seed=3)], 16)
+        assert cluster.total("decode", "checksum_mismatches") == 1
+
+
+def test_a_worker_that_would_answer_differently_is_refused(tiny, tmp_path):
+    other = checkpoints.make("llama", tmp_path, seed=1)
+    with Cluster(tiny) as cluster:
+        cluster.start(1, 0)
+        for field, flags in (
+            ("weights differs", {"model": other}),
+            ("dtype differs: bfloat16 on the worker, float32 in the fleet", {"dtype": "bfloat16"}),
+            ("tokenizer differs", {"tokenizer": checkpoints.SMOLLM}),
+        ):
+            worker = cluster.start_worker("decode", **flags)
+            assert worker.wait() == 1
+            assert field in worker.log

@@ -1,0 +1,87 @@
+"""What is refused at start, and by which name."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from p2pkv.models.config import read_config
+from p2pkv.models.weights import fill_dummy, load_model
+from p2pkv.protocol.errors import SetupError
+from tests.support import checkpoints
+
+QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+
+
+def load(folder):
+    return load_model(read_config(folder), folder, 64, torch.float32, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mistral", "architectures": ["MistralForCausalLM"]}, "MistralForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config asks for awq"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "RoPE type yarn"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}, "RoPE type linear"),
+        ({"sliding_window": 128}, "sliding window"),
+        (QWEN2 | {"use_sliding_window": True, "sliding_window": 64}, "sliding window"),
+        ({"hidden_act": "gelu"}, "activation gelu"),
+        ({"num_hidden_layers": "three"}, "num_hidden_layers"),
+        ({"num_hidden_layers": 4}, "lacks weights: model.layers.3.input_layernorm.weight"),
+        ({"num_hidden_layers": 2}, "unexpected weights: model.layers.2.input_layernorm.weight"),
+        ({"intermediate_size": 128}, "gate_proj.weight has shape [160, 64]"),
+    ],
+)
+def test_what_we_would_compute_wrongly_is_refused(folder, changes, cause):
+    edit(folder / "config.json", **changes)
+    with pytest.raises(SetupError, match=re.escape(cause)):
+        load(folder)
+
+
+def test_a_window_that_is_switched_off_is_no_obstacle(folder):
+    edit(folder / "config.json", **QWEN2, use_sliding_window=False, sliding_window=64)
+    assert read_config(folder).qkv_bias
+
+
+@pytest.mark.parametrize("damage", ["missing", "cut"])
+def test_a_damaged_shard_is_named(folder, damage):
+    shard = sorted(folder.glob("model-*.safetensors"))[1]
+    shard.unlink() if damage == "missing" else shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(SetupError, match=shard.name):
+        load(folder)
+
+
+def test_quantized_tensors_are_refused_even_if_the_config_is_silent(tiny, folder):
+    weights = dict(checkpoints.reference(tiny).state_dict())
+    weights["lm_head.weight"] = weights["lm_head.weight"].to(torch.int8)
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(SetupError, match=r"lm_head\.weight is stored as torch\.int8"):
+        load(folder)
+
+
+def test_eos_ids_come_from_the_generation_config_or_else_the_config(folder):
+    assert read_config(folder).eos_ids == (1, 2)
+    (folder / "generation_config.json").unlink()
+    assert read_config(folder).eos_ids == (1,)
+
+
+def test_dummy_weights_depend_on_the_name_alone():
+    first, again, other = torch.empty(3, 300, 400)
+    for name, tensor in ("a.weight", first), ("b.weight", other), ("a.weight", again):
+        fill_dummy(name, tensor)
+    assert torch.equal(first, again)
+    assert abs(torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1]) < 0.02
