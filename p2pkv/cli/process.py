@@ -14,8 +14,6 @@ GRACE_S = 10
 
 # Libraries read these when they load, so they are set first. The user's own values stay.
 ENVIRONMENT = {
-    # Streams share this many hardware queues, and a stuck NCCL call blocks all that shares its queue.
-    "CUDA_DEVICE_MAX_CONNECTIONS": "32",
     # OpenMP's threads otherwise spin for milliseconds after each operation, on cores that a peer needs.
     "GOMP_SPINCOUNT": "10000",
     "TOKENIZERS_PARALLELISM": "false",

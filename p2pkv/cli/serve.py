@@ -20,7 +20,7 @@ import torch
 from p2pkv.cli.flags import as_environment
 from p2pkv.cli.process import CHILD_NAME, GRACE_S
 from p2pkv.models.checkpoint import locate
-from p2pkv.models.config import read_config
+from p2pkv.models.families import read_supported
 from p2pkv.net.addresses import free_ports, is_wildcard, join_address, listen
 from p2pkv.protocol.control import Role
 from p2pkv.protocol.errors import SetupError
@@ -90,7 +90,7 @@ class Deployment:
         proxy, worker = self._proxy, self._worker
         # What is wrong for all children is said once, and the weights are downloaded once.
         listen(proxy.host, proxy.port, "HTTP (--port)").close()
-        read_config(locate(self._model, worker.revision, weights=False))
+        read_supported(locate(self._model, worker.revision, weights=False))
         locate(self._model, worker.revision, weights=worker.load_format != "dummy")
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup

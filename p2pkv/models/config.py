@@ -7,10 +7,8 @@ from typing import Any
 from transformers import AutoConfig
 
 from p2pkv.models.checkpoint import read_json
+from p2pkv.models.families import read_supported
 from p2pkv.protocol.errors import SetupError
-
-ARCHITECTURES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
-ROPE_TYPES = ("default", "llama3")
 
 
 @dataclass(frozen=True)
@@ -35,13 +33,13 @@ class ModelConfig:
 
 
 def read_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
-    raw = read_json(path)
-    _refuse_family(raw)
+    raw = read_supported(folder)
     try:
         config = AutoConfig.for_model(**raw)
     except Exception as error:  # transformers' validators raise many types
-        raise SetupError(f"{path} is not a valid {raw['model_type']} config: {error}") from error
+        raise SetupError(
+            f"config.json in {folder} is not a valid {raw['model_type']} config: {error}"
+        ) from error
     _refuse_features(config)
     family = config.model_type
     attention_bias = family != "qwen2" and bool(config.attention_bias)
@@ -64,23 +62,6 @@ def read_config(folder: Path) -> ModelConfig:
         dtype=str(config.dtype or "float32").removeprefix("torch."),
         eos_ids=_eos_ids(folder, config.eos_token_id),
     )
-
-
-def _refuse_family(raw: dict[str, Any]) -> None:
-    family = raw.get("model_type")
-    for name in raw.get("architectures") or [None]:
-        if family not in ARCHITECTURES.values() or (name and ARCHITECTURES.get(name) != family):
-            raise SetupError(
-                f"the architecture {name or family} (model_type {family}) is not supported; "
-                f"p2pkv runs {', '.join(ARCHITECTURES)}"
-            )
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise SetupError(f"quantization is not supported, and quantization_config asks for {method}")
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else rope
-    if kind not in ROPE_TYPES:
-        raise SetupError(f"the RoPE type {kind} is not supported, only {' and '.join(ROPE_TYPES)}")
 
 
 def _refuse_features(config: Any) -> None:

@@ -3,6 +3,7 @@
 import socket
 
 import torch
+import zmq
 from torch import Tensor
 
 from p2pkv.bench.timing import device_copy_ms
@@ -12,6 +13,15 @@ from p2pkv.bench.transfer.duet import Duet
 def contiguous_copy_ms(duet: Duet, data: Tensor) -> float:
     ms = device_copy_ms(data) if duet.sends else 0.0
     return ms + duet.swap(ms)
+
+
+def one_message_ms(duet: Duet) -> float:
+    """One byte over ZMQ between the two processes: the least that any control message can take."""
+    with zmq.Context() as context, context.socket(zmq.PUSH if duet.sends else zmq.PULL) as end:
+        port = duet.swap(0 if duet.sends else end.bind_to_random_port("tcp://127.0.0.1"))
+        if duet.sends:
+            end.connect(f"tcp://127.0.0.1:{port}")
+        return duet.median_ms(lambda: end.send(b"."), end.recv)
 
 
 def plain_socket_ms(duet: Duet, data: Tensor) -> float:

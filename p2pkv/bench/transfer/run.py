@@ -70,6 +70,8 @@ def _measure(duet: Duet, device: torch.device, transport: Transport, sizes: list
             if per_layer:
                 row.update(per_layer_ms=per_layer, times_faster=per_layer / ms)
             rows.append(row)
+        if transport == "cuda-ipc":
+            rows.append({"transport": "one ZMQ message", "ms": limits.one_message_ms(duet)})
         return rows
 
 

@@ -1,0 +1,39 @@
+# Every target installs what it needs into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The newest CUDA release that the NVIDIA driver supports picks the extra. Empty without a GPU.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
+# The torch that CI tests. The cuda12 extra brings its own.
+TORCH := $(if $(filter cuda12,$(EXTRA)),,torch==2.13.0)
+comma := ,
+
+.PHONY: serve test lint load-test
+
+serve: .venv/.serve
+	$(BIN)/p2pkv serve $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+load-test: .venv/.dev
+	@test -x "$(VLLM_RS)" || { echo "Set VLLM_RS to vLLM's client; see docs/benchmarks.md."; exit 1; }
+	$(BIN)/pytest -m load -s $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.serve: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install $(TORCH) -e ".$(if $(EXTRA),[$(EXTRA)])"
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install $(TORCH) -e ".[dev$(if $(EXTRA),$(comma)$(EXTRA))]"
+	touch $@ .venv/.serve

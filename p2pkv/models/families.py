@@ -1,0 +1,30 @@
+"""Which checkpoints we run at all. This needs no transformers, so it can be asked before a download."""
+
+from pathlib import Path
+from typing import Any
+
+from p2pkv.models.checkpoint import read_json
+from p2pkv.protocol.errors import SetupError
+
+ARCHITECTURES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
+ROPE_TYPES = ("default", "llama3")
+
+
+def read_supported(folder: Path) -> dict[str, Any]:
+    """The content of `config.json`."""
+    raw = read_json(folder / "config.json")
+    family = raw.get("model_type")
+    for name in raw.get("architectures") or [None]:
+        if family not in ARCHITECTURES.values() or (name and ARCHITECTURES.get(name) != family):
+            raise SetupError(
+                f"the architecture {name or family} (model_type {family}) is not supported; "
+                f"p2pkv runs {', '.join(ARCHITECTURES)}"
+            )
+    if quantization := raw.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+        raise SetupError(f"quantization is not supported, and quantization_config asks for {method}")
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else rope
+    if kind not in ROPE_TYPES:
+        raise SetupError(f"the RoPE type {kind} is not supported, only {' and '.join(ROPE_TYPES)}")
+    return raw
