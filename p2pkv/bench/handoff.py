@@ -33,6 +33,7 @@ def run(device: torch.device, tokens: int, repeats: int) -> list[Row]:
             log.info("measuring %s", name)
             with daemons.running("serve", model, *flags, *setup) as port:
                 times = uvloop.run(client.one_by_one(port, tokens, repeats))
+            log.info("first two tokens after %.1f and %.1f ms", *map(median, zip(*times, strict=True)))
             rows.append(
                 {
                     "setup": name,
