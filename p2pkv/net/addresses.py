@@ -2,16 +2,19 @@
 
 import ipaddress
 import random
+import re
 import resource
 import socket
 from contextlib import suppress
 
 from p2pkv.protocol.errors import SetupError
 
+_HOST = re.compile(r"\w[\w.-]*|\[[0-9a-fA-F:.]+\]", re.ASCII)
+
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+    if not _HOST.fullmatch(host) or not port.isdecimal() or not 0 < int(port) < 65536:
         raise SetupError(f"{address!r} is not an address of the form HOST:PORT")
     return host.strip("[]"), int(port)
 

@@ -49,6 +49,12 @@ class Receiver(Transfers[_Incoming, Land | Offered | Withdrawn]):
         if transfer.offer and not transfer.over:
             self.actions.append(Offered(transfer.offer))
 
+    def repeat_unexpected(self) -> None:
+        """Report again each offer that nobody has taken up."""
+        self.actions += [
+            Offered(each.offer) for each in self._live.values() if each.offer and not each.claimed
+        ]
+
     def accept(self, key: str, segments: list[Segment]) -> None:
         if transfer := self._active(key):
             if transfer.wanted is not None or transfer.withdrawing:

@@ -64,20 +64,17 @@ class Transfers(ABC, Generic[T, A]):
 
     def forget_peer(self) -> None:
         """A new process has the peer's name, and it may use the old one's keys."""
-        self._live = {key: transfer for key, transfer in self._live.items() if transfer.claimed}
         self._ended.clear()
 
     def tick(self, now: float) -> None:
         # Deadlines are in the order of insertion, so the scan stops at the first that has time left.
-        expired = []
+        expired: list[str] = []
         for transfer in self._live.values():
             if transfer.deadline > now:
                 break
-            expired.append(transfer)
-        for transfer in expired:
-            self.cancel(transfer.key, f"the transfer was not complete after {self._timeout_s:g} s")
-            if not transfer.claimed:
-                self._forget(transfer)
+            expired.append(transfer.key)
+        for key in expired:
+            self.cancel(key, f"the transfer was not complete after {self._timeout_s:g} s")
 
     def _claim(self, key: str, now: float) -> T:
         unheard = self._ended.get(key)
@@ -85,9 +82,8 @@ class Transfers(ABC, Generic[T, A]):
             raise ValueError(f"the key {key!r} was already used with this peer")
         transfer = self._live.setdefault(key, self._new(key, now + self._timeout_s))
         transfer.claimed = True
-        if unheard:
-            transfer.over, transfer.error = True, unheard
-        self._settle(transfer)  # the peer's farewell may have overtaken us
+        if unheard:  # the peer's farewell overtook us
+            self._end(transfer, unheard)
         return transfer
 
     def _mentioned(self, key: str, now: float) -> T | None:
@@ -109,9 +105,10 @@ class Transfers(ABC, Generic[T, A]):
 
     def _settle(self, transfer: T) -> None:
         """The one way out: an end is reported only once the last piece has let go of the memory."""
-        if transfer.over and transfer.claimed and not transfer.in_flight:
+        if transfer.over and not transfer.in_flight:
             self._forget(transfer)
-            self.actions.append(Ended(transfer.key, transfer.error, transfer.note or b""))
+            if transfer.claimed:
+                self.actions.append(Ended(transfer.key, transfer.error, transfer.note or b""))
 
     def _forget(self, transfer: T) -> None:
         del self._live[transfer.key]

@@ -1,5 +1,6 @@
 """The control messages to one peer, and the turns in which they are made."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -7,9 +8,12 @@ import zmq
 
 from p2pkv.net import sockets
 from p2pkv.net.addresses import split_address
-from p2pkv.protocol.peers import Card, Envelope, PeerMessage, Ping
+from p2pkv.protocol.peers import Card, Envelope, Offer, PeerMessage, Ping, Seal
+from p2pkv.transfer.handles import MAX_NOTE_BYTES, TransferError
 from p2pkv.transfer.site import Site
 from p2pkv.transfer.wires.ends import Pair
+
+log = logging.getLogger(__name__)
 
 
 class Channel:
@@ -17,6 +21,7 @@ class Channel:
         self.site, self.peer, self.address = site, peer, address
         self.incarnation: str | None = None
         self.card: Card | None = None
+        self.removed = False
         self.outbox: list[PeerMessage] = []
         self.callbacks: list[Callable[[], object]] = []
         self.actors: list[Callable[[], None]] = []  # carry out what their state machines have decided
@@ -34,11 +39,17 @@ class Channel:
                 act()
             # A peer drops messages until it has been told of us, and its first ping shows that it has.
             if self.outbox and self.incarnation:
-                self._send(self.outbox)
-                self.outbox = []
+                self._flush()
             callbacks, self.callbacks = self.callbacks, []
         for callback in callbacks:
-            callback()
+            try:
+                callback()
+            except Exception:  # it may be the user's, and this thread may serve other transfers
+                log.exception("a transfer callback failed")
+
+    def require_open(self) -> None:
+        if self.removed:
+            raise TransferError(f"{self.peer!r} is no longer a peer of {self.site.name!r}")
 
     def ping(self) -> None:
         self._send([Ping(card=self.site.card)])
@@ -50,6 +61,19 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _flush(self) -> None:
+        """One frame, unless notes and labels have piled up to more than a frame may hold."""
+        messages, self.outbox, size = self.outbox, [], 0
+        frame: list[PeerMessage] = []
+        for message in messages:
+            if size > MAX_NOTE_BYTES:
+                self._send(frame)
+                frame, size = [], 0
+            frame.append(message)
+            if isinstance(message, Seal | Offer):
+                size += len(message.note if isinstance(message, Seal) else message.label)
+        self._send(frame)
 
     def _send(self, messages: list[PeerMessage]) -> None:
         if not self._socket.closed:

@@ -106,6 +106,9 @@ class TransferEngine:
         if peer:
             peer.remove(f"{self.name} has dropped its peer {name}")
 
+    def peers(self) -> list[str]:
+        return list(self._peers)
+
     def open_link(self, peer: str) -> None:
         """Start opening the link for sending to a peer, so that the first transfer need not wait for it."""
         known = self._peer(peer)
@@ -155,14 +158,18 @@ class TransferEngine:
         return handle
 
     def on_offer(self, callback: Callable[[str, str], None]) -> None:
-        """Call `callback(peer, key)` for each offer that nobody expects. It must not block."""
+        """Call `callback(peer, key)` for each unexpected offer, past ones too. It must not block."""
         if self._site.on_offer:
             raise ValueError("this engine already has an offer callback")
         self._site.on_offer = callback
+        for peer in self._peers.values():
+            with peer.channel.turn():
+                peer.inbound.receiver.repeat_unexpected()
 
     def close(self) -> None:
         """Fail what is unfinished and release the links. A link whose abort hangs is left behind."""
-        self._closed = True
+        with self._site.lock:
+            self._closed = True
         links = [side.link for peer in self._peers.values() for side in (peer.outbound, peer.inbound)]
         for name in self._peers:
             self.remove_peer(name)

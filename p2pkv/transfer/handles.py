@@ -1,5 +1,6 @@
 """The handles that callers hold on their transfers. No method waits for the peer, except `wait`."""
 
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -78,7 +79,7 @@ class Outgoing(_Handle):
         Their writes may still be queued on the current CUDA stream.
         """
         whole = self._spans[span]
-        layers = whole.pool.layers if layers is None else layers
+        stop, layers = operator.index(stop), whole.pool.layers if layers is None else operator.index(layers)
         if stop > whole.stop or not 0 <= layers <= whole.pool.layers:
             raise ValueError(f"token {stop} in layer {layers} is beyond the span")
         written = fence(self._device)
@@ -102,8 +103,9 @@ class Incoming(_Handle):
 
     def __init__(self, key: str, machine: Receiver, turn: Turn, device: torch.device) -> None:
         super().__init__(key, machine, turn, device)
-        #: Gives the sender's label once it holds the data's memory.
+        #: Gives the sender's label once it holds the data's memory, or the error if it never does.
         self.offered = promise(bytes)
+        self._offer_seen = False
         self._withdrawn = promise(bool)
         self._free: Fence = None
 

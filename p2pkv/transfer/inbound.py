@@ -9,7 +9,7 @@ from p2pkv.protocol.receiver import Land, Offered, Receiver, Withdrawn
 from p2pkv.protocol.transfers import Ended
 from p2pkv.transfer.channel import Channel
 from p2pkv.transfer.copier import Outcome
-from p2pkv.transfer.handles import Incoming, conclude
+from p2pkv.transfer.handles import Incoming, TransferError, conclude
 from p2pkv.transfer.link import PROBE, PROBE_ROW_BYTES, ReceiveJob, ReceiveLink
 from p2pkv.transfer.topology import NoTransport, candidates
 from p2pkv.transfer.wires.ends import LinkError, Pair, ReceiveEnd
@@ -34,6 +34,7 @@ class Inbound:
         channel.actors.append(self._act)
 
     def expect(self, key: str) -> Incoming:
+        self._channel.require_open()
         self.receiver.expect(key, time.monotonic())
         handle = self._handles[key] = Incoming(key, self.receiver, self.turn, self._channel.site.device)
         return handle
@@ -142,16 +143,18 @@ class Inbound:
                     handle = self._handles[piece.key] if keep else None
                     span = handle._spans[piece.region.segment] if handle else None
                     self.link.submit(ReceiveJob(piece, span, handle._free if handle else None))
-                case Offered(offer) if offer.key in self._handles:
-                    channel.callbacks.append(
-                        partial(self._handles[offer.key].offered.set_result, offer.label)
-                    )
+                case Offered(offer) if handle := self._handles.get(offer.key):
+                    handle._offer_seen = True
+                    channel.callbacks.append(partial(handle.offered.set_result, offer.label))
                 case Offered(offer):
                     if channel.site.on_offer:
                         channel.callbacks.append(partial(channel.site.on_offer, channel.peer, offer.key))
                 case Withdrawn(key):
                     channel.callbacks.append(partial(self._handles[key]._withdrawn.set_result, True))
-                case Ended(key):
-                    channel.callbacks.append(partial(conclude, self._handles.pop(key), action))
+                case Ended(key, error):
+                    handle = self._handles.pop(key)
+                    if not handle._offer_seen:
+                        channel.callbacks.append(partial(handle.offered.set_exception, TransferError(error)))
+                    channel.callbacks.append(partial(conclude, handle, action))
                 case _:
                     self.post(action)

@@ -50,6 +50,7 @@ class Outbound:
             self._open()
 
     def offer(self, key: str, spans: list[Span], label: bytes) -> Outgoing:
+        self._channel.require_open()
         self.want_link()
         self.sender.offer(key, [span.segment() for span in spans], label, time.monotonic())
         handle = self._handles[key] = Outgoing(key, self.sender, self.turn, self._channel.site.device)

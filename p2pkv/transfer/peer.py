@@ -16,7 +16,6 @@ class Peer:
         self.channel = Channel(site, name, address)
         self.outbound, self.inbound = Outbound(self.channel), Inbound(self.channel)
         self._heard_at: float | None = None
-        self._removed = False
         self.channel.ping()
 
     def deliver(self, envelope: Envelope, now: float) -> None:
@@ -27,7 +26,7 @@ class Peer:
                 self.outbound.sender.forget_peer()
                 self.inbound.receiver.forget_peer()
         with channel.turn():
-            if self._removed:
+            if self.channel.removed:
                 return
             channel.incarnation, self._heard_at = envelope.incarnation, now
             for message in envelope.messages:
@@ -52,7 +51,7 @@ class Peer:
 
     def remove(self, reason: str) -> None:
         with self.channel.turn():
-            self._removed = True
+            self.channel.removed = True
             self._lose(reason)
         with self.channel.turn():
             self.channel.close()
@@ -65,7 +64,7 @@ class Peer:
             self.inbound.tick(now)
 
     def _lose(self, reason: str) -> None:
-        if self.channel.card and not self._removed:
+        if self.channel.card and not self.channel.removed:
             log.warning("dropping a peer's links and transfers: %s", reason)
         self.channel.card = None  # links open again after its next ping
         self.outbound.lose_peer(reason)

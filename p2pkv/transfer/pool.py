@@ -1,6 +1,8 @@
 """Paged memory as the engine sees it: layers of blocks of rows of bytes."""
 
 import math
+import operator
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -39,6 +41,13 @@ class Span:
     stop: int
 
     def __post_init__(self) -> None:
+        # Our own copy, in plain integers: the caller may reuse its list, or pass NumPy's or torch's.
+        try:
+            object.__setattr__(self, "blocks", array("i", list(self.blocks)).tolist())
+        except OverflowError:
+            raise ValueError("a block id does not fit in 32 bits") from None
+        object.__setattr__(self, "start", operator.index(self.start))
+        object.__setattr__(self, "stop", operator.index(self.stop))
         capacity = len(self.blocks) * self.pool.block_size
         if not 0 <= self.start <= self.stop <= capacity:
             raise ValueError(f"tokens {self.start} to {self.stop} are not within blocks that hold {capacity}")

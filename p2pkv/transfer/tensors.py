@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 import uuid
 from collections import defaultdict, deque
 from concurrent.futures import Future
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from p2pkv.protocol.codec import BadFrame, Count, Decoder, Message, encode
-from p2pkv.transfer.engine import TransferEngine
+from p2pkv.transfer.engine import TICK_S, TransferEngine
 from p2pkv.transfer.handles import Incoming, Outgoing, TransferError
 from p2pkv.transfer.pool import Span
 
@@ -59,10 +60,12 @@ class _Arena:
 
 @dataclass(eq=False)
 class _Parcel:
+    peer: str
     label: _Label
     transfer: Incoming
     arena: _Arena | None = None
     span: Span | None = None
+    arrived: bool = False
 
 
 class TensorExchange:
@@ -120,14 +123,16 @@ class TensorExchange:
 
     def get(self, peer: str, name: str, timeout: float | None = None) -> Tensor:
         """The oldest tensor of this name from this peer, on the engine's device."""
-        key = (peer, name)
+        key, deadline = (peer, name), time.monotonic() + (math.inf if timeout is None else timeout)
         with self._changed:
-            if not self._changed.wait_for(lambda: self._arrived(key), timeout):
-                raise TimeoutError(f"no tensor {name!r} came from {peer} within {timeout} s")
-            parcel = self._parcels[key].popleft()
-            if not self._parcels[key]:
-                del self._parcels[key]
-        parcel.transfer.wait()  # raises if the transfer failed
+            while not self._arrived(key):
+                if peer not in self._engine.peers():
+                    raise TransferError(f"{peer!r} is not a peer of {self._engine.name!r}")
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"no tensor {name!r} came from {peer} within {timeout} s")
+                self._changed.wait(min(TICK_S, deadline - time.monotonic()))
+            parcel = self._parcels[key][0]
+            self._unlist(parcel)
         arena, span, label = parcel.arena, parcel.span, parcel.label
         assert arena and span
         data = arena.pages[arena.index(span)].to(self._engine.device)
@@ -142,21 +147,27 @@ class TensorExchange:
         return device, host
 
     def _arrived(self, key: tuple[str, str]) -> bool:
-        return key in self._parcels and self._parcels[key][0].transfer.done.done()
+        return key in self._parcels and self._parcels[key][0].arrived
+
+    def _unlist(self, parcel: _Parcel) -> None:
+        key = (parcel.peer, parcel.label.name)
+        self._parcels[key].remove(parcel)
+        if not self._parcels[key]:
+            del self._parcels[key]
 
     def _on_offer(self, peer: str, key: str) -> None:
         if key.startswith(KEY_PREFIX):
             try:
                 transfer = self._engine.expect(peer, key)
-            except TransferError:  # the peer was removed meanwhile
+            except (TransferError, ValueError):  # the peer was removed, or the offer was reported twice
                 return
             transfer.offered.add_done_callback(partial(self._queue, peer, transfer))
 
     def _queue(self, peer: str, transfer: Incoming, offered: Future[bytes]) -> None:
         try:
-            parcel = _Parcel(_decode_label(offered.result()), transfer)
+            parcel = _Parcel(peer, _decode_label(offered.result()), transfer)
             pages = parcel.label.pages
-        except (BadFrame, KeyError):
+        except (BadFrame, KeyError, TransferError):
             transfer.cancel("the receiver cannot read the tensor's label")
             return
         with self._changed:
@@ -169,7 +180,9 @@ class TensorExchange:
 
     def _on_done(self, parcel: _Parcel) -> None:
         with self._changed:
-            if parcel.transfer.done.exception():
+            parcel.arrived = not parcel.transfer.done.exception()
+            if not parcel.arrived:  # the sender has the error, and may put it again
+                self._unlist(parcel)
                 if parcel in self._homeless:
                     self._homeless.remove(parcel)
                 if parcel.arena and parcel.span:

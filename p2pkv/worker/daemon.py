@@ -37,6 +37,10 @@ class Worker:
         started = time.monotonic()
         split_address(proxy)
         advertised = config.advertise_host or config.host
+        try:
+            split_address(join_address(advertised, 1))
+        except SetupError:
+            raise SetupError(f"{advertised!r} is no host name or IP address") from None
         if config.advertise_host is None and is_wildcard(config.host):
             raise SetupError(
                 f"with --host {config.host}, --advertise-host must say where peers find this worker"

@@ -1,5 +1,6 @@
 """Carries out the scheduler's transfer actions on the engine, and turns their results into events."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,7 +19,9 @@ from p2pkv.scheduling.plan import (
     TransferAction,
     WithdrawKv,
 )
-from p2pkv.transfer import Incoming, Outgoing, PagedPool, Span, TransferEngine, TransferError
+from p2pkv.transfer import Incoming, Outgoing, PagedPool, SetupError, Span, TransferEngine, TransferError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +65,11 @@ class Handoffs:
         for gone in self._peers - addresses.keys():
             self._engine.remove_peer(gone)
         for name, address in addresses.items():
-            self._engine.add_peer(name, address)
+            try:
+                self._engine.add_peer(name, address)
+            except SetupError as error:  # that worker's mistake must not end this one
+                log.error("cannot reach %r: %s", name, error)
+                continue
             if self._sends:
                 self._engine.open_link(name)
         self._peers = set(addresses)
@@ -77,7 +84,7 @@ class Handoffs:
             case SendHandoff(handoff) if handoff.request.id in self._outgoing:
                 self._outgoing[handoff.request.id].seal(encode(handoff))
             case AcceptKv(request, blocks, start, stop) if request in self._incoming:
-                self._incoming[request].accept([Span(self._pool, list(blocks), start, stop)])
+                self._incoming[request].accept([Span(self._pool, blocks, start, stop)])
             case WithdrawKv(request) if request in self._incoming:
                 self._incoming[request].withdraw().add_done_callback(
                     lambda _: self._emit(KvWithdrawn(request))
@@ -109,7 +116,7 @@ class Handoffs:
         return stored if marks else None
 
     def _offer(self, action: OfferKv) -> None:
-        span = Span(self._pool, list(action.blocks), 0, action.stop)
+        span = Span(self._pool, action.blocks, 0, action.stop)
         self._outgoing[action.request] = transfer = self._engine.offer(action.peer, action.request, [span])
         transfer.done.add_done_callback(partial(self._ended, action.request, False))
         if action.cached and self._streaming:
@@ -117,7 +124,9 @@ class Handoffs:
 
     def _expect(self, action: ExpectKv) -> None:
         self._incoming[action.request] = transfer = self._engine.expect(action.peer, action.request)
-        transfer.offered.add_done_callback(lambda _: self._emit(KvOffered(action.request)))
+        transfer.offered.add_done_callback(
+            lambda offered: offered.exception() or self._emit(KvOffered(action.request))
+        )
         transfer.done.add_done_callback(partial(self._ended, action.request, True))
 
     def _ended(self, request: str, incoming: bool, done: Future[bytes]) -> None:

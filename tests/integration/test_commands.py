@@ -55,6 +55,7 @@ def test_serve_prints_a_curl_line_that_works_and_leaves_no_process(tiny, how):
         ("decode {model} --device cuda:99", "not available"),
         ("decode {model} --proxy localhost", "HOST:PORT"),
         ("decode {model} --host 0.0.0.0", "--advertise-host"),
+        ("decode {model} --advertise-host http://127.0.0.1", "no host name"),
         ("colocated {model} --max-model-len 9999", "exceeds the model's 2048"),
     ],
 )

@@ -25,8 +25,7 @@ def bench(cluster, tokenizer, requests, prompt, output, rate):
         subprocess.run([os.environ["VLLM_RS"], *command.split()], check=True)
         result = json.loads(Path(folder, "result.json").read_bytes())
     assert (result["completed"], result["failed"]) == (requests, 0)
-    assert (result["total_input_tokens"], result["total_output_tokens"]) == (
-        requests * prompt,
-        requests * output,
-    )
+    assert result["total_output_tokens"] == requests * output
+    # Its prompts are text, and a few tokenize to another length than was asked for.
+    assert result["total_input_tokens"] == pytest.approx(requests * prompt, rel=0.01)
     return result

@@ -1,4 +1,8 @@
-"""The proxy's token rate from a mock worker, against a bare uvicorn endpoint that writes the same events."""
+"""The proxy's token rate from a mock worker, against a bare uvicorn endpoint with one event a token.
+
+A proxy that falls behind merges tokens into fewer events. So it is measured twice: flat out, and with
+the mock held to the bare endpoint's rate.
+"""
 
 import asyncio
 import json
@@ -7,6 +11,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 import uvloop
@@ -27,21 +32,23 @@ TOKENS = 200
 
 def measure() -> list[Row]:
     raise_descriptor_limit()
-    control_port, bare_port = free_ports(2)
-    with (
-        models.made_up(**models.TINY) as model,
-        _process(_mock_worker, control_port),
-        daemons.running("proxy", model, control_port=control_port) as port,
-    ):
-        rate, per_event = _rate(port)
-    with _process(_bare_server, bare_port) as server:
-        while server.is_alive() and not daemons.answers(bare_port, "/ready"):
+    (port,) = free_ports(1)
+    with _process(_bare_server, port) as server:
+        while server.is_alive() and not daemons.answers(port, "/ready"):
             time.sleep(0.1)
-        bare_rate, _ = _rate(bare_port)
-    return [
-        against(f"proxy, {STREAMS} streams", rate, "bare uvicorn", bare_rate, "tokens/s"),
-        {"work": "tokens per event", "measured": per_event},
-    ]
+        bare_rate, _ = _rate(port)
+    rows = []
+    for pace, step_s in ("flat out", 0.0), ("at the bare rate", STREAMS / bare_rate):
+        (control_port,) = free_ports(1)
+        with (
+            models.made_up(**models.TINY) as model,
+            _process(partial(_mock_worker, step_s), control_port),
+            daemons.running("proxy", model, control_port=control_port) as port,
+        ):
+            rate, per_event = _rate(port)
+        row = against(f"proxy, {STREAMS} streams, {pace}", rate, "bare uvicorn", bare_rate, "tokens/s")
+        rows.append(row | {"tokens_per_event": per_event})
+    return rows
 
 
 def _rate(port: int) -> tuple[float, float]:
@@ -66,8 +73,8 @@ def _process(target: Callable[[int], None], port: int) -> Iterator[multiprocessi
         process.join()
 
 
-def _mock_worker(control_port: int) -> None:
-    """A colocated worker whose step takes no time: one token for each request, in one report."""
+def _mock_worker(step_s: float, control_port: int) -> None:
+    """A colocated worker whose step only sleeps: one token for each request, in one report."""
     info = WorkerInfo(
         id="mock", role="colocated", pid=os.getpid(), device="none", metrics_address="none", identity={},
         vocab_size=models.TINY["vocab_size"], max_model_len=4096, block_size=16, blocks_total=1 << 20,
@@ -75,6 +82,7 @@ def _mock_worker(control_port: int) -> None:
     control = sockets.connect(zmq.DEALER, f"127.0.0.1:{control_port}", identity=info.id, queue_early=False)
     reports = sockets.connect(zmq.DEALER, f"127.0.0.1:{control_port}")
     reader, positions, next_beat = sockets.Reader(control, decode_to_worker), dict[str, int](), 0.0
+    next_step = 0.0
     while True:
         if time.monotonic() > next_beat:
             next_beat = time.monotonic() + 0.25
@@ -82,6 +90,8 @@ def _mock_worker(control_port: int) -> None:
         control.poll(0 if len(positions) == STREAMS else 50)
         positions |= {each.request.id: 0 for _, each in reader.drain() if isinstance(each, Submit)}
         if len(positions) == STREAMS:  # so that all are open at once
+            time.sleep(max(0, next_step - time.monotonic()))
+            next_step = time.monotonic() + step_s
             outputs = [
                 Output(
                     request=request,

@@ -1,0 +1,88 @@
+"""The library's edges, with two engines in one process."""
+
+import numpy as np
+import pytest
+import torch
+
+from p2pkv.protocol.peers import Receipt
+from p2pkv.protocol.sender import Sender
+from p2pkv.protocol.transfers import MAX_REMEMBERED
+from p2pkv.transfer import SetupError, Span, TensorExchange, TransferEngine, TransferError
+from p2pkv.transfer.handles import MAX_NOTE_BYTES
+from tests.support.cluster import wait_for
+
+SMALL = {"send_bytes": 1 << 16, "receive_bytes": 1, "spill_bytes": 0}
+
+
+@pytest.fixture
+def engines():
+    with TransferEngine("a") as a, TransferEngine("b") as b:
+        a.add_peer("b", b.address)
+        b.add_peer("a", a.address)
+        yield a, b
+
+
+def test_a_span_keeps_its_own_plain_integers(engines):
+    pool, blocks = engines[0].register(torch.zeros(1, 4, 8, 4)), np.array([3, 1])
+    span = Span(pool, blocks, np.int64(0), torch.tensor(9))
+    blocks[0] = 0
+    assert repr((span.blocks, span.start, span.stop)) == "([3, 1], 0, 9)"
+    with pytest.raises(ValueError, match="32 bits"):
+        Span(pool, [1 << 31], 0, 1)
+
+
+def test_a_callback_that_raises_harms_no_transfer(engines):
+    a, b = engines
+    b.on_offer(lambda peer, key: 1 / 0)
+    a.send("b", "unexpected", [])
+    a.send("b", "next", [], note=b"fine")
+    assert b.receive("a", "next", []).wait(30) == b"fine"
+
+
+def test_transfers_that_only_the_peer_cancelled_use_up_no_room():
+    sender = Sender(timeout_s=9)
+    for number in range(MAX_REMEMBERED + 1):
+        sender.handle(Receipt(key=str(number), error="cancelled"), now=0)
+    assert sender.actions == []
+
+
+def test_a_put_may_come_before_the_exchange_and_be_tried_again_after_a_timeout(engines):
+    a, b = engines
+    sending = TensorExchange(a, **SMALL)
+    first = sending.put_async("b", "first", torch.tensor(1))
+    a.send("b", "behind it", [])
+    b.receive("a", "behind it", []).wait(30)
+    receiving = TensorExchange(b, **SMALL)
+    first.wait(30)
+    with pytest.raises(TimeoutError):
+        sending.put("b", "second", torch.tensor(2), timeout=0.1)
+    sending.put_async("b", "second", torch.tensor(3))
+    a.send("b", "behind both", [])
+    b.receive("a", "behind both", []).wait(30)
+    assert [int(receiving.get("a", name, 30)) for name in ("first", "second")] == [1, 3]
+
+
+def test_no_wait_outlasts_its_peer(engines):
+    _, b = engines
+    exchange, expected, peer = TensorExchange(b, **SMALL), b.expect("a", "never"), b._peers["a"]
+    b.remove_peer("a")
+    for wait in expected.wait, expected.offered.result, lambda: exchange.get("a", "never"):
+        with pytest.raises(TransferError):
+            wait()
+    with pytest.raises(TransferError, match="no longer a peer"), peer.channel.turn():
+        peer.outbound.offer("raced the removal", [], b"")
+
+
+def test_notes_that_pile_up_beyond_a_frame_all_arrive():
+    with TransferEngine("a") as a, TransferEngine("b") as b:
+        a.add_peer("b", b.address)
+        sent = [a.send("b", str(number), [], note=bytes(MAX_NOTE_BYTES)) for number in range(5)]
+        b.add_peer("a", a.address)
+        assert [len(b.receive("a", each.key, []).wait(60)) for each in sent] == [MAX_NOTE_BYTES] * 5
+        wait_for(lambda: all(each.done.done() for each in sent), "the receipts")
+
+
+@pytest.mark.parametrize("address", ["http://127.0.0.1:5", "a b:5", "127.0.0.1", "127.0.0.1:0"])
+def test_a_bad_address_is_named(engines, address):
+    with pytest.raises(SetupError, match="HOST:PORT"):
+        engines[0].add_peer("c", address)
