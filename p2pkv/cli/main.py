@@ -36,7 +36,7 @@ def serve(
         int | None, option("prefill", "Prefill workers. Default: 1, or 0 beside colocated ones.", min=0)
     ] = None,
     decode: Annotated[
-        int | None, option("decode", "Decode workers. Default: as for --prefill.", min=0)
+        int | None, option("decode", "Decode workers. Default: 1, or 0 beside colocated ones.", min=0)
     ] = None,
     colocated: Annotated[int, option("colocated", "Workers that do both phases.", min=0)] = 0,
     control_port: Annotated[
@@ -64,10 +64,12 @@ def proxy(model: Model, **flags: Any) -> None:
     """Serve OpenAI's API, and route requests over the workers that register."""
     process.set_up("proxy")
     config = build(ProxyConfig, flags)
-    from p2pkv.models.checkpoint import locate_tokenizer
+    from p2pkv.models.checkpoint import locate, locate_tokenizer
+    from p2pkv.models.families import describe_shape
     from p2pkv_proxy.app.server import run_proxy
 
-    run_proxy(model, locate_tokenizer(model, config.revision, config.tokenizer), config)
+    shape = describe_shape(locate(model, config.revision, weights=False))
+    run_proxy(model, shape, locate_tokenizer(model, config.revision, config.tokenizer), config)
 
 
 def _add_worker_command(role: Role, text: str) -> None:

@@ -164,9 +164,10 @@ class Deployment:
         url = f"http://{join_address(_reachable(proxy.host), proxy.port)}"
         body = {"model": proxy.served_model_name or self._model, "prompt": "The capital of France is"}
         key = ' -H "Authorization: Bearer $P2PKV_API_KEY"' if proxy.api_key else ""
+        hint = "With your key in P2PKV_API_KEY, try" if key else "Try"
         workers = ", ".join(f"{count} {role}" for role, count in self._counts.items() if count)
         return (
-            f"\np2pkv is ready at {url} with {workers} (control port {proxy.control_port}). Try:\n\n"
+            f"\np2pkv is ready at {url} with {workers} (control port {proxy.control_port}). {hint}:\n\n"
             f"  curl {url}/v1/completions -H 'Content-Type: application/json'{key} "
             f"-d {shlex.quote(json.dumps(body))}\n"
         )

@@ -60,7 +60,7 @@ def read_config(folder: Path) -> ModelConfig:
         qk_norm=family == "qwen3",
         tied=config.tie_word_embeddings,
         dtype=str(config.dtype or "float32").removeprefix("torch."),
-        eos_ids=_eos_ids(folder, config.eos_token_id),
+        eos_ids=_eos_ids(folder, config.eos_token_id, config.vocab_size),
     )
 
 
@@ -76,11 +76,11 @@ def _refuse_features(config: Any) -> None:
         raise SetupError("num_attention_heads must be a multiple of num_key_value_heads")
 
 
-def _eos_ids(folder: Path, from_config: int | list[int] | None) -> tuple[int, ...]:
+def _eos_ids(folder: Path, from_config: int | list[int] | None, vocab_size: int) -> tuple[int, ...]:
     path = folder / "generation_config.json"
     ids = read_json(path).get("eos_token_id") if path.exists() else None
-    ids = from_config if ids is None else ids
+    ids = from_config if ids in (None, []) else ids
     ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
-    if not all(isinstance(token, int) for token in ids):
-        raise SetupError(f"eos_token_id in {path} must be an integer or a list of integers")
+    if not all(isinstance(token, int) and 0 <= token < vocab_size for token in ids):
+        raise SetupError(f"eos_token_id in {folder} must be ids below {vocab_size}, not {ids}")
     return tuple(sorted(ids))

@@ -28,3 +28,9 @@ def read_supported(folder: Path) -> dict[str, Any]:
     if kind not in ROPE_TYPES:
         raise SetupError(f"the RoPE type {kind} is not supported, only {' and '.join(ROPE_TYPES)}")
     return raw
+
+
+def describe_shape(folder: Path) -> str:
+    """Enough to tell a proxy for one size of a family from workers that run another."""
+    raw = read_supported(folder)
+    return f"{raw['model_type']} with {raw.get('num_hidden_layers')} layers of width {raw.get('hidden_size')}"

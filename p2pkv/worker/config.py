@@ -43,6 +43,22 @@ class WorkerConfig:
     kv_data_port: Annotated[int, "Port for the tcp transport's data. 0 takes a free one."] = 0
     metrics_port: Annotated[int, "Port for Prometheus. 0 takes a free one."] = 0
 
+    def changed_transfer_flags(self) -> list[str]:
+        names = (
+            "transport",
+            "kv_streaming",
+            "verify_kv",
+            "transfer_timeout",
+            "queue_timeout",
+            "kv_port",
+            "kv_data_port",
+        )
+        return [
+            f"--{name.replace('_', '-')}"
+            for name in names
+            if getattr(self, name) != getattr(WorkerConfig, name)
+        ]
+
     def __post_init__(self) -> None:
         counts = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_blocks")
         for name in (*counts, "transfer_timeout", "queue_timeout"):

@@ -52,6 +52,8 @@ class Worker:
         self._cores = Cores() if device.type == "cpu" else None
         # The engine comes first, so that a wrong port or installation shows before the weights load.
         self._engine = None if role == "colocated" else self._open_engine(config, device)
+        if role == "colocated" and (unused := config.changed_transfer_flags()):
+            log.warning("a colocated worker moves no KV, and has no use for %s", ", ".join(unused))
         runner = load_runner(model, config, device)
         limits = runner.limits
 

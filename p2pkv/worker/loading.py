@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from p2pkv.models.checkpoint import locate, locate_tokenizer
 from p2pkv.models.config import ModelConfig, read_config
+from p2pkv.models.families import describe_shape
 from p2pkv.models.weights import load_model, weights_fingerprint
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
@@ -18,6 +19,7 @@ from p2pkv.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -44,10 +46,18 @@ def load_runner(model_name: str, config: WorkerConfig, device: torch.device) -> 
         log.info(
             "KV pool: %d tokens in %.2f GiB", num_blocks * config.block_size, runner.cache.nbytes / 2**30
         )
+        if num_blocks * config.block_size < max_len:
+            log.warning(
+                "the pool holds less than the context of %d tokens, and longer requests get a 400; "
+                "--num-blocks or --gpu-memory-utilization sets its size",
+                max_len,
+            )
         warm_up(runner)
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if "allocate" not in str(error):  # on a CPU, torch has no error type for this
+            raise
         raise SetupError(
-            f"{device} is out of memory. Workers divide one with --gpu-memory-utilization. {error}"
+            f"{device} is out of memory; see --num-blocks and --gpu-memory-utilization. {error}"
         ) from error
     return runner
 
@@ -55,13 +65,14 @@ def load_runner(model_name: str, config: WorkerConfig, device: torch.device) -> 
 def identity(model_name: str, config: WorkerConfig, runner: Runner) -> dict[str, str]:
     model = runner.model
     fields = {
+        "model": describe_shape(locate(model_name, config.revision, weights=False)),
         "dtype": str(model.dtype).removeprefix("torch."),
         "config": fingerprint(asdict(replace(model.config, dtype=""))),
         "weights": weights_fingerprint(model),
     }
     folder = locate_tokenizer(model_name, config.revision, config.tokenizer)
     # Workers deal in ids, so a folder with nothing but a config will do.
-    if config.tokenizer or any(folder.glob("tokenizer*")):
+    if config.tokenizer or any((folder / name).exists() for name in VOCABULARY_FILES):
         try:
             fields["tokenizer"] = fingerprint(AutoTokenizer.from_pretrained(folder).get_vocab())
         except Exception as error:  # transformers raises many types

@@ -129,6 +129,7 @@ def test_fields_that_ask_for_nothing_are_taken(cluster):
         ({"logprobs": 0}, 400, "logprobs is not supported"),
         ({"kv_transfer_params": {"remote_host": "127.0.0.1"}}, 400, "unknown field 'kv_transfer_params'"),
         ({"messages": []}, 400, "messages"),
+        ({"messages": [{"role": "user", "contnet": "hi"}]}, 400, "no content"),
         ({"messages": [{"role": "king", "content": ""}]}, 400, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "should be 'text'"),
         (

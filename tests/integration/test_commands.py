@@ -56,6 +56,7 @@ def test_serve_prints_a_curl_line_that_works_and_leaves_no_process(tiny, how):
         ("decode {model} --proxy localhost", "HOST:PORT"),
         ("decode {model} --host 0.0.0.0", "--advertise-host"),
         ("decode {model} --advertise-host http://127.0.0.1", "no host name"),
+        ("colocated {model} --device cpu --num-blocks 99999999999", "out of memory"),
         ("colocated {model} --max-model-len 9999", "exceeds the model's 2048"),
     ],
 )

@@ -49,6 +49,11 @@ def test_ids_beyond_the_tokenizer_decode_to_nothing(cluster):
 
 @vllm_client.needs_client
 def test_vllms_client_gets_every_token(cluster):
-    before = cluster.total("decode", "tokens_generated")
-    vllm_client.bench(cluster, checkpoints.SMOLLM, requests=12, prompt=64, output=16, rate=20)
-    assert cluster.total("decode", "tokens_generated") - before >= 12 * 15
+    def counted():
+        cluster.idle()
+        (prefill,), (decode,) = cluster.status("prefill"), cluster.status("decode")
+        return prefill["prompt_tokens_computed"], prefill["tokens_generated"] + decode["tokens_generated"]
+
+    prompt, output = counted()
+    result = vllm_client.bench(cluster, checkpoints.SMOLLM, requests=12, prompt=64, output=16, rate=20)
+    assert counted() == (prompt + result["total_input_tokens"], output + result["total_output_tokens"])

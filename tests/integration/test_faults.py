@@ -166,10 +166,12 @@ def test_a_flipped_bit_is_caught_and_the_answer_is_right(tiny):
 
 
 def test_a_worker_that_would_answer_differently_is_refused(tiny, tmp_path):
-    other = checkpoints.make("llama", tmp_path, seed=1)
+    other = checkpoints.make("llama", tmp_path / "other", seed=1)
+    smaller = checkpoints.make("llama", tmp_path / "smaller", num_hidden_layers=2)
     with Cluster(tiny) as cluster:
         cluster.start(1, 0)
         for field, flags in (
+            ("model differs: llama with 2 layers", {"model": smaller}),
             ("weights differs", {"model": other}),
             ("dtype differs: bfloat16 on the worker, float32 in the fleet", {"dtype": "bfloat16"}),
             ("tokenizer differs", {"tokenizer": checkpoints.SMOLLM}),
@@ -177,3 +179,23 @@ def test_a_worker_that_would_answer_differently_is_refused(tiny, tmp_path):
             worker = cluster.start_worker("decode", **flags)
             assert worker.wait() == 1
             assert field in worker.log
+
+
+def test_chats_with_no_limit_spread_over_pools_of_unequal_size(tiny):
+    with Cluster(tiny) as cluster:
+        cluster.start_proxy()
+        for role, blocks in ("prefill", 16), ("decode", 4), ("decode", 5):
+            cluster.start_worker(role, num_blocks=blocks)
+        body = {"messages": [{"role": "user", "content": "hi"}], "ignore_eos": True}
+        replies = [cluster.ready().http.post("/v1/chat/completions", json=body).json() for _ in range(2)]
+        assert {reply["usage"]["total_tokens"] for reply in replies} == {64, 80}
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("missing", ["tokenizer*", "tokenizer.json"])
+def test_a_proxy_without_a_vocabulary_does_not_start(tmp_path, family, missing):
+    for path in checkpoints.make(family, tmp_path).glob(missing):
+        path.unlink()
+    with Cluster(tmp_path) as cluster:
+        assert cluster.start_proxy().wait(60) == 1
+        assert "--tokenizer" in cluster.proxy.log

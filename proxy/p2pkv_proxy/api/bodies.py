@@ -1,8 +1,8 @@
 """Request bodies. A field is honoured, asks for nothing, or is refused by name; none is ignored."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError, model_validator
 from pydantic_core import from_json
 
 from p2pkv_proxy.core.errors import ApiError
@@ -24,7 +24,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "service_tier": ("auto", "default"),
     "parallel_tool_calls": (True, False),
     "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
 }
 
 
@@ -51,8 +51,10 @@ class Generation(_Object):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-    # These two are the caller's own records, and ask for nothing.
+    # The caller's own records and hints, which ask for nothing.
     user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
     metadata: dict[str, Any] | None = None
 
 
@@ -93,6 +95,12 @@ class ChatMessage(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
 
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("the message has no content")
+        return self
+
     def for_template(self) -> dict[str, Any]:
         content = self.content or ""
         text = content if isinstance(content, str) else "\n".join(part.text for part in content)
@@ -102,6 +110,7 @@ class ChatMessage(_Object):
 
 class ChatBody(Generation):
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    add_special_tokens: bool = False  # the template adds its own
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -3,6 +3,8 @@
 import time
 from typing import Any
 
+from starlette.responses import JSONResponse
+
 from p2pkv.protocol.requests import FinishReason
 from p2pkv_proxy.api.bodies import ChatBody, Generation
 from p2pkv_proxy.core.errors import ApiError
@@ -14,6 +16,12 @@ def error_body(error: ApiError) -> Json:
     kind = {401: "authentication_error", 429: "rate_limit_error"}.get(error.status, "invalid_request_error")
     kind = "server_error" if error.status >= 500 else kind
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: ApiError) -> JSONResponse:
+    return JSONResponse(
+        error_body(error), error.status, {"Retry-After": "1"} if error.status in (429, 503) else None
+    )
 
 
 class Reply:

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from p2pkv.protocol.requests import FinishReason
-from p2pkv_proxy.api.replies import Json, Reply, error_body
+from p2pkv_proxy.api.replies import Json, Reply, error_body, error_response
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.dispatch.collector import Collector
 from p2pkv_proxy.text.detokenizer import Detokenizer
@@ -83,7 +83,7 @@ class Answer(Response):
                 texts.append(text)
                 all_tokens += tokens
         except ApiError as error:
-            return JSONResponse(error_body(error), error.status)
+            return error_response(error)
         choice = self._reply.choice(0, "".join(texts), all_tokens, finish_reason)
         return JSONResponse(self._reply.whole([choice], self._generated, self._collector.cached_tokens))
 

@@ -40,12 +40,11 @@ class Generator:
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._encode, body, context)
 
     def answer(self, body: Body, prompt: list[int], arrived_at: float) -> Answer:
-        candidates = routes(self._dispatcher.fleet)
         max_tokens = body.max_completion_tokens or body.max_tokens
-        if max_tokens is None:
-            room = max(1, *(route.room(len(prompt)) for route in candidates))
+        route = choose(routes(self._dispatcher.fleet), len(prompt), max_tokens or 1)
+        if max_tokens is None:  # after the choice, or only the largest pool would ever fit
+            room = route.room(len(prompt))
             max_tokens = room if isinstance(body, ChatBody) else min(room, COMPLETION_TOKENS)
-        route = choose(candidates, len(prompt), max_tokens)
         _check_prompt(prompt, route.prefill.info.vocab_size)
         request = Request(
             id=uuid.uuid4().hex,
@@ -75,7 +74,7 @@ class Generator:
         }
         messages = [message.for_template() for message in body.messages]
         text = self._tokenizer.render(messages, options, body.chat_template_kwargs)
-        return self._tokenizer.encode(text, add_special_tokens=False, context=context)
+        return self._tokenizer.encode(text, body.add_special_tokens, context)
 
 
 def _only_prompt(body: CompletionBody) -> str | list[int]:

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from p2pkv_proxy.api.bodies import ChatBody, CompletionBody, parse, read_fields
-from p2pkv_proxy.api.replies import Json, error_body
+from p2pkv_proxy.api.replies import Json, error_response
 from p2pkv_proxy.app.generate import Body, Generator
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.fleet import Worker
@@ -89,7 +89,7 @@ def _probes(dispatcher: Dispatcher) -> APIRouter:
         try:
             routes(dispatcher.fleet)
         except ApiError as error:  # answered here, since a probe is no refused request
-            return JSONResponse(error_body(error), error.status)
+            return error_response(error)
         return JSONResponse({"status": "ready"})
 
     @probes.get("/metrics")
@@ -111,13 +111,11 @@ def create_app(generator: Generator, dispatcher: Dispatcher, api_key: str | None
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def refuse(_: Request, cause: Exception) -> Response:
-        error, headers = ApiError(400, "the client hung up"), None
-        if isinstance(cause, ApiError):
-            error, headers = cause, {"Retry-After": "1"} if cause.status in (429, 503) else None
-        elif isinstance(cause, HTTPException):
-            error, headers = ApiError(cause.status_code, cause.detail), dict(cause.headers or {})
+        error = cause if isinstance(cause, ApiError) else ApiError(400, "the client hung up")
+        if isinstance(cause, HTTPException):
+            error = ApiError(cause.status_code, cause.detail)
         dispatcher.metrics.refusals.labels(error.status).inc()
-        return JSONResponse(error_body(error), error.status, headers)
+        return error_response(error)
 
     app = FastAPI(title="p2pkv", lifespan=lifespan, openapi_url=None)
     app.include_router(_api(generator, dispatcher), dependencies=[Depends(authorize)] if api_key else None)

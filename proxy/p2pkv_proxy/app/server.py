@@ -17,13 +17,13 @@ from p2pkv_proxy.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
-def run_proxy(model: str, tokenizer_folder: Path, config: ProxyConfig) -> None:
+def run_proxy(model: str, shape: str, tokenizer_folder: Path, config: ProxyConfig) -> None:
     tokenizer = Tokenizer(tokenizer_folder)
     control_host = config.control_host or config.host
     dispatcher = Dispatcher(
         control_host,
         config.control_port,
-        tokenizer.fingerprint,
+        {"model": shape, "tokenizer": tokenizer.fingerprint},
         config.heartbeat_timeout,
         config.max_requests,
     )

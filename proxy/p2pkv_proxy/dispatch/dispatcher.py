@@ -32,8 +32,10 @@ class _Client:
 
 
 class Dispatcher:
-    def __init__(self, host: str, port: int, tokenizer: str, timeout_s: float, max_requests: int) -> None:
-        self.fleet = Fleet(secrets.token_hex(8), {"tokenizer": tokenizer}, timeout_s)
+    def __init__(
+        self, host: str, port: int, identity: dict[str, str], timeout_s: float, max_requests: int
+    ) -> None:
+        self.fleet = Fleet(secrets.token_hex(8), identity, timeout_s)
         self.metrics = Metrics()
         self._ledger = Ledger()
         self._clients: dict[str, _Client] = {}

@@ -41,7 +41,7 @@ class Metrics:
         )
         self.duration = seconds("request_duration", "From a request's arrival to its last token.")
         self.requests = counter("requests", "Routed requests, by how they ended.", "outcome")
-        self.refusals = counter("refusals", "Error responses, by HTTP status.", "status")
+        self.refusals = counter("refusals", "Requests refused before routing, by HTTP status.", "status")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of routed requests.")
         self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens found in prefill's cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens that workers returned.")

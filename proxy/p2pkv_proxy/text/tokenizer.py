@@ -14,18 +14,17 @@ from p2pkv_proxy.text.detokenizer import Detokenizer
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        # With no files at all, transformers would make up an empty tokenizer from config.json.
-        if not any(folder.glob("tokenizer*")):
-            raise SetupError(f"{folder} holds no tokenizer; name one with --tokenizer")
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder)
             self._backend = self._tokenizer.backend_tokenizer
         except Exception as error:  # transformers raises many types
-            raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from error
+            raise SetupError(f"cannot load the tokenizer in {folder} (see --tokenizer): {error}") from error
         vocab = self._tokenizer.get_vocab()
         special = {
             token for token, added in self._backend.get_added_tokens_decoder().items() if added.special
         }
+        if len(vocab.keys() - self._tokenizer.get_added_vocab().keys()) <= 1:  # made up, for lack of files
+            raise SetupError(f"{folder} holds no tokenizer vocabulary; name a tokenizer with --tokenizer")
         self.fingerprint = fingerprint(vocab)
         self._printable = frozenset(vocab.values()) - special
         self._longest_token = max(map(len, vocab))
