@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 QUERY_TILE = 128  # tokens of a prompt chunk that one attention program takes
+GROUP_KEYS = 4096  # about as many as the reference gathers at once
 
 
 @dataclass
@@ -30,15 +31,30 @@ class Batch:
         return self.slots(torch.arange(len(self.positions), device=self.blocks.device), self.positions)
 
     @cached_property
-    def contexts(self) -> list[tuple[slice, Tensor, Tensor | None]]:
-        """For each decode and tile: its tokens, the slots they attend to, and which token sees which."""
-        spans = [(token, 1) for token in range(self.decodes)] + self.tiles.tolist()
+    def contexts(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """The step in groups, each padded to its longest context: a tile, or decodes of similar length.
+
+        A group is its tokens [sequences, tokens], their sequences' slots [sequences, keys], and which
+        keys each token sees [sequences, tokens, keys].
+        """
+        lengths = [position + 1 for position in self.positions[: self.decodes].tolist()]
+        groups: list[list[list[int]]] = []
+        longest = 0
+        for token in sorted(range(self.decodes), key=lambda token: -lengths[token]):
+            if not groups or 2 * lengths[token] < longest or len(groups[-1]) * longest > GROUP_KEYS:
+                groups.append([])
+                longest = lengths[token]
+            groups[-1].append([token])
+        groups += [[list(range(first, first + count))] for first, count in self.tiles.tolist()]
+
         contexts = []
-        for first, count in spans:
-            positions = self.positions[first : first + count]
-            seen = torch.arange(int(positions[-1]) + 1, device=positions.device)
-            mask = seen <= positions[:, None] if count > 1 else None
-            contexts.append((slice(first, first + count), self.slots(torch.tensor(first), seen), mask))
+        for group in groups:
+            tokens = torch.tensor(group, device=self.positions.device)
+            positions = self.positions[tokens]
+            keys = torch.arange(int(positions.max()) + 1, device=tokens.device)
+            # Padding repeats a sequence's last slot. An unwritten one may hold a NaN, which no mask hides.
+            slots = self.slots(tokens[:, :1], keys.minimum(positions[:, -1:]))
+            contexts.append((tokens, slots, keys <= positions[..., None]))
         return contexts
 
 

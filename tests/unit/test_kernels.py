@@ -83,7 +83,7 @@ def test_attention_reads_only_its_own_tokens(dtype, group, head_dim, block_size)
     batch = make_batch(chunks, block_size, 1024)
     cache = torch.full((1024 * block_size, 2, 2, head_dim), torch.nan, dtype=dtype, device=DEVICE)
     for _, slots, _ in batch.contexts:
-        cache[slots] = randn(len(slots), 2, 2, head_dim, dtype=dtype)
+        cache[slots] = randn(*slots.shape, 2, 2, head_dim, dtype=dtype)
     q = randn(len(batch.positions), 2 * (group + 2), head_dim, dtype=dtype)[:, : 2 * group]
     expected = reference.attention(q.float(), cache.float(), batch)
     assert expected.isfinite().all()

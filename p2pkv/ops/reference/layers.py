@@ -10,7 +10,7 @@ from p2pkv.ops.batch import Batch
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         # torch's default for float32 is MKL, which takes two to three times as long on AMD processors.
-        product: Tensor = torch.ops.aten.mkldnn_linear(x.to_mkldnn(), weight, bias).to_dense()
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product if out is None else out.copy_(product)
     return F.linear(x, weight, bias) if out is None else torch.mm(x, weight.t(), out=out)
 
@@ -45,9 +45,15 @@ def rope_and_store(
 
 def attention(q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     out = q.new_empty(q.shape)
+    _, heads, head_dim = q.shape
+    kv_heads = cache.shape[1]
     for tokens, slots, mask in batch.contexts:
-        k, v = cache.index_select(0, slots).permute(2, 1, 0, 3)[:, None]
-        heads_first = q[tokens].transpose(0, 1)[None]
-        result = F.scaled_dot_product_attention(heads_first, k, v, attn_mask=mask, enable_gqa=True)
-        out[tokens] = result[0].transpose(0, 1)
+        k, v = (
+            cache.index_select(0, slots.flatten()).view(*slots.shape, kv_heads, 2, -1).permute(3, 0, 2, 1, 4)
+        )
+        # The query heads that share a KV head become more rows of one product.
+        rows = q[tokens].view(*tokens.shape, kv_heads, -1, head_dim).transpose(1, 2)
+        seen = mask.repeat_interleave(heads // kv_heads, dim=1)[:, None]
+        result = F.scaled_dot_product_attention(rows.flatten(2, 3), k, v, attn_mask=seen)
+        out[tokens] = result.reshape(rows.shape).transpose(1, 2).flatten(2, 3)
     return out

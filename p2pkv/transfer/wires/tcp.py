@@ -49,8 +49,8 @@ class DataPort:
 
 class _TcpEnd(End):
     # Small enough to be still in the CPU's cache between the socket's copy and ours.
-    piece_bytes = stream_bytes = 8 << 20
-    window = 4
+    piece_bytes = stream_bytes = 4 << 20
+    window = 8
     _socket: socket.socket | None = None
 
     def __init__(self, pair: Pair) -> None:
