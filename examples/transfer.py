@@ -31,11 +31,13 @@ def run(name, peer, pipe):
             tensors.put(peer, "greeting", greeting, timeout=60)
             cache.flatten(1, 2)[:, slots] = kv
             engine.send(peer, "request-1", [span], note=b"first token: 42").wait(60)
-            print(f"sent over {engine.links()[0].transport}: {engine.links()[0].reason}")
+            pipe.send(engine.links()[0])  # for the receiver to print
         else:
             print("tensor:", torch.equal(tensors.get(peer, "greeting", timeout=60), greeting))
             note = engine.receive(peer, "request-1", [span]).wait(60)
             print("blocks:", torch.equal(cache.flatten(1, 2)[:, slots], kv), note)
+            link = pipe.recv()
+            print(f"sent over {link.transport}: {link.reason}")
 
 
 if __name__ == "__main__":
