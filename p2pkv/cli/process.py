@@ -16,6 +16,10 @@ GRACE_S = 10
 ENVIRONMENT = {
     # OpenMP's threads otherwise spin for milliseconds after each operation, on cores that a peer needs.
     "GOMP_SPINCOUNT": "10000",
+    # oneDNN, and torch's layer over it, each keep 1,024 compiled matrix products: one for each batch size
+    # that has been met. A CPU worker then grows by 100 MiB over its first 20,000 requests.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
     "TOKENIZERS_PARALLELISM": "false",
 }
 
