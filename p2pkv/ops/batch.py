@@ -65,4 +65,5 @@ class SampleRows:
     temperature: Tensor
     top_p: Tensor
     top_k: Tensor
+    log_min_p: Tensor  # how far a logit may fall behind the best, after the temperature
     keys: Tensor  # [rows, 2] 32-bit halves of the key that fixes the row's noise

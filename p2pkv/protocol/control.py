@@ -30,6 +30,7 @@ class WorkerInfo(Message):
     identity: dict[Name, Name]  # what must equal the rest of the fleet's
     vocab_size: Count
     max_model_len: Count
+    max_num_seqs: Count
     block_size: Count
     blocks_total: Count
 
@@ -52,6 +53,7 @@ class WorkerStats(Message):
     tokens_generated: Count = 0
     cached_tokens: Count = 0
     preemptions: Count = 0
+    dead_ends: Count = 0
     kv_bytes_sent: Count = 0
     kv_bytes_received: Count = 0
     staging_bytes: Count = 0

@@ -1,54 +1,125 @@
 """A request, what comes out of it, and the handoff that lets another worker continue it."""
 
-from typing import Annotated, Literal
+from itertools import pairwise
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from p2pkv.protocol.codec import Count, Decoder, Ids, Message, Name
+from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS, Record
+
+MAX_WIDTH = 128  # samples or beams of one prompt
+BAN = -100  # the bias that rules a token out
 
 FinishReason = Literal["stop", "length"]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 
 
 class Sampling(Message):
     temperature: float = Field(default=0.0, ge=0)
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=0, lt=1 << 31)  # 0 keeps every token
+    min_p: float = Field(default=0.0, ge=0, le=1)
     seed: int = Field(default=0, ge=0, lt=1 << 64)
+
+
+class Bias(Message):
+    token: TokenId
+    value: float = Field(ge=BAN, le=100)
+
+
+class Penalties(Message):
+    biases: list[Bias] = Field(default_factory=list)
+    repetition: float = Field(default=1.0, ge=0.01, le=100)
+    frequency: float = Field(default=0.0, ge=-2, le=2)
+    presence: float = Field(default=0.0, ge=-2, le=2)
+
+
+class Beams(Message):
+    widths: list[Width] = Field(min_length=1)  # at each step; the last one holds from then on
+    length_penalty: float = Field(default=1.0, ge=0, le=32)
+    early_stopping: bool | Literal["never"] = False
+    diversity_rate: float = Field(default=0.0, allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _never_narrows(self) -> Self:
+        if any(later < earlier for earlier, later in pairwise(self.widths)):
+            raise ValueError("the widths narrow")
+        return self
 
 
 class Request(Message):
     id: Name  # minted by the proxy for one attempt at one prompt
     prompt: Ids
     max_tokens: int = Field(ge=1)
+    min_tokens: Count = 0
+    n: Width = 1
     sampling: Sampling = Sampling()
+    penalties: Penalties | None = None
+    beams: Beams | None = None
+    grammar: str | None = None  # as llguidance takes it
     ignore_eos: bool = False
+    stop_strings: list[Annotated[str, Field(min_length=1)]] | None = None
+    stop_tokens: list[TokenId] | None = None
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)  # how many alternatives
+    score_prompt: bool = False  # log-probs for the prompt too
     cache_salt: str = ""
+
+    @property
+    def width(self) -> int:
+        """The most sequences that it has at once."""
+        return self.beams.widths[-1] if self.beams else self.n
+
+
+class ChoiceState(Message):
+    """A sample or a beam. Its grammar, penalties and stop matching are rebuilt from the tokens."""
+
+    tokens: list[TokenId] = Field(min_length=1)
+    logprobs: list[Record] | None = None
+    score: float = 0.0
+    cumulative_logprob: float = 0.0
+    finish_reason: FinishReason | None = None
 
 
 class Handoff(Message):
     """All that is needed to continue a request. The KV beside it covers every token but the last."""
 
     request: Request
-    output: list[TokenId] = Field(min_length=1)
-    finish_reason: FinishReason | None = None
+    choices: list[ChoiceState]  # every sample, or the live beams
+    pool: list[ChoiceState] | None = None  # the finished beams, best first
+    prompt_logprobs: list[Record] | None = None
     cached_tokens: Count
 
 
+class BeamScores(Message):
+    beam_score: float
+    cumulative_logprob: float
+
+
 class Output(Message):
-    """New tokens of one choice. They reach the proxy from several workers, so each names its place."""
+    """New tokens of one choice. They reach the proxy from several workers, so each names its place.
+
+    A beam search has no tokens to give until it ends. An empty output says who has it meanwhile.
+    """
 
     request: Name
     choice: Count = 0
     position: Count
     tokens: list[TokenId]
+    logprobs: list[Record] | None = None
     finish_reason: FinishReason | None = None
+    stop: str | TokenId | None = None  # the stop string or stop token that ended it
+    scores: BeamScores | None = None
     cached_tokens: Count = 0
+    prompt_logprobs: list[Record] | None = None  # from the second token on; in each worker's first output
+    last: bool = False  # of the whole request
 
 
 class Failure(Message):
     request: Name
     reason: str
+    refused: bool = False  # the request itself is the cause, so another try would fail too
 
 
 decode_handoff = Decoder[Handoff](Handoff)

@@ -1,5 +1,7 @@
 """A step's inputs in one buffer at fixed places: one copy to the device, and CUDA graphs can read it."""
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,8 +9,8 @@ from torch import Tensor
 
 from p2pkv.ops.batch import QUERY_TILE, Batch, SampleRows
 from p2pkv.ops.noise import sample_key
+from p2pkv.scheduling.limits import Limits
 from p2pkv.scheduling.plan import Plan
-from p2pkv.scheduling.scheduler import Limits
 
 MIN_TEMPERATURE = 1e-5  # below this, dividing by it can overflow, and the sample is the greedy token anyway
 
@@ -19,7 +21,7 @@ class Inputs:
         tokens = max(limits.max_num_batched_tokens, seqs)
         sizes = {
             **dict.fromkeys(("tokens", "positions", "table_starts"), tokens),
-            **dict.fromkeys(("last_tokens", "temperature", "top_p", "top_k"), seqs),
+            **dict.fromkeys(("last_tokens", "temperature", "top_p", "top_k", "log_min_p"), seqs),
             "keys": 2 * seqs,
             "tiles": 2 * (seqs + tokens // QUERY_TILE),
             "blocks": seqs * -(-limits.max_model_len // limits.block_size),  # last: only its start is copied
@@ -77,6 +79,7 @@ class Inputs:
             temperature=at["temperature"][:count].view(torch.float32),
             top_p=at["top_p"][:count].view(torch.float32),
             top_k=at["top_k"][:count],
+            log_min_p=at["log_min_p"][:count].view(torch.float32),
             keys=at["keys"].view(-1, 2)[:count],
         )
 
@@ -103,15 +106,19 @@ class Inputs:
         return len(blocks)
 
     def _place_samples(self, plan: Plan, host: dict[str, NDArray[np.int32]]) -> None:
-        temperature, top_p = host["temperature"].view(np.float32), host["top_p"].view(np.float32)
+        temperature, top_p, log_min_p = (
+            host[name].view(np.float32) for name in ("temperature", "top_p", "log_min_p")
+        )
         row, last = 0, -1
         for chunk in plan:
             last += len(chunk.tokens)
-            if sampling := chunk.sampling:
+            sampling = chunk.request.sampling
+            for choice in chunk.choices:
                 host["last_tokens"][row], temperature[row] = last, 0
                 if sampling.temperature >= MIN_TEMPERATURE:
                     temperature[row], top_p[row] = sampling.temperature, sampling.top_p
                     host["top_k"][row] = sampling.top_k
-                    host["keys"][2 * row : 2 * row + 2] = sample_key(sampling.seed, 0, chunk.stop)
+                    log_min_p[row] = math.log(sampling.min_p) if sampling.min_p else -math.inf
+                    host["keys"][2 * row : 2 * row + 2] = sample_key(sampling.seed, choice.index, chunk.stop)
                 row += 1
         self.samples = row

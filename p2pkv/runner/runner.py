@@ -2,34 +2,43 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from p2pkv.models.llama import Llama
+from p2pkv.ops.rows import FAULT_WORDS, Rows
+from p2pkv.runner.host import Readback, upload
 from p2pkv.runner.inputs import Inputs
-from p2pkv.scheduling.plan import Plan
-from p2pkv.scheduling.scheduler import Limits
+from p2pkv.runner.sampler import sample, score_prompts
+from p2pkv.scheduling.limits import Limits
+from p2pkv.scheduling.plan import CANDIDATE, Plan, Results
+from p2pkv.transfer import PagedPool
 
 
 class Runner:
     def __init__(self, model: Llama, limits: Limits) -> None:
         self.model, self.limits = model, limits
         self.cache = model.new_cache(limits.num_blocks, limits.block_size)
+        self._words = PagedPool(self.cache).words
         device, seqs = model.device, limits.max_num_seqs
         self._inputs = Inputs(limits, device)
         self._logits = torch.empty(seqs, model.config.vocab_size, dtype=model.dtype, device=device)
         self._samples = torch.zeros(seqs, dtype=torch.int32, device=device)
-        self._host_samples = torch.zeros(seqs, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._sampled = torch.cuda.Event() if device.type == "cuda" else None
-        self._count = 0
+        self._readback = Readback(device)
+        self._plan: Plan = []
+        self._results: dict[str, Tensor] = {}  # of the last `forward`, on the device
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def forward(self, plan: Plan, stored: Callable[[int], None] | None = None) -> None:
         """Launch a step up to its logits. `stored(n)` is called once n layers' KV writes are launched."""
-        inputs = self._inputs
-        only_decodes = all(len(chunk.tokens) == 1 and chunk.sampling for chunk in plan)
+        inputs, self._plan, self._results = self._inputs, plan, {}
+        only_decodes = all(len(chunk.tokens) == len(chunk.choices) == 1 for chunk in plan)
         size = min((size for size in self._graphs if size >= len(plan)), default=0) if only_decodes else 0
         inputs.load(plan, padded=size)
+        if copies := [pair for chunk in plan for pair in chunk.copies]:
+            self._results["faults"] = self._copy_blocks(copies)
         if size:
             self._graphs[size].replay()
             if stored:
@@ -38,24 +47,33 @@ class Runner:
         hidden = self._hidden(inputs.tokens, inputs.decodes, inputs.tiles, stored)
         if inputs.samples:
             self.model.logits(hidden[inputs.last_tokens()], out=self._logits[: inputs.samples])
+        if any(chunk.targets for chunk in plan):
+            self._results["prompt_logprobs"] = score_prompts(self.model, hidden, plan)
 
-    def sample(self) -> None:
-        """Launch the sampling of the last `forward`. The step before it must have been collected."""
-        self._count = count = self._inputs.samples
+    def sample(self, masks: NDArray[np.int32] | None = None) -> None:
+        """Launch the sampling of the last `forward`. The step before it must have been committed."""
+        count = self._inputs.samples
+        self._results["tokens"] = tokens = self._samples[:count]
         if count:
-            self.model.ops.sample(self._logits[:count], self._inputs.sample_rows(), self._samples[:count])
-            self._host_samples.copy_(self._samples, non_blocking=True)
-        if self._sampled:
-            self._sampled.record()
+            choices = [choice for chunk in self._plan for choice in chunk.choices]
+            rows = self._inputs.sample_rows()
+            self._results |= sample(self.model.ops, self._logits[:count], rows, choices, masks, tokens)
+        self._readback.launch(self._results)
 
     def finished(self) -> bool:
         """Whether `collect` would return at once."""
-        return self._sampled is None or self._sampled.query()
+        return self._readback.arrived()
 
-    def collect(self) -> list[int]:
-        if self._sampled:
-            self._sampled.synchronize()
-        return self._host_samples[: self._count].tolist()
+    def collect(self) -> Results:
+        """Its arrays are valid until the next `sample`."""
+        arrays = self._readback.wait()
+        return Results(
+            tokens=arrays["tokens"].tolist(),
+            logprobs=arrays.get("logprobs"),
+            prompt_logprobs=arrays.get("prompt_logprobs"),
+            candidates=arrays["candidates"].view(CANDIDATE)[..., 0] if "candidates" in arrays else None,
+            copy_violations=int(arrays["faults"][0]) if "faults" in arrays else 0,
+        )
 
     def capture_graphs(self) -> None:
         """Capture the decode step at a ladder of batch sizes. Its kernels must have run before."""
@@ -74,6 +92,15 @@ class Runner:
         torch.cuda.current_stream().wait_stream(stream)
         for graph in self._graphs.values():
             graph.replay()  # the first replay uploads the graph
+
+    def _copy_blocks(self, copies: list[tuple[int, int]]) -> Tensor:
+        """One bounded copy for all forks: the table's first row lists the sources, its second the targets."""
+        device, tokens = self.model.device, len(copies) * self.limits.block_size
+        table = upload(np.array(copies, np.int32).T, device)
+        faults = torch.zeros(FAULT_WORDS, dtype=torch.int64, device=device)
+        source, target = (Rows(self._words, row, 0, len(self._words), 0, tokens) for row in (0, 1))
+        self.model.ops.copy_rows(source, target, table, faults)
+        return faults.view(torch.int32)
 
     def _decode(self, size: int) -> None:
         self.model.logits(self._hidden(size, size, 0), out=self._logits[:size])

@@ -3,14 +3,17 @@
 import logging
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from p2pkv.models.llama import Llama
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.requests import Sampling
+from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
+from p2pkv.protocol.requests import MAX_WIDTH, Beams, Penalties, Request
 from p2pkv.runner.runner import Runner
+from p2pkv.scheduling.choice import Choice, Rules
+from p2pkv.scheduling.limits import Limits
 from p2pkv.scheduling.plan import Chunk
-from p2pkv.scheduling.scheduler import Limits
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +31,7 @@ def blocks_that_fit(model: Llama, limits: Limits, gpu_share: float) -> int:
         return max(1, min(most_usable, CPU_POOL_BYTES // block_bytes))
 
     torch.cuda.empty_cache()
-    _step(Runner(model, replace(limits, num_blocks=1)), limits.max_num_batched_tokens)
+    largest_step(Runner(model, replace(limits, num_blocks=1)))
     needed = torch.cuda.memory_reserved() + GPU_HEADROOM_BYTES
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
@@ -52,9 +55,8 @@ def warm_up(runner: Runner) -> None:
     if runner.model.device.type == "cpu":
         return
     log.info("warming kernels and capturing CUDA graphs")
-    _step(runner, runner.limits.max_num_batched_tokens)  # first, so that its memory serves the rest
-    _step(runner, min(2, runner.limits.max_num_batched_tokens))
-    _step(runner, 1)
+    largest_step(runner)  # first, so that its memory serves the rest
+    smaller_steps(runner)
     runner.capture_graphs()
     model, layer = runner.model, runner.model.layers[0]
     most = runner.limits.max_num_batched_tokens
@@ -65,13 +67,35 @@ def warm_up(runner: Runner) -> None:
     torch.cuda.synchronize()
 
 
-def _step(runner: Runner, tokens: int) -> None:
-    """Run one step of this many tokens, all in block 0, and leave the block as it was."""
+def largest_step(runner: Runner) -> None:
+    _step(runner, runner.limits.max_num_batched_tokens, runner.limits.max_num_seqs, MAX_WIDTH)
+
+
+def smaller_steps(runner: Runner) -> None:
+    """torch picks its top-k, sort and softmax kernels by the number of rows and of winners."""
     limits = runner.limits
+    for rows in 1, 8, 64:
+        for width in 1, 16, 64:
+            _step(runner, 1, min(rows, limits.max_num_seqs), width)
+    for tokens in min(2, limits.max_num_batched_tokens), 1:
+        _step(runner, tokens, 1, None)
+
+
+def _step(runner: Runner, tokens: int, rows: int, width: int | None) -> None:
+    """Run one step all in block 0, and leave the block as it was. With a beam width, use every option."""
+    limits, request, masks = runner.limits, Request(id="warm-up", prompt=[0], max_tokens=1), None
+    if width:
+        options = {"penalties": Penalties(repetition=2.0), "logprobs": MAX_TOP_LOGPROBS}
+        request = request.model_copy(update=options | {"beams": Beams(widths=[width])})
+        masks = np.full((rows, -(-limits.vocab_size // 32)), -1, np.int32)
     longest = min(tokens, limits.max_model_len)
-    blocks = [0] * -(-longest // limits.block_size)
+    blocks = [0] * limits.blocks_for(longest)
     lengths = [min(longest, tokens - start) for start in range(0, tokens, longest)][: limits.max_num_seqs]
-    runner.forward([Chunk("warm-up", 0, [0] * length, blocks, Sampling()) for length in sorted(lengths)])
-    runner.sample()
+    plan = [Chunk(request, 0, [0] * length, blocks, []) for length in sorted(lengths)]
+    plan[-1].choices = [Choice.first(Rules(request, limits.eos_ids))] * rows
+    if width:
+        plan[-1].targets, plan[-1].copies = plan[-1].tokens[1:], [(0, 0)]
+    runner.forward(plan)
+    runner.sample(masks)
     runner.collect()
     runner.cache[:, 0] = torch.nan

@@ -45,9 +45,29 @@ class BlockPool:
         for block in cached:
             self._free.pop(block, None)
         blocks = cached + [self._evict() for _ in range(fresh)]
+        self.hold(blocks)
+        return blocks
+
+    def hold(self, blocks: list[int]) -> None:
+        """Add a holder to blocks that are not free."""
         for block in blocks:
             self._holders[block] += 1
-        return blocks
+
+    def is_shared(self, block: int) -> bool:
+        return self._holders[block] > 1
+
+    def exchange(self, old: list[list[int]], new: list[list[int]]) -> None:
+        """Replace tables of one length by copies of some of them.
+
+        Beams share all but their last few blocks, and the count of those that all share does not change.
+        """
+        common = len(old[0]) if len(old) == len(new) else 0
+        while common and any(table[common - 1] != old[0][common - 1] for table in old):
+            common -= 1
+        for table in new:
+            self.hold(table[common:])
+        for table in old:
+            self.release(table[common:])
 
     def release(self, blocks: list[int]) -> None:
         # Last block first: a prefix is worth more than its continuation, so it is evicted later.

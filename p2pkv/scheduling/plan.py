@@ -1,20 +1,32 @@
-"""What the scheduler puts out: a plan for the runner, and actions for the transfer engine."""
+"""What the scheduler puts out, a plan for the runner and actions for others, and what a plan brings back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from p2pkv.protocol.requests import Failure, Handoff, Output, Sampling
+import numpy as np
+from numpy.typing import NDArray
+
+from p2pkv.protocol.requests import Failure, Handoff, Output, Request
+from p2pkv.scheduling.choice import Choice
+
+# In place of a sampled token.
+NOT_FINITE = -1
+DEAD_END = -2
+
+CANDIDATE = np.dtype([("token", "<i4"), ("score", "<f4"), ("logprob", "<f4")])
 
 
 @dataclass(slots=True)
 class Chunk:
     """One sequence's share of a step. Decoding is a chunk of one token."""
 
-    request: str
+    request: Request
     start: int
     # A negative id stands for a token still on the device: ~i is the previous step's i-th sample.
     tokens: list[int]
     blocks: list[int]
-    sampling: Sampling | None  # None: more of the sequence is known, so nothing is sampled yet
+    choices: list[Choice]  # each takes a sample from the last logits; none, if more of the sequence is known
+    targets: list[int] = field(default_factory=list)  # prompt tokens to score, one after each first token
+    copies: list[tuple[int, int]] = field(default_factory=list)  # blocks to copy first, from and to
 
     @property
     def stop(self) -> int:
@@ -22,6 +34,38 @@ class Chunk:
 
 
 Plan = list[Chunk]  # single tokens come first
+
+
+@dataclass(slots=True)
+class Results:
+    """A row for each choice of a plan. An array is as wide as any request needs, and absent if none does."""
+
+    tokens: list[int]
+    logprobs: NDArray[np.int32] | None = None  # [rows, 1 + alternatives, 2], as in `protocol.logprobs`
+    prompt_logprobs: NDArray[np.int32] | None = None  # the same, with a row for each target
+    candidates: NDArray[np.void] | None = None  # [rows, count] of CANDIDATE, best first
+    copy_violations: int = 0
+
+    def record(self, row: int, alternatives: int | None) -> bytes | None:
+        if alternatives is None:
+            return None
+        assert self.logprobs is not None
+        return self.logprobs[row, : 1 + alternatives].tobytes()
+
+    def prompt_records(self, first: int, count: int, alternatives: int) -> list[bytes]:
+        assert self.prompt_logprobs is not None
+        return [row.tobytes() for row in self.prompt_logprobs[first : first + count, : 1 + alternatives]]
+
+    def best(self, row: int, count: int) -> list[tuple[int, float, float]]:
+        assert self.candidates is not None
+        best: list[tuple[int, float, float]] = self.candidates[row, :count].tolist()
+        return best
+
+
+@dataclass(frozen=True, slots=True)
+class CompileGrammar:
+    request: str
+    grammar: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,4 +107,4 @@ class CancelKv:
 
 
 TransferAction = OfferKv | SendHandoff | ExpectKv | AcceptKv | WithdrawKv | CancelKv
-Action = Output | Failure | TransferAction
+Action = Output | Failure | CompileGrammar | TransferAction

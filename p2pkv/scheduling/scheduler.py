@@ -3,309 +3,285 @@
 `plan` may be called while one earlier plan is still on the device. Its `commit` must come next.
 """
 
-from collections import OrderedDict
-from dataclasses import dataclass
+from collections import deque
 
 from p2pkv.protocol.requests import Failure, Handoff, Request
-from p2pkv.scheduling.blocks import BlockPool
+from p2pkv.scheduling.admission import Admission
+from p2pkv.scheduling.beams import BeamSearch, Continuations, ended
+from p2pkv.scheduling.choice import Choice, Matcher, Rules, Spell
+from p2pkv.scheduling.job import Job, Phase
+from p2pkv.scheduling.limits import Counters, Limits
 from p2pkv.scheduling.plan import (
-    AcceptKv,
+    DEAD_END,
+    NOT_FINITE,
     Action,
     CancelKv,
     Chunk,
+    CompileGrammar,
     ExpectKv,
-    OfferKv,
     Plan,
+    Results,
     SendHandoff,
-    WithdrawKv,
 )
-from p2pkv.scheduling.sequence import Phase, Sequence
-
-
-@dataclass(frozen=True)
-class Limits:
-    num_blocks: int
-    block_size: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    max_model_len: int
-    vocab_size: int
-    eos_ids: frozenset[int]
-    prefix_caching: bool = True
-
-
-@dataclass
-class Counters:
-    prompt_tokens_computed: int = 0
-    tokens_recomputed: int = 0
-    tokens_generated: int = 0
-    cached_tokens: int = 0
-    preemptions: int = 0
+from p2pkv.scheduling.sequence import Sequence
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.pool = BlockPool(limits.num_blocks)
+    def __init__(self, limits: Limits, spell: Spell | None = None) -> None:
+        self.limits, self._spell = limits, spell
         self.counters = Counters()
-        self.actions: list[Action] = []
-        self._sequences: dict[str, Sequence] = {}
-        self._in: dict[Phase, OrderedDict[Sequence, None]] = {phase: OrderedDict() for phase in Phase}
+        self._actions: list[Action] = []
+        self._admission = Admission(limits, self.counters, self._actions)
+        self.pool, self._jobs = self._admission.pool, self._admission.jobs
+        self._launched = deque[list[tuple[Job, Sequence]]]()  # whose each chunk of those plans is
 
     def count(self, *phases: Phase) -> int:
-        return sum(len(self._in[phase]) for phase in phases)
+        return sum(len(self._admission.queues[phase]) for phase in phases)
+
+    def take_actions(self) -> list[Action]:
+        actions = self._actions[:]
+        self._actions.clear()
+        return actions
 
     # From the proxy.
 
     def submit(self, request: Request, decode: str | None = None) -> None:
-        self._add(Sequence(request, Phase.WAITING, decode))
+        self._add(Job(request, None, decode))
 
     def reserve(self, request: Request, prefill: str) -> None:
-        if self._add(Sequence(request, Phase.EXPECTED, transferring=True)):
-            self.actions.append(ExpectKv(request.id, prefill))
+        self._add(Job(request, prefill, None))
 
     def cancel(self, request: str) -> None:
-        if sequence := self._sequences.get(request):
-            self._end(sequence)
+        if job := self._jobs.get(request):
+            self._end(job)
 
     def fail_all(self, reason: str) -> None:
-        for sequence in list(self._sequences.values()):
-            self._end(sequence, reason)
+        for job in list(self._jobs.values()):
+            self._end(job, reason)
+
+    # From the grammar compiler.
+
+    def compiled(self, request: str, matcher: Matcher | None, error: str | None = None) -> None:
+        job = self._jobs.get(request)
+        if job and job.phase is Phase.COMPILING:
+            self._begin(job, matcher) if matcher else self._end(job, error, refused=True)
 
     # From the transfer engine.
 
     def offered(self, request: str) -> None:
-        sequence = self._sequences.get(request)
-        if sequence is None:
+        job = self._jobs.get(request)
+        if job is None:
             return
-        sequence.offered = True
-        if sequence.phase is Phase.EXPECTED:
-            self._move(sequence, Phase.OFFERED)
-        elif sequence.phase is Phase.RESERVED:
-            self._move(sequence, Phase.RECEIVING)
+        job.offered = True
+        if job.phase is Phase.EXPECTED:
+            self._admission.move(job, Phase.OFFERED)
+        elif job.phase is Phase.RESERVED:
+            self._admission.move(job, Phase.RECEIVING)
 
     def withdrawn(self, request: str) -> None:
-        if sequence := self._sequences.get(request):
-            sequence.lent = False
-            self._settle(sequence)
+        if job := self._jobs.get(request):
+            job.lent = False
+            self._admission.settle(job)
 
     def transfer_ended(self, request: str, handoff: Handoff | None = None, error: str | None = None) -> None:
         """A transfer has let go: sent, received with its `handoff`, or failed with an `error`."""
-        sequence = self._sequences[request]
-        sequence.transferring = sequence.lent = False
-        if handoff and sequence.phase is not Phase.ENDED:
-            self._receive(sequence, handoff)
+        job = self._jobs[request]
+        job.transferring = job.lent = False
+        if handoff and job.phase is not Phase.ENDED:
+            self._receive(job, handoff)
         else:
-            self._end(sequence, error and f"the KV transfer failed: {error}")
+            self._end(job, error and f"the KV transfer failed: {error}")
 
     # The step.
 
     def plan(self) -> Plan:
-        self._admit_transfers()
-        chosen: list[tuple[Sequence, int]] = []
-        budget = self.limits.max_num_batched_tokens
+        admission, budget = self._admission, self.limits.max_num_batched_tokens
+        admission.admit_transfers()
+        running = [
+            (job, each, each.uncomputed) for job in admission.queues[Phase.RUNNING] for each in job.sequences
+        ]
+        chosen: list[tuple[Job, Sequence, int, list[tuple[int, int]]]] = []
         # Streams go before prompts, so that a long prompt slows them but never stops them.
-        for sequence in sorted(self._in[Phase.RUNNING], key=lambda s: s.uncomputed > 1):
-            count = min(sequence.uncomputed, budget)
-            if count and sequence.phase is Phase.RUNNING and self._grow(sequence, count):
-                sequence.steps += 1
-                chosen.append((sequence, count))
+        for job, sequence, uncomputed in sorted(running, key=lambda entry: entry[2] > 1):
+            count = min(uncomputed, budget)
+            if (
+                count
+                and job.phase is Phase.RUNNING
+                and (copies := admission.grow(job, sequence, count)) is not None
+            ):
+                job.steps += 1
+                chosen.append((job, sequence, count, copies))
                 budget -= count
-        while budget and (admitted := self._admit_waiting()):
-            count = min(admitted.uncomputed, budget)
+        while budget and (admitted := admission.admit_waiting()):
+            count = min(admitted.sequences[0].uncomputed, budget)
             admitted.steps += 1
-            chosen.append((admitted, count))
+            chosen.append((admitted, admitted.sequences[0], count, []))
             budget -= count
 
+        chosen.sort(key=lambda entry: entry[2] > 1)
         plan, samples = [], 0
-        for sequence, count in sorted(chosen, key=lambda pair: pair[1] > 1):
-            plan.append(self._launch(sequence, count, samples))
-            samples += plan[-1].sampling is not None
+        for entry in chosen:
+            plan.append(self._launch(*entry, samples))
+            samples += len(plan[-1].choices)
+        if plan:
+            self._launched.append([entry[:2] for entry in chosen])
         return plan
 
-    def hash_ahead(self, plan: Plan) -> None:
+    @property
+    def blocked(self) -> bool:
+        """Whether planning now would leave beams out. They cannot go on until the host has ranked them."""
+        return any(
+            job.search and each.unread for plan in self._launched for job, each in plan if not job.decode
+        )
+
+    def hash_ahead(self) -> None:
         """Do the hashing that `commit` will need while the device works, so that no token waits for it."""
         size = self.limits.block_size
-        for chunk in plan if self.limits.prefix_caching else []:
-            sequence = self._sequences[chunk.request]
-            sequence.hash_blocks(min(chunk.stop, len(sequence.tokens)) // size, size)
+        for job, sequence in self._launched[-1] if self.limits.prefix_caching else []:
+            job.hash_blocks(min(sequence.computed, sequence.length, job.cacheable) // size, size)
 
-    def commit(self, plan: Plan, samples: list[int]) -> None:
-        """Apply a finished step. A negative sample means that its row had no usable logit."""
-        tokens = iter(samples)
-        for chunk in plan:
-            sequence = self._sequences[chunk.request]
-            token = next(tokens) if chunk.sampling else None
-            sequence.steps -= 1
-            sequence.unread -= token is not None
-            if token is not None and token < 0:
-                self._end(sequence, "the model's logits are not finite")
-                continue
-            if sequence.phase is not Phase.ENDED:
-                self._publish(sequence, chunk.stop)
-                if token is not None:
-                    self._commit_token(sequence, token)
-            self._settle(sequence)
+    def commit(self, plan: Plan, results: Results) -> None:
+        """Apply a finished step."""
+        owners, row, scored = self._launched.popleft(), 0, 0
+        self.counters.copy_violations += results.copy_violations
+        for (job, sequence), chunk in zip(owners, plan, strict=True):
+            if chunk.copies and results.copy_violations:
+                self._end(job, "a block could not be copied for a fork: its address was out of bounds")
+            if job.phase is not Phase.ENDED:
+                self._commit_chunk(job, sequence, chunk, results, row, scored)
+            row, scored = row + len(chunk.choices), scored + len(chunk.targets)
+        self._advance_searches(list({job: None for job, _ in owners if job.search}))
+        for job, _ in owners:
+            job.steps -= 1
+            self._admission.settle(job)
 
-    def _launch(self, sequence: Sequence, count: int, sample_index: int) -> Chunk:
+    def _launch(
+        self, job: Job, sequence: Sequence, count: int, copies: list[tuple[int, int]], sample_index: int
+    ) -> Chunk:
         start, stop = sequence.computed, sequence.computed + count
-        tokens = [~sequence.sample_index] if sequence.unread else sequence.tokens[start:stop]
-        sampling = sequence.request.sampling if count == sequence.uncomputed else None
-        if sampling:
+        tokens = [~sequence.sample_index] if sequence.unread else sequence.tokens(start, stop)
+        choices = []
+        if count == sequence.uncomputed:
+            # Every sample takes its first token from the prompt's last logits.
+            choices = job.choices if stop == len(sequence.prompt) and job.choices else [sequence.choice]
             sequence.unread += 1
             sequence.sample_index = sample_index
         sequence.computed = stop
         new = min(max(start, sequence.lost), stop)
         self.counters.tokens_recomputed += new - start
-        self.counters.prompt_tokens_computed += max(0, min(stop, len(sequence.request.prompt)) - new)
-        return Chunk(sequence.request.id, start, tokens, sequence.blocks, sampling)
+        self.counters.prompt_tokens_computed += max(0, min(stop, len(sequence.prompt)) - new)
+        targets = sequence.prompt[start + 1 : stop + 1] if job.unscored else []
+        return Chunk(job.request, start, tokens, sequence.blocks, choices, targets, copies)
 
-    def _commit_token(self, sequence: Sequence, token: int) -> None:
-        sequence.commit(token, self.limits.eos_ids)
-        self.counters.tokens_generated += 1
-        self.actions.append(sequence.output(1))
-        if sequence.decode:
-            self.actions.append(SendHandoff(sequence.handoff()))
-            self._move(sequence, Phase.SENDING)
-        elif sequence.finish_reason:
-            self._move(sequence, Phase.ENDED)
+    def _commit_chunk(
+        self, job: Job, sequence: Sequence, chunk: Chunk, results: Results, row: int, scored: int
+    ) -> None:
+        if chunk.targets:
+            records = results.prompt_records(scored, len(chunk.targets), job.request.logprobs or 0)
+            job.prompt_logprobs[chunk.start : chunk.start + len(records)] = records
+        self._admission.publish(job, sequence, chunk.stop)
+        if (
+            job.width > 1
+            and not job.decode
+            and sequence is job.sequences[0]
+            and chunk.stop >= len(sequence.prompt)
+        ):
+            self._admission.share_prompt(job)
+        for at, choice in enumerate(chunk.choices, row):
+            token = results.tokens[at]
+            if choice.finish_reason:
+                continue  # the step was launched before we knew
+            self.counters.dead_ends += token == DEAD_END
+            if token == DEAD_END and not job.search:
+                return self._dead_end(job, [choice])
+            if token == NOT_FINITE:
+                return self._end(job, "the model's logits are not finite")
+            record = results.record(at, job.request.logprobs)
+            if job.search:
+                count = 0 if token == DEAD_END else choice.rules.candidates
+                sequence.continuations = Continuations(results.best(at, count), record)
+                continue
+            choice.commit(token, record)
+            self.counters.tokens_generated += 1
+            job.finished = bool(choice.finish_reason) and all(each.finish_reason for each in job.choices)
+            self._actions.append(job.output(choice, 1, job.finished))
+        if chunk.choices and not job.search:
+            sequence.unread -= 1
+            for each in job.sequences[:] if len(chunk.choices) > 1 else [sequence]:
+                self._admission.retire(job, each)
+            self._move_on(job)
 
-    def _receive(self, sequence: Sequence, handoff: Handoff) -> None:
-        received = len(sequence.request.prompt)
-        covered = len(handoff.request.prompt) + len(handoff.output) - 1
-        if handoff.request != sequence.request or covered != received:
-            self._end(sequence, "the handoff is not for the request that was reserved")
-        elif max(handoff.output) >= self.limits.vocab_size:
-            self._end(sequence, "the handoff holds a token beyond the vocabulary")
-        else:
-            sequence.restore(handoff)
-            sequence.computed = received
-            # The prefill worker may have died before its own copy of these reached the proxy.
-            self.actions.append(sequence.output(sequence.generated))
-            self._move(sequence, Phase.ENDED if sequence.finish_reason else Phase.RUNNING)
-            self._settle(sequence)
+    def _advance_searches(self, jobs: list[Job]) -> None:
+        advanced: dict[Job, BeamSearch] = {}
+        for job in jobs:
+            ready = [each.continuations for each in job.sequences if each.continuations]
+            if (search := job.search) and job.phase is not Phase.ENDED and len(ready) == len(job.sequences):
+                beams, sources = search.live, search.advance(ready)
+                self.counters.tokens_generated += len(beams)
+                if not search.live and not search.pool:
+                    self._dead_end(job, beams)
+                    continue
+                if not job.decode:
+                    self._admission.reorder(job, [job.sequence(beam) for beam in search.live], sources)
+                advanced[job] = search
+        for job, over in zip(advanced, ended(list(advanced.values())) if advanced else [], strict=True):
+            job.finished = over
+            self._actions += job.outputs()
+            self._move_on(job)
 
-    # Admission.
+    def _move_on(self, job: Job) -> None:
+        """After a token for each choice: leave, end, or stay."""
+        if job.decode:
+            self._actions.append(SendHandoff(job.handoff()))
+            self._admission.move(job, Phase.SENDING)
+        elif job.finished:
+            self._admission.move(job, Phase.ENDED)
 
-    def _add(self, sequence: Sequence) -> bool:
-        request, limits = sequence.request, self.limits
-        if request.id in self._sequences:
-            return False
-        length = len(request.prompt) + (0 if sequence.decode else request.max_tokens)
-        if length > min(limits.max_model_len, limits.num_blocks * limits.block_size):
-            problem = f"{length} tokens can never fit on this worker"
-        elif max(request.prompt) >= limits.vocab_size:
-            problem = "the prompt holds a token beyond the vocabulary"
-        else:
-            self._sequences[request.id] = sequence
-            self._in[sequence.phase][sequence] = None
-            return True
-        self.actions.append(Failure(request=request.id, reason=problem))
-        return False
+    # Arriving and leaving.
 
-    def _admit_waiting(self) -> Sequence | None:
-        sequence = next(iter(self._in[Phase.WAITING]), None)
-        # The last token is always computed: its logits are not cached.
-        if sequence is None or not self._seat(sequence, len(sequence.tokens), len(sequence.tokens) - 1):
-            return None
-        self._move(sequence, Phase.RUNNING)
-        if not sequence.lost:
-            sequence.cached_tokens = sequence.computed
-            self.counters.cached_tokens += sequence.computed
-        if sequence.decode:
-            sequence.transferring = sequence.lent = True
-            request, stop = sequence.request.id, len(sequence.tokens)
-            self.actions.append(OfferKv(request, sequence.decode, sequence.blocks, sequence.computed, stop))
-        return sequence
-
-    def _admit_transfers(self) -> None:
-        # Preempted requests have clients in mid-stream, and they come first.
-        if self._in[Phase.WAITING] or self._in[Phase.EVICTED]:
+    def _add(self, job: Job) -> None:
+        request = job.request
+        if request.id in self._jobs:
             return
-        for queue, phase in (Phase.OFFERED, Phase.RECEIVING), (Phase.EXPECTED, Phase.RESERVED):
-            while sequence := next(iter(self._in[queue]), None):
-                stop = len(sequence.tokens)
-                if not self._seat(sequence, stop + 1, stop):
-                    return
-                sequence.lent = True
-                self._move(sequence, phase)
-                self.actions.append(AcceptKv(sequence.request.id, sequence.blocks, sequence.computed, stop))
+        self._admission.add(job)
+        if objection := self.limits.objection(request, moves_on=bool(job.decode)):
+            self._end(job, objection, refused=True)
+        elif request.stop_strings and not self._spell:
+            self._end(job, "stop strings need a tokenizer, and this worker has none", refused=True)
+        elif request.grammar:
+            self._actions.append(CompileGrammar(request.id, request.grammar))
+        else:
+            self._begin(job, None)
 
-    def _seat(self, sequence: Sequence, tokens: int, reusable: int) -> bool:
-        """Give a sequence a seat and blocks for `tokens`, of which the first `reusable` may be cached."""
-        size = self.limits.block_size
-        seated = self.count(Phase.RUNNING, Phase.RECEIVING, Phase.RESERVED)
-        if seated < self.limits.max_num_seqs:
-            cached = self.pool.lookup(sequence.hashes(0, reusable // size, size))
-            # A block for each stream to grow into, or the newcomer would be preempted at once.
-            spare = 0 if sequence.decode else seated
-            if blocks := self.pool.take(cached, -(-tokens // size) - len(cached), spare):
-                sequence.blocks = blocks
-                sequence.published, sequence.computed = len(cached), len(cached) * size
-                return True
-        if sequence.phase is not Phase.EXPECTED:
-            self._evict_youngest(Phase.RESERVED)
-        return False
+    def _begin(self, job: Job, matcher: Matcher | None) -> None:
+        eos_ids = self.limits.eos_ids | matcher.eos_ids if matcher else self.limits.eos_ids
+        job.begin(Choice.first(Rules(job.request, eos_ids, self._spell), matcher))
+        self._admission.move(job, Phase.EXPECTED if job.prefill else Phase.WAITING)
+        if job.prefill:
+            job.transferring = True
+            self._actions.append(ExpectKv(job.request.id, job.prefill))
 
-    def _grow(self, sequence: Sequence, count: int) -> bool:
-        if sequence.computed + count <= len(sequence.blocks) * self.limits.block_size:
-            return True
-        if not self.pool.free:
-            self._evict_youngest(Phase.RESERVED, Phase.RUNNING)
-        block = self.pool.take([], 1) if sequence.phase is Phase.RUNNING else None
-        sequence.blocks += block or []
-        return block is not None
+    def _receive(self, job: Job, handoff: Handoff) -> None:
+        if objection := job.restore(handoff, self.limits.vocab_size):
+            return self._end(job, objection)
+        # The prefill worker may have died before its own copy of these reached the proxy.
+        self._actions += job.outputs()
+        self._admission.share_prompt(job)
+        self._admission.move(job, Phase.ENDED if job.finished else Phase.RUNNING)
+        self._admission.settle(job)
 
-    def _evict_youngest(self, *phases: Phase) -> None:
-        """Ask for blocks back, unless some are already on their way.
+    def _dead_end(self, job: Job, choices: list[Choice]) -> None:
+        errors = [each.matcher.error() for each in choices if each.matcher]
+        cause = next(
+            filter(None, errors), "logit_bias, min_tokens and any grammar together rule out each one"
+        )
+        self._end(job, f"no token is allowed after {len(choices[0].tokens)} of output: {cause}", refused=True)
 
-        Reservations must yield: two pools that meet the same requests in opposite orders would
-        otherwise each hold room for the one that the other cannot start.
-        """
-        if self._in[Phase.EVICTED] or any(sequence.steps for sequence in self._in[Phase.ENDED]):
-            return
-        candidates = (s for phase in phases for s in reversed(self._in[phase]) if not s.decode)
-        if victim := next(candidates, None):
-            if victim.phase is Phase.RESERVED:
-                self.actions.append(WithdrawKv(victim.request.id))
-            else:
-                victim.lost = max(victim.lost, victim.computed)
-                self.counters.preemptions += 1
-            self._move(victim, Phase.EVICTED)
-            self._settle(victim)
-
-    # Ownership.
-
-    def _move(self, sequence: Sequence, phase: Phase) -> None:
-        del self._in[sequence.phase][sequence]
-        sequence.phase = phase
-        self._in[phase][sequence] = None
-
-    def _publish(self, sequence: Sequence, written: int) -> None:
-        size = self.limits.block_size
-        if self.limits.prefix_caching and written // size > sequence.published:
-            for digest in sequence.hashes(sequence.published, written // size, size):
-                self.pool.publish(sequence.blocks[sequence.published], digest)
-                sequence.published += 1
-
-    def _end(self, sequence: Sequence, error: str | None = None) -> None:
-        if sequence.phase is not Phase.ENDED:
-            self._move(sequence, Phase.ENDED)
+    def _end(self, job: Job, error: str | None = None, refused: bool = False) -> None:
+        if job.phase is not Phase.ENDED:
+            self._admission.move(job, Phase.ENDED)
             if error:
-                self.actions.append(Failure(request=sequence.request.id, reason=error))
-            if sequence.transferring:
-                self.actions.append(CancelKv(sequence.request.id))
-        self._settle(sequence)
-
-    def _settle(self, sequence: Sequence) -> None:
-        """The one place where blocks go back: when no launched step and no transfer can touch them."""
-        if sequence.phase not in (Phase.EVICTED, Phase.ENDED) or sequence.steps or sequence.lent:
-            return
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
-        if sequence.phase is Phase.EVICTED:
-            arriving = Phase.OFFERED if sequence.offered else Phase.EXPECTED
-            self._move(sequence, arriving if sequence.transferring else Phase.WAITING)
-            self._in[sequence.phase].move_to_end(sequence, last=False)
-        elif not sequence.transferring:
-            del self._in[Phase.ENDED][sequence], self._sequences[sequence.request.id]
+                self._actions.append(Failure(request=job.request.id, reason=error, refused=refused))
+            if job.transferring:
+                self._actions.append(CancelKv(job.request.id))
+        self._admission.settle(job)

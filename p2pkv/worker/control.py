@@ -60,7 +60,17 @@ class Control:
         self._thread.start()
 
     def report(self, report: Report) -> None:
-        sockets.send(self._reports, report)
+        """One message a step, but for outputs that hold a whole prompt's or beam's worth: each goes alone."""
+        outputs, start = report.outputs, 0
+        for at, output in enumerate(outputs[:-1], 1):
+            if output.prompt_logprobs or (output.scores and output.logprobs):
+                sockets.send(
+                    self._reports, Report(worker=report.worker, outputs=outputs[start:at], failures=[])
+                )
+                start = at
+        sockets.send(
+            self._reports, report.model_copy(update={"outputs": outputs[start:]}) if start else report
+        )
 
     def close(self) -> None:
         self._closed = True

@@ -15,8 +15,9 @@ from p2pkv.net.addresses import is_wildcard, join_address, split_address
 from p2pkv.protocol.control import Heartbeat, Report, Role, WorkerInfo, WorkerStats
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.requests import Failure, Output
+from p2pkv.protocol.spelling import Spelling
+from p2pkv.scheduling.job import Phase
 from p2pkv.scheduling.scheduler import Scheduler
-from p2pkv.scheduling.sequence import Phase
 from p2pkv.transfer import TransferEngine
 from p2pkv.transfer.cuda import installed_cupy
 from p2pkv.transfer.site import TransferStats
@@ -25,7 +26,7 @@ from p2pkv.worker.control import Control
 from p2pkv.worker.cores import Cores
 from p2pkv.worker.devices import choose_devices
 from p2pkv.worker.handoffs import Handoffs
-from p2pkv.worker.loading import identity, load_runner
+from p2pkv.worker.loading import identity, load_grammars, load_runner, load_tokenizer
 from p2pkv.worker.loop import Inbox, StepLoop, Stop
 from p2pkv.worker.metrics import serve_metrics
 
@@ -55,16 +56,18 @@ class Worker:
         if role == "colocated" and (unused := config.changed_transfer_flags()):
             log.warning("a colocated worker moves no KV, and has no use for %s", ", ".join(unused))
         runner = load_runner(model, config, device)
-        limits = runner.limits
+        limits, spell, grammars = runner.limits, None, None
+        if (tokenizer := load_tokenizer(model, config)) is not None:
+            spell, grammars = Spelling(tokenizer.backend_tokenizer).spell, load_grammars(tokenizer, limits)
 
         self._inbox = Inbox()
-        self._scheduler = Scheduler(limits)
+        self._scheduler = Scheduler(limits, spell)
         self._control = Control(proxy, self._id, self._heartbeat, self._inbox.put)
         handoffs = None
         if self._engine:
             pool = self._engine.register(runner.cache)
             handoffs = Handoffs(self._engine, pool, role == "prefill", config.kv_streaming, self._inbox.put)
-        self._loop = StepLoop(self._scheduler, runner, handoffs, self._inbox, self._report)
+        self._loop = StepLoop(self._scheduler, runner, handoffs, grammars, self._inbox, self._report)
         metrics_port = serve_metrics(config.host, config.metrics_port, self._stats, limits.num_blocks)
         self._info = WorkerInfo(
             id=self._id,
@@ -73,9 +76,10 @@ class Worker:
             device=str(device),
             kv_address=join_address(advertised, self._engine.port) if self._engine else None,
             metrics_address=join_address(advertised, metrics_port),
-            identity=identity(model, config, runner),
+            identity=identity(model, config, runner, tokenizer),
             vocab_size=limits.vocab_size,
             max_model_len=limits.max_model_len,
+            max_num_seqs=limits.max_num_seqs,
             block_size=limits.block_size,
             blocks_total=limits.num_blocks,
         )
@@ -124,19 +128,20 @@ class Worker:
         """Read from other threads while the loop runs, so the figures may be a moment apart."""
         scheduler = self._scheduler
         transfers = self._engine.stats() if self._engine else TransferStats()
-        waiting = scheduler.count(Phase.EXPECTED, Phase.OFFERED, Phase.WAITING)
+        waiting = scheduler.count(Phase.COMPILING, Phase.EXPECTED, Phase.OFFERED, Phase.WAITING)
+        counters = asdict(scheduler.counters)
+        counters["copy_violations"] += transfers.copy_violations
         return WorkerStats(
             running=scheduler.count(
                 Phase.RESERVED, Phase.RECEIVING, Phase.RUNNING, Phase.SENDING, Phase.EVICTED
             ),
             waiting=waiting,
             blocks_in_use=scheduler.pool.size - scheduler.pool.free,
-            **asdict(scheduler.counters),
+            **counters,
             kv_bytes_sent=transfers.bytes_sent,
             kv_bytes_received=transfers.bytes_received,
             staging_bytes=transfers.staging_bytes,
             checksum_mismatches=transfers.checksum_mismatches,
-            copy_violations=transfers.copy_violations,
             links_broken=transfers.links_broken,
             bad_frames=transfers.bad_frames + self._control.reader.bad_frames,
         )

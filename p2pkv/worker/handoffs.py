@@ -101,8 +101,8 @@ class Handoffs:
         layers = self._pool.layers
         marks: defaultdict[int, list[tuple[Outgoing, int]]] = defaultdict(list)
         for chunk in plan:
-            transfer = self._outgoing.get(chunk.request)
-            if transfer and (self._streaming or chunk.sampling):
+            transfer = self._outgoing.get(chunk.request.id)
+            if transfer and (self._streaming or chunk.choices):
                 stride = transfer.layers_per_piece(len(chunk.tokens)) if self._streaming else layers
                 for count in (*range(stride, layers, stride), layers):
                     marks[count].append((transfer, chunk.stop))

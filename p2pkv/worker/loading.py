@@ -2,10 +2,12 @@
 
 import logging
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer
 
+from p2pkv.grammar.grammars import Grammars
 from p2pkv.models.checkpoint import locate, locate_tokenizer
 from p2pkv.models.config import ModelConfig, read_config
 from p2pkv.models.families import describe_shape
@@ -14,7 +16,7 @@ from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner.runner import Runner
 from p2pkv.runner.startup import blocks_that_fit, warm_up
-from p2pkv.scheduling.scheduler import Limits
+from p2pkv.scheduling.limits import Limits
 from p2pkv.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
@@ -62,7 +64,28 @@ def load_runner(model_name: str, config: WorkerConfig, device: torch.device) -> 
     return runner
 
 
-def identity(model_name: str, config: WorkerConfig, runner: Runner) -> dict[str, str]:
+def load_tokenizer(model_name: str, config: WorkerConfig) -> Any | None:
+    """Only stop strings and grammars need one, so a folder with nothing but a config will do."""
+    folder = locate_tokenizer(model_name, config.revision, config.tokenizer)
+    if not config.tokenizer and not any((folder / name).exists() for name in VOCABULARY_FILES):
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(folder)
+    except Exception as error:  # transformers raises many types
+        raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from error
+
+
+def load_grammars(tokenizer: Any, limits: Limits) -> Grammars | None:
+    try:
+        return Grammars(tokenizer, limits.vocab_size, limits.eos_ids)
+    except ValueError as error:
+        log.warning(
+            "structured output will be refused, since llguidance cannot read the tokenizer: %s", error
+        )
+        return None
+
+
+def identity(model_name: str, config: WorkerConfig, runner: Runner, tokenizer: Any | None) -> dict[str, str]:
     model = runner.model
     fields = {
         "model": describe_shape(locate(model_name, config.revision, weights=False)),
@@ -70,13 +93,8 @@ def identity(model_name: str, config: WorkerConfig, runner: Runner) -> dict[str,
         "config": fingerprint(asdict(replace(model.config, dtype=""))),
         "weights": weights_fingerprint(model),
     }
-    folder = locate_tokenizer(model_name, config.revision, config.tokenizer)
-    # Workers deal in ids, so a folder with nothing but a config will do.
-    if config.tokenizer or any((folder / name).exists() for name in VOCABULARY_FILES):
-        try:
-            fields["tokenizer"] = fingerprint(AutoTokenizer.from_pretrained(folder).get_vocab())
-        except Exception as error:  # transformers raises many types
-            raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from error
+    if tokenizer is not None:
+        fields["tokenizer"] = fingerprint(tokenizer.get_vocab())
     return fields
 
 

@@ -2,13 +2,15 @@
 
 import queue
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 
+from p2pkv.grammar.grammars import GrammarError, GrammarMatcher, Grammars
 from p2pkv.protocol.control import Cancel, Rejection, Reserve, Submit
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.requests import Failure, Output
 from p2pkv.runner.runner import Runner
-from p2pkv.scheduling.plan import Plan
+from p2pkv.scheduling.plan import CompileGrammar, Plan
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.control import ControlEvent, Orphaned, Peers
 from p2pkv.worker.cores import Cores
@@ -20,7 +22,13 @@ class Stop:
     pass
 
 
-Event = ControlEvent | TransferEvent | Stop
+@dataclass(frozen=True)
+class Compiled:
+    request: str
+    matcher: Future[GrammarMatcher]
+
+
+Event = ControlEvent | TransferEvent | Compiled | Stop
 Inbox = queue.SimpleQueue[Event]
 
 
@@ -30,11 +38,12 @@ class StepLoop:
         scheduler: Scheduler,
         runner: Runner,
         handoffs: Handoffs | None,
+        grammars: Grammars | None,
         inbox: Inbox,
         report: Callable[[list[Output], list[Failure]], None],
     ) -> None:
         self._scheduler, self._runner, self._handoffs = scheduler, runner, handoffs
-        self._inbox, self._report = inbox, report
+        self._grammars, self._inbox, self._report = grammars, inbox, report
         self._launched: Plan = []
         self._stopped = False
 
@@ -51,7 +60,7 @@ class StepLoop:
         """Launch step n+1, then read step n, so that the device never waits for us. False if idle."""
         scheduler, runner = self._scheduler, self._runner
         worked = bool(self._launched)
-        if self._launched and runner.finished():  # always so on a CPU, where nothing overlaps
+        if self._launched and (runner.finished() or scheduler.blocked):  # on a CPU, it has always finished
             self._collect()
         while not self._inbox.empty():
             self._handle(self._inbox.get())
@@ -62,8 +71,10 @@ class StepLoop:
         if self._launched:
             self._collect()
         if plan:
-            runner.sample()
-            scheduler.hash_ahead(plan)
+            # Only now is each choice's last token known. The device is busy with the forward pass meanwhile.
+            matchers = [choice.matcher for chunk in plan for choice in chunk.choices]
+            runner.sample(self._grammars.masks(matchers) if self._grammars else None)
+            scheduler.hash_ahead()
         self._launched = plan
         return worked or bool(plan)
 
@@ -81,6 +92,11 @@ class StepLoop:
                 scheduler.reserve(request, prefill)
             case Cancel(request=request_id):
                 scheduler.cancel(request_id)
+            case Compiled(request_id, matcher):
+                try:
+                    scheduler.compiled(request_id, matcher.result())
+                except GrammarError as error:
+                    scheduler.compiled(request_id, None, f"the grammar does not compile: {error}")
             case KvOffered(request_id):
                 scheduler.offered(request_id)
             case KvWithdrawn(request_id):
@@ -99,12 +115,19 @@ class StepLoop:
 
     def _act(self) -> None:
         """Report first: the first token must not wait for its handoff."""
-        actions, self._scheduler.actions = self._scheduler.actions, []
+        actions = self._scheduler.take_actions()
         outputs = [action for action in actions if isinstance(action, Output)]
         failures = [action for action in actions if isinstance(action, Failure)]
         if outputs or failures:
             self._report(outputs, failures)
-        if self._handoffs:
-            for action in actions:
-                if not isinstance(action, Output | Failure):
-                    self._handoffs.perform(action)
+        for action in actions if len(actions) > len(outputs) else []:
+            if isinstance(action, CompileGrammar):
+                self._compile(action)
+            elif self._handoffs and not isinstance(action, Output | Failure):
+                self._handoffs.perform(action)
+
+    def _compile(self, action: CompileGrammar) -> None:
+        matcher = self._grammars.compile(action.grammar) if self._grammars else Future()
+        if not self._grammars:
+            matcher.set_exception(GrammarError("this worker has no tokenizer that llguidance can read"))
+        matcher.add_done_callback(lambda done: self._inbox.put(Compiled(action.request, done)))

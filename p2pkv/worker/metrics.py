@@ -21,6 +21,7 @@ COUNTERS = {
     "tokens_generated": ("tokens_generated", "Tokens sampled."),
     "cached_tokens": ("cached_tokens", "Prompt tokens that the prefix cache spared computing."),
     "preemptions": ("preemptions", "Times that a request gave up its blocks to an older one."),
+    "dead_ends": ("dead_ends", "Samples and beams for which a grammar or a ban left no token."),
     "kv_bytes_sent": ("kv_sent_bytes", "KV sent to peers."),
     "kv_bytes_received": ("kv_received_bytes", "KV received from peers."),
     "checksum_mismatches": ("checksum_mismatches", "Messages that failed --verify-kv."),

@@ -9,13 +9,13 @@ import psutil
 import pytest
 import zmq
 from prometheus_client.parser import text_string_to_metric_families
-from transformers import AutoTokenizer
 
 from tests.support.checkpoints import CONTEXT, greedy, random_prompt
 from tests.support.cluster import Cluster, wait_for
 
 openai = pytest.importorskip("openai")
 
+BEAMS = {"use_beam_search": True, "n": 4}
 KEY = "s3cret"
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -33,11 +33,6 @@ def cluster(tiny):
 @pytest.fixture(scope="module")
 def sdk(cluster):
     return openai.OpenAI(base_url=f"{cluster.url}/v1", api_key=KEY, max_retries=0)
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tiny):
-    return AutoTokenizer.from_pretrained(tiny)
 
 
 def metric(text, name, **labels):
@@ -101,6 +96,13 @@ def test_counts_are_exact_at_the_limits(cluster, length, count):
 
 def test_fields_that_ask_for_nothing_are_taken(cluster):
     neutral = {"repetition_penalty": 1.0, "logprobs": None, "n": 1, "stop": [], "echo": False, "top_k": -1}
+    neutral |= {
+        "best_of": 1,
+        "early_stopping": 0,
+        "beam_width_array": [],
+        "structured_outputs": {},
+        "tools": [],
+    }
     assert cluster.tokens([[5, 6]], max_tokens=3, **neutral) == greedy(cluster.model, [5, 6], 3)
 
 
@@ -116,7 +118,9 @@ def test_fields_that_ask_for_nothing_are_taken(cluster):
         ({"prompt": [-1]}, 400, "-1 is outside the vocabulary"),
         ({"prompt": [1 << 70]}, 400, "outside the vocabulary"),
         ({"prompt": [5, "x"]}, 400, "valid integer"),
-        ({"prompt": ["a", "b"]}, 400, "several prompts"),
+        ({"prompt": ["a", ""]}, 400, "empty"),
+        ({"prompt": [[5], [5] * CONTEXT]}, 400, "maximum context length is 2048"),
+        ({"prompt": ["a"] * 1025, "n": 2}, 400, "2048 choices"),
         ({"prompt": [5] * CONTEXT}, 400, "maximum context length is 2048"),
         ({"prompt": "x" * 3_000_000}, 400, "3000000 characters"),
         ({"max_tokens": CONTEXT}, 400, "maximum context length is 2048"),
@@ -125,8 +129,41 @@ def test_fields_that_ask_for_nothing_are_taken(cluster):
         ({"temperature": -1}, 400, "temperature"),
         ({"top_p": 1.5}, 400, "top_p"),
         ({"seed": 1 << 64}, 400, "seed"),
-        ({"n": 2}, 400, "n is not supported"),
-        ({"logprobs": 0}, 400, "logprobs is not supported"),
+        ({"suffix": "x"}, 400, "suffix is not supported"),
+        ({"top_logprobs": 2}, 400, "top_logprobs is not supported"),
+        ({"n": 0}, 400, "n: "),
+        ({"n": 33}, 400, "--max-num-seqs, 32"),
+        ({"logprobs": 21}, 400, "logprobs"),
+        ({"min_tokens": 17}, 400, "min_tokens (17) exceeds max_tokens (16)"),
+        ({"min_p": 2}, 400, "min_p"),
+        ({"repetition_penalty": 0}, 400, "repetition_penalty"),
+        ({"logit_bias": {"x": 1}}, 400, "'x' is not a token id"),
+        ({"logit_bias": {"384": 1}}, 400, "logit_bias: the token id 384"),
+        ({"logit_bias": {"3": 101}}, 400, "logit_bias"),
+        ({"stop": ["a", ""]}, 400, "empty string"),
+        ({"stop": ["a"] * 65}, 400, "at most 64"),
+        ({"stop_token_ids": [384]}, 400, "stop_token_ids: the token id 384"),
+        ({"best_of": 2}, 400, "best_of needs use_beam_search"),
+        ({"length_penalty": 2}, 400, "length_penalty needs use_beam_search"),
+        (BEAMS | {"best_of": 2}, 400, "at least n"),
+        (BEAMS | {"temperature": 0.5}, 400, "0 or 1"),
+        (BEAMS | {"top_k": 5}, 400, "cannot honour top_k"),
+        (BEAMS | {"length_penalty": -1}, 400, "length_penalty"),
+        *((BEAMS | {"early_stopping": value}, 400, "false, true or") for value in (2, 1.0, "true", [])),
+        (BEAMS | {"beam_width_array": [4, 2, 4]}, 400, "must not narrow"),
+        (BEAMS | {"beam_width_array": [2, 3]}, 400, "must end at the beam width, 4"),
+        (BEAMS | {"beam_width_array": [0, 4]}, 400, "beam_width_array"),
+        ({"structured_outputs": {"regex": "("}}, 400, "unclosed group"),
+        ({"structured_outputs": {"regex": "x" * 300_000}}, 400, "the limit is 262144"),
+        ({"structured_outputs": {"grammar": "start: start"}}, 400, "grammar does not compile"),
+        ({"structured_outputs": {"grammar": "start: <|nope|>"}}, 400, "unknown special token"),
+        ({"structured_outputs": {"json": "{"}}, 400, "json does not compile"),
+        ({"structured_outputs": {"json": {"uniqueItems": True}}}, 400, "uniqueItems"),
+        ({"structured_outputs": {"choice": []}}, 400, "choice"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, 400, "cannot be combined"),
+        ({"response_format": {"type": "json_schema"}}, 400, "json_schema"),
+        ({"messages": HELLO, "top_logprobs": 2}, 400, "needs logprobs"),
+        ({"messages": HELLO, "echo": True}, 400, "echo is not supported"),
         ({"kv_transfer_params": {"remote_host": "127.0.0.1"}}, 400, "unknown field 'kv_transfer_params'"),
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "user", "contnet": "hi"}]}, 400, "no content"),

@@ -6,11 +6,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.support import checkpoints
-from tests.support.checkpoints import SMOLLM, greedy, random_prompt
+from tests.support import checkpoints, generation
+from tests.support.checkpoints import SMOLLM, TOKEN_BYTES, greedy, random_prompt
 from tests.support.cluster import PATHS, Cluster
 
-TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # the tiny model's layers, KV heads, K and V, head_dim, float32
 EDGES = [1, 2, 15, 16, 17, 31, 32, 33, 95, 96, 97, 128, 129, 400, 1500]
 
 QUESTIONS = [
@@ -132,7 +131,9 @@ def test_a_seed_fixes_a_sample_whatever_the_batch_and_the_placement(cluster):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(sample, range(4))) == alone
     assert len({tuple(tokens) for tokens in [*alone, sample(None), sample(None)]}) == 6
-    assert alone[0] == checkpoints.sampled(cluster.model, prompt, 24, 0, **options)
+    assert alone[0] == generation.sample(
+        cluster.model, prompt, options | {"max_tokens": 24, "ignore_eos": True, "seed": 0}
+    )
 
 
 @pytest.mark.parametrize("path", PATHS[:3])

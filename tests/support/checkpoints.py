@@ -7,12 +7,12 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from p2pkv.models.weights import fill_dummy
-from p2pkv.ops import noise
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 384  # more than the tokenizer has, as in most real checkpoints
 EOS = [1, 2]
 CONTEXT = 2048
+TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # the Llama's layers, KV heads, K and V, head_dim, float32
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{{ mood | default('') }}{% endif %}"
@@ -104,20 +104,6 @@ def logprob_gap(model, prompt, output):
     logits = model(ids, logits_to_keep=len(output)).logits[0].float()
     chosen = logits.gather(1, torch.tensor(output, device=model.device)[:, None])[:, 0]
     return float((logits.max(1).values - chosen).max())
-
-
-@torch.no_grad()
-def sampled(model, prompt, max_tokens, seed, temperature, top_k, top_p):
-    """transformers' model and filters in one process, with our noise."""
-    tokens = list(prompt)
-    for _ in range(max_tokens):
-        scores = reference(model)(torch.tensor([tokens])).logits[:, -1] / temperature
-        scores = transformers.TopPLogitsWarper(top_p)(
-            None, transformers.TopKLogitsWarper(top_k)(None, scores)
-        )
-        uniform = noise.uniform(noise.sample_key(seed, 0, len(tokens)), torch.arange(scores.shape[1]))
-        tokens.append(int((scores[0] - (-uniform.log()).log()).argmax()))
-    return tokens[len(prompt) :]
 
 
 @torch.no_grad()

@@ -36,6 +36,11 @@ def wait_for(condition, what, timeout=60):
     return result
 
 
+def at_once(call, cases):
+    with ThreadPoolExecutor(len(cases)) as pool:
+        return list(pool.map(call, cases))
+
+
 def as_flags(settings):
     flags = []
     for name, value in settings.items():
@@ -174,12 +179,25 @@ class Cluster:
                 if data := line.removeprefix("data: "):
                     yield data if data == "[DONE]" else json.loads(data)
 
+    def streamed(self, prompt, **fields):
+        """A stream's events, joined into the choices of an unstreamed reply."""
+        *events, done = self.events(self.body(prompt, **fields))
+        assert done == "[DONE]"
+        choices = {}
+        for event in events:
+            assert "error" not in event, event
+            (part,) = event["choices"]
+            if earlier := choices.get(part["index"]):
+                assert earlier["finish_reason"] is None
+                part |= {name: earlier[name] + part[name] for name in ("text", "token_ids")}
+                for name in part["logprobs"] or []:
+                    part["logprobs"][name][:0] = earlier["logprobs"][name]
+            choices[part["index"]] = part
+        return [choices[index] for index in sorted(choices)]
+
     def assert_parity(self, prompts, max_tokens, **fields):
         """All prompts at once give transformers' greedy output, and decode computes none of them."""
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            outputs = list(
-                pool.map(lambda prompt: self.tokens(prompt, max_tokens=max_tokens, **fields), prompts)
-            )
+        outputs = at_once(lambda prompt: self.tokens(prompt, max_tokens=max_tokens, **fields), prompts)
         ignore_eos = fields.get("ignore_eos", False)
         assert outputs == [
             checkpoints.greedy(self.model, prompt, max_tokens, ignore_eos) for prompt in prompts

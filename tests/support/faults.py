@@ -47,7 +47,7 @@ def slow_landing(seconds=0.3):
 def slow_steps():
     """Make a request last long enough to be interrupted."""
 
-    _before(Runner, "sample", lambda self: time.sleep(0.02))
+    _before(Runner, "sample", lambda *_: time.sleep(0.02))
 
 
 def damage_block():
@@ -56,8 +56,9 @@ def damage_block():
     runners = []
     _before(Runner, "__init__", lambda self, *_: runners.__setitem__(slice(None), [self]))
 
-    def damage(self, sequence, handoff):
-        if sequence.request.cache_salt.startswith("damage"):
-            runners[0].cache[:, sequence.blocks[1]] = runners[0].cache[:, sequence.blocks[2]]
+    def damage(self, job, handoff):
+        if job.request.cache_salt.startswith("damage"):
+            blocks = job.sequences[0].blocks
+            runners[0].cache[:, blocks[1]] = runners[0].cache[:, blocks[2]]
 
     _before(Scheduler, "_receive", damage)

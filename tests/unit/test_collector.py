@@ -6,12 +6,15 @@ from p2pkv.protocol.requests import Output
 from p2pkv_proxy.api.bodies import CompletionBody
 from p2pkv_proxy.api.replies import Reply
 from p2pkv_proxy.app.answer import Answer
+from p2pkv_proxy.app.choices import ChoiceWriter
 from p2pkv_proxy.dispatch.collector import Collector, Delta
 from p2pkv_proxy.text.detokenizer import Detokenizer
 
 
-def output(tokens, choice=0, finish_reason=None):
-    return Output(request="r", choice=choice, position=0, tokens=tokens, finish_reason=finish_reason)
+def output(tokens, choice=0, finish_reason=None, last=False):
+    return Output(
+        request="r", choice=choice, position=0, tokens=tokens, finish_reason=finish_reason, last=last
+    )
 
 
 async def others_run():
@@ -72,9 +75,9 @@ def test_a_stalled_client_holds_up_nobody_and_then_gets_one_merged_event():
             bodies.append(message.get("body"))
             await reading.wait()
 
-        reply = Reply(CompletionBody(prompt="", stream=True), "r", "model", 1)
+        reply = Reply(CompletionBody(prompt="", stream=True), "r", "model", 1, None)
         detokenizer = Detokenizer(lambda tokens: "x" * len(tokens), frozenset([1]), [])
-        answer = Answer(collector, detokenizer, reply, lambda: None)
+        answer = Answer(collector, [ChoiceWriter(detokenizer, None, False, None)], reply, lambda: None)
         return collector, bodies, asyncio.create_task(answer({}, asyncio.Event().wait, send))
 
     async def scenario():
@@ -86,7 +89,7 @@ def test_a_stalled_client_holds_up_nobody_and_then_gets_one_merged_event():
         )
         for step in range(500):
             for collector in brisk, stalled:
-                collector.put(output([1], finish_reason="length" if step == 499 else None))
+                collector.put(output([1], finish_reason="length" if step == 499 else None, last=step == 499))
             await others_run()
         assert brisk_task.done() and len(brisk_bodies) == 501
         later.set()

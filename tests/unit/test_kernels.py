@@ -101,12 +101,14 @@ def test_the_padding_of_a_graph_touches_no_block():
 
 
 def sample(ops, logits, options):
-    temperature, top_p, top_k = (torch.tensor(column, device=DEVICE) for column in zip(*options, strict=True))
+    """Each row's options are its temperature, top-p, top-k and perhaps min-p."""
+    columns = zip(*((*each, 0.0)[:4] for each in options), strict=True)
+    temperature, top_p, top_k, min_p = (torch.tensor(column, device=DEVICE) for column in columns)
     keys = torch.tensor(
         [sample_key(7, 0, row) for row in range(len(options))], dtype=torch.int32, device=DEVICE
     )
     out = torch.full((len(options),), -7, dtype=torch.int32, device=DEVICE)
-    ops.sample(logits, SampleRows(temperature, top_p, top_k.int(), keys), out)
+    ops.sample(logits, SampleRows(temperature, top_p, top_k.int(), min_p.log(), keys), out)
     return out.tolist()
 
 
@@ -114,6 +116,7 @@ def sample(ops, logits, options):
 def test_sampling_without_a_sort_picks_the_references_token(dtype):
     options = [(0.0, 1.0, 0), (1.0, 1.0, 0), (0.7, 0.9, 0), (1.5, 0.2, 0), (1.0, 1.0, 1), (2.0, 1.0, 20)]
     options += [(1.3, 0.5, 50), (1.0, 1e-9, 0), (1.0, 1.0, 1 << 30)]
+    options += [(2.0, 1.0, 0, 0.2), (2.0, 0.6, 90, 0.3), (1.0, 1.0, 0, 1.0)]
     options *= 20 if DEVICE == "cuda" else 2
     logits = randn(len(options), 128001 if DEVICE == "cuda" else 9001, dtype=dtype) * 2 - 7
     assert sample(kernels, logits, options) == sample(reference, logits, options)

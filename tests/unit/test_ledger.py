@@ -16,7 +16,7 @@ def fleet_of(**workers):
     fleet = Fleet("proxy", {}, timeout_s=4)
     for name, peers in workers.items():
         role = {"p": "prefill", "d": "decode", "c": "colocated"}[name[0]]
-        sizes = {"vocab_size": 9, "max_model_len": 99, "block_size": 8, "blocks_total": 9}
+        sizes = {"vocab_size": 9, "max_model_len": 99, "max_num_seqs": 9, "block_size": 8, "blocks_total": 9}
         info = WorkerInfo(id=name, role=role, pid=1, device="cpu", metrics_address="m", identity={}, **sizes)
         links = [LinkStatus(peer=peer, state="open", reason="") for peer in peers]
         fleet.heartbeat(Heartbeat(info=info, stats=WorkerStats(), links=links), now=0)
@@ -32,7 +32,9 @@ def opened(fleet, count=1):
 
 def report(ledger, worker, position, tokens, finish_reason=None):
     ledger.actions = []
-    output = Output(request="r0", position=position, tokens=tokens, finish_reason=finish_reason)
+    output = Output(
+        request="r0", position=position, tokens=tokens, finish_reason=finish_reason, last=bool(finish_reason)
+    )
     ledger.report(Report(worker=worker, outputs=[output], failures=[]))
     return ledger.actions
 

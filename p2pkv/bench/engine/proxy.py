@@ -77,7 +77,8 @@ def _mock_worker(step_s: float, control_port: int) -> None:
     """A colocated worker whose step only sleeps: one token for each request, in one report."""
     info = WorkerInfo(
         id="mock", role="colocated", pid=os.getpid(), device="none", metrics_address="none", identity={},
-        vocab_size=models.TINY["vocab_size"], max_model_len=4096, block_size=16, blocks_total=1 << 20,
+        vocab_size=models.TINY["vocab_size"], max_model_len=4096, max_num_seqs=STREAMS,
+        block_size=16, blocks_total=1 << 20,
     )  # fmt: skip
     control = sockets.connect(zmq.DEALER, f"127.0.0.1:{control_port}", identity=info.id, queue_early=False)
     reports = sockets.connect(zmq.DEALER, f"127.0.0.1:{control_port}")
@@ -98,6 +99,7 @@ def _mock_worker(step_s: float, control_port: int) -> None:
                     position=at,
                     tokens=[at],
                     finish_reason="length" if at == TOKENS - 1 else None,
+                    last=at == TOKENS - 1,
                 )
                 for request, at in positions.items()
             ]

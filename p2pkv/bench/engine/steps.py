@@ -35,7 +35,7 @@ class Steps:
 class _Loop:
     def __init__(self, runner: Runner) -> None:
         self._scheduler, self._reported = Scheduler(runner.limits), 0
-        self._loop = StepLoop(self._scheduler, runner, None, Inbox(), self._report)
+        self._loop = StepLoop(self._scheduler, runner, None, None, Inbox(), self._report)
 
     def prefill_ms(self, tokens: int) -> float:
         times = []

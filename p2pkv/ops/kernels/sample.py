@@ -1,4 +1,4 @@
-"""Gumbel-max sampling with top-k and top-p, one program a row, and no sort."""
+"""Gumbel-max sampling with top-k, top-p and min-p, one program a row, and no sort."""
 
 import triton
 import triton.language as tl
@@ -33,16 +33,17 @@ def _load(row, first, VOCAB: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _winner(
-    row, keys, peak, temperature, floor, NOISY: tl.constexpr, VOCAB: tl.constexpr, TILE: tl.constexpr
-):
-    """The best score and its first token. With noise, only logits above `floor` take part."""
+    row, keys, peak, temperature, floor, log_min_p,
+    NOISY: tl.constexpr, VOCAB: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """The best score and its first token. With noise, only logits above `floor` and min-p take part."""
     best, where = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.int32)
     for first in range(0, VOCAB, TILE):
         tokens, logits = _load(row, first, VOCAB, TILE)
         if NOISY:
-            score = tl.where(
-                logits > floor, (logits - peak) / temperature + _gumbel(keys, tokens), -float("inf")
-            )
+            scaled = (logits - peak) / temperature
+            kept = (logits > floor) & (scaled >= log_min_p)
+            score = tl.where(kept, scaled + _gumbel(keys, tokens), -float("inf"))
         else:
             score = tl.where(logits == logits, logits, float("inf"))  # a NaN must not go unnoticed
         where = tl.where(score > best, tokens, where)
@@ -84,7 +85,9 @@ def _top_k_floor(row, k, VOCAB: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _sample(logits, temperatures, top_ps, top_ks, all_keys, out, VOCAB: tl.constexpr, TILE: tl.constexpr):
+def _sample(
+    logits, temperatures, top_ps, top_ks, log_min_ps, all_keys, out, VOCAB: tl.constexpr, TILE: tl.constexpr
+):
     index = tl.program_id(0)
     row, keys = logits + index.to(tl.int64) * VOCAB, all_keys + 2 * index
     temperature, top_p, top_k = (
@@ -92,7 +95,7 @@ def _sample(logits, temperatures, top_ps, top_ks, all_keys, out, VOCAB: tl.const
         tl.load(top_ps + index),
         tl.load(top_ks + index),
     )
-    peak, token = _winner(row, keys, 0.0, 1.0, 0.0, False, VOCAB, TILE)
+    peak, token = _winner(row, keys, 0.0, 1.0, 0.0, 0.0, False, VOCAB, TILE)
     if tl.abs(peak) == float("inf"):
         token = -1
     elif temperature > 0:
@@ -106,7 +109,9 @@ def _sample(logits, temperatures, top_ps, top_ks, all_keys, out, VOCAB: tl.const
         # is fixed, so the first winner inside is the very token that cutting first would have given.
         rejected = tl.full([], True, tl.int1)
         while rejected:
-            _, token = _winner(row, keys, peak, temperature, floor, True, VOCAB, TILE)
+            _, token = _winner(
+                row, keys, peak, temperature, floor, tl.load(log_min_ps + index), True, VOCAB, TILE
+            )
             floor = tl.load(row + token).to(tl.float32)
             rejected = top_p < 1
             if rejected:
@@ -117,5 +122,6 @@ def _sample(logits, temperatures, top_ps, top_ks, all_keys, out, VOCAB: tl.const
 def sample(logits: Tensor, rows: SampleRows, out: Tensor) -> None:
     count, vocab = logits.shape
     _sample[(count,)](
-        logits, rows.temperature, rows.top_p, rows.top_k, rows.keys, out, vocab, 8192, num_warps=32
-    )
+        logits, rows.temperature, rows.top_p, rows.top_k, rows.log_min_p, rows.keys, out,
+        vocab, 8192, num_warps=32,
+    )  # fmt: skip

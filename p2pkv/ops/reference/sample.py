@@ -1,4 +1,4 @@
-"""Gumbel-max sampling: the largest of logit plus noise, among the tokens that top-k and top-p keep."""
+"""Gumbel-max sampling: the largest of logit plus noise, among the tokens that top-k, top-p and min-p keep."""
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ def sample(logits: Tensor, rows: SampleRows, out: Tensor) -> None:
         scaled = (logits[row] - best[row]) / rows.temperature[row]
         if top_k or top_p < 1:
             scaled[scaled < _floor(scaled, top_k, top_p)] = -torch.inf
+        scaled[scaled < rows.log_min_p[row]] = -torch.inf
         key = (int(rows.keys[row, 0]), int(rows.keys[row, 1]))
         noise = -(-uniform(key, torch.arange(len(scaled), device=scaled.device)).log()).log()
         tokens[row] = (scaled + noise).argmax()

@@ -2,51 +2,78 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import from_json
 
+from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
+from p2pkv.protocol.requests import TokenId, Width
+from p2pkv_proxy.api.formats import Object, ResponseFormat, StructuredOutputs
 from p2pkv_proxy.core.errors import ApiError
 
-# Fields of OpenAI's and vLLM's APIs that we do not implement, and the values that ask for nothing.
+# Fields of OpenAI's and vLLM's APIs that a route may not implement, and the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("n", "best_of", "repetition_penalty", "length_penalty"), (1, 1.0)),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "min_tokens", "priority"), (0, 0.0)),
-    **dict.fromkeys(("echo", "logprobs", "use_beam_search", "early_stopping", "store"), (False,)),
-    **dict.fromkeys(("stop", "stop_token_ids", "tools", "functions", "bad_words"), ([], "")),
-    **dict.fromkeys(("logit_bias", "structured_outputs", "suffix"), ({}, "")),
+    **dict.fromkeys(("priority", "top_logprobs"), (0,)),
+    **dict.fromkeys(("echo", "store", "include_stop_str_in_output", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
+    **dict.fromkeys(("tools", "functions", "bad_words", "logits_processors", "documents"), ([],)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(
-        ("prompt_logprobs", "truncate_prompt_tokens", "reasoning_effort", "audio", "prediction"), ()
-    ),
-    "top_logprobs": (0,),
-    "response_format": ({"type": "text"},),
+    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids"), ()),
+    **dict.fromkeys(("reasoning_effort", "verbosity", "audio", "prediction", "web_search_options"), ()),
+    "suffix": ("",),
     "modalities": (["text"],),
     "service_tier": ("auto", "default"),
     "parallel_tool_calls": (True, False),
-    "include_stop_str_in_output": (False,),
-    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
 }
 
+StopString = Annotated[str, Field(max_length=1024)]
+Stop = Annotated[
+    Annotated[StopString, Tag("text")] | Annotated[list[StopString], Field(max_length=64), Tag("list")],
+    Discriminator(lambda stop: "list" if isinstance(stop, list) else "text"),
+]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
-class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
-
-class StreamOptions(_Object):
+class StreamOptions(Object):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: Literal[False] | None = None
 
 
-class Generation(_Object):
+class Generation(Object):
     model: str | None = None
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=0)
+    max_completion_tokens: int | None = Field(default=None, ge=0)
+    min_tokens: int = Field(default=0, ge=0, lt=1 << 31)
+    n: Width = 1
     temperature: float = Field(default=1.0, ge=0, le=2)
     top_p: float = Field(default=1.0, ge=0, le=1)
     top_k: int = Field(default=0, ge=-1, lt=1 << 31)
+    min_p: float = Field(default=0.0, ge=0, le=1)
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 64)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=1 << 14)
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     ignore_eos: bool = False
+    stop: Stop = Field(default=[])
+    stop_token_ids: list[TokenId] = Field(default=[], max_length=256)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    use_beam_search: bool = False
+    best_of: Width | None = None
+    length_penalty: float = Field(default=1.0, ge=0, le=32)
+    early_stopping: bool | Literal["never"] = False
+    beam_search_diversity_rate: float = 0.0
+    beam_width_array: list[Width] = Field(default=[], max_length=1024)
     cache_salt: str = Field(default="", max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -56,6 +83,15 @@ class Generation(_Object):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     metadata: dict[str, Any] | None = None
+
+    @field_validator("early_stopping", mode="before")
+    @classmethod
+    def _early_stopping(cls, value: object) -> object:
+        if isinstance(value, int) and value in (0, 1):
+            return bool(value)
+        if value != "never":
+            raise ValueError('it must be false, true or "never"')
+        return value
 
 
 def _prompt_kind(prompt: object) -> str:
@@ -74,10 +110,14 @@ Prompt = Annotated[
 
 class CompletionBody(Generation):
     prompt: Prompt
+    echo: bool = False
+    logprobs: Annotated[
+        Alternatives | None, BeforeValidator(lambda count: None if count is False else count)
+    ] = None
     add_special_tokens: bool = True
 
 
-class TextPart(_Object):
+class TextPart(Object):
     type: Literal["text"]
     text: str
 
@@ -88,7 +128,7 @@ Content = Annotated[
 ]
 
 
-class ChatMessage(_Object):
+class ChatMessage(Object):
     """Other fields, such as `name` and `tool_calls`, go to the chat template as they are."""
 
     model_config = ConfigDict(extra="allow")
@@ -110,6 +150,8 @@ class ChatMessage(_Object):
 
 class ChatBody(Generation):
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
     add_special_tokens: bool = False  # the template adds its own
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -131,7 +173,7 @@ def read_fields(raw: bytes) -> dict[str, Any]:
 
 
 def parse(kind: type[B], fields: dict[str, Any]) -> B:
-    for name in sorted(fields.keys() & UNSUPPORTED.keys()):
+    for name in sorted((fields.keys() & UNSUPPORTED.keys()) - kind.model_fields.keys()):
         value = fields.pop(name)
         if not any(type(value) is type(neutral) and value == neutral for neutral in UNSUPPORTED[name]):
             raise ApiError(400, f"{name} is not supported", name, "unsupported_parameter")

@@ -7,6 +7,7 @@ from starlette.responses import JSONResponse
 
 from p2pkv.protocol.requests import FinishReason
 from p2pkv_proxy.api.bodies import ChatBody, Generation
+from p2pkv_proxy.api.logprobs import Describe, Scored, for_chat, for_completion
 from p2pkv_proxy.core.errors import ApiError
 
 Json = dict[str, Any]
@@ -27,17 +28,27 @@ def error_response(error: ApiError) -> JSONResponse:
 class Reply:
     """The objects that answer one request, on either route."""
 
-    def __init__(self, body: Generation, request: str, model: str, prompt_tokens: int) -> None:
+    def __init__(
+        self, body: Generation, request: str, model: str, prompt_tokens: int, describe: Describe
+    ) -> None:
         self.stream = body.stream
         self._chat, self._token_ids = isinstance(body, ChatBody), body.return_token_ids
-        self._options, self._prompt_tokens = body.stream_options, prompt_tokens
+        self._options, self._prompt_tokens, self._describe = body.stream_options, prompt_tokens, describe
         self._started: set[int] = set()
         kind = "chat.completion" + ".chunk" * body.stream if self._chat else "text_completion"
         identifier = f"{'chatcmpl' if self._chat else 'cmpl'}-{request}"
         self._head = {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
 
-    def choice(self, index: int, text: str, tokens: list[int], finish_reason: FinishReason | None) -> Json:
-        choice: Json = {"index": index, "logprobs": None, "finish_reason": finish_reason}
+    def choice(
+        self,
+        index: int,
+        text: str,
+        tokens: list[int],
+        scored: Scored | None,
+        finish_reason: FinishReason | None,
+    ) -> Json:
+        logprobs = scored and (for_chat if self._chat else for_completion)(scored, self._describe)
+        choice: Json = {"index": index, "logprobs": logprobs, "finish_reason": finish_reason}
         if not self._chat:
             choice["text"] = text
         elif index in self._started:

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from pydantic_core import to_json
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from p2pkv.protocol.requests import FinishReason
 from p2pkv_proxy.api.replies import Json, Reply, error_body, error_response
+from p2pkv_proxy.app.choices import ChoiceWriter
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.dispatch.collector import Collector
-from p2pkv_proxy.text.detokenizer import Detokenizer
+from p2pkv_proxy.dispatch.collector import Collector, Delta
+
+INLINE_TOKENS = 512  # more are written out off the event loop, where they would stall every stream
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -33,15 +34,16 @@ class Answer(Response):
     """Watches for a hang-up in both modes, and releases the request however it ends."""
 
     def __init__(
-        self, collector: Collector, detokenizer: Detokenizer, reply: Reply, release: Callable[[], None]
+        self,
+        collector: Collector,
+        writers: list[ChoiceWriter],
+        reply: Reply,
+        release: Callable[[], None],
+        prompt_only: bool = False,
     ) -> None:
         super().__init__()
-        self._collector, self._detokenizer, self._reply, self._release = (
-            collector,
-            detokenizer,
-            reply,
-            release,
-        )
+        self._collector, self._writers, self._reply, self._release = collector, writers, reply, release
+        self._prompt_only = prompt_only  # `max_tokens: 0`, for which a worker still samples a token
         self._generated = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,44 +63,53 @@ class Answer(Response):
             pass
         self._collector.fail(_HungUp())
 
-    async def _next(self) -> tuple[str, list[int], FinishReason | None]:
-        delta = (await self._collector.get())[0]
+    def _choice(self, index: int, delta: Delta) -> Json:
+        if self._prompt_only:
+            delta = Delta([], "length")
         self._generated += len(delta.tokens)
-        printed = (
-            delta.tokens[:-1] if delta.finish_reason == "stop" else delta.tokens
-        )  # EOS counts, unprinted
-        return (
-            self._detokenizer.add(printed, final=bool(delta.finish_reason)),
-            delta.tokens,
-            delta.finish_reason,
-        )
+        collector = self._collector
+        text, scored = self._writers[index].write(delta, collector.prompt_logprobs[index // collector.n])
+        choice = self._reply.choice(index, text, delta.tokens, scored, delta.finish_reason)
+        if delta.stop is not None:
+            choice["stop_reason"] = delta.stop
+        return choice | delta.scores.model_dump() if delta.scores else choice
 
     async def _whole(self) -> Response:
-        texts: list[str] = []
-        all_tokens: list[int] = []
-        finish_reason = None
         try:
-            while not finish_reason:
-                text, tokens, finish_reason = await self._next()
-                texts.append(text)
-                all_tokens += tokens
+            deltas = await self._collector.get(whole=True)
         except ApiError as error:
             return error_response(error)
-        choice = self._reply.choice(0, "".join(texts), all_tokens, finish_reason)
-        return JSONResponse(self._reply.whole([choice], self._generated, self._collector.cached_tokens))
+
+        def body() -> bytes:
+            choices = [self._choice(index, deltas[index]) for index in sorted(deltas)]
+            return to_json(self._reply.whole(choices, self._generated, sum(self._collector.cached_tokens)))
+
+        content = await asyncio.to_thread(body) if self._is_large(deltas) else body()
+        return Response(content, media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
         reply, collector = self._reply, self._collector
+
+        def events(deltas: dict[int, Delta]) -> bytes:
+            cached = sum(collector.cached_tokens)
+            choices = (self._choice(index, delta) for index, delta in deltas.items())
+            return b"".join([_event(reply.event(choice, self._generated, cached)) for choice in choices])
+
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while True:
-                text, tokens, finish_reason = await self._next()
-                choice = reply.choice(0, text, tokens, finish_reason)
-                event = reply.event(choice, self._generated, collector.cached_tokens)
-                if finish_reason:
-                    last = [event, *reply.last_events(self._generated, collector.cached_tokens)]
+                deltas, ended = await collector.get(), not collector.unfinished
+                body = await asyncio.to_thread(events, deltas) if self._is_large(deltas) else events(deltas)
+                if ended:
                     break
-                await send({"type": "http.response.body", "body": _event(event), "more_body": True})
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            body += b"".join(map(_event, reply.last_events(self._generated, sum(collector.cached_tokens))))
         except ApiError as error:
-            last = [error_body(error)]
-        await send({"type": "http.response.body", "body": b"".join(map(_event, last)) + b"data: [DONE]\n\n"})
+            body = _event(error_body(error))
+        await send({"type": "http.response.body", "body": body + b"data: [DONE]\n\n"})
+
+    def _is_large(self, deltas: dict[int, Delta]) -> bool:
+        tokens = 0
+        for index, delta in deltas.items():
+            tokens += len(delta.tokens) + self._writers[index].unwritten_echo
+        return tokens > INLINE_TOKENS

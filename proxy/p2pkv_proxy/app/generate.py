@@ -1,96 +1,167 @@
-"""From a parsed body to a routed request. Whatever can be refused is refused here, before a stream starts."""
+"""From a parsed body to routed requests. Whatever can be refused is refused here, before a stream starts."""
 
 import asyncio
 import secrets
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
-from p2pkv.protocol.requests import Request, Sampling
+from p2pkv.protocol.requests import Request
 from p2pkv_proxy.api.bodies import ChatBody, CompletionBody
+from p2pkv_proxy.api.formats import constraint
+from p2pkv_proxy.api.options import Body, Options, read_options
 from p2pkv_proxy.api.replies import Reply
 from p2pkv_proxy.app.answer import Answer
+from p2pkv_proxy.app.choices import ChoiceWriter, Echo
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.core.routing import choose, routes
+from p2pkv_proxy.core.routing import Route, able, choose, routes
+from p2pkv_proxy.dispatch.collector import Collector
 from p2pkv_proxy.dispatch.dispatcher import Dispatcher
 from p2pkv_proxy.text.tokenizer import Tokenizer
 
-Body = ChatBody | CompletionBody
-
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the end of the context
 INLINE_BYTES = 2048  # a longer body is tokenized off the event loop, where it would stall every stream
+MAX_CHOICES = 2048  # prompts times n
+MAX_LOGPROBS_AT_ONCE = 1 << 20  # those of a prompt, or of a beam, travel in one message
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: list[int]
+    echo: Echo | None = None
 
 
 class Generator:
     def __init__(self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher) -> None:
         self.model, self._tokenizer, self._dispatcher = model, tokenizer, dispatcher
         self._threads = ThreadPoolExecutor(max_workers=4, thread_name_prefix="tokenizer")
+        self._compilers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="grammar")
 
     def context(self) -> int:
         return max(route.decode.context for route in routes(self._dispatcher.fleet))
 
-    async def tokenize(self, body: Body, body_bytes: int) -> list[int]:
+    async def tokenize(self, body: Body, body_bytes: int) -> list[Prompt]:
         if body.model not in (None, self.model):
             message = f"the model {body.model[:256]!r} does not exist; this server has {self.model!r}"
             raise ApiError(404, message, "model", "model_not_found")
-        context = self.context()
-        if isinstance(body, CompletionBody) and isinstance(prompt := _only_prompt(body), list):
-            return prompt
-        if body_bytes <= INLINE_BYTES:
-            return self._encode(body, context)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._encode, body, context)
+        limits = self.context(), routes(self._dispatcher.fleet)[0].prefill.info.vocab_size
+        only_ids = isinstance(body, CompletionBody) and not body.echo and _is_ids(body.prompt)
+        if only_ids or body_bytes <= INLINE_BYTES:
+            return self._prompts(body, *limits)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._prompts, body, *limits)
 
-    def answer(self, body: Body, prompt: list[int], arrived_at: float) -> Answer:
-        max_tokens = body.max_completion_tokens or body.max_tokens
-        route = choose(routes(self._dispatcher.fleet), len(prompt), max_tokens or 1)
-        if max_tokens is None:  # after the choice, or only the largest pool would ever fit
-            room = route.room(len(prompt))
-            max_tokens = room if isinstance(body, ChatBody) else min(room, COMPLETION_TOKENS)
-        _check_prompt(prompt, route.prefill.info.vocab_size)
-        request = Request(
-            id=uuid.uuid4().hex,
-            prompt=prompt,
-            max_tokens=max_tokens,
-            sampling=Sampling(
-                temperature=body.temperature if body.top_p else 0.0,  # a nucleus of nothing is the best token
-                top_p=body.top_p or 1.0,
-                top_k=max(body.top_k, 0),
-                seed=secrets.randbits(64) if body.seed is None else body.seed % (1 << 64),
-            ),
-            ignore_eos=body.ignore_eos,
-            cache_salt=body.cache_salt,
-        )
-        # A completion continues the prompt's text. A chat reply is a text of its own.
-        detokenizer = self._tokenizer.detokenizer(after=[] if isinstance(body, ChatBody) else prompt)
-        collector = self._dispatcher.submit(request, route, arrived_at)
-        reply = Reply(body, request.id, self.model, len(prompt))
-        return Answer(collector, detokenizer, reply, lambda: self._dispatcher.release(request.id))
+    async def answer(self, body: Body, body_bytes: int, arrived_at: float) -> Answer:
+        options = read_options(body)
+        prompts, grammar = await self.tokenize(body, body_bytes), await self._grammar(body)
+        template, dispatcher = options.template, self._dispatcher
+        candidates = able(routes(dispatcher.fleet), template.width, bool(template.stop_strings or grammar))
+        _check_tokens(template, candidates[0].prefill.info.vocab_size)
+        dispatcher.require_room(len(prompts))
+        collector, submitted = Collector(len(prompts), body.n), list[str]()
 
-    def _encode(self, body: Body, context: int) -> list[int]:
-        if isinstance(body, CompletionBody):
-            return self._tokenizer.encode(str(_only_prompt(body)), body.add_special_tokens, context)
-        options = {
-            "add_generation_prompt": body.add_generation_prompt,
-            "continue_final_message": body.continue_final_message,
-        }
-        messages = [message.for_template() for message in body.messages]
-        text = self._tokenizer.render(messages, options, body.chat_template_kwargs)
-        return self._tokenizer.encode(text, body.add_special_tokens, context)
+        def release() -> None:
+            for request in submitted:
+                dispatcher.release(request)
 
-
-def _only_prompt(body: CompletionBody) -> str | list[int]:
-    match body.prompt:
-        case [str() | list() as prompt]:
-            return prompt
-        case [str() | list(), *_]:
-            raise ApiError(
-                400, "a list of several prompts is not supported", "prompt", "unsupported_parameter"
+        try:
+            for prompt in prompts:  # one at a time, so that each sees the load that the others add
+                route = choose(candidates, len(prompt.tokens), options.max_tokens or 1, template.width)
+                request = _request(body, options, prompt.tokens, grammar, route)
+                dispatcher.submit(request, route, collector, len(submitted), arrived_at)
+                submitted.append(request.id)
+        except ApiError:
+            release()
+            raise
+        writers = [
+            ChoiceWriter(
+                # A completion continues the prompt's text. A chat reply is a text of its own.
+                self._tokenizer.detokenizer(after=[] if isinstance(body, ChatBody) else prompt.tokens),
+                template.stop_strings,
+                template.logprobs is not None,
+                prompt.echo,
             )
-    return body.prompt  # type: ignore[return-value]
+            for prompt in prompts
+            for _ in range(body.n)
+        ]
+        prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        reply = Reply(body, submitted[0], self.model, prompt_tokens, self._tokenizer.describe)
+        return Answer(collector, writers, reply, release, prompt_only=options.max_tokens == 0)
+
+    async def _grammar(self, body: Body) -> str | None:
+        asked = constraint(body.response_format, body.structured_outputs)
+        if asked is None:
+            return None
+        check, loop = self._tokenizer.grammars.check, asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._compilers, check, asked.kind, asked.text)
+        except ValueError as error:
+            message = f"{asked.field} does not compile: {str(error)[:500]}"
+            raise ApiError(400, message, asked.field.partition(".")[0], "invalid_grammar") from error
+
+    def _prompts(self, body: Body, context: int, vocab_size: int) -> list[Prompt]:
+        tokenizer, special = self._tokenizer, body.add_special_tokens
+        given: list[str | list[int]]
+        if isinstance(body, ChatBody):
+            options = {
+                "add_generation_prompt": body.add_generation_prompt,
+                "continue_final_message": body.continue_final_message,
+            }
+            messages = [message.for_template() for message in body.messages]
+            given = [tokenizer.render(messages, options, body.chat_template_kwargs)]
+        else:
+            given = [body.prompt] if isinstance(body.prompt, str) or _is_ids(body.prompt) else body.prompt  # type: ignore[assignment, list-item]
+        if len(given) * body.n > MAX_CHOICES:
+            message = f"{len(given)} prompts with n = {body.n} exceed the limit of {MAX_CHOICES} choices"
+            raise ApiError(400, message, "prompt")
+        prompts = []
+        for each in given:
+            tokens, echo = tokenizer.encode(each, special, context) if isinstance(each, str) else each, None
+            if not tokens:
+                raise ApiError(400, "the prompt is empty", "prompt")
+            _check_ids(tokens, vocab_size, "prompt")
+            if isinstance(body, CompletionBody) and body.echo and len(tokens) <= context:  # or it is refused
+                text, offsets = tokenizer.echo(each, special)
+                echo = Echo(text, tokens, offsets)
+            prompts.append(Prompt(tokens, echo))
+        return prompts
 
 
-def _check_prompt(prompt: list[int], vocab_size: int) -> None:
-    if not prompt:
-        raise ApiError(400, "the prompt is empty", "prompt")
-    for token in min(prompt), max(prompt):
+def _is_ids(prompt: object) -> bool:
+    return isinstance(prompt, list) and (not prompt or isinstance(prompt[0], int))
+
+
+def _request(body: Body, options: Options, prompt: list[int], grammar: str | None, route: Route) -> Request:
+    template, max_tokens = options.template, options.max_tokens
+    if max_tokens is None:  # after the choice of a route, or only the largest pool would ever fit
+        room = route.room(len(prompt), template.width)
+        max_tokens = room if isinstance(body, ChatBody) else min(room, COMPLETION_TOKENS)
+    if body.min_tokens > max_tokens:
+        raise ApiError(400, f"min_tokens ({body.min_tokens}) exceeds max_tokens ({max_tokens})", "min_tokens")
+    if template.logprobs is not None:
+        positions = len(prompt) * template.score_prompt + max_tokens * bool(template.beams)
+        if (count := positions * (1 + template.logprobs)) > MAX_LOGPROBS_AT_ONCE:
+            message = (
+                f"one prompt or beam may have {MAX_LOGPROBS_AT_ONCE} log-probs, and this asks for {count}"
+            )
+            raise ApiError(400, message, "logprobs")
+    seed = secrets.randbits(64) if body.seed is None else body.seed % (1 << 64)
+    sampling = template.sampling.model_copy(update={"seed": seed})
+    fields = {"prompt": prompt, "max_tokens": max(max_tokens, 1), "sampling": sampling, "grammar": grammar}
+    return template.model_copy(update={"id": uuid.uuid4().hex, **fields})
+
+
+def _check_tokens(request: Request, vocab_size: int) -> None:
+    _check_ids(request.stop_tokens or [], vocab_size, "stop_token_ids")
+    _check_ids(
+        [bias.token for bias in request.penalties.biases] if request.penalties else [],
+        vocab_size,
+        "logit_bias",
+    )
+
+
+def _check_ids(tokens: list[int], vocab_size: int, field: str) -> None:
+    for token in min(tokens, default=0), max(tokens, default=0):
         if not 0 <= token < vocab_size:
-            raise ApiError(400, f"the token id {token} is outside the vocabulary of {vocab_size}", "prompt")
+            raise ApiError(
+                400, f"{field}: the token id {token} is outside the vocabulary of {vocab_size}", field
+            )

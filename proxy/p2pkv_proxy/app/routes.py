@@ -12,8 +12,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from p2pkv_proxy.api.bodies import ChatBody, CompletionBody, parse, read_fields
+from p2pkv_proxy.api.options import Body
 from p2pkv_proxy.api.replies import Json, error_response
-from p2pkv_proxy.app.generate import Body, Generator
+from p2pkv_proxy.app.generate import Generator
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.fleet import Worker
 from p2pkv_proxy.core.routing import routes
@@ -45,7 +46,7 @@ def _api(generator: Generator, dispatcher: Dispatcher) -> APIRouter:
     async def generate(kind: type[Body], request: Request) -> Response:
         arrived_at, raw = time.monotonic(), await _read_body(request)
         body = parse(kind, read_fields(raw))
-        return generator.answer(body, await generator.tokenize(body, len(raw)), arrived_at)
+        return await generator.answer(body, len(raw), arrived_at)
 
     @api.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -60,7 +61,10 @@ def _api(generator: Generator, dispatcher: Dispatcher) -> APIRouter:
         raw = await _read_body(request)
         fields = read_fields(raw)
         body = parse(ChatBody, fields) if "messages" in fields else parse(CompletionBody, fields)
-        tokens = await generator.tokenize(body, len(raw))
+        prompts = await generator.tokenize(body, len(raw))
+        if len(prompts) > 1:
+            raise ApiError(400, "/tokenize takes one prompt", "prompt")
+        tokens = prompts[0].tokens
         return JSONResponse({"count": len(tokens), "max_model_len": generator.context(), "tokens": tokens})
 
     @api.get("/v1/models")

@@ -1,6 +1,6 @@
 """The life of each request at the proxy. Events go in, and what to send or deliver collects in `actions`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from p2pkv.protocol.control import Cancel, Report, Reserve, Submit
 from p2pkv.protocol.requests import Output, Request
@@ -27,7 +27,9 @@ class _Entry:
     decode: Worker
     prompt_tokens: int
     holders: list[Worker]  # the workers that may still have a part in it
-    delivered: int = 0
+    width: int
+    started: bool = False  # the prompt is computed
+    delivered: dict[int, int] = field(default_factory=dict)  # tokens, by choice
 
 
 class Ledger:
@@ -46,11 +48,11 @@ class Ledger:
             holders = [prefill, decode]
             self.actions.append(Send(prefill, Submit(request=request, decode=decode.info.id)))
             self.actions.append(Send(decode, Reserve(request=request, prefill=prefill.info.id)))
-        self._entries[request.id] = _Entry(prefill, decode, len(request.prompt), holders)
+        self._entries[request.id] = _Entry(prefill, decode, len(request.prompt), holders, request.width)
         self._opened += 1
         prefill.last_chosen = decode.last_chosen = self._opened
         prefill.queued_prompt_tokens += len(request.prompt)
-        decode.generating += 1
+        decode.generating += request.width
 
     def report(self, report: Report) -> None:
         for output in report.outputs:
@@ -59,7 +61,8 @@ class Ledger:
         for failure in report.failures:
             entry = self._entries.get(failure.request)
             if entry and any(holder.info.id == report.worker for holder in entry.holders):
-                self._fail(failure.request, ApiError(500, f"{report.worker}: {failure.reason}"))
+                fault = ApiError(500, f"{report.worker}: {failure.reason}")
+                self._fail(failure.request, ApiError(400, failure.reason) if failure.refused else fault)
 
     def lose(self, worker: Worker, why: str) -> None:
         for request, entry in list(self._entries.items()):
@@ -70,29 +73,30 @@ class Ledger:
     def close(self, request: str) -> None:
         """The one way out. Whoever may still hold the request is told to let go."""
         if entry := self._entries.pop(request, None):
-            entry.decode.generating -= 1
-            if not entry.delivered:
+            entry.decode.generating -= entry.width
+            if not entry.started:
                 entry.prefill.queued_prompt_tokens -= entry.prompt_tokens
             self.actions += [Send(worker, Cancel(request=request)) for worker in entry.holders]
 
     def _output(self, entry: _Entry, worker: str, output: Output) -> None:
-        repeated = entry.delivered - output.position
+        delivered = entry.delivered.get(output.choice, 0)
+        repeated = delivered - output.position
         if repeated < 0:
             self._fail(output.request, ApiError(500, f"tokens from {worker} were lost on the way"))
             return
         if worker == entry.decode.info.id:
             # Decode has the request, so prefill's fate no longer matters to it.
-            entry.holders = [] if output.finish_reason else [entry.decode]
-        if repeated < len(output.tokens):
-            if not entry.delivered:
+            entry.holders = [] if output.last else [entry.decode]
+        if repeated < len(output.tokens) or not entry.started:
+            if not entry.started:
+                entry.started = True
                 entry.prefill.queued_prompt_tokens -= entry.prompt_tokens
             if repeated:
-                output = output.model_copy(
-                    update={"position": entry.delivered, "tokens": output.tokens[repeated:]}
-                )
-            entry.delivered += len(output.tokens)
+                rest = {"tokens": output.tokens[repeated:], "logprobs": (output.logprobs or [])[repeated:]}
+                output = output.model_copy(update=rest | {"position": delivered})
+            entry.delivered[output.choice] = delivered + len(output.tokens)
             self.actions.append(output)
-        if output.finish_reason:
+        if output.last:
             self.close(output.request)
 
     def _fail(self, request: str, error: ApiError) -> None:

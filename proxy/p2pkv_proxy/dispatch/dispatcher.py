@@ -27,6 +27,7 @@ READ_BATCH = 32  # messages read before clients get a turn
 @dataclass(slots=True)
 class _Client:
     collector: Collector
+    prompt: int  # its place among the HTTP request's prompts
     arrived_at: float
     last_token_at: float | None = None
 
@@ -51,14 +52,19 @@ class Dispatcher:
         self._loop.add_reader(self._socket.fileno(), self._read)
         self._tick()
 
-    def submit(self, request: Request, route: Route, arrived_at: float) -> Collector:
-        if len(self._clients) >= self._max_requests:
-            raise ApiError(429, f"{self._max_requests} requests are already in flight", code="overloaded")
-        client = self._clients[request.id] = _Client(Collector(), arrived_at)
+    def submit(
+        self, request: Request, route: Route, collector: Collector, prompt: int, arrived_at: float
+    ) -> None:
+        self._clients[request.id] = _Client(collector, prompt, arrived_at)
         self.metrics.prompt_tokens.inc(len(request.prompt))
         self._ledger.open(request, route)
         self._read()
-        return client.collector
+
+    def require_room(self, prompts: int) -> None:
+        if prompts > self._max_requests:
+            raise ApiError(400, f"{prompts} prompts exceed --max-requests, {self._max_requests}", "prompt")
+        if len(self._clients) + prompts > self._max_requests:
+            raise ApiError(429, f"{len(self._clients)} requests are already in flight", code="overloaded")
 
     def release(self, request: str) -> None:
         """The client is done with a request. If that has not ended, its workers let go of it."""
@@ -132,15 +138,16 @@ class Dispatcher:
 
     def _deliver(self, output: Output, now: float) -> None:
         client, metrics = self._clients[output.request], self.metrics
-        client.collector.put(output)
+        client.collector.put(output, client.prompt)
         metrics.generated_tokens.inc(len(output.tokens))
         if client.last_token_at is None:
             metrics.first_token.observe(now - client.arrived_at)
             metrics.cached_tokens.inc(output.cached_tokens)
-        else:
+            client.last_token_at = now
+        elif output.position and not output.choice:  # the other choices keep the same pace
             metrics.next_token.observe(now - client.last_token_at)
-        client.last_token_at = now
-        if output.finish_reason:
+            client.last_token_at = now
+        if output.last:
             metrics.duration.observe(now - client.arrived_at)
             metrics.requests.labels(output.finish_reason).inc()
             del self._clients[output.request]

@@ -1,6 +1,8 @@
 """Prompts and conversations to token ids, exactly as transformers makes them."""
 
 import inspect
+from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,10 @@ from transformers import AutoTokenizer
 
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
+from p2pkv.protocol.spelling import Spelling
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.text.detokenizer import Detokenizer
+from p2pkv_proxy.text.grammars import GrammarChecker
 
 
 class Tokenizer:
@@ -26,7 +30,11 @@ class Tokenizer:
         if len(vocab.keys() - self._tokenizer.get_added_vocab().keys()) <= 1:  # made up, for lack of files
             raise SetupError(f"{folder} holds no tokenizer vocabulary; name a tokenizer with --tokenizer")
         self.fingerprint = fingerprint(vocab)
-        self._printable = frozenset(vocab.values()) - special
+        self.grammars = GrammarChecker(self._tokenizer)
+        self.describe = cache(self._describe)
+        self._spelling = Spelling(self._backend)
+        self._known = frozenset(vocab.values())
+        self._printable = self._known - special
         self._longest_token = max(map(len, vocab))
         self._reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
         # The first call changes the backend's settings, which must not happen on two threads at once.
@@ -64,3 +72,21 @@ class Tokenizer:
 
     def detokenizer(self, after: list[int]) -> Detokenizer:
         return Detokenizer(self._backend.decode, self._printable, after)
+
+    def echo(self, prompt: str | list[int], add_special_tokens: bool) -> tuple[str, list[int]]:
+        """A prompt's text, and where each of its tokens starts there."""
+        if isinstance(prompt, str):
+            spans = self._backend.encode(prompt, add_special_tokens=add_special_tokens).offsets
+            return prompt, list(accumulate((start for start, _ in spans), max))  # an added token has (0, 0)
+        detokenizer = Detokenizer(partial(self._backend.decode, skip_special_tokens=False), self._known, [])
+        pieces = [detokenizer.add([token], at == len(prompt)) for at, token in enumerate(prompt, 1)]
+        return "".join(pieces), [0, *accumulate(map(len, pieces[:-1]))]
+
+    def _describe(self, token: int) -> tuple[str, bytes]:
+        """A name that tells a token from the others, and the bytes that it adds to a text."""
+        spelling = self._spelling.spell(token)
+        try:
+            name = spelling.decode() or self._backend.id_to_token(token) or f"token_id:{token}"
+        except UnicodeDecodeError:  # part of a character, in OpenAI's notation
+            name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+        return name, spelling

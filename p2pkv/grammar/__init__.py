@@ -1,0 +1,1 @@
+"""Structured output through llguidance: which tokens may come next."""

@@ -1,0 +1,45 @@
+"""Copies between the host and the device that wait for nothing."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """torch keeps the pinned copy until the device has read it."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class Readback:
+    """Brings all of a step's results, as int32 tensors, to the host in one copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._pinned = device.type == "cuda"
+        self._event = torch.cuda.Event() if self._pinned else None
+        self._host = torch.empty(1024, dtype=torch.int32, pin_memory=self._pinned)
+        self._shapes: dict[str, torch.Size] = {}
+
+    def launch(self, tensors: dict[str, Tensor]) -> None:
+        self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        parts = [tensor.flatten() for tensor in tensors.values()]
+        packed = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if len(packed) > len(self._host):
+            self._host = torch.empty(2 * len(packed), dtype=torch.int32, pin_memory=self._pinned)
+        self._host[: len(packed)].copy_(packed, non_blocking=True)
+        if self._event:
+            self._event.record()
+
+    def arrived(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def wait(self) -> dict[str, NDArray[np.int32]]:
+        if self._event:
+            self._event.synchronize()
+        arrays, rest = {}, self._host.numpy()
+        for name, shape in self._shapes.items():
+            arrays[name], rest = rest[: shape.numel()].reshape(shape), rest[shape.numel() :]
+        return arrays

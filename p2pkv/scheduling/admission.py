@@ -1,0 +1,171 @@
+"""Which jobs hold seats and blocks, and which wait for them."""
+
+from collections import OrderedDict
+
+from p2pkv.scheduling.blocks import BlockPool
+from p2pkv.scheduling.job import Job, Phase
+from p2pkv.scheduling.limits import Counters, Limits
+from p2pkv.scheduling.plan import AcceptKv, Action, OfferKv, WithdrawKv
+from p2pkv.scheduling.sequence import Sequence
+
+_SEATED = Phase.RUNNING, Phase.RECEIVING, Phase.RESERVED
+
+
+class Admission:
+    def __init__(self, limits: Limits, counters: Counters, actions: list[Action]) -> None:
+        self._limits, self._counters, self._actions = limits, counters, actions
+        self.pool = BlockPool(limits.num_blocks)
+        self.jobs: dict[str, Job] = {}
+        self.queues: dict[Phase, OrderedDict[Job, None]] = {phase: OrderedDict() for phase in Phase}
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.request.id] = job
+        self.queues[job.phase][job] = None
+
+    def move(self, job: Job, phase: Phase) -> None:
+        del self.queues[job.phase][job]
+        job.phase = phase
+        self.queues[phase][job] = None
+
+    # Coming in.
+
+    def admit_waiting(self) -> Job | None:
+        job = next(iter(self.queues[Phase.WAITING]), None)
+        if job is None:
+            return None
+        leader = job.sequences[0]
+        # The cache holds no logits, so the last token is always computed, and so is one that owes a log-prob.
+        if not self._seat(
+            job, leader.length, len(job.prompt_logprobs) if job.unscored else leader.length - 1
+        ):
+            return None
+        self.move(job, Phase.RUNNING)
+        if not leader.lost:
+            job.cached_tokens = leader.computed
+            self._counters.cached_tokens += leader.computed
+        if job.decode:
+            job.transferring = job.lent = True
+            offer = OfferKv(job.request.id, job.decode, leader.blocks, leader.computed, leader.length)
+            self._actions.append(offer)
+        return job
+
+    def admit_transfers(self) -> None:
+        # Preempted requests have clients in mid-stream, and they come first.
+        if self.queues[Phase.WAITING] or self.queues[Phase.EVICTED]:
+            return
+        for queue, phase in (Phase.OFFERED, Phase.RECEIVING), (Phase.EXPECTED, Phase.RESERVED):
+            while job := next(iter(self.queues[queue]), None):
+                leader = job.sequences[0]
+                if not self._seat(job, leader.length + 1, leader.length):
+                    return
+                job.lent = True
+                self.move(job, phase)
+                self._actions.append(AcceptKv(job.request.id, leader.blocks, leader.computed, leader.length))
+
+    def _seat(self, job: Job, tokens: int, reusable: int) -> bool:
+        """Give a job its seats, and its leader blocks for `tokens`. The first `reusable` may be cached."""
+        limits, size, leader = self._limits, self._limits.block_size, job.sequences[0]
+        seated = sum(other.width for phase in _SEATED for other in self.queues[phase])
+        if seated + job.width <= limits.max_num_seqs:
+            cached = self.pool.lookup(job.hashes(0, min(reusable, job.cacheable) // size, size))
+            # Room for its forks, and a block for each stream to grow into, or it would be preempted at once.
+            spare = 0 if job.decode else seated + self._fork_blocks(job)
+            if blocks := self.pool.take(cached, limits.blocks_for(tokens) - len(cached), spare):
+                leader.blocks = blocks
+                job.published, leader.computed = len(cached), len(cached) * size
+                return True
+        if job.phase is not Phase.EXPECTED:
+            self._evict_youngest(Phase.RESERVED)
+        return False
+
+    def _fork_blocks(self, job: Job) -> int:
+        prompt, first_step = len(job.request.prompt), min(1, job.request.max_tokens - 1)
+        outputs = [len(sequence.choice.tokens) or first_step for sequence in job.sequences]
+        outputs = outputs * job.width if len(outputs) == 1 and job.search else outputs
+        return sum(self._limits.fork_blocks(prompt, output) for output in outputs[1:])
+
+    # Running.
+
+    def grow(self, job: Job, sequence: Sequence, count: int) -> list[tuple[int, int]] | None:
+        """Give a sequence blocks of its own for its next tokens. Returns those to copy first, from and to."""
+        blocks, column = sequence.blocks, sequence.computed // self._limits.block_size
+        shared = job.width > 1 and column < len(blocks) and self.pool.is_shared(blocks[column])
+        needed = max(0, self._limits.blocks_for(sequence.computed + count) - len(blocks)) + shared
+        if not needed:
+            return []
+        if self.pool.free < needed:
+            self._evict_youngest(Phase.RESERVED, Phase.RUNNING)
+        fresh = self.pool.take([], needed) if job.phase is Phase.RUNNING else None
+        if fresh is None:
+            return None
+        copies = [(blocks[column], fresh.pop())] if shared else []
+        for source, target in copies:
+            self.pool.release([source])  # another sequence of this job still holds it
+            blocks[column] = target
+        blocks += fresh
+        return copies
+
+    def share_prompt(self, job: Job) -> None:
+        """Fork the sequences that have no blocks from the leader, whose prompt is written."""
+        prompt = len(job.request.prompt)
+        for sequence in job.sequences[1:]:
+            if not sequence.blocks:
+                sequence.blocks = job.sequences[0].blocks[: self._limits.blocks_for(prompt)]
+                sequence.computed = prompt
+                self.pool.hold(sequence.blocks)
+
+    def reorder(self, job: Job, beams: list[Sequence], sources: list[int]) -> None:
+        """Let new beams take over the block tables of the old ones that they come from."""
+        for beam, source in zip(beams, sources, strict=True):
+            parent = job.sequences[source]
+            beam.blocks, beam.computed, beam.lost = parent.blocks[:], parent.computed, parent.lost
+        self.pool.exchange([old.blocks for old in job.sequences], [new.blocks for new in beams])
+        job.sequences = beams
+
+    def publish(self, job: Job, sequence: Sequence, written: int) -> None:
+        size = self._limits.block_size
+        complete = min(written, job.cacheable) // size
+        if self._limits.prefix_caching and complete > job.published:
+            for digest in job.hashes(job.published, complete, size):
+                self.pool.publish(sequence.blocks[job.published], digest)
+                job.published += 1
+
+    def _evict_youngest(self, *phases: Phase) -> None:
+        """Ask for blocks back, unless some are already on their way.
+
+        Reservations must yield: two pools that meet the same requests in opposite orders would
+        otherwise each hold room for the one that the other cannot start.
+        """
+        if self.queues[Phase.EVICTED] or any(job.steps for job in self.queues[Phase.ENDED]):
+            return
+        candidates = (job for phase in phases for job in reversed(self.queues[phase]) if not job.decode)
+        if victim := next(candidates, None):
+            if victim.phase is Phase.RESERVED:
+                self._actions.append(WithdrawKv(victim.request.id))
+            else:
+                self._counters.preemptions += 1
+            self.move(victim, Phase.EVICTED)
+            self.settle(victim)
+
+    # Going out. Blocks go back only when no launched step and no transfer can touch them.
+
+    def retire(self, job: Job, sequence: Sequence) -> None:
+        """A sample that has ended lets go while the others run on."""
+        if sequence.choice.finish_reason and not sequence.unread and not job.lent:
+            self.pool.release(sequence.blocks)
+            job.sequences.remove(sequence)
+
+    def settle(self, job: Job) -> None:
+        if job.phase not in (Phase.EVICTED, Phase.ENDED) or job.steps or job.lent:
+            return
+        for sequence in job.sequences:
+            self.pool.release(sequence.blocks)
+            sequence.blocks, sequence.unread, sequence.continuations = [], 0, None
+            if not job.transferring:
+                sequence.lost = max(sequence.lost, sequence.computed)
+        if job.phase is Phase.EVICTED:
+            arriving = Phase.OFFERED if job.offered else Phase.EXPECTED
+            self.move(job, arriving if job.transferring else Phase.WAITING)
+            self.queues[job.phase].move_to_end(job, last=False)
+        elif not job.transferring:
+            del self.queues[Phase.ENDED][job], self.jobs[job.request.id]

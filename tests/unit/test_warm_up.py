@@ -1,0 +1,32 @@
+"""Only a GPU worker warms up, so its steps are also run here, with the kernels that it would use."""
+
+import pytest
+import torch
+
+from p2pkv.protocol.requests import Request
+from p2pkv.runner.startup import largest_step, smaller_steps
+from p2pkv.scheduling.scheduler import Scheduler
+from p2pkv.worker.config import WorkerConfig
+from p2pkv.worker.loading import load_runner
+from p2pkv.worker.loop import Inbox, StepLoop
+from tests.support import checkpoints
+
+kernels = pytest.importorskip("p2pkv.ops.kernels")
+
+
+def test_warming_up_leaves_the_pool_poisoned_and_the_runner_right(tiny, monkeypatch):
+    monkeypatch.setattr("p2pkv.models.llama.ops_for", lambda device: kernels)
+    config = WorkerConfig(dtype="float32", num_blocks=4, max_num_seqs=2, max_num_batched_tokens=20)
+    runner = load_runner(str(tiny), config, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
+    largest_step(runner)
+    smaller_steps(runner)
+    assert runner.cache.isnan().all()
+
+    scheduler, outputs, prompt = Scheduler(runner.limits), [], checkpoints.random_prompt(23, seed=0)
+    loop = StepLoop(scheduler, runner, None, None, Inbox(), lambda new, failures: outputs.extend(new))
+    scheduler.submit(Request(id="r", prompt=prompt, max_tokens=3, n=2))
+    while loop.step():
+        pass
+    for choice in 0, 1:
+        tokens = [output.tokens[0] for output in outputs if output.choice == choice]
+        assert tokens == checkpoints.greedy(tiny, prompt, 3)
