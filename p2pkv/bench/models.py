@@ -2,10 +2,15 @@
 
 import json
 import random
+import string
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 LLAMA_8B = Path(__file__).parent / "llama-8b-shape"
 TINY = {
@@ -37,6 +42,23 @@ def made_up(**changes: int) -> Iterator[Path]:
         for name, content in files.items():
             Path(folder, name).write_text(json.dumps(content))
         yield Path(folder)
+
+
+def byte_level_tokenizer() -> Any:
+    """Llama 3's size and layout with made-up words, for grammars, whose masks cost by the vocabulary."""
+    chance, words, merges = random.Random(0), ["\u0120", *string.ascii_letters], []  # the first is a space
+    pieces = dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet()))
+    while len(pieces) < 128_000:
+        stem, letter = chance.choice(words), chance.choice(string.ascii_lowercase)
+        if stem + letter not in pieces:
+            pieces[stem + letter] = None
+            words.append(stem + letter)
+            merges.append((stem, letter))
+    backend = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([f"<|{number}|>" for number in range(256)])
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
 def fresh_prompt(tokens: int) -> list[int]:

@@ -1,19 +1,23 @@
 """The wall time of the real step loop, with no proxy: scheduling, launching and encoding included."""
 
 import gc
+import json
 import statistics
 import time
 import uuid
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from llguidance import grammar_from
 
 from p2pkv.bench.engine.floors import Floors
-from p2pkv.bench.models import LLAMA_8B, fresh_prompt
+from p2pkv.bench.models import LLAMA_8B, byte_level_tokenizer, fresh_prompt
 from p2pkv.bench.report import Row, against
+from p2pkv.grammar.grammars import Grammars
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.control import Report
-from p2pkv.protocol.requests import Failure, Output, Request, Sampling
+from p2pkv.protocol.requests import Beams, Failure, Output, Request, Sampling
 from p2pkv.runner.runner import Runner
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
@@ -22,7 +26,22 @@ from p2pkv.worker.loop import Inbox, StepLoop
 
 CONTEXT = 1536
 STEPS = 64  # timed, with the stated context in their middle
-GREEDY, NUCLEUS = Sampling(), Sampling(temperature=0.8, top_p=0.9, seed=1)
+PERSON = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["reader", "writer", "owner"]},
+}
+SCHEMA = {  # too long to finish while it is timed
+    "type": "array",
+    "minItems": STEPS,
+    "items": {"type": "object", "properties": PERSON, "required": [*PERSON], "additionalProperties": False},
+}
+# Each makes 64 rows, and is compared with 64 greedy ones.
+OPTIONS: dict[str, tuple[int, dict[str, Any]]] = {
+    "top-p 0.9, batch 64": (64, {"sampling": Sampling(temperature=0.8, top_p=0.9, seed=1)}),
+    "beams, 16 of width 4": (16, {"beams": Beams(widths=[4])}),
+    "JSON schema, batch 64": (64, {"grammar": grammar_from("json", json.dumps(SCHEMA))}),
+}
 
 
 @dataclass(frozen=True)
@@ -34,8 +53,9 @@ class Steps:
 
 class _Loop:
     def __init__(self, runner: Runner) -> None:
-        self._scheduler, self._reported = Scheduler(runner.limits), 0
-        self._loop = StepLoop(self._scheduler, runner, None, None, Inbox(), self._report)
+        self._scheduler = Scheduler(runner.limits)
+        grammars = Grammars(byte_level_tokenizer(), runner.limits.vocab_size, runner.limits.eos_ids)
+        self._loop = StepLoop(self._scheduler, runner, None, grammars, Inbox(), self._report)
 
     def prefill_ms(self, tokens: int) -> float:
         times = []
@@ -47,29 +67,33 @@ class _Loop:
             times.append(time.perf_counter() - start)
         return 1000 * statistics.median(times[2:])
 
-    def decode_ms(self, batch: int, context: int, sampling: Sampling) -> float:
+    def decode_ms(self, batch: int, context: int, **options: Any) -> float:
         """The mean step. Early requests decode while later prompts run, so their prompts are shorter."""
-        lead = batch * context // self._scheduler.limits.max_num_batched_tokens
+        lead, requests = batch * context // self._scheduler.limits.max_num_batched_tokens, []
         for index in range(batch):
             prompt = fresh_prompt(context - STEPS // 2 - 4 - lead * (batch - 1 - index) // batch)
-            options = {"max_tokens": 4 * STEPS, "sampling": sampling, "ignore_eos": True}
-            self._scheduler.submit(
-                Request.model_validate({"id": uuid.uuid4().hex, "prompt": prompt, **options})
-            )
-        self._reported = 0
-        while self._reported < batch:
-            self._loop.step()
-        for _ in range(3):
-            self._loop.step()
+            name = uuid.uuid4().hex
+            requests.append(Request(id=name, prompt=prompt, max_tokens=4 * STEPS, ignore_eos=True, **options))
+            self._scheduler.submit(requests[-1])
+        rows = sum(request.width for request in requests)
+        while self._generate(1) < rows:
+            pass
+        self._generate(3)
         start = time.perf_counter()
-        for _ in range(STEPS):
-            self._loop.step()
+        generated = self._generate(STEPS)
         elapsed = time.perf_counter() - start
-        if self._reported != batch:
-            raise RuntimeError(f"only {self._reported} of {batch} requests were running")
-        self._scheduler.fail_all("measured")
+        if generated != rows * STEPS:
+            raise RuntimeError(f"only {generated / STEPS:g} of {rows} rows were running")
+        for request in requests:
+            self._scheduler.cancel(request.id)
         self._drain()
         return 1000 * elapsed / STEPS
+
+    def _generate(self, steps: int) -> int:
+        before = self._scheduler.counters.tokens_generated
+        for _ in range(steps):
+            self._loop.step()
+        return self._scheduler.counters.tokens_generated - before
 
     def _drain(self) -> None:
         while self._loop.step():
@@ -77,7 +101,8 @@ class _Loop:
 
     def _report(self, outputs: list[Output], failures: list[Failure]) -> None:
         encode(Report(worker="bench", outputs=outputs, failures=failures))
-        self._reported = len(outputs)
+        if failures:
+            raise RuntimeError(failures[0].reason)
 
 
 def measure(device: torch.device) -> Steps:
@@ -89,13 +114,14 @@ def measure(device: torch.device) -> Steps:
     gc.freeze()
     loop, floors, rows, decodes, prefills = _Loop(runner), Floors(runner.model), [], {}, {}
     for batch, context in (1, CONTEXT), (64, CONTEXT), (128, CONTEXT), (8, 16384):
-        decodes[batch] = ms = loop.decode_ms(batch, context, GREEDY)
+        decodes[batch] = ms = loop.decode_ms(batch, context)
         rows.append(
             against(
                 f"decode, batch {batch}, context {context}", ms, "floor", floors.decode_ms(batch, context)
             )
         )
-    rows.append(against("top-p 0.9, batch 64", loop.decode_ms(64, CONTEXT, NUCLEUS), "greedy", decodes[64]))
+    for name, (batch, options) in OPTIONS.items():
+        rows.append(against(name, loop.decode_ms(batch, CONTEXT, **options), "greedy", decodes[64]))
     for tokens in 1024, 8192:
         prefills[tokens] = ms = loop.prefill_ms(tokens)
         rows.append(against(f"prefill, {tokens} tokens", ms, "floor", floors.prefill_ms(tokens)))
