@@ -20,16 +20,18 @@ class Projection:
     def __init__(self, new: Allocate, inputs: int, bias: bool, outputs: dict[str, int]) -> None:
         self.weight = new(sum(outputs.values()), inputs)
         self.bias = new(len(self.weight)) if bias else None
-        self._linear = ops_for(self.weight.device).linear
-        self.named = {
+        self._outputs, self._ops = outputs, ops_for(self.weight.device)
+
+    def named(self) -> dict[str, Tensor]:
+        return {
             f"{name}.{kind}": part
             for kind, merged in (("weight", self.weight), ("bias", self.bias))
             if merged is not None
-            for name, part in zip(outputs, merged.split(list(outputs.values())), strict=True)
+            for name, part in zip(self._outputs, merged.split(list(self._outputs.values())), strict=True)
         }
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._linear(x, self.weight, self.bias)
+        return self._ops.linear(x, self.weight, self.bias)
 
 
 class Layer:
@@ -46,16 +48,19 @@ class Layer:
             new, hidden, config.mlp_bias, {"mlp.gate_proj": inner, "mlp.up_proj": inner}
         )
         self.down = Projection(new, inner, config.mlp_bias, {"mlp.down_proj": hidden})
+        self.projections = self.qkv, self.output, self.gate_up, self.down
 
-        self.named = self.qkv.named | self.output.named | self.gate_up.named | self.down.named
-        self.named["input_layernorm.weight"] = self.attention_norm
-        self.named["post_attention_layernorm.weight"] = self.mlp_norm
+    def named(self) -> dict[str, Tensor]:
+        named = {name: part for each in self.projections for name, part in each.named().items()}
+        named["input_layernorm.weight"] = self.attention_norm
+        named["post_attention_layernorm.weight"] = self.mlp_norm
         if self.qk_norm is not None:
-            self.named["self_attn.q_norm.weight"], self.named["self_attn.k_norm.weight"] = self.qk_norm
+            named["self_attn.q_norm.weight"], named["self_attn.k_norm.weight"] = self.qk_norm
+        return named
 
 
 class Llama:
-    """Starts with empty weights. `named` maps each checkpoint name to the memory it fills."""
+    """Starts with empty weights. Fill what `named` gives, then `seal` it."""
 
     def __init__(self, config: ModelConfig, max_len: int, dtype: torch.dtype, device: torch.device) -> None:
         def new(*shape: int) -> Tensor:
@@ -68,12 +73,23 @@ class Llama:
         self.layers = [Layer(new, config) for _ in range(config.layers)]
         self.norm = new(config.hidden_size)
         self.head = self.embedding if config.tied else new(config.vocab_size, config.hidden_size)
+        self.fingerprint = ""
 
-        self.named = {"model.embed_tokens.weight": self.embedding, "model.norm.weight": self.norm}
-        if not config.tied:
-            self.named["lm_head.weight"] = self.head
+    def named(self) -> dict[str, Tensor]:
+        """Each of a checkpoint's names, with the memory that it fills."""
+        named = {"model.embed_tokens.weight": self.embedding, "model.norm.weight": self.norm}
+        if not self.config.tied:
+            named["lm_head.weight"] = self.head
         for index, layer in enumerate(self.layers):
-            self.named |= {f"model.layers.{index}.{name}": part for name, part in layer.named.items()}
+            named |= {f"model.layers.{index}.{name}": part for name, part in layer.named().items()}
+        return named
+
+    def seal(self, fingerprint: str) -> None:
+        """Pack the layers' weights. They cannot be read afterwards, so their fingerprint stands for them."""
+        self.fingerprint = fingerprint
+        for layer in self.layers:
+            for projection in layer.projections:
+                projection.weight = self.ops.pack(projection.weight)
 
     def new_cache(self, num_blocks: int, block_size: int) -> Tensor:
         """[layers, blocks, block_size, kv_heads, 2, head_dim]: a token's row holds K and V, head by head.

@@ -37,8 +37,8 @@ def load_model(
     files = _open(folder)
     # transformers, too, prefers a stored head to the tied one.
     model = Llama(replace(config, tied=config.tied and "lm_head.weight" not in files), max_len, dtype, device)
-    _refuse("lacks", model.named.keys() - files.keys())
-    _refuse("has unexpected", files.keys() - model.named.keys())
+    _refuse("lacks", model.named().keys() - files.keys())
+    _refuse("has unexpected", files.keys() - model.named().keys())
 
     def read(name: str, target: Tensor) -> None:
         stored = files[name].get_tensor(name)
@@ -66,10 +66,10 @@ def fill_dummy(name: str, target: Tensor) -> None:
         flat[start : start + step] = (uniform(key, index) - 0.5) * (std * math.sqrt(12)) + mean
 
 
-def weights_fingerprint(model: Llama) -> str:
+def _fingerprint(model: Llama) -> str:
     """Tells checkpoints apart by 1,024 evenly spaced values of each tensor."""
     digest = hashlib.sha256()
-    for _, tensor in sorted(model.named.items()):
+    for _, tensor in sorted(model.named().items()):
         flat = tensor.view(-1)
         digest.update(flat[:: len(flat) // 1024 | 1].float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
@@ -95,10 +95,11 @@ def _refuse(verb: str, names: Iterable[str]) -> None:
 
 
 def _fill(model: Llama, fill: Callable[[str, Tensor], None]) -> None:
-    total, done, logged = sum(tensor.nbytes for tensor in model.named.values()), 0, time.monotonic()
-    for name, tensor in model.named.items():
+    total, done, logged = sum(tensor.nbytes for tensor in model.named().values()), 0, time.monotonic()
+    for name, tensor in model.named().items():
         fill(name, tensor)
         done += tensor.nbytes
         if done == total or time.monotonic() - logged > 2:
             log.info("loading weights: %d%% of %.2f GiB", 100 * done // total, total / 2**30)
             logged = time.monotonic()
+    model.seal(_fingerprint(model))

@@ -11,6 +11,9 @@ from p2pkv.ops.rows import Rows
 
 
 class Ops(Protocol):
+    def pack(self, weight: Tensor) -> Tensor:
+        """The weight in the layout that `linear` reads fastest. Nothing else may be able to read it."""
+
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:

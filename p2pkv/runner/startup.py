@@ -60,7 +60,7 @@ def warm_up(runner: Runner) -> None:
     runner.capture_graphs()
     model, layer = runner.model, runner.model.layers[0]
     most = runner.limits.max_num_batched_tokens
-    for projection in layer.qkv, layer.output, layer.gate_up, layer.down:
+    for projection in layer.projections:
         x = torch.zeros(most, projection.weight.shape[1], dtype=model.dtype, device=model.device)
         for tokens in (*range(1, min(most, 512)), *range(512, most, 32)):
             projection(x[:tokens])

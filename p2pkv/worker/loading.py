@@ -11,7 +11,7 @@ from p2pkv.grammar.grammars import Grammars
 from p2pkv.models.checkpoint import locate, locate_tokenizer
 from p2pkv.models.config import ModelConfig, read_config
 from p2pkv.models.families import describe_shape
-from p2pkv.models.weights import load_model, weights_fingerprint
+from p2pkv.models.weights import load_model
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner.runner import Runner
@@ -91,7 +91,7 @@ def identity(model_name: str, config: WorkerConfig, runner: Runner, tokenizer: A
         "model": describe_shape(locate(model_name, config.revision, weights=False)),
         "dtype": str(model.dtype).removeprefix("torch."),
         "config": fingerprint(asdict(replace(model.config, dtype=""))),
-        "weights": weights_fingerprint(model),
+        "weights": model.fingerprint,
     }
     if tokenizer is not None:
         fields["tokenizer"] = fingerprint(tokenizer.get_vocab())

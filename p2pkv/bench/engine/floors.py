@@ -48,11 +48,7 @@ class Floors:
 
     def _products_ms(self, tokens: int, sampled: int) -> float:
         model = self._model
-        weights = [
-            each.weight
-            for layer in model.layers
-            for each in (layer.qkv, layer.output, layer.gate_up, layer.down)
-        ]
+        weights = [each.weight for layer in model.layers for each in layer.projections]
         inputs = {width: self._randn(tokens, width) for width in {weight.shape[1] for weight in weights}}
 
         def products() -> None:

@@ -8,7 +8,7 @@ from p2pkv.ops.kernels.attention import attention
 from p2pkv.ops.kernels.copy import checksum_rows, copy_rows
 from p2pkv.ops.kernels.layers import add_rms_norm, rope_and_store, silu_mul
 from p2pkv.ops.kernels.sample import sample
-from p2pkv.ops.reference import linear  # cuBLAS
+from p2pkv.ops.reference import linear, pack  # cuBLAS
 
 __all__ = [
     "add_rms_norm",
@@ -16,6 +16,7 @@ __all__ = [
     "checksum_rows",
     "copy_rows",
     "linear",
+    "pack",
     "rope_and_store",
     "sample",
     "silu_mul",

@@ -6,10 +6,21 @@ from torch import Tensor
 
 from p2pkv.ops.batch import Batch
 
+TYPICAL_ROWS = 16
+
+
+def _on_onednn(x: Tensor) -> bool:
+    """torch's default for float32 is MKL, which takes two to three times as long on AMD processors."""
+    return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def pack(weight: Tensor) -> Tensor:
+    # oneDNN would otherwise rearrange the weight in every product, at nearly the cost of a small one.
+    return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS) if _on_onednn(weight) else weight
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        # torch's default for float32 is MKL, which takes two to three times as long on AMD processors.
+    if _on_onednn(x):
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product if out is None else out.copy_(product)
     return F.linear(x, weight, bias) if out is None else torch.mm(x, weight.t(), out=out)
