@@ -35,6 +35,7 @@ def serve_http(app: FastAPI, host: str, port: int) -> None:
     listener = listen(host, port, "HTTP (--port)")
     raise_descriptor_limit()
     gc.freeze()  # a full collection over transformers would stall every stream
+    gc.set_threshold(50_000)  # one report makes thousands of objects that die soon, and hardly a cycle
     settings = uvicorn.Config(
         app,
         loop="uvloop",
