@@ -1,5 +1,6 @@
 """Compiles grammars on threads of its own, and builds each step's masks. Both release the GIL."""
 
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
@@ -11,6 +12,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 CACHED_GRAMMARS = 128
+STACK_BYTES = 16 << 20  # the compiler recurses, and the proxy has tried each grammar with much less
 
 
 class GrammarError(Exception):
@@ -43,6 +45,7 @@ class Grammars:
             eos_token=known or tokenizer.eos_token_id,
         )
         self._eos_ids = frozenset(token for token in self._tokenizer.eos_tokens if token < vocab_size)
+        threading.stack_size(STACK_BYTES)
         self._compilers = ThreadPoolExecutor(2, thread_name_prefix="p2pkv-grammar")
         self._maskers = LLExecutor()
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)

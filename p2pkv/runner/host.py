@@ -11,7 +11,11 @@ from torch import Tensor
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """torch keeps the pinned copy until the device has read it."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type == "cpu":
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned.numpy()[...] = array  # torch's own copy would wake every OpenMP thread
+    return pinned.to(device, non_blocking=True)
 
 
 class Readback:

@@ -10,7 +10,9 @@ from p2pkv.models.llama import Llama
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
 from p2pkv.protocol.requests import MAX_WIDTH, Beams, Penalties, Request
+from p2pkv.runner.host import upload
 from p2pkv.runner.runner import Runner
+from p2pkv.runner.sampler import SCORED_ROWS
 from p2pkv.scheduling.choice import Choice, Rules
 from p2pkv.scheduling.limits import Limits
 from p2pkv.scheduling.plan import Chunk
@@ -51,20 +53,31 @@ def blocks_that_fit(model: Llama, limits: Limits, gpu_share: float) -> int:
 
 
 def warm_up(runner: Runner) -> None:
-    """While NCCL waits for a peer, loading a kernel blocks. cuBLAS picks by shape, so we try many."""
+    """While NCCL waits for a peer, loading a kernel blocks."""
     if runner.model.device.type == "cpu":
         return
     log.info("warming kernels and capturing CUDA graphs")
     largest_step(runner)  # first, so that its memory serves the rest
     smaller_steps(runner)
     runner.capture_graphs()
+    every_size(runner)
+    torch.cuda.synchronize()
+
+
+def every_size(runner: Runner) -> None:
+    """cuBLAS picks its kernels by shape."""
     model, layer = runner.model, runner.model.layers[0]
     most = runner.limits.max_num_batched_tokens
     for projection in layer.projections:
         x = torch.zeros(most, projection.weight.shape[1], dtype=model.dtype, device=model.device)
         for tokens in (*range(1, min(most, 512)), *range(512, most, 32)):
             projection(x[:tokens])
-    torch.cuda.synchronize()
+    hidden = model.embedding.new_zeros(max(SCORED_ROWS, runner.limits.max_num_seqs), model.config.hidden_size)
+    logits = hidden.new_empty(len(hidden), model.config.vocab_size)
+    for rows in range(1, len(hidden) + 1):
+        model.logits(hidden[:rows], out=logits[:rows])
+    for power in range(24):  # torch keeps pinned memory by powers of two
+        upload(np.zeros(1 << power, np.uint8), model.device)
 
 
 def largest_step(runner: Runner) -> None:

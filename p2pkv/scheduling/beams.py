@@ -40,6 +40,8 @@ class BeamSearch:
         live: list[Choice] = []
         sources: list[int] = []
         for rank, (_, source, token, score, logprob) in enumerate(considered):
+            if rank >= width and token in self._rules.end_ids:
+                continue  # it can enter neither the pool nor a slot, so it is not worth a fork
             beam, record = self.live[source].fork(), continuations[source].logprobs
             beam.commit(token, record and for_token(record, token, logprob))
             beam.score += score

@@ -153,6 +153,8 @@ def test_fields_that_ask_for_nothing_are_taken(cluster):
         (BEAMS | {"beam_width_array": [4, 2, 4]}, 400, "must not narrow"),
         (BEAMS | {"beam_width_array": [2, 3]}, 400, "must end at the beam width, 4"),
         (BEAMS | {"beam_width_array": [0, 4]}, 400, "beam_width_array"),
+        ({"prompt": ["a"] * 200, "stop": ["x" * 1000] * 64}, 400, "send fewer prompts"),
+        ({"prompt": [[5] * 1000] * 8, "n": 32, "echo": True, "logprobs": 20}, 400, "echo may give"),
         ({"structured_outputs": {"regex": "("}}, 400, "unclosed group"),
         ({"structured_outputs": {"regex": "x" * 300_000}}, 400, "the limit is 262144"),
         ({"structured_outputs": {"grammar": "start: start"}}, 400, "grammar does not compile"),

@@ -7,6 +7,7 @@ import llguidance
 import pytest
 import torch
 
+from p2pkv_proxy.text.grammar_trial import translate
 from tests.support.checkpoints import EOS, VOCAB, greedy, random_prompt
 from tests.support.cluster import PATHS, Cluster, at_once
 from tests.support.generation import model_search, sample
@@ -25,6 +26,8 @@ CONSTRAINTS = [
     ({"regex": "[a-f]{3}-[0-9]{2,4}é"}, "[a-f]{3}-[0-9]{2,4}é"),
     ({"choice": ["a", "b"]}, "a|b"),
     ({"choice": ["the prefill", 'say "世界"']}, 'the prefill|say "世界"'),
+    ({"choice": ["a<|end|>b"]}, r"a<\|end\|>b"),  # as text, not as the special token
+    ({"json": {"const": "<|start|>"}}, r'"<\|start\|>"'),
     ({"grammar": 'root ::= "x" [0-9] ("+" [0-9])?'}, r"x\d(\+\d)?"),
     ({"grammar": 'start: "(" start ")" | "o"'}, r"\(*o\)*"),
 ]
@@ -37,7 +40,7 @@ def allowed(tokenizer):
 
     def for_constraint(constraint):
         ((kind, value),) = constraint.items()
-        grammar = llguidance.grammar_from(kind, value if isinstance(value, str) else json.dumps(value))
+        grammar = translate(kind, value if isinstance(value, str) else json.dumps(value))
 
         def after(output):
             matcher = llguidance.LLMatcher(vocabulary, grammar)
@@ -102,6 +105,21 @@ def test_a_dead_end_fails_its_request_alone_and_is_counted(split, tokenizer):
     assert sum(len(event["choices"][0]["token_ids"]) for event in events) <= 1
 
 
+def test_a_grammar_that_would_wreck_the_compiler_is_refused_and_others_go_on(split):
+    def nested(depth):
+        levels = {str(at): {"type": "array", "items": {"$ref": f"#/$defs/{at + 1}"}} for at in range(depth)}
+        return {"json": {"$ref": "#/$defs/0", "$defs": levels | {str(depth): {"type": "null"}}}}
+
+    def post(constraint):
+        return split.http.post("/v1/completions", json=split.body(PROMPT, structured_outputs=constraint))
+
+    for response in at_once(post, [nested(2000), {"regex": "a?" * 50_000}]):
+        assert response.status_code == 400
+        assert "nests too deeply, or takes more than 5 s or 2 GiB" in response.json()["error"]["message"]
+    for response in at_once(post, [nested(100), nested(101)]):
+        assert response.json()["choices"][0]["text"].startswith("[")
+
+
 def test_a_dead_beam_is_dropped_while_others_live(split, tokenizer, allowed):
     constraint, fields = {"regex": "AX|[BCD][0-9]{3}"}, {"n": 4, "max_tokens": 8}
     fields["logit_bias"] = {str(tokenizer.encode("X")[0]): -100}
@@ -138,7 +156,7 @@ def test_all_generation_state_survives_preemption(tiny, path, roles, allowed, de
     flags = {"device": path[0], "block_size": 8, "num_blocks": 26, "max_num_batched_tokens": 16}
     with Cluster(tiny, **flags) as cluster:
         for role in roles:
-            cluster.start_worker(role)
+            cluster.start_worker(role, fault="late_results")
         cluster.start_proxy()
         cluster.ready()
         choices = at_once(lambda fields: cluster.streamed(PROMPT, **fields), (cases + searches) * 2)

@@ -50,6 +50,12 @@ def slow_steps():
     _before(Runner, "sample", lambda *_: time.sleep(0.02))
 
 
+def late_results():
+    """As on a GPU, a step is still running when the next is planned."""
+
+    Runner.finished = lambda self: False
+
+
 def damage_block():
     """For requests salted `damage...`, replace the second block with other tokens' valid KV."""
 

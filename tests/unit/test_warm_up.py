@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from p2pkv.protocol.requests import Request
-from p2pkv.runner.startup import largest_step, smaller_steps
+from p2pkv.runner.startup import every_size, largest_step, smaller_steps
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.loading import load_runner
@@ -20,6 +20,7 @@ def test_warming_up_leaves_the_pool_poisoned_and_the_runner_right(tiny, monkeypa
     runner = load_runner(str(tiny), config, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
     largest_step(runner)
     smaller_steps(runner)
+    every_size(runner)
     assert runner.cache.isnan().all()
 
     scheduler, outputs, prompt = Scheduler(runner.limits), [], checkpoints.random_prompt(23, seed=0)

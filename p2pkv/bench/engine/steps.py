@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from llguidance import grammar_from
 
 from p2pkv.bench.engine.floors import Floors
 from p2pkv.bench.models import LLAMA_8B, byte_level_tokenizer, fresh_prompt
@@ -36,11 +35,12 @@ SCHEMA = {  # too long to finish while it is timed
     "minItems": STEPS,
     "items": {"type": "object", "properties": PERSON, "required": [*PERSON], "additionalProperties": False},
 }
+GRAMMAR = '%llguidance {"no_forcing": true}\nstart: %json ' + json.dumps(SCHEMA)  # the proxy's option
 # Each makes 64 rows, and is compared with 64 greedy ones.
 OPTIONS: dict[str, tuple[int, dict[str, Any]]] = {
     "top-p 0.9, batch 64": (64, {"sampling": Sampling(temperature=0.8, top_p=0.9, seed=1)}),
     "beams, 16 of width 4": (16, {"beams": Beams(widths=[4])}),
-    "JSON schema, batch 64": (64, {"grammar": grammar_from("json", json.dumps(SCHEMA))}),
+    "JSON schema, batch 64": (64, {"grammar": GRAMMAR}),
 }
 
 

@@ -6,6 +6,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from p2pkv.protocol.codec import encode
 from p2pkv.protocol.requests import Request
 from p2pkv_proxy.api.bodies import ChatBody, CompletionBody
 from p2pkv_proxy.api.formats import constraint
@@ -23,6 +24,8 @@ COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the end of the contex
 INLINE_BYTES = 2048  # a longer body is tokenized off the event loop, where it would stall every stream
 MAX_CHOICES = 2048  # prompts times n
 MAX_LOGPROBS_AT_ONCE = 1 << 20  # those of a prompt, or of a beam, travel in one message
+MAX_REPEATED_BYTES = 4 << 20  # of options, which travel with each prompt of a list
+MAX_ECHOED = 1 << 22  # tokens and their alternatives, which come back with each choice
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +38,6 @@ class Generator:
     def __init__(self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher) -> None:
         self.model, self._tokenizer, self._dispatcher = model, tokenizer, dispatcher
         self._threads = ThreadPoolExecutor(max_workers=4, thread_name_prefix="tokenizer")
-        self._compilers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="grammar")
 
     def context(self) -> int:
         return max(route.decode.context for route in routes(self._dispatcher.fleet))
@@ -56,6 +58,7 @@ class Generator:
         template, dispatcher = options.template, self._dispatcher
         candidates = able(routes(dispatcher.fleet), template.width, bool(template.stop_strings or grammar))
         _check_tokens(template, candidates[0].prefill.info.vocab_size)
+        _check_repeats(body, options, prompts, grammar)
         dispatcher.require_room(len(prompts))
         collector, submitted = Collector(len(prompts), body.n), list[str]()
 
@@ -91,12 +94,12 @@ class Generator:
         asked = constraint(body.response_format, body.structured_outputs)
         if asked is None:
             return None
-        check, loop = self._tokenizer.grammars.check, asyncio.get_running_loop()
-        try:
-            return await loop.run_in_executor(self._compilers, check, asked.kind, asked.text)
-        except ValueError as error:
-            message = f"{asked.field} does not compile: {str(error)[:500]}"
-            raise ApiError(400, message, asked.field.partition(".")[0], "invalid_grammar") from error
+        verdict = self._tokenizer.grammars.check(asked.kind, asked.text)
+        grammar, fault = await asyncio.shield(asyncio.wrap_future(verdict))  # other requests share it
+        if fault is not None:
+            message = f"{asked.field} does not compile: {fault[:500]}"
+            raise ApiError(400, message, asked.field.partition(".")[0], "invalid_grammar")
+        return grammar
 
     def _prompts(self, body: Body, context: int, vocab_size: int) -> list[Prompt]:
         tokenizer, special = self._tokenizer, body.add_special_tokens
@@ -148,6 +151,22 @@ def _request(body: Body, options: Options, prompt: list[int], grammar: str | Non
     sampling = template.sampling.model_copy(update={"seed": seed})
     fields = {"prompt": prompt, "max_tokens": max(max_tokens, 1), "sampling": sampling, "grammar": grammar}
     return template.model_copy(update={"id": uuid.uuid4().hex, **fields})
+
+
+def _check_repeats(body: Body, options: Options, prompts: list[Prompt], grammar: str | None) -> None:
+    """A small body must not multiply into more work than the proxy can do at once."""
+    if len(prompts) > 1:
+        size = len(encode(options.template)) + len(grammar or "")
+        if size * len(prompts) > MAX_REPEATED_BYTES:
+            message = (
+                f"each of {len(prompts)} prompts carries {size} bytes of biases, stops and grammar, "
+                f"and the limit for all is {MAX_REPEATED_BYTES}; send fewer prompts at once"
+            )
+            raise ApiError(400, message, "prompt")
+    echoed = sum(len(prompt.tokens) for prompt in prompts if prompt.echo)
+    if (count := echoed * body.n * (1 + (options.template.logprobs or 0))) > MAX_ECHOED:
+        message = f"echo may give {MAX_ECHOED} tokens and alternatives, and this asks for {count}"
+        raise ApiError(400, message, "echo")
 
 
 def _check_tokens(request: Request, vocab_size: int) -> None:
