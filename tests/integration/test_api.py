@@ -159,6 +159,7 @@ def test_fields_that_ask_for_nothing_are_taken(cluster):
         ({"structured_outputs": {"regex": "x" * 300_000}}, 400, "the limit is 262144"),
         ({"structured_outputs": {"grammar": "start: start"}}, 400, "grammar does not compile"),
         ({"structured_outputs": {"grammar": "start: <|nope|>"}}, 400, "unknown special token"),
+        ({"structured_outputs": {"json": '{}}], "x": [{"y": 1'}}, 400, "Extra data"),
         ({"structured_outputs": {"json": "{"}}, 400, "json does not compile"),
         ({"structured_outputs": {"json": {"uniqueItems": True}}}, 400, "uniqueItems"),
         ({"structured_outputs": {"choice": []}}, 400, "choice"),

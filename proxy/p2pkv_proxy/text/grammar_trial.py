@@ -22,8 +22,12 @@ _ANY_SPELLING = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": 
 
 def translate(kind: str, text: str) -> str:
     """A schema, regex, choice or grammar in llguidance's form."""
-    grammar = grammar_from(kind, text)  # type: ignore[arg-type]
-    asked = json.loads(grammar)["grammars"][0] if kind in ("json", "regex") else {"lark_grammar": grammar}
+    if kind == "json":
+        asked = {"json_schema": json.loads(text)}
+    elif kind == "regex":
+        asked = json.loads(grammar_from("regex", text))["grammars"][0]
+    else:
+        asked = {"lark_grammar": grammar_from("choice" if kind == "choice" else "grammar", text)}
     return json.dumps({"grammars": [asked, _ANY_SPELLING]})
 
 
