@@ -97,6 +97,7 @@ class TransferEngine:
                 raise TransferError("the engine is closed")
             if name not in self._peers:
                 self._peers = self._peers | {name: Peer(self._site, name, address)}
+                self._peers[name].channel.ping()  # only now, since it says that we take the peer's messages
 
     def remove_peer(self, name: str) -> None:
         """Fail the transfers with this peer and close its links."""

@@ -16,7 +16,6 @@ class Peer:
         self.channel = Channel(site, name, address)
         self.outbound, self.inbound = Outbound(self.channel), Inbound(self.channel)
         self._heard_at: float | None = None
-        self.channel.ping()
 
     def deliver(self, envelope: Envelope, now: float) -> None:
         channel = self.channel

@@ -1,5 +1,7 @@
 """The library's edges, with two engines in one process."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from p2pkv.protocol.peers import Receipt
 from p2pkv.protocol.sender import Sender
 from p2pkv.protocol.transfers import MAX_REMEMBERED
 from p2pkv.transfer import SetupError, Span, TensorExchange, TransferEngine, TransferError
+from p2pkv.transfer.channel import Channel
 from p2pkv.transfer.handles import MAX_NOTE_BYTES
 from tests.support.cluster import wait_for
 
@@ -86,3 +89,20 @@ def test_notes_that_pile_up_beyond_a_frame_all_arrive():
 def test_a_bad_address_is_named(engines, address):
     with pytest.raises(SetupError, match="HOST:PORT"):
         engines[0].add_peer("c", address)
+
+
+def test_an_invitation_that_answers_the_first_ping_at_once_is_not_lost(monkeypatch):
+    ping, pauses = Channel.ping, [0.5]
+
+    def ping_and_pause(channel):
+        ping(channel)
+        if channel.peer == "sender" and pauses:
+            time.sleep(pauses.pop())
+
+    monkeypatch.setattr(Channel, "ping", ping_and_pause)
+    with TransferEngine("sender") as sender, TransferEngine("receiver") as receiver:
+        sender.add_peer("receiver", receiver.address)
+        sender.open_link("receiver")
+        receiver.add_peer("sender", sender.address)
+        wait_for(lambda: sender.links()[0].state != "opening", "the link", timeout=30)
+        assert sender.links()[0].state == "open"
