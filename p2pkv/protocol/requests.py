@@ -71,6 +71,10 @@ class Request(Message):
         """The most sequences that it has at once."""
         return self.beams.widths[-1] if self.beams else self.n
 
+    @property
+    def biased_tokens(self) -> list[int]:
+        return [bias.token for bias in self.penalties.biases] if self.penalties else []
+
 
 class ChoiceState(Message):
     """A sample or a beam. Its grammar, penalties and stop matching are rebuilt from the tokens."""

@@ -24,7 +24,7 @@ class Inputs:
             **dict.fromkeys(("last_tokens", "temperature", "top_p", "top_k", "log_min_p"), seqs),
             "keys": 2 * seqs,
             "tiles": 2 * (seqs + tokens // QUERY_TILE),
-            "blocks": seqs * -(-limits.max_model_len // limits.block_size),  # last: only its start is copied
+            "blocks": seqs * limits.blocks_for(limits.max_model_len),  # last: only its start is copied
         }
         self._places: dict[str, slice] = {}
         end = 0

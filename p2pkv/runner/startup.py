@@ -28,7 +28,7 @@ GPU_HEADROOM_BYTES = 5 * GIB // 2
 
 def blocks_that_fit(model: Llama, limits: Limits, gpu_share: float) -> int:
     block_bytes = model.new_cache(1, limits.block_size).nbytes
-    most_usable = limits.max_num_seqs * -(-limits.max_model_len // limits.block_size)
+    most_usable = limits.max_num_seqs * limits.blocks_for(limits.max_model_len)
     if model.device.type == "cpu":
         return max(1, min(most_usable, CPU_POOL_BYTES // block_bytes))
 

@@ -33,8 +33,10 @@ class Limits:
             return f"{request.width} sequences of {prompt + output} tokens can never fit on this worker"
         if request.width > self.max_num_seqs:
             return f"{request.width} sequences exceed this worker's --max-num-seqs"
-        biased = [bias.token for bias in request.penalties.biases] if request.penalties else []
-        if max([max(request.prompt), *biased, *(request.stop_tokens or [])]) >= self.vocab_size:
+        if (
+            max([max(request.prompt), *request.biased_tokens, *(request.stop_tokens or [])])
+            >= self.vocab_size
+        ):
             return "the request holds a token beyond the vocabulary"
         return None
 

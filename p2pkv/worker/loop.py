@@ -127,7 +127,9 @@ class StepLoop:
                 self._handoffs.perform(action)
 
     def _compile(self, action: CompileGrammar) -> None:
-        matcher = self._grammars.compile(action.grammar) if self._grammars else Future()
-        if not self._grammars:
+        if self._grammars:
+            matcher = self._grammars.compile(action.grammar)
+        else:
+            matcher = Future()
             matcher.set_exception(GrammarError("this worker has no tokenizer that llguidance can read"))
         matcher.add_done_callback(lambda done: self._inbox.put(Compiled(action.request, done)))

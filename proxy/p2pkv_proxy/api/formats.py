@@ -10,6 +10,8 @@ from p2pkv_proxy.core.errors import ApiError
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 ANY_OBJECT = {"type": "object"}
 
+Kind = Literal["json", "regex", "choice", "grammar"]
+
 
 class Object(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
@@ -37,7 +39,7 @@ class StructuredOutputs(Object):
 
 class Constraint(NamedTuple):
     field: str
-    kind: Literal["json", "regex", "choice", "grammar"]
+    kind: Kind
     text: str
 
 
@@ -62,9 +64,7 @@ def constraint(response: ResponseFormat, outputs: StructuredOutputs) -> Constrai
     return None
 
 
-def _constraint(
-    field: str, kind: Literal["json", "regex", "choice", "grammar"], value: object
-) -> Constraint | None:
+def _constraint(field: str, kind: Kind, value: object) -> Constraint | None:
     if value is None:
         return None
     text = value if isinstance(value, str) else to_json(value).decode()

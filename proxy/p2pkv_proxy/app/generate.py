@@ -171,11 +171,7 @@ def _check_repeats(body: Body, options: Options, prompts: list[Prompt], grammar:
 
 def _check_tokens(request: Request, vocab_size: int) -> None:
     _check_ids(request.stop_tokens or [], vocab_size, "stop_token_ids")
-    _check_ids(
-        [bias.token for bias in request.penalties.biases] if request.penalties else [],
-        vocab_size,
-        "logit_bias",
-    )
+    _check_ids(request.biased_tokens, vocab_size, "logit_bias")
 
 
 def _check_ids(tokens: list[int], vocab_size: int, field: str) -> None:
