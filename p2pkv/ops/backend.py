@@ -40,8 +40,11 @@ class Ops(Protocol):
     def sample(self, logits: Tensor, rows: SampleRows, out: Tensor) -> None:
         """Gumbel-max sampling into `out`. A row with a NaN or without a finite maximum gives -1."""
 
-    def copy_rows(self, source: Rows, target: Rows, table: Tensor, faults: Tensor) -> None:
-        """Copy between pools. A token whose address is out of bounds is skipped and recorded in `faults`."""
+    def copy_rows(self, source: Rows, target: Rows, table: Tensor, faults: Tensor, stream: int = 0) -> None:
+        """Copy between pools. A token whose address is out of bounds is skipped and recorded in `faults`.
+
+        `stream` is the handle of a CUDA stream to launch on in place of the current one.
+        """
 
     def checksum_rows(self, rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:
         """Add each word times an odd number that depends on its place to `total`, modulo 2**64."""

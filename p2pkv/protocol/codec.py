@@ -1,43 +1,23 @@
-"""Typed messages as msgpack frames: `[protocol version, message]`."""
+"""Typed messages as msgpack frames: `[protocol version, message]`.
 
-import struct
-from typing import Annotated, Any, Generic, TypeVar
+A message is checked when it is decoded. Making one checks nothing, and so costs next to nothing.
+"""
 
-import msgpack
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    TypeAdapter,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-)
+from typing import Annotated, Any, Generic, TypeVar, dataclass_transform
+
+from msgspec import DecodeError, Meta, Raw, Struct, field, msgpack
 
 PROTOCOL_VERSION = 1
 MAX_FRAME_BYTES = 64 << 20
 
-Count = Annotated[int, Field(ge=0, lt=1 << 62)]
-Name = Annotated[str, Field(min_length=1, max_length=256)]
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Positive = Annotated[int, Meta(ge=1, lt=1 << 62)]
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
-def _unpack(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    if isinstance(value, bytes) and len(value) % 4 == 0:
-        return list(struct.unpack(f"<{len(value) // 4}I", value))
-    return validate(value)
-
-
-# A prompt's ids travel as packed little-endian words, many times faster than as a list.
-Ids = Annotated[
-    list[Annotated[int, Field(ge=0, lt=1 << 32)]],
-    WrapValidator(_unpack),
-    PlainSerializer(lambda ids: struct.pack(f"<{len(ids)}I", *ids)),
-    Field(min_length=1),
-]
-
-
-class Message(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+class Message(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """One that shares a socket with others has `tag=True`, which puts its name on the wire."""
 
 
 class BadFrame(Exception):
@@ -49,9 +29,11 @@ class WrongVersion(BadFrame):
         super().__init__(f"protocol differs: {PROTOCOL_VERSION} here, {version} at the peer")
 
 
+_encode, _open = msgpack.Encoder().encode, msgpack.Decoder(tuple[int, Raw]).decode
+
+
 def encode(message: Message) -> bytes:
-    frame: bytes = msgpack.packb((PROTOCOL_VERSION, message.model_dump(exclude_none=True)), buf_size=4096)
-    return frame
+    return _encode((PROTOCOL_VERSION, message))
 
 
 T = TypeVar("T")
@@ -61,16 +43,15 @@ class Decoder(Generic[T]):
     """Decodes the messages that one kind of socket may carry, and nothing else."""
 
     def __init__(self, messages: Any) -> None:
-        self._adapter: TypeAdapter[T] = TypeAdapter(messages)
+        self._decode = msgpack.Decoder(messages).decode
 
     def __call__(self, frame: bytes) -> T:
         try:
-            match msgpack.unpackb(frame):
-                case [int(version), body] if version == PROTOCOL_VERSION:
-                    return self._adapter.validate_python(body)
-                case [int(version), dict()]:
-                    raise WrongVersion(version)
-        except (ValueError, TypeError) as error:
-            # The error's own text quotes the frame, which may hold a prompt.
+            version, body = _open(frame)
+            if version != PROTOCOL_VERSION:
+                raise WrongVersion(version)
+            message: T = self._decode(body)
+        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+            # The error's own text can quote the frame, which may hold a prompt.
             raise BadFrame(f"malformed message ({type(error).__name__})") from error
-        raise BadFrame("not a p2pkv frame")
+        return message

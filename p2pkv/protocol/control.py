@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Annotated, Literal
 
-from pydantic import Field
+from msgspec import Meta
 
 from p2pkv.protocol.codec import Count, Decoder, Message, Name
 from p2pkv.protocol.requests import Failure, Output, Request
@@ -25,7 +25,6 @@ class WorkerInfo(Message):
     role: Role
     pid: int
     device: Name
-    kv_address: Name | None = None
     metrics_address: Name
     identity: dict[Name, Name]  # what must equal the rest of the fleet's
     vocab_size: Count
@@ -33,6 +32,7 @@ class WorkerInfo(Message):
     max_num_seqs: Count
     block_size: Count
     blocks_total: Count
+    kv_address: Name | None = None
 
 
 class LinkStatus(Message):
@@ -40,8 +40,8 @@ class LinkStatus(Message):
 
     peer: Name
     state: LinkState
-    transport: Name | None = None
     reason: str
+    transport: Name | None = None
 
 
 class WorkerStats(Message):
@@ -63,61 +63,54 @@ class WorkerStats(Message):
     bad_frames: Count = 0
 
 
-class Heartbeat(Message):
+class Heartbeat(Message, tag=True):
     """Also the registration, so that daemons may start and restart in any order."""
 
-    kind: Literal["heartbeat"] = "heartbeat"
     info: WorkerInfo
     stats: WorkerStats
     links: list[LinkStatus]
 
 
-class Report(Message):
+class Report(Message, tag=True):
     """Everything that one turn of a worker's loop produced."""
 
-    kind: Literal["report"] = "report"
     worker: Name
     outputs: list[Output]
     failures: list[Failure]
 
 
-class Roster(Message):
+class Roster(Message, tag=True):
     """The proxy's heartbeat. A new `registration` means that it has forgotten the worker's requests."""
 
-    kind: Literal["roster"] = "roster"
     registration: Name
     peers: dict[Name, Name]  # worker id to KV address
-    timeout_s: float = Field(gt=0)
+    timeout_s: Annotated[float, Meta(gt=0)]
 
 
-class Rejection(Message):
-    kind: Literal["rejection"] = "rejection"
+class Rejection(Message, tag=True):
     reason: str
 
 
-class Submit(Message):
+class Submit(Message, tag=True):
     """Compute this prompt. With `decode`, hand the request to that worker after its first token."""
 
-    kind: Literal["submit"] = "submit"
     request: Request
     decode: Name | None = None
 
 
-class Reserve(Message):
+class Reserve(Message, tag=True):
     """Make room for a request that `prefill` will hand over."""
 
-    kind: Literal["reserve"] = "reserve"
     request: Request
     prefill: Name
 
 
-class Cancel(Message):
-    kind: Literal["cancel"] = "cancel"
+class Cancel(Message, tag=True):
     request: Name
 
 
 ToProxy = Heartbeat | Report
 ToWorker = Roster | Rejection | Submit | Reserve | Cancel
 
-decode_to_proxy = Decoder[ToProxy](Annotated[ToProxy, Field(discriminator="kind")])
-decode_to_worker = Decoder[ToWorker](Annotated[ToWorker, Field(discriminator="kind")])
+decode_to_proxy = Decoder[ToProxy](ToProxy)
+decode_to_worker = Decoder[ToWorker](ToWorker)

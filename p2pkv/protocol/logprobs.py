@@ -6,19 +6,12 @@ The device writes this layout, and only the proxy unpacks it.
 import struct
 from typing import Annotated
 
-from pydantic import AfterValidator
+from msgspec import Meta
 
 MAX_TOP_LOGPROBS = 20
 PAIR = struct.Struct("<if")
 
-
-def _whole_pairs(record: bytes) -> bytes:
-    if not record or len(record) % PAIR.size:
-        raise ValueError("a record holds whole pairs")
-    return record
-
-
-Record = Annotated[bytes, AfterValidator(_whole_pairs)]
+Record = Annotated[bytes, Meta(min_length=PAIR.size, max_length=PAIR.size * (1 + MAX_TOP_LOGPROBS))]
 
 
 def unpack(record: bytes) -> list[tuple[int, float]]:

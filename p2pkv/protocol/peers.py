@@ -2,13 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from msgspec import Meta
 
-from p2pkv.protocol.codec import Count, Decoder, Message, Name
+from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive
 
 Transport = Literal["cuda-ipc", "nccl", "tcp"]
 TransportChoice = Literal["auto", "nccl", "cuda-ipc", "tcp"]
-Int32 = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
+Int32 = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
 
 
 class Card(Message):
@@ -19,14 +19,14 @@ class Card(Message):
     cupy: bool = False
     transport: TransportChoice = "auto"
     verify: bool = False
-    data_port: int = Field(default=0, ge=0, lt=1 << 16)
+    data_port: Annotated[int, Meta(ge=0, lt=1 << 16)] = 0
 
 
 class Segment(Message):
     """Tokens `start` to `stop` of one sequence, in every layer. Block sizes never reach the wire."""
 
-    layers: int = Field(ge=1, le=4096)
-    row_bytes: int = Field(ge=1)  # one token in one layer
+    layers: Annotated[int, Meta(ge=1, le=4096)]
+    row_bytes: Positive  # one token in one layer
     start: Count
     stop: Count
 
@@ -36,28 +36,26 @@ class Region(Message):
 
     segment: Count
     first_layer: Count
-    layers: int = Field(ge=1)
+    layers: Positive
     start: Count
-    tokens: int = Field(ge=1)
+    tokens: Positive
 
 
 class Export(Message):
     """A tensor of 32-bit words that another process on this machine can map."""
 
-    handle: bytes = Field(min_length=64, max_length=64)
+    handle: Annotated[bytes, Meta(min_length=64, max_length=64)]
     offset: Count
     shape: list[Count]
 
 
-class Ping(Message):
-    kind: Literal["ping"] = "ping"
+class Ping(Message, tag=True):
     card: Card
 
 
-class Open(Message):
+class Open(Message, tag=True):
     """The sender proposes a link. The other fields are what its transport needs."""
 
-    kind: Literal["open"] = "open"
     link: Name
     transport: Transport
     nccl_id: bytes | None = None
@@ -66,48 +64,43 @@ class Open(Message):
     lease: Export | None = None
 
 
-class Opened(Message):
-    kind: Literal["opened"] = "opened"
+class Opened(Message, tag=True):
     link: Name
 
 
-class Close(Message):
-    kind: Literal["close"] = "close"
+class Close(Message, tag=True):
     link: Name
     reason: str
 
 
-class Offer(Message):
+class Offer(Message, tag=True):
     """The sender holds memory for these segments."""
 
-    kind: Literal["offer"] = "offer"
     key: Name
     segments: list[Segment]
     label: bytes = b""
 
 
-class Accept(Message):
+class Accept(Message, tag=True):
     """The receiver has room for these segments, or with none, takes its room back.
 
     Each accept starts a new round. The sender starts over, and pieces of earlier rounds are dropped.
     """
 
-    kind: Literal["accept"] = "accept"
     key: Name
     round: Count
     segments: list[Segment] | None = None
 
 
-class Piece(Message):
+class Piece(Message, tag=True):
     """Announces the link's next message. Number 0 is the probe that opens it."""
 
-    kind: Literal["piece"] = "piece"
     link: Name
     number: Count
     key: Name
     round: Count
     region: Region
-    row_bytes: int = Field(ge=1)
+    row_bytes: Positive
     checksum: int | None = None
     pool: Export | None = None  # with `blocks`: where a cuda-ipc receiver reads
     blocks: list[Int32] | None = None
@@ -117,33 +110,29 @@ class Piece(Message):
         return self.region.layers * self.region.tokens * self.row_bytes
 
 
-class Landed(Message):
+class Landed(Message, tag=True):
     """The receiver is through with the link's oldest piece."""
 
-    kind: Literal["landed"] = "landed"
     link: Name
 
 
-class Seal(Message):
+class Seal(Message, tag=True):
     """The sender has written everything. The note is delivered with the data, never without it."""
 
-    kind: Literal["seal"] = "seal"
     key: Name
     note: bytes
 
 
-class Abandon(Message):
+class Abandon(Message, tag=True):
     """The sender ends a transfer."""
 
-    kind: Literal["abandon"] = "abandon"
     key: Name
     reason: str
 
 
-class Receipt(Message):
+class Receipt(Message, tag=True):
     """The receiver ends a transfer: complete, or with an error."""
 
-    kind: Literal["receipt"] = "receipt"
     key: Name
     error: str | None = None
 
@@ -154,8 +143,8 @@ PeerMessage = Ping | Open | Opened | Close | Offer | Accept | Piece | Landed | S
 class Envelope(Message):
     sender: Name
     incarnation: Name  # new at each start: a peer is a process, not an address
+    messages: list[PeerMessage]
     to: Name | None = None  # the incarnation that it is meant for, once one is known
-    messages: list[Annotated[PeerMessage, Field(discriminator="kind")]]
 
 
 decode_envelope = Decoder[Envelope](Envelope)

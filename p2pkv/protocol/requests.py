@@ -1,58 +1,56 @@
 """A request, what comes out of it, and the handoff that lets another worker continue it."""
 
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from msgspec import Meta, field
 
-from p2pkv.protocol.codec import Count, Decoder, Ids, Message, Name
+from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS, Record
 
 MAX_WIDTH = 128  # samples or beams of one prompt
 BAN = -100  # the bias that rules a token out
 
 FinishReason = Literal["stop", "length"]
-TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
-Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+TokenId = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Width = Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
 
 
 class Sampling(Message):
-    temperature: float = Field(default=0.0, ge=0)
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    top_k: int = Field(default=0, ge=0, lt=1 << 31)  # 0 keeps every token
-    min_p: float = Field(default=0.0, ge=0, le=1)
-    seed: int = Field(default=0, ge=0, lt=1 << 64)
+    temperature: Annotated[float, Meta(ge=0)] = 0.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=0, lt=1 << 31)] = 0  # 0 keeps every token
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    seed: Annotated[int, Meta(ge=0)] = 0  # msgpack holds 64 bits
 
 
 class Bias(Message):
     token: TokenId
-    value: float = Field(ge=BAN, le=100)
+    value: Annotated[float, Meta(ge=BAN, le=100)]
 
 
 class Penalties(Message):
-    biases: list[Bias] = Field(default_factory=list)
-    repetition: float = Field(default=1.0, ge=0.01, le=100)
-    frequency: float = Field(default=0.0, ge=-2, le=2)
-    presence: float = Field(default=0.0, ge=-2, le=2)
+    biases: list[Bias] = field(default_factory=list)
+    repetition: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    frequency: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    presence: Annotated[float, Meta(ge=-2, le=2)] = 0.0
 
 
 class Beams(Message):
-    widths: list[Width] = Field(min_length=1)  # at each step; the last one holds from then on
-    length_penalty: float = Field(default=1.0, ge=0, le=32)
+    widths: Annotated[list[Width], Meta(min_length=1)]  # at each step; the last one holds from then on
+    length_penalty: Annotated[float, Meta(ge=0, le=32)] = 1.0
     early_stopping: bool | Literal["never"] = False
-    diversity_rate: float = Field(default=0.0, allow_inf_nan=False)
+    diversity_rate: Annotated[float, Meta(ge=-1e30, le=1e30)] = 0.0
 
-    @model_validator(mode="after")
-    def _never_narrows(self) -> Self:
+    def __post_init__(self) -> None:
         if any(later < earlier for earlier, later in pairwise(self.widths)):
             raise ValueError("the widths narrow")
-        return self
 
 
 class Request(Message):
     id: Name  # minted by the proxy for one attempt at one prompt
-    prompt: Ids
-    max_tokens: int = Field(ge=1)
+    prompt: Annotated[list[TokenId], Meta(min_length=1)]
+    max_tokens: Positive
     min_tokens: Count = 0
     n: Width = 1
     sampling: Sampling = Sampling()
@@ -60,9 +58,9 @@ class Request(Message):
     beams: Beams | None = None
     grammar: str | None = None  # as llguidance takes it
     ignore_eos: bool = False
-    stop_strings: list[Annotated[str, Field(min_length=1)]] | None = None
+    stop_strings: list[Annotated[str, Meta(min_length=1)]] | None = None
     stop_tokens: list[TokenId] | None = None
-    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)  # how many alternatives
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None  # how many alternatives
     score_prompt: bool = False  # log-probs for the prompt too
     cache_salt: str = ""
 
@@ -79,7 +77,7 @@ class Request(Message):
 class ChoiceState(Message):
     """A sample or a beam. Its grammar, penalties and stop matching are rebuilt from the tokens."""
 
-    tokens: list[TokenId] = Field(min_length=1)
+    tokens: Annotated[list[TokenId], Meta(min_length=1)]
     logprobs: list[Record] | None = None
     score: float = 0.0
     cumulative_logprob: float = 0.0
@@ -91,9 +89,9 @@ class Handoff(Message):
 
     request: Request
     choices: list[ChoiceState]  # every sample, or the live beams
+    cached_tokens: Count
     pool: list[ChoiceState] | None = None  # the finished beams, best first
     prompt_logprobs: list[Record] | None = None
-    cached_tokens: Count
 
 
 class BeamScores(Message):
@@ -108,9 +106,9 @@ class Output(Message):
     """
 
     request: Name
-    choice: Count = 0
     position: Count
     tokens: list[TokenId]
+    choice: Count = 0
     logprobs: list[Record] | None = None
     finish_reason: FinishReason | None = None
     stop: str | TokenId | None = None  # the stop string or stop token that ended it

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Generic, TypeVar
 
+from msgspec import structs
+
 from p2pkv.protocol.peers import Abandon, Accept, Offer, Receipt, Region, Seal, Segment
 from p2pkv.protocol.transfers import Transfer, Transfers
 
@@ -142,8 +144,7 @@ class Sender(Transfers[_Outgoing[F], Transmit[F]]):
         if unwanted >= region.tokens:
             return
         if unwanted > 0:
-            rest = {"start": region.start + unwanted, "tokens": region.tokens - unwanted}
-            region = region.model_copy(update=rest)
+            region = structs.replace(region, start=region.start + unwanted, tokens=region.tokens - unwanted)
         self._queued.append(Transmit(transfer.key, transfer.round, region, fence))
 
     def _pump(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from p2pkv.models.llama import Llama
 from p2pkv.protocol.errors import SetupError
@@ -98,8 +99,8 @@ def _step(runner: Runner, tokens: int, rows: int, width: int | None) -> None:
     """Run one step all in block 0, and leave the block as it was. With a beam width, use every option."""
     limits, request, masks = runner.limits, Request(id="warm-up", prompt=[0], max_tokens=1), None
     if width:
-        options = {"penalties": Penalties(repetition=2.0), "logprobs": MAX_TOP_LOGPROBS}
-        request = request.model_copy(update=options | {"beams": Beams(widths=[width])})
+        penalties, beams = Penalties(repetition=2.0), Beams(widths=[width])
+        request = structs.replace(request, penalties=penalties, logprobs=MAX_TOP_LOGPROBS, beams=beams)
         masks = np.full((rows, -(-limits.vocab_size // 32)), -1, np.int32)
     longest = min(tokens, limits.max_model_len)
     blocks = [0] * limits.blocks_for(longest)

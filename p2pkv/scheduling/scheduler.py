@@ -134,11 +134,13 @@ class Scheduler:
             job.search and each.unread for plan in self._launched for job, each in plan if not job.decode
         )
 
-    def hash_ahead(self) -> None:
-        """Do the hashing that `commit` will need while the device works, so that no token waits for it."""
-        size = self.limits.block_size
-        for job, sequence in self._launched[-1] if self.limits.prefix_caching else []:
-            job.hash_blocks(min(sequence.computed, sequence.length, job.cacheable) // size, size)
+    def cache_ahead(self, plan: Plan) -> None:
+        """Do most of the prefix cache's work while the device runs, so that no token waits for it."""
+        (owners,), size = self._launched, self.limits.block_size
+        for (job, sequence), chunk in zip(owners, plan, strict=True):
+            if job.phase is Phase.RUNNING and self.limits.prefix_caching:
+                self._admission.publish(job, sequence, chunk.start)
+                job.hash_blocks(min(chunk.stop, sequence.length, job.cacheable) // size, size)
 
     def commit(self, plan: Plan, results: Results) -> None:
         """Apply a finished step."""

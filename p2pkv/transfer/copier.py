@@ -1,6 +1,7 @@
 """Runs one link's bounded copies and checksums, on a stream of its own."""
 
 from array import array
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from p2pkv.ops.backend import ops_for
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
 from p2pkv.protocol.peers import Region
+from p2pkv.transfer.driver import Mirror, synchronize
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,51 +29,64 @@ class Outcome:
 
 
 class Copier:
-    """Launches on the calling thread's current stream. `finish` waits for that stream alone.
+    """One thread at a time may use it. `finish` waits for its stream alone.
 
-    A call into torch costs as much as copying a hundred tokens, so all views are made in advance.
+    A call into torch costs as much as copying a hundred tokens, so a usual copy makes none.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._ops = device, ops_for(device)
-        self._pinned = device.type == "cuda"
-        self._status = torch.zeros(FAULT_WORDS + 1, dtype=torch.int64, device=device)
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None) -> None:
+        self._device, self._ops, self._stream = device, ops_for(device), stream
+        self.stream: int = stream.cuda_stream if stream else 0  # its handle
+        self._status, host_status = self._twins((FAULT_WORDS + 1,), torch.int64)
         self._faults, self._checksum = self._status[:FAULT_WORDS], self._status[FAULT_WORDS:]
-        self._host_status = torch.zeros(FAULT_WORDS + 1, dtype=torch.int64, pin_memory=self._pinned)
-        self._status_words = self._host_status.numpy().data
+        self._download, self._status_words = Mirror(host_status, self._status), host_status.numpy().data
         self._make_table(2048)
 
     def launch(self, region: Region, words: int, source: Place, target: Place | None, checksum: bool) -> None:
         """Copy a region if there is a target, and checksum it on the side that is our own pool."""
         places = [source, target] if target else [source]
-        self._upload([place.blocks or [] for place in places])
+        self._fill_table([place.blocks or [] for place in places])
         rows = [_rows(place, row, region, words) for row, place in enumerate(places)]
         if target:
-            self._ops.copy_rows(rows[0], rows[1], self._table, self._faults)
+            self._ops.copy_rows(rows[0], rows[1], self._table, self._faults, self.stream)
         if checksum:
             paged = [each for each in rows if each.row is not None]
-            self._ops.checksum_rows(paged[-1], self._table, self._faults, self._checksum)
+            with self._current():
+                self._ops.checksum_rows(paged[-1], self._table, self._faults, self._checksum)
 
     def finish(self) -> Outcome:
-        self._host_status.copy_(self._status)  # a blocking copy waits for the current stream
+        if self._stream:
+            self._download.launch(self.stream)
+            synchronize(self.stream)
         *faults, checksum = self._status_words.tolist()
         if faults[0] or checksum:
-            self._status.zero_()
+            with self._current():
+                self._status.zero_()
         return Outcome(faults[0], describe_faults(faults) if faults[0] else None, checksum)
 
-    def _upload(self, rows: list[list[int]]) -> None:
+    def _fill_table(self, rows: list[list[int]]) -> None:
         if (longest := max(map(len, rows))) > self._columns:
             self._make_table(2 * longest)
         self._table_words[:] = self._no_blocks
         for row, blocks in enumerate(rows):
             self._table_words[row * self._columns : row * self._columns + len(blocks)] = array("i", blocks)
-        self._table.copy_(self._host_table, non_blocking=True)
+        if self._stream:
+            self._upload.launch(self.stream)
 
     def _make_table(self, columns: int) -> None:
         self._columns, self._no_blocks = columns, array("i", [-1]) * (2 * columns)
-        self._table = torch.empty(2, columns, dtype=torch.int32, device=self._device)
-        self._host_table = torch.empty(2, columns, dtype=torch.int32, pin_memory=self._pinned)
-        self._table_words = self._host_table.numpy().data.cast("B").cast("i")
+        self._table, host_table = self._twins((2, columns), torch.int32)
+        self._upload = Mirror(self._table, host_table)
+        self._table_words = host_table.numpy().data.cast("B").cast("i")
+
+    def _current(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
+
+    def _twins(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Zeros on the device, and on the host. Without a GPU they are one tensor."""
+        with self._current():
+            tensor = torch.zeros(shape, dtype=dtype, device=self._device)
+        return tensor, torch.zeros(shape, dtype=dtype, pin_memory=True) if self._stream else tensor
 
 
 def _rows(place: Place, row: int, region: Region, words: int) -> Rows:

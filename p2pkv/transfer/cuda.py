@@ -1,6 +1,8 @@
-"""What the engine needs from CUDA besides kernels: a matching CuPy, fences, and streams of its own."""
+"""What the engine needs from CUDA besides kernels: a matching CuPy, fences, threads and streams."""
 
+import threading
 from collections import defaultdict
+from collections.abc import Callable
 from importlib import metadata
 
 import torch
@@ -39,11 +41,25 @@ def fence(device: torch.device) -> Fence:
 
     Recording an event is GPU work, and on a shared GPU it would take the turn from the receiver.
     """
-    if device.type != "cuda" or (stream := torch.cuda.current_stream(device.index)).query():
+    if device.type != "cuda" or torch.accelerator.current_stream(device.index).query():
         return None
     event = torch.cuda.Event()
-    event.record(stream)
+    event.record(torch.cuda.current_stream(device.index))
     return event
+
+
+def spawn(target: Callable[[], None], device: torch.device, name: str) -> threading.Thread:
+    """Start a thread that may call CUDA's driver for this device."""
+
+    def on_device() -> None:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            fence(device)  # a thread gets its context at its first real call
+        target()
+
+    thread = threading.Thread(target=on_device, name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 class Streams:

@@ -1,6 +1,5 @@
 """The transfer engine: one per process and device, with any number of peers."""
 
-import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from typing import Self, get_args
 
 import torch
 import zmq
+from msgspec import structs
 from torch import Tensor
 
 from p2pkv.net import sockets
@@ -16,7 +16,7 @@ from p2pkv.net.addresses import join_address
 from p2pkv.protocol.control import LinkStatus
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.peers import Envelope, TransportChoice, decode_envelope
-from p2pkv.transfer.cuda import Streams, fence
+from p2pkv.transfer.cuda import Streams, fence, spawn
 from p2pkv.transfer.handles import Incoming, Outgoing, TransferError, check_size, check_spans
 from p2pkv.transfer.peer import Peer
 from p2pkv.transfer.pool import PagedPool, Span
@@ -63,7 +63,7 @@ class TransferEngine:
         except SetupError:
             self._socket.close()
             raise
-        card = card.model_copy(update={"data_port": data.port})
+        card = structs.replace(card, data_port=data.port)
         self._site = Site(
             name,
             uuid.uuid4().hex,
@@ -78,8 +78,7 @@ class TransferEngine:
         self._reader = sockets.Reader(self._socket, decode_envelope)
         self._peers: dict[str, Peer] = {}
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name="p2pkv-engine", daemon=True)
-        self._thread.start()
+        self._thread = spawn(self._run, self.device, "p2pkv-engine")
 
     def register(self, tensor: Tensor) -> PagedPool:
         """A pool over [layers, blocks, block_size, ...] memory. Links that open later map it in advance."""

@@ -129,7 +129,7 @@ class Inbound:
             return
         link.announced(piece)
         if piece.number == 0:
-            link.submit(ReceiveJob(piece, None, None))
+            self._channel.callbacks.append(partial(link.take, ReceiveJob(piece, None, None)))
         else:
             self.receiver.announce(piece)
 
@@ -142,7 +142,8 @@ class Inbound:
                     assert self.link
                     handle = self._handles[piece.key] if keep else None
                     span = handle._spans[piece.region.segment] if handle else None
-                    self.link.submit(ReceiveJob(piece, span, handle._free if handle else None))
+                    job = ReceiveJob(piece, span, handle._free if handle else None)
+                    channel.callbacks.append(partial(self.link.take, job))
                 case Offered(offer) if handle := self._handles.get(offer.key):
                     handle._offer_seen = True
                     channel.callbacks.append(partial(handle.offered.set_result, offer.label))

@@ -15,7 +15,7 @@ import torch
 
 from p2pkv.protocol.peers import Open, Opened, PeerMessage, Piece, Region, Transport
 from p2pkv.transfer.copier import Copier, Outcome, Place
-from p2pkv.transfer.cuda import Fence, Streams
+from p2pkv.transfer.cuda import Fence, Streams, spawn
 from p2pkv.transfer.pool import PagedPool, Span
 from p2pkv.transfer.wires.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
 
@@ -113,7 +113,7 @@ class Link(ABC, Generic[E, J, W]):
         self._closing.set()
 
     @abstractmethod
-    def _serve(self, copier: Copier) -> None: ...
+    def _serve(self) -> None: ...
 
     def _revoke(self) -> None:
         pass
@@ -138,6 +138,11 @@ class Link(ABC, Generic[E, J, W]):
         with self._turn() as owner:
             owner.post(message)
 
+    def _fail(self, error: Exception) -> None:
+        """Whatever a transport raises ends this link and no more."""
+        with suppress(LinkError), self._turn() as owner:
+            owner.break_link(str(error) or type(error).__name__)
+
     def _let_go(self) -> None:
         with self._gate:
             self._revoke()
@@ -150,10 +155,10 @@ class Link(ABC, Generic[E, J, W]):
         try:
             if stream:
                 torch.cuda.set_stream(stream)
-            self._serve(Copier(device))
-        except Exception as error:  # whatever a transport raises ends this link and no more
-            with suppress(LinkError), self._turn() as owner:
-                owner.break_link(str(error) or type(error).__name__)
+            self._copier = Copier(device, stream)
+            self._serve()
+        except Exception as error:
+            self._fail(error)
         self._closing.wait()
         for closer in self._closers:
             closer.join()
@@ -162,14 +167,7 @@ class Link(ABC, Generic[E, J, W]):
         self.end.close()
 
     def _spawn(self, target: Callable[[], None]) -> threading.Thread:
-        def on_device() -> None:
-            if self._pair.device.type == "cuda":
-                torch.cuda.set_device(self._pair.device)
-            target()
-
-        thread = threading.Thread(target=on_device, name=f"p2pkv-{self.transport}", daemon=True)
-        thread.start()
-        return thread
+        return spawn(target, self._pair.device, f"p2pkv-{self.transport}")
 
 
 class SendLink(Link[SendEnd, SendJob | Opened, SendOwner]):
@@ -190,17 +188,17 @@ class SendLink(Link[SendEnd, SendJob | Opened, SendOwner]):
         else:
             self.submit(job)
 
-    def _serve(self, copier: Copier) -> None:
+    def _serve(self) -> None:
         invitation = Open(link=self.id, transport=self.transport, **self.end.invite(self._pools))
         self._post(invitation)
         while job := self._jobs.get():
             if isinstance(job, Opened):
                 self.end.connect(invitation)
-                self._send(copier, SendJob("probe", 0, PROBE, _probe_span(self._pair.device, 1), None), True)
+                self._send(SendJob("probe", 0, PROBE, _probe_span(self._pair.device, 1), None), True)
             else:
-                self._send(copier, job, self._verify)
+                self._send(job, self._verify)
 
-    def _send(self, copier: Copier, job: SendJob, verify: bool) -> None:
+    def _send(self, job: SendJob, verify: bool) -> None:
         pool = job.span.pool
         place, staging, checksum = Place(pool.words, job.span.blocks_of(job.region)), self.end.staging(), None
         if job.fence:
@@ -208,8 +206,8 @@ class SendLink(Link[SendEnd, SendJob | Opened, SendOwner]):
         if staging is not None or verify:
             with self._touching_pool():
                 target = None if staging is None else Place(staging)
-                copier.launch(job.region, pool.row_bytes // 4, place, target, verify)
-                outcome = copier.finish()
+                self._copier.launch(job.region, pool.row_bytes // 4, place, target, verify)
+                outcome = self._copier.finish()
             checksum = outcome.checksum if verify else None
             if outcome.error:
                 with self._turn() as owner:
@@ -239,21 +237,35 @@ class SendLink(Link[SendEnd, SendJob | Opened, SendOwner]):
 class ReceiveLink(Link[ReceiveEnd, ReceiveJob, ReceiveOwner]):
     def __init__(self, invitation: Open, end: ReceiveEnd, pair: Pair, owner: ReceiveOwner) -> None:
         self._invitation = invitation
+        self._given = self._through = 0  # pieces, to and by the link's thread
         super().__init__(invitation.link, invitation.transport, end, pair, owner)
 
-    def _serve(self, copier: Copier) -> None:
+    def take(self, job: ReceiveJob) -> None:
+        """After a turn, on the engine's thread. A piece with nothing to wait for lands right here."""
+        try:
+            next_in_line = self._given == self._through and (not job.fence or job.fence.query())
+            if next_in_line and (arrival := self.end.at_hand(job.piece)):
+                self._land(job, arrival)
+            else:
+                self._given += 1
+                self.submit(job)
+        except Exception as error:
+            self._fail(error)
+
+    def _serve(self) -> None:
         self._post(Opened(link=self.id))
         self.end.connect(self._invitation)
         posted: deque[tuple[ReceiveJob, Arrival]] = deque()
         while not self.closed:
             if posted and posted[0][1].ready():
-                self._land(copier, *posted.popleft())
+                self._land(*posted.popleft())
+                self._through += 1
                 continue
             with suppress(queue.Empty):
                 if job := self._jobs.get(timeout=POLL_S if posted else None):
                     posted.append((job, self.end.receive(job.piece)))
 
-    def _land(self, copier: Copier, job: ReceiveJob, arrival: Arrival) -> None:
+    def _land(self, job: ReceiveJob, arrival: Arrival) -> None:
         piece, outcome = job.piece, None
         span = _probe_span(self._pair.device, 2) if piece.number == 0 else job.span
         if span:
@@ -263,10 +275,10 @@ class ReceiveLink(Link[ReceiveEnd, ReceiveJob, ReceiveOwner]):
             with self._touching_pool():
                 try:
                     words, verify = piece.row_bytes // 4, piece.checksum is not None
-                    copier.launch(piece.region, words, arrival.place, target, verify)
-                    self.end.after_copy()
+                    self._copier.launch(piece.region, words, arrival.place, target, verify)
+                    self.end.after_copy(self._copier.stream)
                 finally:
-                    outcome = copier.finish()
+                    outcome = self._copier.finish()
                 self.end.confirm()
         with self._turn() as owner:
             owner.landed(piece, outcome)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import zmq
+from msgspec import structs
 
 from p2pkv.net import sockets
 from p2pkv.protocol.codec import WrongVersion
@@ -68,9 +69,7 @@ class Control:
                     self._reports, Report(worker=report.worker, outputs=outputs[start:at], failures=[])
                 )
                 start = at
-        sockets.send(
-            self._reports, report.model_copy(update={"outputs": outputs[start:]}) if start else report
-        )
+        sockets.send(self._reports, structs.replace(report, outputs=outputs[start:]))
 
     def close(self) -> None:
         self._closed = True

@@ -74,7 +74,7 @@ class StepLoop:
             # Only now is each choice's last token known. The device is busy with the forward pass meanwhile.
             matchers = [choice.matcher for chunk in plan for choice in chunk.choices]
             runner.sample(self._grammars.masks(matchers) if self._grammars else None)
-            scheduler.hash_ahead()
+            scheduler.cache_ahead(plan)
         self._launched = plan
         return worked or bool(plan)
 

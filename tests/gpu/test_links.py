@@ -96,14 +96,14 @@ def test_a_failed_probe_is_reported_and_only_auto_tries_another(setting, outcome
 def hear_nothing_and_read_late(local):
     """As if frozen between the announcement and the copy, and then faster than its own control thread."""
     peer, local.go = local.engine._peers["a"], threading.Event()
-    receive = peer.inbound.link.end.receive
+    at_hand = peer.inbound.link.end.at_hand
 
     def late(piece):
         peer.deliver = peer.tick = lambda *_: None
         local.go.wait()
-        return receive(piece)
+        return at_hand(piece)
 
-    peer.inbound.link.end.receive = late
+    peer.inbound.link.end.at_hand = late
 
 
 def go(local):

@@ -39,9 +39,7 @@ def flip_bit(times=1):
 def slow_landing(seconds=0.3):
     """Hold each piece between its arrival and the pool."""
 
-    _before(
-        ReceiveLink, "_land", lambda self, copier, job, arrival: time.sleep(seconds * bool(job.piece.number))
-    )
+    _before(ReceiveLink, "_land", lambda self, job, arrival: time.sleep(seconds * bool(job.piece.number)))
 
 
 def slow_steps():

@@ -3,10 +3,10 @@
 import itertools
 from contextlib import suppress
 
-import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import msgpack
 
 from p2pkv.protocol.codec import BadFrame, WrongVersion, encode
 from p2pkv.protocol.control import Submit, decode_to_worker
@@ -35,7 +35,7 @@ def test_a_damaged_frame_is_a_message_or_a_bad_frame(data):
 
 def test_another_protocol_version_is_named():
     with pytest.raises(WrongVersion, match="1 here, 2 at the peer"):
-        decode_to_worker(msgpack.packb([2, {"kind": "anything"}]))
+        decode_to_worker(msgpack.encode([2, {"kind": "anything"}]))
 
 
 @given(st.integers(1, 9), st.integers(1, 30), st.integers(1, 100))

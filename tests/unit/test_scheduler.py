@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec import structs
 
 from p2pkv.protocol.requests import Beams, ChoiceState, Failure, Handoff, Request
 from p2pkv.scheduling.plan import DEAD_END, NOT_FINITE, Results
@@ -99,7 +100,7 @@ def test_a_handoff_that_is_not_what_was_reserved_is_refused(prompt, outputs, cau
     scheduler, request = Worker(blocks=4).scheduler, Request(id="r", prompt=[1, 2, 3], max_tokens=5)
     scheduler.reserve(request, "prefill")
     scheduler.plan()
-    altered = request.model_copy(update={"prompt": prompt})
+    altered = structs.replace(request, prompt=prompt)
     choices = [ChoiceState(tokens=tokens) for tokens in outputs]
     scheduler.transfer_ended("r", Handoff(request=altered, choices=choices, cached_tokens=0))
     failure = scheduler.take_actions()[-1]

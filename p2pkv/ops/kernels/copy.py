@@ -3,6 +3,7 @@
 Each kernel compiles once for all pools, so the probe that opens a link warms what its transfers use.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -102,16 +103,16 @@ def _grid(rows: Rows) -> tuple[int, int, int]:
     return -(-tokens // TOKENS.value) * -(-words // WORDS.value), layers, 1
 
 
-def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor) -> None:
+def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor, stream: int = 0) -> None:
     target.require_shape_of(source)
     _, tokens, words = source.shape
+    arguments = table, faults, *table.shape, tokens, words // 4, *_side(source), *_side(target)
     # Triton's search for the right variant takes longer than a short copy, and we know there is one.
-    kernel = _compiled_copy.get(table.device, _copy)
-    compiled = kernel[_grid(source)](
-        table, faults, *table.shape, tokens, words // 4, *_side(source), *_side(target)
-    )
-    if compiled is not None:
-        _compiled_copy[table.device] = compiled
+    if kernel := _compiled_copy.get(table.device):
+        kernel[_grid(source)](*arguments, stream=stream or None)
+        return
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream)) if stream else nullcontext():
+        _compiled_copy[table.device] = _copy[_grid(source)](*arguments)  # None in Triton's interpreter
 
 
 def checksum_rows(rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:

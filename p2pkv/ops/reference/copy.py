@@ -32,7 +32,8 @@ def _layers(rows: Rows) -> NDArray[np.int32]:
     return rows.pool[rows.first_layer : rows.first_layer + rows.layers].flatten(1, 2).numpy()
 
 
-def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor) -> None:
+def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor, stream: int = 0) -> None:
+    assert not stream  # a CPU has none
     target.require_shape_of(source)
     read, write = _slots(source, table, faults), _slots(target, table, faults)
     valid = (read >= 0) & (write >= 0)

@@ -83,7 +83,11 @@ class ReceiveEnd(End):
     @abstractmethod
     def receive(self, piece: Piece) -> Arrival: ...
 
-    def after_copy(self) -> None:
+    def at_hand(self, piece: Piece) -> Arrival | None:
+        """From any thread: a piece's arrival, if it can be read with no wait and no set-up."""
+        return None
+
+    def after_copy(self, stream: int) -> None:
         """Queue what must follow the copy out of an arrival, on its stream."""
 
     def confirm(self) -> None:

@@ -6,10 +6,8 @@ block. The receiver reads that word after each copy, and commits only if it is s
 sender's confirmation without a round trip.
 """
 
-import ctypes
 import math
 import zlib
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,24 +16,13 @@ from torch.utils.dlpack import from_dlpack
 
 from p2pkv.protocol.peers import Export, Open, Piece
 from p2pkv.transfer.copier import Place
+from p2pkv.transfer.driver import Mirror, allocation
 from p2pkv.transfer.pool import PagedPool
 from p2pkv.transfer.wires.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
 
 
-@cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _allocation(pointer: int) -> tuple[int, int]:
-    """The start and size of the allocation around a pointer. A handle stands for all of it."""
-    base, size = ctypes.c_uint64(), ctypes.c_size_t()
-    status = _driver().cuMemGetAddressRange_v2(
-        ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(pointer)
-    )
-    if status:
-        raise LinkError(f"this is not device memory that can be shared (CUDA driver error {status})")
-    return base.value, size.value
+def _key(export: Export) -> tuple[object, ...]:
+    return export.handle, export.offset, *export.shape
 
 
 def _lease_value(link: str) -> int:
@@ -91,7 +78,7 @@ class IpcSend(_IpcEnd, SendEnd):
         if id(words) not in self._exports:
             from cupy.cuda import runtime
 
-            base, _ = _allocation(words.data_ptr())
+            base, _ = allocation(words.data_ptr())  # a handle stands for all of it
             handle = runtime.ipcGetMemHandle(base)
             export = Export(handle=handle, offset=words.data_ptr() - base, shape=list(words.shape))
             self._exports[id(words)] = words, export
@@ -102,26 +89,27 @@ class IpcReceive(_IpcEnd, ReceiveEnd):
     def __init__(self, pair: Pair) -> None:
         super().__init__(pair)
         self._bases: dict[bytes, int] = {}
-        self._mapped: dict[tuple[object, ...], Tensor] = {}
+        self._pools: dict[tuple[object, ...], Tensor] = {}
 
     def connect(self, invitation: Open) -> None:
-        if invitation.lease is None:
+        if invitation.lease is None or invitation.lease.shape != [1]:
             raise LinkError("the sender named no lease")
-        self._lease, self._leased = self._map(invitation.lease), _lease_value(invitation.link)
-        self._lease_seen = torch.zeros(1, dtype=torch.int32, pin_memory=True)
-        self._lease_word = self._lease_seen.numpy().data
+        seen, self._leased = torch.zeros(1, dtype=torch.int32, pin_memory=True), _lease_value(invitation.link)
+        self._read_lease, self._lease_word = Mirror(seen, self._map(invitation.lease)), seen.numpy().data
         for pool in invitation.pools or []:
-            self._map(pool)  # this takes milliseconds, which no transfer should pay
+            self._pool(pool)  # this takes milliseconds, which no transfer should pay
 
     def receive(self, piece: Piece) -> Arrival:
         if piece.pool is None or piece.blocks is None:
             raise LinkError("the sender did not say where to read")
-        if len(piece.pool.shape) != 4 or piece.pool.shape[2].bit_count() != 1:
-            raise LinkError(f"the sender's pool has the impossible shape {piece.pool.shape}")
-        return Arrival(Place(self._map(piece.pool), piece.blocks))
+        return Arrival(Place(self._pool(piece.pool), piece.blocks))
 
-    def after_copy(self) -> None:
-        self._lease_seen.copy_(self._lease, non_blocking=True)
+    def at_hand(self, piece: Piece) -> Arrival | None:
+        words = self._pools.get(_key(piece.pool)) if piece.pool else None
+        return None if words is None or piece.blocks is None else Arrival(Place(words, piece.blocks))
+
+    def after_copy(self, stream: int) -> None:
+        self._read_lease.launch(stream)
 
     def confirm(self) -> None:
         if self._lease_word[0] != self._leased:
@@ -129,25 +117,28 @@ class IpcReceive(_IpcEnd, ReceiveEnd):
 
     def close(self) -> None:
         """An open handle keeps even a dead sender's pool allocated."""
-        self._mapped.clear()
+        self._pools.clear()
         while self._bases:
             from cupy.cuda import runtime
 
             runtime.ipcCloseMemHandle(self._bases.popitem()[1])
 
-    def _map(self, export: Export) -> Tensor:
-        key = (export.handle, export.offset, *export.shape)
-        if key not in self._mapped:
-            import cupy
+    def _pool(self, export: Export) -> Tensor:
+        if len(export.shape) != 4 or export.shape[2].bit_count() != 1:
+            raise LinkError(f"the sender's pool has the impossible shape {export.shape}")
+        if _key(export) not in self._pools:
+            self._pools[_key(export)] = self._map(export)
+        return self._pools[_key(export)]
 
-            index, nbytes = self._device.index, 4 * math.prod(export.shape)
-            with cupy.cuda.Device(index):
-                if export.handle not in self._bases:
-                    self._bases[export.handle] = cupy.cuda.runtime.ipcOpenMemHandle(export.handle)
-                base = self._bases[export.handle]
-                if export.offset % 16 or export.offset + nbytes > _allocation(base)[1]:
-                    raise LinkError("the sender's pool does not lie within the memory it shared")
-                memory = cupy.cuda.UnownedMemory(base + export.offset, nbytes, None, index)
-                array = cupy.ndarray(export.shape, cupy.int32, cupy.cuda.MemoryPointer(memory, 0))
-                self._mapped[key] = from_dlpack(array)
-        return self._mapped[key]
+    def _map(self, export: Export) -> Tensor:
+        import cupy
+
+        index, nbytes = self._device.index, 4 * math.prod(export.shape)
+        with cupy.cuda.Device(index):
+            if export.handle not in self._bases:
+                self._bases[export.handle] = cupy.cuda.runtime.ipcOpenMemHandle(export.handle)
+            base = self._bases[export.handle]
+            if export.offset % 16 or export.offset + nbytes > allocation(base)[1]:
+                raise LinkError("the sender's pool does not lie within the memory it shared")
+            memory = cupy.cuda.UnownedMemory(base + export.offset, nbytes, None, index)
+            return from_dlpack(cupy.ndarray(export.shape, cupy.int32, cupy.cuda.MemoryPointer(memory, 0)))

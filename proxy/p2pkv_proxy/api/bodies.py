@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
-from p2pkv.protocol.requests import TokenId, Width
+from p2pkv.protocol.requests import MAX_WIDTH
 from p2pkv_proxy.api.formats import Object, ResponseFormat, StructuredOutputs
 from p2pkv_proxy.core.errors import ApiError
 
@@ -39,6 +39,8 @@ Stop = Annotated[
     Annotated[StopString, Tag("text")] | Annotated[list[StopString], Field(max_length=64), Tag("list")],
     Discriminator(lambda stop: "list" if isinstance(stop, list) else "text"),
 ]
+TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -72,7 +74,7 @@ class Generation(Object):
     best_of: Width | None = None
     length_penalty: float = Field(default=1.0, ge=0, le=32)
     early_stopping: bool | Literal["never"] = False
-    beam_search_diversity_rate: float = 0.0
+    beam_search_diversity_rate: float = Field(default=0.0, ge=-1e30, le=1e30)
     beam_width_array: list[Width] = Field(default=[], max_length=1024)
     cache_salt: str = Field(default="", max_length=1024)
     stream: bool = False

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec import structs
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -72,7 +73,7 @@ class Answer(Response):
         choice = self._reply.choice(index, text, delta.tokens, scored, delta.finish_reason)
         if delta.stop is not None:
             choice["stop_reason"] = delta.stop
-        return choice | delta.scores.model_dump() if delta.scores else choice
+        return choice | structs.asdict(delta.scores) if delta.scores else choice
 
     async def _whole(self) -> Response:
         try:

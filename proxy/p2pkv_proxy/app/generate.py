@@ -6,6 +6,8 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.requests import Request
 from p2pkv_proxy.api.bodies import ChatBody, CompletionBody
@@ -148,9 +150,9 @@ def _request(body: Body, options: Options, prompt: list[int], grammar: str | Non
             )
             raise ApiError(400, message, "logprobs")
     seed = secrets.randbits(64) if body.seed is None else body.seed % (1 << 64)
-    sampling = template.sampling.model_copy(update={"seed": seed})
+    sampling = structs.replace(template.sampling, seed=seed)
     fields = {"prompt": prompt, "max_tokens": max(max_tokens, 1), "sampling": sampling, "grammar": grammar}
-    return template.model_copy(update={"id": uuid.uuid4().hex, **fields})
+    return structs.replace(template, id=uuid.uuid4().hex, **fields)
 
 
 def _check_repeats(body: Body, options: Options, prompts: list[Prompt], grammar: str | None) -> None:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from fastapi import APIRouter, Depends, FastAPI, Request
+from msgspec import structs
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -36,8 +37,8 @@ async def _read_body(request: Request) -> bytes:
 
 
 def _describe(worker: Worker) -> Json:
-    links = [link.model_dump() for link in worker.links]
-    return {**worker.info.model_dump(), "state": "ready", **worker.stats.model_dump(), "links": links}
+    links = [structs.asdict(link) for link in worker.links]
+    return {**structs.asdict(worker.info), "state": "ready", **structs.asdict(worker.stats), "links": links}
 
 
 def _api(generator: Generator, dispatcher: Dispatcher) -> APIRouter:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from p2pkv.protocol.control import Cancel, Report, Reserve, Submit
 from p2pkv.protocol.requests import Output, Request
 from p2pkv_proxy.core.errors import ApiError
@@ -93,7 +95,7 @@ class Ledger:
                 entry.prefill.queued_prompt_tokens -= entry.prompt_tokens
             if repeated:
                 rest = {"tokens": output.tokens[repeated:], "logprobs": (output.logprobs or [])[repeated:]}
-                output = output.model_copy(update=rest | {"position": delivered})
+                output = structs.replace(output, position=delivered, **rest)
             entry.delivered[output.choice] = delivered + len(output.tokens)
             self.actions.append(output)
         if output.last:
