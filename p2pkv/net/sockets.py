@@ -20,6 +20,7 @@ MAX_QUEUED = 100_000
 
 # As plain integers, since arithmetic on pyzmq's enums costs more than the calls that take them.
 _NOW, _MORE, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
+_PATIENCE = int(zmq.RCVTIMEO)
 
 
 def _socket(kind: int, host: str) -> Socket:
@@ -76,11 +77,15 @@ class Reader(Generic[T]):
 
     def drain(self, wait_s: float = 0) -> Iterator[tuple[bytes, T | WrongVersion]]:
         """Each waiting message, with its sender if the socket is a router. Waits this long for the first."""
-        socket = self._socket
-        if wait_s > 0 and not zmq.zmq_poll([(socket, _READABLE)], math.ceil(1000 * wait_s)):
-            return
-        while socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
-            sender, *_, frame = socket.recv_multipart() if self._routed else (b"", socket.recv())
+        socket, waits = self._socket, wait_s > 0
+        if waits:
+            socket.set(_PATIENCE, math.ceil(1000 * wait_s))  # a waiting `recv` wakes sooner than a poll
+        while waits or socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+            try:
+                sender, *_, frame = socket.recv_multipart() if self._routed else (b"", socket.recv())
+            except zmq.Again:
+                return
+            waits = False
             try:
                 yield sender, self._decoder(frame)
             except BadFrame as error:

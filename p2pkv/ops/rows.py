@@ -1,15 +1,13 @@
 """Where the rows of a copy live, and the record of addresses that were refused."""
 
-from dataclasses import dataclass
-
+from msgspec import Struct
 from torch import Tensor
 
 # The words of a `faults` tensor: how many tokens were skipped, then one offender's row, column and block.
 FAULT_WORDS = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Rows:
+class Rows(Struct, frozen=True):
     """Tokens `start` to `start + tokens` of one sequence, in some layers of a pool."""
 
     pool: Tensor  # int32 [layers, blocks, block_size, words], contiguous
@@ -34,9 +32,10 @@ class Rows:
     def shape(self) -> tuple[int, int, int]:
         return self.layers, self.tokens, self.pool.shape[3]
 
-    def require_shape_of(self, other: "Rows") -> None:
-        if self.shape != other.shape:
-            raise ValueError(f"cannot copy rows of shape {other.shape} to rows of shape {self.shape}")
+    def shape_shared_with(self, other: "Rows") -> tuple[int, int, int]:
+        if (shape := self.shape) != other.shape:
+            raise ValueError(f"cannot copy rows of shape {other.shape} to rows of shape {shape}")
+        return shape
 
 
 def describe_faults(faults: list[int]) -> str:

@@ -8,7 +8,6 @@ from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive
 
 Transport = Literal["cuda-ipc", "nccl", "tcp"]
 TransportChoice = Literal["auto", "nccl", "cuda-ipc", "tcp"]
-Int32 = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
 
 
 class Card(Message):
@@ -103,7 +102,7 @@ class Piece(Message, tag=True):
     row_bytes: Positive
     checksum: int | None = None
     pool: Export | None = None  # with `blocks`: where a cuda-ipc receiver reads
-    blocks: list[Int32] | None = None
+    blocks: bytes | None = None  # 32-bit ids
 
     @property
     def nbytes(self) -> int:

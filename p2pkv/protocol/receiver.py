@@ -3,27 +3,26 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from p2pkv.protocol.peers import Abandon, Accept, Offer, Piece, Receipt, Seal, Segment
 from p2pkv.protocol.transfers import Transfer, Transfers
 
 MAX_RETRIES = 2  # after a checksum mismatch
 
 
-@dataclass(frozen=True, slots=True)
-class Land:
+class Land(Struct, frozen=True):
     """Take a piece off the link. One that is not kept must still be read, to keep the link in step."""
 
     piece: Piece
     keep: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Offered:
+class Offered(Struct, frozen=True):
     offer: Offer
 
 
-@dataclass(frozen=True, slots=True)
-class Withdrawn:
+class Withdrawn(Struct, frozen=True):
     """The memory of the last accept is free again, and the transfer waits for another."""
 
     key: str

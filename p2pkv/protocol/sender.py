@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Generic, TypeVar
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from p2pkv.protocol.peers import Abandon, Accept, Offer, Receipt, Region, Seal, Segment
 from p2pkv.protocol.transfers import Transfer, Transfers
@@ -13,8 +13,7 @@ from p2pkv.protocol.transfers import Transfer, Transfers
 F = TypeVar("F")  # a fence: whatever tells a link that a region's writes have finished
 
 
-@dataclass(frozen=True, slots=True)
-class Transmit(Generic[F]):
+class Transmit(Struct, Generic[F], frozen=True):
     key: str
     round: int
     region: Region
@@ -155,11 +154,11 @@ class Sender(Transfers[_Outgoing[F], Transmit[F]]):
                 continue
             row_bytes = transfer.segments[head.region.segment].row_bytes
             regions = cut(head.region, self._piece_bytes // row_bytes)
-            first, *rest = (Transmit(head.key, head.round, region, head.fence) for region in regions)
-            self._queued.extendleft(reversed(rest))
+            while len(regions) > 1:
+                self._queued.appendleft(structs.replace(head, region=regions.pop()))
             transfer.in_flight += 1
             self._in_flight.append(transfer)
-            self.actions.append(first)
+            self.actions.append(structs.replace(head, region=regions[0]))
 
     def _new(self, key: str, deadline: float) -> _Outgoing[F]:
         return _Outgoing(key, deadline)

@@ -8,14 +8,15 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from msgspec import Struct
+
 from p2pkv.protocol.peers import PeerMessage
 
 # Per peer and direction: ended keys remembered, and transfers that only the peer has spoken of.
 MAX_REMEMBERED = 16384
 
 
-@dataclass(frozen=True, slots=True)
-class Ended:
+class Ended(Struct, frozen=True):
     """The transfer is over, and nothing reads or writes its memory any more."""
 
     key: str

@@ -1,8 +1,7 @@
 """The control messages to one peer, and the turns in which they are made."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import zmq
 
@@ -27,25 +26,32 @@ class Channel:
         self.actors: list[Callable[[], None]] = []  # carry out what their state machines have decided
         self._socket = sockets.connect(zmq.PUSH, address)
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Any thread may take a turn: it changes state, sends one frame, and then runs the callbacks.
+    def turn(self) -> "Channel":
+        """Any thread may take a turn: it changes state, runs the callbacks, and sends one frame.
 
         The caller's own thread does the sending, because waking another costs more than a small copy.
         """
-        with self.site.lock:
-            yield
+        return self
+
+    def __enter__(self) -> None:
+        self.site.lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        try:
             for act in self.actors:
                 act()
-            # A peer drops messages until it has been told of us, and its first ping shows that it has.
-            if self.outbox and self.incarnation:
-                self._flush()
             callbacks, self.callbacks = self.callbacks, []
+        finally:
+            self.site.lock.release()
         for callback in callbacks:
             try:
                 callback()
             except Exception:  # it may be the user's, and this thread may serve other transfers
                 log.exception("a transfer callback failed")
+        with self.site.lock:
+            # A peer drops messages until it has been told of us, and its first ping shows that it has.
+            if self.outbox and self.incarnation:
+                self._flush()
 
     def require_open(self) -> None:
         if self.removed:
@@ -71,7 +77,7 @@ class Channel:
                 self._send(frame)
                 frame, size = [], 0
             frame.append(message)
-            if isinstance(message, Seal | Offer):
+            if isinstance(message, (Seal, Offer)):
                 size += len(message.note if isinstance(message, Seal) else message.label)
         self._send(frame)
 

@@ -1,10 +1,9 @@
 """Runs one link's bounded copies and checksums, on a stream of its own."""
 
-from array import array
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from p2pkv.ops.backend import ops_for
@@ -13,16 +12,14 @@ from p2pkv.protocol.peers import Region
 from p2pkv.transfer.driver import Mirror, synchronize
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
+class Place(Struct, frozen=True):
     """Where a region lies: in these blocks of a pool, or with no blocks, packed in a staging buffer."""
 
     words: Tensor
-    blocks: list[int] | None = None
+    blocks: bytes | None = None  # 32-bit ids
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     violations: int
     error: str | None
     checksum: int
@@ -40,12 +37,12 @@ class Copier:
         self._status, host_status = self._twins((FAULT_WORDS + 1,), torch.int64)
         self._faults, self._checksum = self._status[:FAULT_WORDS], self._status[FAULT_WORDS:]
         self._download, self._status_words = Mirror(host_status, self._status), host_status.numpy().data
-        self._make_table(2048)
+        self._make_table(4096)
 
     def launch(self, region: Region, words: int, source: Place, target: Place | None, checksum: bool) -> None:
         """Copy a region if there is a target, and checksum it on the side that is our own pool."""
         places = [source, target] if target else [source]
-        self._fill_table([place.blocks or [] for place in places])
+        self._fill_table([place.blocks or b"" for place in places])
         rows = [_rows(place, row, region, words) for row, place in enumerate(places)]
         if target:
             self._ops.copy_rows(rows[0], rows[1], self._table, self._faults, self.stream)
@@ -64,20 +61,19 @@ class Copier:
                 self._status.zero_()
         return Outcome(faults[0], describe_faults(faults) if faults[0] else None, checksum)
 
-    def _fill_table(self, rows: list[list[int]]) -> None:
-        if (longest := max(map(len, rows))) > self._columns:
-            self._make_table(2 * longest)
-        self._table_words[:] = self._no_blocks
-        for row, blocks in enumerate(rows):
-            self._table_words[row * self._columns : row * self._columns + len(blocks)] = array("i", blocks)
+    def _fill_table(self, rows: list[bytes]) -> None:
+        if (longest := max(map(len, rows))) > self._row_bytes:
+            self._make_table(4 * longest)
+        for at, blocks in enumerate(rows):
+            # The rest of the row is -1, which is no block.
+            self._host_rows[at][:] = blocks.ljust(self._row_bytes, b"\xff")
         if self._stream:
             self._upload.launch(self.stream)
 
-    def _make_table(self, columns: int) -> None:
-        self._columns, self._no_blocks = columns, array("i", [-1]) * (2 * columns)
-        self._table, host_table = self._twins((2, columns), torch.int32)
-        self._upload = Mirror(self._table, host_table)
-        self._table_words = host_table.numpy().data.cast("B").cast("i")
+    def _make_table(self, row_bytes: int) -> None:
+        self._table, host_table = self._twins((2, row_bytes // 4), torch.int32)
+        self._row_bytes, self._upload = row_bytes, Mirror(self._table, host_table)
+        self._host_rows = [row.data.cast("B") for row in host_table.numpy()]
 
     def _current(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()

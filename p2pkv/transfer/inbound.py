@@ -41,7 +41,7 @@ class Inbound:
 
     def handle(self, message: Offer | Seal | Abandon | Open | Piece | Close, now: float) -> None:
         link = self.link
-        if isinstance(message, Offer | Seal | Abandon):
+        if isinstance(message, (Offer, Seal, Abandon)):
             self.receiver.handle(message, now)
         elif isinstance(message, Open):
             self.break_link("the sender opened another link")

@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 import torch
+from msgspec import Struct
 
 from p2pkv.protocol.peers import Open, Opened, PeerMessage, Piece, Region, Transport
 from p2pkv.transfer.copier import Copier, Outcome, Place
@@ -25,8 +25,7 @@ PROBE = Region(segment=0, first_layer=0, layers=2, start=0, tokens=29)
 PROBE_ROW_BYTES = 1024
 
 
-@dataclass(frozen=True, slots=True)
-class SendJob:
+class SendJob(Struct, frozen=True):
     key: str
     round: int
     region: Region
@@ -34,8 +33,7 @@ class SendJob:
     fence: Fence
 
 
-@dataclass(frozen=True, slots=True)
-class ReceiveJob:
+class ReceiveJob(Struct, frozen=True):
     piece: Piece
     span: Span | None  # None: read it and drop it
     fence: Fence

@@ -62,7 +62,7 @@ class Outbound:
 
     def handle(self, message: Accept | Receipt | Opened | Landed | Close, now: float) -> None:
         link = self.link
-        if isinstance(message, Accept | Receipt):
+        if isinstance(message, (Accept, Receipt)):
             self.sender.handle(message, now)
         elif link is None or link.closed or link.id != message.link:
             return

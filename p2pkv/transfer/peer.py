@@ -34,7 +34,7 @@ class Peer:
                 elif isinstance(message, Close):
                     self.outbound.handle(message, now)
                     self.inbound.handle(message, now)
-                elif isinstance(message, Accept | Receipt | Opened | Landed):
+                elif isinstance(message, (Accept, Receipt, Opened, Landed)):
                     self.outbound.handle(message, now)
                 else:
                     self.inbound.handle(message, now)

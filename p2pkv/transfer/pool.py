@@ -4,7 +4,7 @@ import math
 import operator
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -39,13 +39,16 @@ class Span:
     blocks: Sequence[int]
     start: int
     stop: int
+    _packed: bytes = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # Our own copy, in plain integers: the caller may reuse its list, or pass NumPy's or torch's.
         try:
-            object.__setattr__(self, "blocks", array("i", list(self.blocks)).tolist())
+            blocks = array("i", list(self.blocks))
         except OverflowError:
             raise ValueError("a block id does not fit in 32 bits") from None
+        object.__setattr__(self, "blocks", blocks.tolist())
+        object.__setattr__(self, "_packed", blocks.tobytes())
         object.__setattr__(self, "start", operator.index(self.start))
         object.__setattr__(self, "stop", operator.index(self.stop))
         capacity = len(self.blocks) * self.pool.block_size
@@ -57,7 +60,7 @@ class Span:
             layers=self.pool.layers, row_bytes=self.pool.row_bytes, start=self.start, stop=self.stop
         )
 
-    def blocks_of(self, region: Region) -> list[int]:
-        """The blocks from the one with the region's first token to the one with its last."""
+    def blocks_of(self, region: Region) -> bytes:
+        """As 32-bit words, the blocks from the one with the region's first token to the one with its last."""
         size = self.pool.block_size
-        return list(self.blocks[region.start // size : (region.start + region.tokens - 1) // size + 1])
+        return self._packed[region.start // size * 4 : (region.start + region.tokens - 1) // size * 4 + 4]

@@ -27,9 +27,9 @@ def flip_bit(times=1):
         if left[0] and region != link.PROBE and target and target.blocks is not None:
             left[0] -= 1
             original(self, region, words, source, target, False)
-            target.words[region.first_layer, target.blocks[0], region.start % target.words.shape[2], 1] ^= (
-                1 << 30
-            )
+            block = memoryview(target.blocks).cast("i")[0]
+            with self._current():
+                target.words[region.first_layer, block, region.start % target.words.shape[2], 1] ^= 1 << 30
             return original(self, region, words, target, None, checksum)
         return original(self, region, words, source, target, checksum)
 

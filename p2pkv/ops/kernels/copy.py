@@ -89,7 +89,7 @@ def _checksum(
     tl.atomic_add(total, tl.sum(data.to(tl.int64) * (2 * places + 1)), sem="relaxed")
 
 
-_compiled_copy: dict[torch.device, Any] = {}
+_compiled_copy: dict[int, Any] = {}
 
 
 def _side(rows: Rows) -> tuple[Tensor | int, ...]:
@@ -98,23 +98,22 @@ def _side(rows: Rows) -> tuple[Tensor | int, ...]:
     return rows.pool, paged, rows.row or 0, rows.first_layer, rows.start, num_blocks, block_shift
 
 
-def _grid(rows: Rows) -> tuple[int, int, int]:
-    layers, tokens, words = rows.shape
+def _grid(layers: int, tokens: int, words: int) -> tuple[int, int, int]:
     return -(-tokens // TOKENS.value) * -(-words // WORDS.value), layers, 1
 
 
 def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor, stream: int = 0) -> None:
-    target.require_shape_of(source)
-    _, tokens, words = source.shape
+    layers, tokens, words = target.shape_shared_with(source)
     arguments = table, faults, *table.shape, tokens, words // 4, *_side(source), *_side(target)
+    grid, device = _grid(layers, tokens, words), table.get_device()
     # Triton's search for the right variant takes longer than a short copy, and we know there is one.
-    if kernel := _compiled_copy.get(table.device):
-        kernel[_grid(source)](*arguments, stream=stream or None)
+    if kernel := _compiled_copy.get(device):
+        kernel[grid](*arguments, stream=stream or None)
         return
     with torch.cuda.stream(torch.cuda.ExternalStream(stream)) if stream else nullcontext():
-        _compiled_copy[table.device] = _copy[_grid(source)](*arguments)  # None in Triton's interpreter
+        _compiled_copy[device] = _copy[grid](*arguments)  # None in Triton's interpreter
 
 
 def checksum_rows(rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:
     _, tokens, words = rows.shape
-    _checksum[_grid(rows)](table, faults, *table.shape, tokens, words // 4, *_side(rows), total)
+    _checksum[_grid(*rows.shape)](table, faults, *table.shape, tokens, words // 4, *_side(rows), total)

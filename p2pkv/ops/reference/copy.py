@@ -34,7 +34,7 @@ def _layers(rows: Rows) -> NDArray[np.int32]:
 
 def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor, stream: int = 0) -> None:
     assert not stream  # a CPU has none
-    target.require_shape_of(source)
+    target.shape_shared_with(source)
     read, write = _slots(source, table, faults), _slots(target, table, faults)
     valid = (read >= 0) & (write >= 0)
     # Indexing both sides would copy twice, so a side whose tokens lie in order is sliced instead.

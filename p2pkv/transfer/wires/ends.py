@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from p2pkv.protocol.peers import Card, Open, Piece
@@ -31,8 +32,7 @@ class Pair:
     timeout_s: float
 
 
-@dataclass(frozen=True, slots=True)
-class Arrival:
+class Arrival(Struct, frozen=True):
     """Where a piece can be read, once `ready` says so."""
 
     place: Place
