@@ -18,4 +18,5 @@ ENV TRITON_CACHE_DIR=/home/p2pkv/.cache/triton NVIDIA_DRIVER_CAPABILITIES=comput
 
 EXPOSE 10001
 ENTRYPOINT ["p2pkv"]
-CMD ["serve", "--host", "0.0.0.0"]
+# Only the HTTP port leaves the container's loopback, and `docker run -p` decides who reaches it.
+CMD ["serve", "--host", "0.0.0.0", "--insecure"]

@@ -9,7 +9,7 @@ EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 TORCH := $(if $(filter cuda12,$(EXTRA)),,torch==2.13.0)
 comma := ,
 
-.PHONY: serve test lint load-test
+.PHONY: serve test lint load-test chaos-test
 
 serve: .venv/.serve
 	$(BIN)/p2pkv serve $(ARGS)
@@ -25,7 +25,10 @@ lint: .venv/.dev
 
 load-test: .venv/.dev
 	@test -x "$(VLLM_RS)" || { echo "Set VLLM_RS to vLLM's client; see docs/benchmarks.md."; exit 1; }
-	$(BIN)/pytest -m load -s $(ARGS)
+	$(BIN)/pytest -m load -s tests/gpu $(ARGS)
+
+chaos-test: .venv/.dev
+	$(BIN)/pytest -m load -s tests/integration $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -5,6 +5,7 @@ x-daemon: &daemon
   image: p2pkv
   network_mode: host
   restart: unless-stopped
+  stop_grace_period: 70s # longer than --drain-timeout
   environment:
     P2PKV_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     HF_TOKEN:

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -54,5 +55,5 @@ def running(
                 time.sleep(0.1)
             yield port
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)
             process.wait()

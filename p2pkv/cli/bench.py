@@ -69,6 +69,14 @@ def handoff(
 
 
 @app.command()
+def failover(device: Device = "auto", repeats: Repeats = 3, json: JsonPath = None) -> None:
+    """Time the pause in a stream whose decode worker is killed, frozen or drained."""
+    from p2pkv.bench.failover import run
+
+    _measure(device, json, lambda chosen: run(chosen, repeats))
+
+
+@app.command()
 def engine(
     only: Annotated[
         list[str] | None,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from p2pkv.cli import bench, process
+from p2pkv.cli import bench, operate, process
 from p2pkv.cli.flags import build, option, with_flags
 from p2pkv.protocol.control import Role
 from p2pkv.protocol.errors import SetupError
@@ -64,6 +64,7 @@ def proxy(model: Model, **flags: Any) -> None:
     """Serve OpenAI's API, and route requests over the workers that register."""
     process.set_up("proxy")
     config = build(ProxyConfig, flags)
+    config.check_exposure()
     from p2pkv.models.checkpoint import locate, locate_tokenizer
     from p2pkv.models.families import describe_shape
     from p2pkv_proxy.app.server import run_proxy
@@ -77,7 +78,9 @@ def _add_worker_command(role: Role, text: str) -> None:
     @with_flags(WorkerConfig)
     def worker(
         model: Model,
-        proxy: Annotated[str, option("proxy", "The proxy's control port, as HOST:PORT.")] = "127.0.0.1:30001",
+        proxy: Annotated[
+            list[str], option("proxy", "A proxy's control port, as HOST:PORT; repeatable.")
+        ] = operate.USUAL_PROXY,
         **flags: Any,
     ) -> None:
         process.set_up(role)
@@ -93,6 +96,7 @@ _add_worker_command(
 )
 _add_worker_command("decode", "Run a worker that continues the requests that prefill workers hand it.")
 _add_worker_command("colocated", "Run a worker that does both phases itself.")
+app.add_typer(operate.app)
 app.add_typer(bench.app, name="bench")
 
 

@@ -32,6 +32,7 @@ def set_up(name: str) -> None:
     for package in "p2pkv", "p2pkv_proxy":
         logging.getLogger(package).setLevel(logging.INFO)
     if CHILD_NAME in os.environ:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is up, a child that is stopped just ends
         threading.Thread(target=_follow_parent, daemon=True).start()
 
 
@@ -46,6 +47,6 @@ def _follow_parent() -> None:
     """The pipe closes however the parent ends, by SIGKILL too."""
     while os.read(0, 1):
         pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGINT)
     time.sleep(GRACE_S)
     os._exit(1)

@@ -6,9 +6,6 @@ import logging
 import os
 import shlex
 import signal
-import subprocess
-import sys
-import threading
 import time
 from collections import Counter
 from contextlib import closing, suppress
@@ -17,8 +14,9 @@ from typing import Any
 
 import torch
 
+from p2pkv.cli.children import Child, stop
 from p2pkv.cli.flags import as_environment
-from p2pkv.cli.process import CHILD_NAME, GRACE_S
+from p2pkv.cli.process import GRACE_S
 from p2pkv.models.checkpoint import locate
 from p2pkv.models.families import read_supported
 from p2pkv.net.addresses import free_ports, is_wildcard, join_address, listen
@@ -32,6 +30,7 @@ from p2pkv_proxy.app.config import ProxyConfig
 log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
+POLL_S = 0.2
 
 
 def usual_control_port() -> int:
@@ -80,11 +79,13 @@ class Deployment:
             raise SetupError("a deployment needs both prefill and decode workers, or colocated ones")
         # --host opens the HTTP API alone. The workers are on this machine, so the rest stays on loopback.
         self._proxy = replace(proxy, control_host=proxy.control_host or LOOPBACK)
-        worker = replace(worker, host=LOOPBACK if worker.advertise_host is None else worker.host)
+        self._proxy.check_exposure()
+        if worker.advertise_host is None or worker.host == LOOPBACK:
+            worker = replace(worker, host=None)
         self._model, self._counts, self._worker = model, counts, worker
         self._placements = place(counts, worker, choose_devices(worker.device))
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
-        self._stop = threading.Event()
+        self._children: list[Child] = []
+        self._signals: list[int] = []
 
     def run(self) -> None:
         proxy, worker = self._proxy, self._worker
@@ -94,7 +95,7 @@ class Deployment:
         locate(self._model, worker.revision, weights=worker.load_format != "dummy")
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
-                signal.signal(number, lambda *_: self._stop.set())
+                signal.signal(number, lambda number, _: self._signals.append(number))
         try:
             self._start()
             self._supervise()
@@ -104,32 +105,24 @@ class Deployment:
     def _start(self) -> None:
         proxy = self._proxy
         control = join_address(_reachable(proxy.control_host or LOOPBACK), proxy.control_port)
-        self._spawn("proxy", ["proxy", self._model], as_environment(proxy))
+        self._children.append(Child("proxy", ["proxy", self._model], as_environment(proxy)))
         for each in self._placements:
             log.info("starting %s on %s", each.name, each.config.device)
             environment = as_environment(each.config) | {
                 name: os.environ.get(name, value) for name, value in each.environment.items()
             }
-            self._spawn(each.name, [each.role, self._model, "--proxy", control], environment)
-
-    def _spawn(self, name: str, arguments: list[str], environment: dict[str, str]) -> None:
-        self._children[name] = subprocess.Popen(
-            [sys.executable, "-m", "p2pkv", *arguments],
-            stdin=subprocess.PIPE,
-            env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", CHILD_NAME: name} | environment,
-            process_group=0,  # Ctrl-C reaches us alone, and we end them in order
-        )
+            self._children.append(Child(each.name, [each.role, self._model, "--proxy", control], environment))
 
     def _supervise(self) -> None:
         ready = False
-        while not self._stop.wait(0.2):
-            for name, child in list(self._children.items()):
-                if child.poll() is None:
-                    continue
-                del self._children[name]
-                if not ready or name == "proxy" or len(self._children) == 1:
-                    raise SetupError(f"{name} exited with status {child.returncode}; its messages are above")
-                log.error("%s exited with status %d; the others go on", name, child.returncode)
+        proxy, *workers = self._children
+        while not self._signals:
+            time.sleep(POLL_S)
+            for child in self._children:
+                if (status := child.process.poll()) is not None and (not ready or child is proxy):
+                    raise SetupError(f"{child.name} exited with status {status}; its messages are above")
+            for worker in workers:
+                worker.revive()
             if not ready and (ready := self._is_ready()):
                 print(self._banner(), flush=True)
 
@@ -139,7 +132,7 @@ class Deployment:
         for link in links:
             if link["state"] == "failed":
                 raise SetupError(f"no transport works to {link['peer']}: {link['reason']}")
-        pids = {child.pid for name, child in self._children.items() if name != "proxy"}
+        pids = {child.process.pid for child in self._children[1:]}
         opened = sum(link["state"] == "open" for link in links)
         return (
             pids <= {worker["pid"] for worker in workers}
@@ -173,14 +166,14 @@ class Deployment:
         )
 
     def _end_children(self) -> None:
-        for child in self._children.values():
-            child.terminate()
-        deadline = time.monotonic() + GRACE_S
-        for child in self._children.values():
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(max(0, deadline - time.monotonic()))
-            child.kill()
-            child.wait()
+        """After SIGTERM the proxy first finishes its streams, unless another signal comes."""
+        if self._signals == [signal.SIGTERM] and self._children:
+            proxy = self._children[0].process
+            proxy.terminate()
+            deadline = time.monotonic() + self._proxy.drain_timeout + GRACE_S
+            while proxy.poll() is None and len(self._signals) == 1 and time.monotonic() < deadline:
+                time.sleep(POLL_S)
+        stop(self._children)
 
 
 def _reachable(host: str) -> str:

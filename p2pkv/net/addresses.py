@@ -7,6 +7,8 @@ import resource
 import socket
 from contextlib import suppress
 
+import psutil
+
 from p2pkv.protocol.errors import SetupError
 
 _HOST = re.compile(r"\w[\w.-]*|\[[0-9a-fA-F:.]+\]", re.ASCII)
@@ -37,6 +39,24 @@ def is_loopback(host: str) -> bool:
 
 def is_wildcard(host: str) -> bool:
     return ipaddress.ip_address(resolve(host)).is_unspecified
+
+
+def interface_of(host: str) -> str | None:
+    """The network interface of this machine that has the address, if one does."""
+    address = resolve(host)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            return str(name).partition(":")[0]  # without an alias's label
+    return None
+
+
+def names_loopback(host: str) -> bool:
+    """As `is_loopback`, for a host that a peer gave us: it is never looked up."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def listen_error(host: str, port: int, purpose: str, cause: str | None) -> SetupError:

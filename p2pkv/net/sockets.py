@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 import zmq
 
 from p2pkv.net.addresses import join_address, listen_error, resolve, split_address
+from p2pkv.net.keys import Keys
 from p2pkv.protocol.codec import MAX_FRAME_BYTES, BadFrame, Decoder, Message, WrongVersion, encode
 
 log = logging.getLogger(__name__)
@@ -29,12 +30,17 @@ def _socket(kind: int, host: str) -> Socket:
     socket.maxmsgsize = MAX_FRAME_BYTES
     socket.sndhwm = MAX_QUEUED
     socket.ipv6 = ":" in host
+    # Left alone, TCP takes minutes to notice a host that has vanished, and as long to notice its return.
+    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 4, 2
+    socket.tcp_maxrt, socket.connect_timeout = 10_000, 2000
     return socket
 
 
-def bind(kind: int, host: str, port: int, purpose: str) -> tuple[Socket, int]:
+def bind(kind: int, host: str, port: int, purpose: str, keys: Keys | None) -> tuple[Socket, int]:
     """A listening socket and its port. Port 0 takes a free one."""
     socket = _socket(kind, host)
+    if keys:
+        socket.curve_secretkey, socket.curve_server = keys.secret, True
     try:
         socket.bind(f"tcp://{join_address(resolve(host), port)}")
     except zmq.ZMQError as error:
@@ -43,14 +49,35 @@ def bind(kind: int, host: str, port: int, purpose: str) -> tuple[Socket, int]:
     return socket, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
 
-def connect(kind: int, address: str, identity: str | None = None, queue_early: bool = True) -> Socket:
-    """A socket that keeps connecting to `address`. Until it has, sends are queued or else refused."""
+def connect(kind: int, address: str, keys: Keys | None, identity: bytes | None = None) -> Socket:
+    """Keeps connecting to `address`. Until it has, it queues sends, or with an identity, drops them."""
     socket = _socket(kind, split_address(address)[0])
-    socket.immediate = not queue_early
+    if keys:
+        socket.curve_serverkey = socket.curve_publickey = keys.public
+        socket.curve_secretkey = keys.secret
     if identity:
-        socket.routing_id = identity.encode()
+        socket.routing_id, socket.immediate = identity, True
     socket.connect(f"tcp://{address}")
     return socket
+
+
+class Handshakes:
+    """ZMQ retries a handshake that fails, and says nothing unless it is asked."""
+
+    def __init__(self, socket: Socket) -> None:
+        failures = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+        self._socket, self._events = socket, socket.get_monitor_socket(failures)
+
+    def failed(self) -> bool:
+        """Whether one has since the last call."""
+        failed = False
+        while self._events.poll(0):
+            failed = bool(self._events.recv_multipart())
+        return failed
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._events.close()
 
 
 def send(socket: Socket, message: Message, to: bytes | None = None) -> bool:
@@ -74,6 +101,11 @@ class Reader(Generic[T]):
         self._socket = socket
         self._decoder = decoder
         self._routed = socket.type == zmq.ROUTER
+        self._last = zmq.Frame()
+
+    def origin(self) -> str:
+        """On a router, the IP address that the last message came from."""
+        return str(self._last.get("Peer-Address"))
 
     def drain(self, wait_s: float = 0) -> Iterator[tuple[bytes, T | WrongVersion]]:
         """Each waiting message, with its sender if the socket is a router. Waits this long for the first."""
@@ -82,7 +114,7 @@ class Reader(Generic[T]):
             socket.set(_PATIENCE, math.ceil(1000 * wait_s))  # a waiting `recv` wakes sooner than a poll
         while waits or socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
             try:
-                sender, *_, frame = socket.recv_multipart() if self._routed else (b"", socket.recv())
+                sender, frame = self._addressed() if self._routed else (b"", socket.recv())
             except zmq.Again:
                 return
             waits = False
@@ -94,3 +126,7 @@ class Reader(Generic[T]):
                     log.warning("dropped bad frame number %d: %s", self.bad_frames, error)
                 if isinstance(error, WrongVersion):
                     yield sender, error
+
+    def _addressed(self) -> tuple[bytes, bytes]:
+        sender, *_, self._last = self._socket.recv_multipart(copy=False)
+        return sender.bytes, self._last.bytes

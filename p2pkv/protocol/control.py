@@ -1,18 +1,29 @@
-"""Messages between a proxy and its workers."""
+"""Messages between a proxy and its workers, and an operator's commands.
+
+ZMQ reconnects silently and loses what was on the way. So both directions count their messages, and a
+count that does not add up ends the worker's registration, as a silence does.
+"""
 
 import hashlib
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
-from p2pkv.protocol.codec import Count, Decoder, Message, Name
-from p2pkv.protocol.requests import Failure, Output, Request
+from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive
+from p2pkv.protocol.requests import ChoiceState, Failure, Left, Output, Request
 
 Role = Literal["prefill", "decode", "colocated"]
 LinkState = Literal["opening", "open", "failed"]
 
 HEARTBEAT_INTERVAL_S = 0.25
+# A worker reads orders on a socket named by its id. The one that it writes to has this added.
+UPLINK = b">"
+
+
+def owner_of(name: str) -> str:
+    """The proxy process that minted a request id or a registration."""
+    return name.partition("/")[0]
 
 
 def fingerprint(value: object) -> str:
@@ -29,10 +40,11 @@ class WorkerInfo(Message):
     identity: dict[Name, Name]  # what must equal the rest of the fleet's
     vocab_size: Count
     max_model_len: Count
-    max_num_seqs: Count
-    block_size: Count
-    blocks_total: Count
-    kv_address: Name | None = None
+    max_num_seqs: Positive
+    block_size: Positive
+    blocks_total: Positive
+    kv_address: Name
+    prefix_caching: bool = True
 
 
 class LinkStatus(Message):
@@ -48,11 +60,15 @@ class WorkerStats(Message):
     running: Count = 0
     waiting: Count = 0
     blocks_in_use: Count = 0
+    blocks_wanted: Count = 0  # by the prompts of those that wait
+    sequences: Count = 0  # of the requests that stay here, waiting or not
+    queued_prompt_tokens: Count = 0
     prompt_tokens_computed: Count = 0
     tokens_recomputed: Count = 0
     tokens_generated: Count = 0
     cached_tokens: Count = 0
     preemptions: Count = 0
+    requests_moved: Count = 0
     dead_ends: Count = 0
     kv_bytes_sent: Count = 0
     kv_bytes_received: Count = 0
@@ -69,22 +85,40 @@ class Heartbeat(Message, tag=True):
     info: WorkerInfo
     stats: WorkerStats
     links: list[LinkStatus]
+    reports: Count = 0  # sent before this
+    drain: Count = 0  # which of the worker's drains is under way; 0 while it takes requests
+    renounced: Name | None = None  # a registration whose requests it has dropped
+
+    def describe(self) -> dict[str, Any]:
+        """A worker as `/status` shows it."""
+        state = {"state": "draining" if self.drain else "ready"}
+        return {
+            **structs.asdict(self.info),
+            **state,
+            **structs.asdict(self.stats),
+            "links": [structs.asdict(link) for link in self.links],
+        }
 
 
 class Report(Message, tag=True):
-    """Everything that one turn of a worker's loop produced."""
+    """What one turn of a worker's loop produced, in this order."""
 
     worker: Name
+    number: Count
     outputs: list[Output]
     failures: list[Failure]
+    left: list[Left]
 
 
 class Roster(Message, tag=True):
     """The proxy's heartbeat. A new `registration` means that it has forgotten the worker's requests."""
 
     registration: Name
+    orders: Count  # sent before this, in this registration
     peers: dict[Name, Name]  # worker id to KV address
+    receivers: list[Name]  # the peers to keep a link open to
     timeout_s: Annotated[float, Meta(gt=0)]
+    released: Count = 0  # a drain for which the proxy has nothing left on this worker
 
 
 class Rejection(Message, tag=True):
@@ -92,25 +126,58 @@ class Rejection(Message, tag=True):
 
 
 class Submit(Message, tag=True):
-    """Compute this prompt. With `decode`, hand the request to that worker after its first token."""
+    """Compute this prompt. With `decode`, hand the request to that worker after its first token.
+
+    After a failover, `resume` has the tokens that the client already has. Nothing is then sampled first.
+    """
 
     request: Request
     decode: Name | None = None
+    resume: list[ChoiceState] | None = None
 
 
 class Reserve(Message, tag=True):
-    """Make room for a request that `prefill` will hand over."""
+    """Make room for a request that `sender` will hand over: from prefill, or `moving` in mid-stream."""
 
     request: Request
-    prefill: Name
+    sender: Name
+    moving: bool = False
+
+
+class Move(Message, tag=True):
+    """Hand a running request to `target`, where it is called `attempt`. If that fails, go on with it."""
+
+    request: Name
+    attempt: Name
+    target: Name
+    delivered: list[Count]  # the tokens of each sample that the proxy has
 
 
 class Cancel(Message, tag=True):
     request: Name
 
 
-ToProxy = Heartbeat | Report
-ToWorker = Roster | Rejection | Submit | Reserve | Cancel
+class Drain(Message, tag=True):
+    """Get rid of all requests. Then take up `role`, or without one, exit."""
+
+    role: Role | None = None
+
+
+class Command(Message, tag=True):
+    """From an operator: drain this worker, if one is named. The answer is a `Survey` or a `Rejection`."""
+
+    worker: Name | None = None
+    role: Role | None = None
+
+
+class Survey(Message, tag=True):
+    workers: list[Heartbeat]
+
+
+Order = Submit | Reserve | Move | Cancel | Drain
+ToProxy = Heartbeat | Report | Command
+ToWorker = Roster | Rejection | Order
 
 decode_to_proxy = Decoder[ToProxy](ToProxy)
 decode_to_worker = Decoder[ToWorker](ToWorker)
+decode_to_operator = Decoder[Survey | Rejection](Survey | Rejection)

@@ -52,6 +52,10 @@ class Ping(Message, tag=True):
     card: Card
 
 
+class Reset(Message, tag=True):
+    """Some of your messages never came, so we cannot tell which transfers they were about. End them all."""
+
+
 class Open(Message, tag=True):
     """The sender proposes a link. The other fields are what its transport needs."""
 
@@ -136,12 +140,15 @@ class Receipt(Message, tag=True):
     error: str | None = None
 
 
-PeerMessage = Ping | Open | Opened | Close | Offer | Accept | Piece | Landed | Seal | Abandon | Receipt
+PeerMessage = (
+    Ping | Reset | Open | Opened | Close | Offer | Accept | Piece | Landed | Seal | Abandon | Receipt
+)
 
 
 class Envelope(Message):
     sender: Name
-    incarnation: Name  # new at each start: a peer is a process, not an address
+    incarnation: Name  # new whenever the sender adds us: a peer is a process, not an address
+    number: Count  # among those to that incarnation; a gap shows that a reconnect has lost some
     messages: list[PeerMessage]
     to: Name | None = None  # the incarnation that it is meant for, once one is known
 

@@ -78,6 +78,7 @@ class ChoiceState(Message):
     """A sample or a beam. Its grammar, penalties and stop matching are rebuilt from the tokens."""
 
     tokens: Annotated[list[TokenId], Meta(min_length=1)]
+    delivered: Count = 0  # the proxy is known to have this many, and `logprobs` begin after them
     logprobs: list[Record] | None = None
     score: float = 0.0
     cumulative_logprob: float = 0.0
@@ -85,7 +86,10 @@ class ChoiceState(Message):
 
 
 class Handoff(Message):
-    """All that is needed to continue a request. The KV beside it covers every token but the last."""
+    """All that is needed to continue a request.
+
+    The KV beside it covers the prompt, or every token but the last of each choice that goes on.
+    """
 
     request: Request
     choices: list[ChoiceState]  # every sample, or the live beams
@@ -122,6 +126,12 @@ class Failure(Message):
     request: Name
     reason: str
     refused: bool = False  # the request itself is the cause, so another try would fail too
+
+
+class Left(Message):
+    """A request has moved to another worker, and every output of ours came before this."""
+
+    request: Name
 
 
 decode_handoff = Decoder[Handoff](Handoff)

@@ -5,10 +5,10 @@ from collections import OrderedDict
 from p2pkv.scheduling.blocks import BlockPool
 from p2pkv.scheduling.job import Job, Phase
 from p2pkv.scheduling.limits import Counters, Limits
-from p2pkv.scheduling.plan import AcceptKv, Action, OfferKv, WithdrawKv
+from p2pkv.scheduling.plan import AcceptKv, Action, OfferKv, Stretch, WithdrawKv
 from p2pkv.scheduling.sequence import Sequence
 
-_SEATED = Phase.RUNNING, Phase.RECEIVING, Phase.RESERVED
+_SEATED = Phase.RUNNING, Phase.RECEIVING, Phase.RESERVED, Phase.MOVING
 
 
 class Admission:
@@ -35,9 +35,8 @@ class Admission:
             return None
         leader = job.sequences[0]
         # The cache holds no logits, so the last token is always computed, and so is one that owes a log-prob.
-        if not self._seat(
-            job, leader.length, len(job.prompt_logprobs) if job.unscored else leader.length - 1
-        ):
+        reusable = len(job.prompt_logprobs) if job.unscored else leader.length - 1
+        if not self._seat(job, leader.length, reusable, self._fork_blocks(job)):
             return None
         self.move(job, Phase.RUNNING)
         if not leader.lost:
@@ -45,31 +44,54 @@ class Admission:
             self._counters.cached_tokens += leader.computed
         if job.decode:
             job.transferring = job.lent = True
-            offer = OfferKv(job.request.id, job.decode, leader.blocks, leader.computed, leader.length)
-            self._actions.append(offer)
+            prompt = Stretch(leader.blocks, 0, leader.length)
+            self._actions.append(OfferKv(job.key, job.decode, [prompt], leader.computed))
         return job
 
     def admit_transfers(self) -> None:
-        # Preempted requests have clients in mid-stream, and they come first.
-        if self.queues[Phase.WAITING] or self.queues[Phase.EVICTED]:
+        if self._preempted():
             return
         for queue, phase in (Phase.OFFERED, Phase.RECEIVING), (Phase.EXPECTED, Phase.RESERVED):
             while job := next(iter(self.queues[queue]), None):
-                leader = job.sequences[0]
-                if not self._seat(job, leader.length + 1, leader.length):
+                prompt = len(job.request.prompt)
+                if not self._seat(job, prompt + 1, prompt, self._fork_blocks(job)):
                     return
-                job.lent = True
-                self.move(job, phase)
-                self._actions.append(AcceptKv(job.request.id, leader.blocks, leader.computed, leader.length))
+                self._accept(job, [prompt], phase)
 
-    def _seat(self, job: Job, tokens: int, reusable: int) -> bool:
+    def admit_move(self, job: Job, lengths: list[int]) -> bool:
+        """Seat a request that comes in mid-stream, now or not at all: its stream is paused meanwhile."""
+        prompt, leader = len(job.request.prompt), job.sequences[0]
+        shared = prompt // self._limits.block_size
+        own = [self._limits.blocks_for(length + 1) - shared for length in lengths[1:]]
+        if self._preempted() or not self._seat(job, lengths[0] + 1, prompt, sum(own)):
+            return False
+        job.sequences = [leader, *(job.sequence(leader.choice) for _ in own)]
+        for fork, count in zip(job.sequences[1:], own, strict=True):
+            fork.blocks = self.pool.take(leader.blocks[:shared], count) or []
+            fork.computed = shared * self._limits.block_size
+        self._accept(job, lengths, Phase.RECEIVING)
+        return True
+
+    def _preempted(self) -> bool:
+        """Those requests have clients in mid-stream, and they come before any that is new here."""
+        return bool(self.queues[Phase.WAITING] or self.queues[Phase.EVICTED])
+
+    def _accept(self, job: Job, lengths: list[int], phase: Phase) -> None:
+        job.lent, job.received = True, lengths
+        self.move(job, phase)
+        lacking = zip(job.sequences, lengths, strict=False)  # the others will fork from the first
+        self._actions.append(
+            AcceptKv(job.key, [Stretch(each.blocks, each.computed, stop) for each, stop in lacking])
+        )
+
+    def _seat(self, job: Job, tokens: int, reusable: int, forks: int) -> bool:
         """Give a job its seats, and its leader blocks for `tokens`. The first `reusable` may be cached."""
         limits, size, leader = self._limits, self._limits.block_size, job.sequences[0]
         seated = sum(other.width for phase in _SEATED for other in self.queues[phase])
         if seated + job.width <= limits.max_num_seqs:
             cached = self.pool.lookup(job.hashes(0, min(reusable, job.cacheable) // size, size))
             # Room for its forks, and a block for each stream to grow into, or it would be preempted at once.
-            spare = 0 if job.decode else seated + self._fork_blocks(job)
+            spare = 0 if job.decode else seated + forks
             if blocks := self.pool.take(cached, limits.blocks_for(tokens) - len(cached), spare):
                 leader.blocks = blocks
                 job.published, leader.computed = len(cached), len(cached) * size

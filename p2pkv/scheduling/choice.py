@@ -49,6 +49,7 @@ class Choice:
     cumulative_logprob: float = 0.0  # and before
     finish_reason: FinishReason | None = None
     stop: str | int | None = None
+    delivered: int = 0  # tokens that the proxy is known to have; `logprobs` begin after them
 
     @classmethod
     def first(cls, rules: Rules, matcher: Matcher | None = None) -> "Choice":
@@ -84,21 +85,24 @@ class Choice:
         elif len(self.tokens) == request.max_tokens:
             self.finish_reason = "length"
 
-    def state(self) -> ChoiceState:
+    def state(self, delivered: int = 0) -> ChoiceState:
+        delivered = max(delivered, self.delivered)
         return ChoiceState(
             tokens=self.tokens,
-            logprobs=self.logprobs or None,
+            delivered=delivered,
+            logprobs=self.logprobs[delivered - self.delivered :] or None,
             score=self.score,
             cumulative_logprob=self.cumulative_logprob,
             finish_reason=self.finish_reason,
         )
 
     def replayed(self, index: int, state: ChoiceState) -> "Choice":
-        """A fork of this empty choice that has taken each of the state's tokens once."""
+        """A fork of this empty choice that has taken each of the state's tokens once, up to its end."""
         choice = self.fork(index)
         for token in state.tokens:
-            choice.commit(token, None)
-        choice.logprobs = list(state.logprobs or ())
+            if not choice.finish_reason:
+                choice.commit(token, None)
+        choice.delivered, choice.logprobs = state.delivered, list(state.logprobs or ())
         choice.score, choice.cumulative_logprob = state.score, state.cumulative_logprob
         return choice
 

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from p2pkv.protocol.requests import BeamScores, Handoff, Output, Request
+from msgspec import structs
+
+from p2pkv.protocol.control import Move
+from p2pkv.protocol.requests import BeamScores, ChoiceState, Handoff, Output, Request
 from p2pkv.scheduling.beams import BeamSearch, ended
 from p2pkv.scheduling.blocks import block_hash, root_hash
 from p2pkv.scheduling.choice import Choice
@@ -14,10 +17,12 @@ class Phase(Enum):
     COMPILING = auto()  # waits for its grammar
     EXPECTED = auto()  # no blocks; its prefill has not started
     OFFERED = auto()  # no blocks; its prefill worker holds KV for it
+    AWAITED = auto()  # no blocks; moves here in mid-stream, and its sender has yet to say how long it is
     WAITING = auto()  # no blocks; to be computed here
     RESERVED = auto()  # has blocks; its prefill has not started, so it yields them on demand
     RECEIVING = auto()  # has blocks, and its KV is on the way
     RUNNING = auto()
+    MOVING = auto()  # paused on its way to another worker; runs on here if that fails
     SENDING = auto()  # handed off; keeps its blocks until the transfer ends
     EVICTED = auto()  # queues again once steps and transfers have let go of its blocks
     ENDED = auto()  # is forgotten once they have
@@ -26,9 +31,20 @@ class Phase(Enum):
 class Job:
     """The first sequence leads: it computes or receives the prompt, and the others fork from it."""
 
-    def __init__(self, request: Request, prefill: str | None, decode: str | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        *,
+        sender: str | None = None,
+        midstream: bool = False,
+        decode: str | None = None,
+        resume: list[ChoiceState] | None = None,
+    ) -> None:
         self.request, self.phase = request, Phase.COMPILING
-        self.prefill, self.decode = prefill, decode  # the worker it comes from, or moves on to
+        self.sender, self.midstream = sender, midstream  # the worker that it comes from, and when
+        self.decode = decode  # the worker that it goes to after its prompt
+        self.resume = resume  # what an earlier attempt gave the client
+        self.move: Move | None = None
         self.width = request.width
         self.choices: list[Choice] = []  # the samples; beams are their search's
         self.search: BeamSearch | None = None
@@ -41,11 +57,22 @@ class Job:
         self.transferring = False
         self.lent = False  # the transfer may touch the blocks
         self.offered = False
+        self.received: list[int] = []  # the tokens that arrive for each sequence
         self.published = 0  # blocks offered to the prefix cache
         # Forks write to blocks that they have shared, so those must stay out of the cache.
         self.cacheable = len(request.prompt) + (request.max_tokens if self.width == 1 else 0)
         self._hashes: list[bytes] = []
         self._announced = False
+
+    @property
+    def key(self) -> str:
+        """Its transfer's name."""
+        return self.move.attempt if self.move else self.request.id
+
+    @property
+    def samples_prompt(self) -> bool:
+        """Whether a token follows the prompt here. Prefill only supplies the KV for one that resumes."""
+        return not (self.resume and self.decode)
 
     def begin(self, first: Choice) -> None:
         if self.request.beams:
@@ -78,7 +105,7 @@ class Job:
             choice=choice.index,
             position=position if count else 0,
             tokens=choice.tokens[position:],
-            logprobs=choice.logprobs[position:] or None,
+            logprobs=choice.logprobs[position - choice.delivered :] or None,
             finish_reason=choice.finish_reason,
             stop=choice.stop,
             scores=scores,
@@ -97,46 +124,62 @@ class Job:
             for index, beam in enumerate(choices):
                 beam.index = index
         return [
-            self.output(each, len(each.tokens), self.finished and each is choices[-1]) for each in choices
+            self.output(each, len(each.tokens) - each.delivered, self.finished and each is choices[-1])
+            for each in choices
         ]
 
     # To another worker.
 
     def handoff(self) -> Handoff:
-        search = self.search
-        return Handoff(
-            request=self.request,
-            choices=[choice.state() for choice in (search.live if search else self.choices)],
-            pool=[beam.state() for beam in search.pool] if search else None,
-            prompt_logprobs=self.prompt_logprobs or None,
-            cached_tokens=self.cached_tokens,
-        )
+        request, pool = structs.replace(self.request, id=self.key), None
+        if self.search:
+            states, pool = ([beam.state() for beam in each] for each in (self.search.live, self.search.pool))
+        elif self.move:
+            states = list(map(Choice.state, self.choices, self.move.delivered))
+        else:
+            states = self.resume or [choice.state() for choice in self.choices]
+        return Handoff(request, states, self.cached_tokens, pool, self.prompt_logprobs or None)
 
     def restore(self, handoff: Handoff, vocab_size: int) -> str | None:
-        """Continue where the handoff left off, or say why not. The leader's blocks hold the prompt."""
-        leader, states = self.sequences[0], handoff.choices + (handoff.pool or [])
-        sizes = len(handoff.choices), len(handoff.pool or [])
-        fits = sum(sizes) > 0 and max(sizes) <= self.width if self.search else sizes == (self.width, 0)
-        if handoff.request != self.request or not fits or any(len(state.tokens) != 1 for state in states):
-            return "the handoff is not for the request that was reserved"
-        if max(max(state.tokens) for state in states) >= vocab_size:
-            return "the handoff holds a token beyond the vocabulary"
-        choices = [leader.choice.replayed(index, state) for index, state in enumerate(states)]
-        if any(
-            ours.finish_reason != theirs.finish_reason for ours, theirs in zip(choices, states, strict=True)
-        ):
-            return "the handoff's finish reasons do not follow from its tokens"
+        """Continue where the handoff left off, or say why not. The sequences hold what was `received`."""
+        states, count = handoff.choices + (handoff.pool or []), len(handoff.choices)
+        if objection := self._objection(handoff, states, vocab_size):
+            return objection
+        choices = [self.sequences[0].choice.replayed(index, state) for index, state in enumerate(states)]
+        for ours, theirs in zip(choices, states, strict=True):
+            if (ours.tokens, ours.finish_reason) != (theirs.tokens, theirs.finish_reason):
+                return "the handoff's finish reasons do not follow from its tokens"
+        unfinished = [self.sequence(choice) for choice in choices[:count] if not choice.finish_reason]
+        if self.received not in ([], [len(self.request.prompt)], [each.length - 1 for each in unfinished]):
+            return f"the KV covers {self.received} tokens, which is not what the handoff needs"
 
-        choices, pool = choices[: sizes[0]], choices[sizes[0] :]
         if self.search:
-            self.search.live, self.search.pool = choices, pool
+            self.search.live, self.search.pool = choices[:count], choices[count:]
         else:
             self.choices = choices
         self.cached_tokens, self.prompt_logprobs = handoff.cached_tokens, handoff.prompt_logprobs or []
-        if unfinished := [self.sequence(choice) for choice in choices if not choice.finish_reason]:
-            unfinished[0].blocks, unfinished[0].computed = leader.blocks, len(self.request.prompt)
-            self.sequences = unfinished
+        for sequence in unfinished:
+            sequence.lost = sequence.length - 1  # any of it that did not come is computed a second time
+        for sequence, holder, tokens in zip(unfinished, self.sequences, self.received, strict=False):
+            sequence.blocks, sequence.computed = holder.blocks, tokens
+        self.sequences = unfinished or self.sequences
         self.finished = ended([self.search])[0] if self.search else not unfinished
+        return None
+
+    def _objection(self, handoff: Handoff, states: list[ChoiceState], vocab_size: int) -> str | None:
+        sizes = len(handoff.choices), len(handoff.pool or [])
+        fits = sum(sizes) > 0 and max(sizes) <= self.width if self.search else sizes == (self.width, 0)
+        if handoff.request != self.request or not fits:
+            return "the handoff is not for the request that was reserved"
+        if max(max(state.tokens) for state in states) >= vocab_size:
+            return "the handoff holds a token beyond the vocabulary"
+        for state in states:
+            fresh = len(state.tokens) - state.delivered
+            scored = fresh * (self.request.logprobs is not None)
+            if fresh < 0 or len(state.logprobs or ()) != scored or (self.search and state.delivered):
+                return "the handoff's log-probs do not match its tokens"
+        if self.search and any(state.finish_reason for state in handoff.choices):
+            return "the handoff has a finished beam among the live ones"
         return None
 
     # To the prefix cache.

@@ -48,5 +48,6 @@ class Counters:
     tokens_generated: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
+    requests_moved: int = 0
     dead_ends: int = 0
     copy_violations: int = 0

@@ -1,11 +1,12 @@
 """What the scheduler puts out, a plan for the runner and actions for others, and what a plan brings back."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from p2pkv.protocol.requests import Failure, Handoff, Output, Request
+from p2pkv.protocol.requests import Failure, Handoff, Left, Output, Request
 from p2pkv.scheduling.choice import Choice
 
 # In place of a sampled token.
@@ -68,13 +69,20 @@ class CompileGrammar:
     grammar: str
 
 
+class Stretch(NamedTuple):
+    """Tokens `start` to `stop` of the sequence that has these blocks."""
+
+    blocks: list[int]
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True, slots=True)
 class OfferKv:
     request: str
     peer: str
-    blocks: list[int]
-    cached: int  # these first tokens can leave at once
-    stop: int
+    stretches: list[Stretch]
+    cached: int = 0  # these first tokens can leave at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,9 +99,7 @@ class ExpectKv:
 @dataclass(frozen=True, slots=True)
 class AcceptKv:
     request: str
-    blocks: list[int]
-    start: int
-    stop: int
+    stretches: list[Stretch]
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,4 +113,4 @@ class CancelKv:
 
 
 TransferAction = OfferKv | SendHandoff | ExpectKv | AcceptKv | WithdrawKv | CancelKv
-Action = Output | Failure | CompileGrammar | TransferAction
+Action = Output | Failure | Left | CompileGrammar | TransferAction

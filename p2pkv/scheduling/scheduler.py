@@ -5,12 +5,14 @@
 
 from collections import deque
 
-from p2pkv.protocol.requests import Failure, Handoff, Request
+from p2pkv.protocol.control import Move, WorkerStats, owner_of
+from p2pkv.protocol.requests import ChoiceState, Failure, Handoff, Request
 from p2pkv.scheduling.admission import Admission
 from p2pkv.scheduling.beams import BeamSearch, Continuations, ended
 from p2pkv.scheduling.choice import Choice, Matcher, Rules, Spell
 from p2pkv.scheduling.job import Job, Phase
 from p2pkv.scheduling.limits import Counters, Limits
+from p2pkv.scheduling.moves import Moves
 from p2pkv.scheduling.plan import (
     DEAD_END,
     NOT_FINITE,
@@ -32,11 +34,28 @@ class Scheduler:
         self.counters = Counters()
         self._actions: list[Action] = []
         self._admission = Admission(limits, self.counters, self._actions)
+        self._moves = Moves(self._admission, self._actions)
         self.pool, self._jobs = self._admission.pool, self._admission.jobs
         self._launched = deque[list[tuple[Job, Sequence]]]()  # whose each chunk of those plans is
 
-    def count(self, *phases: Phase) -> int:
-        return sum(len(self._admission.queues[phase]) for phase in phases)
+    def stats(self) -> WorkerStats:
+        """Another thread may ask while the loop runs, so the figures may be a moment apart."""
+        jobs, waiting, prompt_tokens, sequences, blocks = list(self._jobs.values()), 0, 0, 0, 0
+        for job in jobs:
+            leader, prompt = next(iter(job.sequences), None), len(job.request.prompt)
+            if not (leader and leader.blocks):
+                waiting, blocks = waiting + 1, blocks + self.limits.blocks_for(prompt)
+            sequences += 0 if job.decode else job.width
+            prompt_tokens += 0 if job.sender else max(0, prompt - (leader.computed if leader else 0))
+        return WorkerStats(
+            running=len(jobs) - waiting,
+            waiting=waiting,
+            blocks_in_use=self.pool.size - self.pool.free,
+            blocks_wanted=blocks,
+            sequences=sequences,
+            queued_prompt_tokens=prompt_tokens,
+            **vars(self.counters),
+        )
 
     def take_actions(self) -> list[Action]:
         actions = self._actions[:]
@@ -45,19 +64,27 @@ class Scheduler:
 
     # From the proxy.
 
-    def submit(self, request: Request, decode: str | None = None) -> None:
-        self._add(Job(request, None, decode))
+    def submit(
+        self, request: Request, decode: str | None = None, resume: list[ChoiceState] | None = None
+    ) -> None:
+        self._add(Job(request, decode=decode, resume=resume))
 
-    def reserve(self, request: Request, prefill: str) -> None:
-        self._add(Job(request, prefill, None))
+    def reserve(self, request: Request, sender: str, midstream: bool = False) -> None:
+        self._add(Job(request, sender=sender, midstream=midstream))
+
+    def move(self, order: Move) -> None:
+        self._moves.begin(order)
 
     def cancel(self, request: str) -> None:
         if job := self._jobs.get(request):
             self._end(job)
+        else:
+            self._moves.call_off(request)
 
-    def fail_all(self, reason: str) -> None:
-        for job in list(self._jobs.values()):
-            self._end(job, reason)
+    def keep_only(self, owners: frozenset[str]) -> None:
+        for request, job in list(self._jobs.items()):
+            if owner_of(request) not in owners:
+                self._end(job)
 
     # From the grammar compiler.
 
@@ -68,7 +95,8 @@ class Scheduler:
 
     # From the transfer engine.
 
-    def offered(self, request: str) -> None:
+    def offered(self, request: str, lengths: list[int]) -> None:
+        """The sender holds KV for sequences of these lengths."""
         job = self._jobs.get(request)
         if job is None:
             return
@@ -77,6 +105,8 @@ class Scheduler:
             self._admission.move(job, Phase.OFFERED)
         elif job.phase is Phase.RESERVED:
             self._admission.move(job, Phase.RECEIVING)
+        elif job.phase is Phase.AWAITED and (objection := self._moves.arrive(job, lengths)):
+            self._end(job, objection)
 
     def withdrawn(self, request: str) -> None:
         if job := self._jobs.get(request):
@@ -85,9 +115,12 @@ class Scheduler:
 
     def transfer_ended(self, request: str, handoff: Handoff | None = None, error: str | None = None) -> None:
         """A transfer has let go: sent, received with its `handoff`, or failed with an `error`."""
-        job = self._jobs[request]
+        job = self._moves.job_of(request) or self._jobs[request]
         job.transferring = job.lent = False
-        if handoff and job.phase is not Phase.ENDED:
+        if job.phase is Phase.MOVING:
+            self.counters.requests_moved += not error
+            self._moves.stay(job, error) if error else self._moves.leave(job)
+        elif handoff and job.phase is not Phase.ENDED:
             self._receive(job, handoff)
         else:
             self._end(job, error and f"the KV transfer failed: {error}")
@@ -96,7 +129,6 @@ class Scheduler:
 
     def plan(self) -> Plan:
         admission, budget = self._admission, self.limits.max_num_batched_tokens
-        admission.admit_transfers()
         running = [
             (job, each, each.uncomputed) for job in admission.queues[Phase.RUNNING] for each in job.sequences
         ]
@@ -112,6 +144,8 @@ class Scheduler:
                 job.steps += 1
                 chosen.append((job, sequence, count, copies))
                 budget -= count
+        # Only now, or a reservation that yields its blocks to a stream could take them back before it does.
+        admission.admit_transfers()
         while budget and (admitted := admission.admit_waiting()):
             count = min(admitted.sequences[0].uncomputed, budget)
             admitted.steps += 1
@@ -155,6 +189,7 @@ class Scheduler:
         self._advance_searches(list({job: None for job, _ in owners if job.search}))
         for job, _ in owners:
             job.steps -= 1
+            self._moves.depart(job)
             self._admission.settle(job)
 
     def _launch(
@@ -163,7 +198,7 @@ class Scheduler:
         start, stop = sequence.computed, sequence.computed + count
         tokens = [~sequence.sample_index] if sequence.unread else sequence.tokens(start, stop)
         choices = []
-        if count == sequence.uncomputed:
+        if count == sequence.uncomputed and job.samples_prompt:
             # Every sample takes its first token from the prompt's last logits.
             choices = job.choices if stop == len(sequence.prompt) and job.choices else [sequence.choice]
             sequence.unread += 1
@@ -212,6 +247,8 @@ class Scheduler:
             for each in job.sequences[:] if len(chunk.choices) > 1 else [sequence]:
                 self._admission.retire(job, each)
             self._move_on(job)
+        elif not job.samples_prompt and chunk.stop == len(sequence.prompt):
+            self._move_on(job)
 
     def _advance_searches(self, jobs: list[Job]) -> None:
         advanced: dict[Job, BeamSearch] = {}
@@ -258,18 +295,24 @@ class Scheduler:
     def _begin(self, job: Job, matcher: Matcher | None) -> None:
         eos_ids = self.limits.eos_ids | matcher.eos_ids if matcher else self.limits.eos_ids
         job.begin(Choice.first(Rules(job.request, eos_ids, self._spell), matcher))
-        self._admission.move(job, Phase.EXPECTED if job.prefill else Phase.WAITING)
-        if job.prefill:
+        if job.sender:
             job.transferring = True
-            self._actions.append(ExpectKv(job.request.id, job.prefill))
+            self._admission.move(job, Phase.AWAITED if job.midstream else Phase.EXPECTED)
+            self._actions.append(ExpectKv(job.key, job.sender))
+        elif job.resume and not job.decode:
+            self._receive(job, job.handoff())
+        else:
+            self._admission.move(job, Phase.WAITING)
 
     def _receive(self, job: Job, handoff: Handoff) -> None:
         if objection := job.restore(handoff, self.limits.vocab_size):
             return self._end(job, objection)
-        # The prefill worker may have died before its own copy of these reached the proxy.
-        self._actions += job.outputs()
-        self._admission.share_prompt(job)
-        self._admission.move(job, Phase.ENDED if job.finished else Phase.RUNNING)
+        if job.received:
+            self._actions += job.outputs()  # the sender may have died before its own copy reached the proxy
+            self._admission.share_prompt(job)
+        self._admission.move(
+            job, Phase.ENDED if job.finished else Phase.RUNNING if job.received else Phase.WAITING
+        )
         self._admission.settle(job)
 
     def _dead_end(self, job: Job, choices: list[Choice]) -> None:
@@ -285,5 +328,5 @@ class Scheduler:
             if error:
                 self._actions.append(Failure(request=job.request.id, reason=error, refused=refused))
             if job.transferring:
-                self._actions.append(CancelKv(job.request.id))
+                self._actions.append(CancelKv(job.key))
         self._admission.settle(job)

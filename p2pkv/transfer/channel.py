@@ -1,6 +1,7 @@
 """The control messages to one peer, and the turns in which they are made."""
 
 import logging
+import uuid
 from collections.abc import Callable
 
 import zmq
@@ -18,13 +19,15 @@ log = logging.getLogger(__name__)
 class Channel:
     def __init__(self, site: Site, peer: str, address: str) -> None:
         self.site, self.peer, self.address = site, peer, address
+        self.own_incarnation = uuid.uuid4().hex
         self.incarnation: str | None = None
         self.card: Card | None = None
         self.removed = False
         self.outbox: list[PeerMessage] = []
         self.callbacks: list[Callable[[], object]] = []
         self.actors: list[Callable[[], None]] = []  # carry out what their state machines have decided
-        self._socket = sockets.connect(zmq.PUSH, address)
+        self._socket = sockets.connect(zmq.PUSH, address, site.keys)
+        self._sent = 0
 
     def turn(self) -> "Channel":
         """Any thread may take a turn: it changes state, runs the callbacks, and sends one frame.
@@ -57,6 +60,9 @@ class Channel:
         if self.removed:
             raise TransferError(f"{self.peer!r} is no longer a peer of {self.site.name!r}")
 
+    def meet(self, incarnation: str) -> None:
+        self.incarnation, self._sent = incarnation, 0
+
     def ping(self) -> None:
         self._send([Ping(card=self.site.card)])
 
@@ -84,7 +90,6 @@ class Channel:
     def _send(self, messages: list[PeerMessage]) -> None:
         if not self._socket.closed:
             site = self.site
-            envelope = Envelope(
-                sender=site.name, incarnation=site.incarnation, to=self.incarnation, messages=messages
-            )
+            envelope = Envelope(site.name, self.own_incarnation, self._sent, messages, self.incarnation)
+            self._sent += 1
             sockets.send(self._socket, envelope)

@@ -1,7 +1,6 @@
 """The transfer engine: one per process and device, with any number of peers."""
 
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Self, get_args
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from p2pkv.net import sockets
 from p2pkv.net.addresses import join_address
+from p2pkv.net.keys import derive
 from p2pkv.protocol.control import LinkStatus
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.peers import Envelope, TransportChoice, decode_envelope
@@ -32,7 +32,8 @@ class TransferEngine:
     """Listens at once. Two engines talk after each has named the other with `add_peer`.
 
     `timeout` bounds a peer's silence and a link's lack of progress. `queue_timeout` bounds a whole
-    transfer, waiting included. All methods are thread-safe.
+    transfer, waiting included. With a `cluster_key`, only engines that share it can connect.
+    All methods are thread-safe.
     """
 
     def __init__(
@@ -41,12 +42,14 @@ class TransferEngine:
         *,
         device: str | torch.device = "cpu",
         host: str = "127.0.0.1",
+        advertise_host: str | None = None,
         port: int = 0,
         data_port: int = 0,
         transport: TransportChoice = "auto",
         verify: bool = False,
         timeout: float = 10,
         queue_timeout: float = 600,
+        cluster_key: str | None = None,
     ) -> None:
         if transport not in get_args(TransportChoice):
             raise SetupError(f"the transport must be one of {get_args(TransportChoice)}, not {transport!r}")
@@ -55,9 +58,9 @@ class TransferEngine:
         _check_name("an engine's name", name)
         self.name = name
         self.device = torch.empty(0, device=device).device  # with its index, if it has one
-        card = own_card(self.device, transport, verify)
-        self._socket, self.port = sockets.bind(zmq.PULL, host, port, "KV control (--kv-port)")
-        self.address = join_address(host, self.port)
+        card, keys = own_card(self.device, transport, verify), derive(cluster_key)
+        self._socket, self.port = sockets.bind(zmq.PULL, host, port, "KV control (--kv-port)", keys)
+        self.address = join_address(advertise_host or host, self.port)
         try:
             data = DataPort(host, data_port)
         except SetupError:
@@ -66,8 +69,8 @@ class TransferEngine:
         card = structs.replace(card, data_port=data.port)
         self._site = Site(
             name,
-            uuid.uuid4().hex,
-            host,
+            advertise_host or host,
+            keys,
             self.device,
             card,
             data,
@@ -194,7 +197,7 @@ class TransferEngine:
         while not self._closed:
             # Read before judging silence: it may be we who were frozen.
             for _, envelope in self._reader.drain(next_tick - time.monotonic()):
-                if isinstance(envelope, Envelope) and envelope.to in (None, self._site.incarnation):
+                if isinstance(envelope, Envelope):
                     self._deliver(envelope)
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK_S

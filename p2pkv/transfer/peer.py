@@ -2,7 +2,7 @@
 
 import logging
 
-from p2pkv.protocol.peers import Accept, Close, Envelope, Landed, Opened, Ping, Receipt
+from p2pkv.protocol.peers import Accept, Close, Envelope, Landed, Opened, Ping, Receipt, Reset
 from p2pkv.transfer.channel import Channel
 from p2pkv.transfer.inbound import Inbound
 from p2pkv.transfer.outbound import Outbound
@@ -16,21 +16,34 @@ class Peer:
         self.channel = Channel(site, name, address)
         self.outbound, self.inbound = Outbound(self.channel), Inbound(self.channel)
         self._heard_at: float | None = None
+        self._due = 0  # the number of its next envelope
 
     def deliver(self, envelope: Envelope, now: float) -> None:
         channel = self.channel
+        if envelope.to not in (None, channel.own_incarnation):
+            return
         if channel.incarnation not in (None, envelope.incarnation):
             with channel.turn():  # a turn of its own, so that the farewells name the old process
-                self._lose(f"{channel.peer} was restarted")
+                self._lose(f"{channel.peer} was restarted, or has added us anew")
                 self.outbound.sender.forget_peer()
                 self.inbound.receiver.forget_peer()
         with channel.turn():
-            if self.channel.removed:
+            if channel.removed:
                 return
-            channel.incarnation, self._heard_at = envelope.incarnation, now
+            if channel.incarnation != envelope.incarnation:
+                channel.meet(envelope.incarnation)
+                self._due = 0
+            if envelope.to:
+                if envelope.number != self._due:
+                    self._lose(f"messages from {channel.peer} were lost")
+                    channel.outbox.append(Reset())
+                self._due = envelope.number + 1
+            self._heard_at = now
             for message in envelope.messages:
                 if isinstance(message, Ping):
                     self._greet(message, now)
+                elif isinstance(message, Reset):
+                    self._lose(f"messages to {channel.peer} were lost")
                 elif isinstance(message, Close):
                     self.outbound.handle(message, now)
                     self.inbound.handle(message, now)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from p2pkv.net.keys import Keys
 from p2pkv.protocol.peers import Card
 from p2pkv.transfer.cuda import Streams
 from p2pkv.transfer.pool import PagedPool
@@ -26,8 +27,8 @@ class TransferStats:
 @dataclass
 class Site:
     name: str
-    incarnation: str
-    host: str
+    host: str  # as peers know it
+    keys: Keys | None
     device: torch.device
     card: Card
     data_port: DataPort

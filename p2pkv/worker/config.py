@@ -37,31 +37,22 @@ class WorkerConfig:
     queue_timeout: Annotated[float, "Seconds that a request may take to reach decode, queueing included."] = (
         600
     )
-    host: Annotated[str, "Address that the worker listens on."] = "127.0.0.1"
+    step_timeout: Annotated[float, "Seconds after which a step counts as stuck, and the worker exits."] = 120
+    drain_timeout: Annotated[float, "Seconds that a drain may take. What is left then fails over."] = 60
+    host: Annotated[str | None, "Address to listen on. Default: --advertise-host, or 127.0.0.1."] = None
     advertise_host: Annotated[str | None, "Address that peers reach this worker at. Default: --host."] = None
+    insecure: Annotated[bool, "Listen beyond loopback without P2PKV_CLUSTER_KEY."] = False
     kv_port: Annotated[int, "Port for transfer metadata. 0 takes a free one."] = 0
     kv_data_port: Annotated[int, "Port for the tcp transport's data. 0 takes a free one."] = 0
-    metrics_port: Annotated[int, "Port for Prometheus. 0 takes a free one."] = 0
+    metrics_port: Annotated[int, "Port for /metrics, /health and /ready. 0 takes a free one."] = 0
 
-    def changed_transfer_flags(self) -> list[str]:
-        names = (
-            "transport",
-            "kv_streaming",
-            "verify_kv",
-            "transfer_timeout",
-            "queue_timeout",
-            "kv_port",
-            "kv_data_port",
-        )
-        return [
-            f"--{name.replace('_', '-')}"
-            for name in names
-            if getattr(self, name) != getattr(WorkerConfig, name)
-        ]
+    @property
+    def listening_host(self) -> str:
+        return self.host or self.advertise_host or "127.0.0.1"
 
     def __post_init__(self) -> None:
         counts = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_blocks")
-        for name in (*counts, "transfer_timeout", "queue_timeout"):
+        for name in (*counts, "transfer_timeout", "queue_timeout", "step_timeout", "drain_timeout"):
             value = getattr(self, name)
             if value is not None and not value > 0:
                 raise SetupError(f"--{name.replace('_', '-')} must be positive, not {value}")

@@ -1,106 +1,100 @@
 """The worker's side of the control plane. It has its own thread, so a long step never looks like a freeze."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import zmq
-from msgspec import structs
 
-from p2pkv.net import sockets
+from p2pkv.net import keys, sockets
 from p2pkv.protocol.codec import WrongVersion
-from p2pkv.protocol.control import (
-    HEARTBEAT_INTERVAL_S,
-    Cancel,
-    Heartbeat,
-    Rejection,
-    Report,
-    Reserve,
-    Roster,
-    Submit,
-    decode_to_worker,
-)
+from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, UPLINK, Drain, Heartbeat, Rejection, decode_to_worker
+from p2pkv.protocol.membership import ControlEvent, Membership
+from p2pkv.protocol.requests import Failure, Left, Output
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Orphaned:
-    """Nobody waits for our requests any more: the proxy is gone, or has given up on us."""
+class _Line:
+    """Two sockets to one proxy, so that the step loop can write while the control thread waits to read."""
 
-
-@dataclass(frozen=True)
-class Peers:
-    addresses: dict[str, str]
-
-
-ControlEvent = Submit | Reserve | Cancel | Rejection | Orphaned | Peers
+    def __init__(self, address: str, worker: str) -> None:
+        pair, name = keys.derive(keys.cluster_key()), worker.encode()
+        self.down = sockets.connect(zmq.DEALER, address, pair, identity=name)
+        self.up = sockets.connect(zmq.DEALER, address, pair, identity=name + UPLINK)
+        self.reader = sockets.Reader(self.down, decode_to_worker)
+        self.handshakes = sockets.Handshakes(self.down)
+        self.failed_handshakes = 0
 
 
 class Control:
     def __init__(
         self,
-        proxy: str,
-        worker_id: str,
+        membership: Membership,
         heartbeat: Callable[[], Heartbeat],
         emit: Callable[[ControlEvent], None],
     ) -> None:
-        self._proxy, self._heartbeat, self._emit = proxy, heartbeat, emit
-        self._socket = sockets.connect(zmq.DEALER, proxy, identity=worker_id, queue_early=False)
-        self._reports = sockets.connect(zmq.DEALER, proxy)  # the step loop's own: no lock, and no hop
-        self.reader = sockets.Reader(self._socket, decode_to_worker)
-        self._roster: Roster | None = None
-        self._heard_at: float | None = None
+        self.leaving = False  # a signal handler may set this
+        self._membership, self._heartbeat, self._emit = membership, heartbeat, emit
+        self._lines = {address: _Line(address, membership.worker) for address in membership.proxies}
+        self._lock = threading.Lock()  # for the membership and the uplinks
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="p2pkv-control", daemon=True)
 
+    @property
+    def bad_frames(self) -> int:
+        return sum(line.reader.bad_frames for line in self._lines.values())
+
     def start(self) -> None:
-        log.info("waiting for the proxy at %s", self._proxy)
+        log.info("waiting for the proxy at %s", " and ".join(self._lines))
         self._thread.start()
 
-    def report(self, report: Report) -> None:
-        """One message a step, but for outputs that hold a whole prompt's or beam's worth: each goes alone."""
-        outputs, start = report.outputs, 0
-        for at, output in enumerate(outputs[:-1], 1):
-            if output.prompt_logprobs or (output.scores and output.logprobs):
-                sockets.send(
-                    self._reports, Report(worker=report.worker, outputs=outputs[start:at], failures=[])
-                )
-                start = at
-        sockets.send(self._reports, structs.replace(report, outputs=outputs[start:]))
+    def report(self, outputs: list[Output], failures: list[Failure], left: list[Left]) -> None:
+        with self._lock:
+            for proxy, report in self._membership.reports(outputs, failures, left):
+                sockets.send(self._lines[proxy].up, report)
 
     def close(self) -> None:
         self._closed = True
-        self._reports.close()
         self._thread.join()
 
     def _run(self) -> None:
-        next_beat = 0.0
+        poller, next_beat = zmq.Poller(), 0.0
+        for line in self._lines.values():
+            poller.register(line.down, zmq.POLLIN)
         while not self._closed:
-            for _, message in self.reader.drain(next_beat - time.monotonic()):
-                self._heard_at = time.monotonic()
-                if isinstance(message, Roster):
-                    self._on_roster(message)
-                elif isinstance(message, WrongVersion):
-                    self._emit(Rejection(reason=str(message)))
-                else:
-                    self._emit(message)
-            now = time.monotonic()
-            if self._roster and self._heard_at and now - self._heard_at > self._roster.timeout_s:
-                log.warning("the proxy is silent; cancelling its requests")
-                self._heard_at = None
-                self._emit(Orphaned())
+            poller.poll(max(0, math.ceil(1000 * (next_beat - time.monotonic()))))
+            now = time.monotonic()  # before reading: it may be we who were frozen, and not the proxy
+            for proxy, line in self._lines.items():
+                for _, message in line.reader.drain():
+                    heard = Rejection(str(message)) if isinstance(message, WrongVersion) else message
+                    with self._lock:
+                        self._membership.hear(proxy, heard, time.monotonic())
+                        self._pass_on()
             if now >= next_beat:
                 next_beat = now + HEARTBEAT_INTERVAL_S
-                sockets.send(self._socket, self._heartbeat())
-        self._socket.close()
+                self._beat(now)
+        for line in self._lines.values():
+            for each in line.handshakes, line.down, line.up:
+                each.close()
 
-    def _on_roster(self, roster: Roster) -> None:
-        last, self._roster = self._roster, roster
-        if last is None or last.registration != roster.registration:
-            log.info("registered with the proxy at %s", self._proxy)
-            self._emit(Orphaned())
-        if last is None or last.peers != roster.peers:
-            self._emit(Peers(roster.peers))
+    def _beat(self, now: float) -> None:
+        beat, membership = self._heartbeat(), self._membership
+        with self._lock:
+            if self.leaving:
+                membership.drain(Drain(), now)
+            membership.tick(now, idle=not (beat.stats.running or beat.stats.waiting))
+            self._pass_on()
+            for proxy, completed in membership.heartbeats(beat):
+                sockets.send(self._lines[proxy].up, completed)
+        for proxy, line in self._lines.items():
+            line.failed_handshakes += (failed := line.handshakes.failed())
+            if failed and line.failed_handshakes.bit_count() == 1 and line.failed_handshakes > 1:
+                log.error("the handshake with %s fails; has it the same %s?", proxy, keys.VARIABLE)
+
+    def _pass_on(self) -> None:
+        for event in self._membership.events:
+            self._emit(event)
+        self._membership.events.clear()

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
-from p2pkv.protocol.codec import BadFrame, encode
+from p2pkv.protocol.codec import BadFrame, Count, Decoder, Message, encode
 from p2pkv.protocol.requests import Handoff, decode_handoff
 from p2pkv.scheduling.plan import (
     AcceptKv,
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class KvOffered:
     request: str
+    lengths: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,25 +45,27 @@ class KvEnded:
 TransferEvent = KvOffered | KvWithdrawn | KvEnded
 
 
+class _Label(Message):
+    lengths: list[Count]
+
+
+_decode_label = Decoder[_Label](_Label)
+
+
 class Handoffs:
     """Called from the step loop. `emit` is also called from the engine's threads."""
 
     def __init__(
-        self,
-        engine: TransferEngine,
-        pool: PagedPool,
-        sends: bool,
-        streaming: bool,
-        emit: Callable[[TransferEvent], None],
+        self, engine: TransferEngine, pool: PagedPool, streaming: bool, emit: Callable[[TransferEvent], None]
     ) -> None:
         self._engine, self._pool, self._emit = engine, pool, emit
-        self._sends, self._streaming = sends, streaming
+        self._streaming = streaming
         self._peers: set[str] = set()
         self._outgoing: dict[str, Outgoing] = {}
         self._incoming: dict[str, Incoming] = {}
 
-    def set_peers(self, addresses: dict[str, str]) -> None:
-        for gone in self._peers - addresses.keys():
+    def set_peers(self, addresses: dict[str, str], receivers: frozenset[str]) -> None:
+        for gone in sorted(self._peers - addresses.keys()):
             self._engine.remove_peer(gone)
         for name, address in addresses.items():
             try:
@@ -70,7 +73,7 @@ class Handoffs:
             except SetupError as error:  # that worker's mistake must not end this one
                 log.error("cannot reach %r: %s", name, error)
                 continue
-            if self._sends:
+            if name in receivers:
                 self._engine.open_link(name)
         self._peers = set(addresses)
 
@@ -82,9 +85,12 @@ class Handoffs:
                 except (TransferError, ValueError) as error:  # an unknown peer, or a replayed id
                     self._emit(KvEnded(action.request, error=str(error)))
             case SendHandoff(handoff) if handoff.request.id in self._outgoing:
-                self._outgoing[handoff.request.id].seal(encode(handoff))
-            case AcceptKv(request, blocks, start, stop) if request in self._incoming:
-                self._incoming[request].accept([Span(self._pool, blocks, start, stop)])
+                try:
+                    self._outgoing[handoff.request.id].seal(encode(handoff))
+                except ValueError as error:  # too large
+                    self._outgoing[handoff.request.id].cancel(str(error))
+            case AcceptKv(request, stretches) if request in self._incoming:
+                self._incoming[request].accept([Span(self._pool, *each) for each in stretches])
             case WithdrawKv(request) if request in self._incoming:
                 self._incoming[request].withdraw().add_done_callback(
                     lambda _: self._emit(KvWithdrawn(request))
@@ -102,7 +108,7 @@ class Handoffs:
         marks: defaultdict[int, list[tuple[Outgoing, int]]] = defaultdict(list)
         for chunk in plan:
             transfer = self._outgoing.get(chunk.request.id)
-            if transfer and (self._streaming or chunk.choices):
+            if transfer and (self._streaming or chunk.stop == len(chunk.request.prompt)):
                 stride = transfer.layers_per_piece(len(chunk.tokens)) if self._streaming else layers
                 for count in (*range(stride, layers, stride), layers):
                     marks[count].append((transfer, chunk.stop))
@@ -116,18 +122,25 @@ class Handoffs:
         return stored if marks else None
 
     def _offer(self, action: OfferKv) -> None:
-        span = Span(self._pool, action.blocks, 0, action.stop)
-        self._outgoing[action.request] = transfer = self._engine.offer(action.peer, action.request, [span])
+        spans = [Span(self._pool, *each) for each in action.stretches]
+        label = encode(_Label([span.stop for span in spans]))
+        self._outgoing[action.request] = transfer = self._engine.offer(
+            action.peer, action.request, spans, label
+        )
         transfer.done.add_done_callback(partial(self._ended, action.request, False))
         if action.cached and self._streaming:
             transfer.advance(action.cached)
 
     def _expect(self, action: ExpectKv) -> None:
         self._incoming[action.request] = transfer = self._engine.expect(action.peer, action.request)
-        transfer.offered.add_done_callback(
-            lambda offered: offered.exception() or self._emit(KvOffered(action.request))
-        )
+        transfer.offered.add_done_callback(partial(self._offered, transfer))
         transfer.done.add_done_callback(partial(self._ended, action.request, True))
+
+    def _offered(self, transfer: Incoming, label: Future[bytes]) -> None:
+        try:
+            self._emit(KvOffered(transfer.key, _decode_label(label.result()).lengths))
+        except (TransferError, BadFrame) as error:
+            transfer.cancel(str(error))
 
     def _ended(self, request: str, incoming: bool, done: Future[bytes]) -> None:
         try:

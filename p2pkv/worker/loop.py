@@ -1,25 +1,21 @@
 """The step loop, the same for every role. It waits for events and for its own device, never for a peer."""
 
+import itertools
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from p2pkv.grammar.grammars import GrammarError, GrammarMatcher, Grammars
-from p2pkv.protocol.control import Cancel, Rejection, Reserve, Submit
+from p2pkv.protocol.control import Cancel, Move, Reserve, Submit
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.requests import Failure, Output
+from p2pkv.protocol.membership import ControlEvent, Orphaned, Peers, Stop
+from p2pkv.protocol.requests import Failure, Left, Output
 from p2pkv.runner.runner import Runner
-from p2pkv.scheduling.plan import CompileGrammar, Plan
+from p2pkv.scheduling.plan import CompileGrammar, Plan, TransferAction
 from p2pkv.scheduling.scheduler import Scheduler
-from p2pkv.worker.control import ControlEvent, Orphaned, Peers
 from p2pkv.worker.cores import Cores
 from p2pkv.worker.handoffs import Handoffs, KvEnded, KvOffered, KvWithdrawn, TransferEvent
-
-
-@dataclass(frozen=True)
-class Stop:
-    pass
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class Compiled:
     matcher: Future[GrammarMatcher]
 
 
-Event = ControlEvent | TransferEvent | Compiled | Stop
+Event = ControlEvent | TransferEvent | Compiled
 Inbox = queue.SimpleQueue[Event]
 
 
@@ -40,20 +36,24 @@ class StepLoop:
         handoffs: Handoffs | None,
         grammars: Grammars | None,
         inbox: Inbox,
-        report: Callable[[list[Output], list[Failure]], None],
+        report: Callable[[list[Output], list[Failure], list[Left]], None],
     ) -> None:
         self._scheduler, self._runner, self._handoffs = scheduler, runner, handoffs
         self._grammars, self._inbox, self._report = grammars, inbox, report
         self._launched: Plan = []
-        self._stopped = False
+        self.stopped = False
+        self.turn = 0  # counts up while there is work, and is 0 while the loop waits for some
+        self._turns = itertools.count(1)
 
     def run(self, cores: Cores | None) -> None:
-        while not self._stopped:
+        while not self.stopped:
+            self.turn = next(self._turns)
             if cores:
                 cores.claim()
-            if not self.step() and not self._stopped:
+            if not self.step() and not self.stopped:
                 if cores:
                     cores.release()
+                self.turn = 0
                 self._handle(self._inbox.get())
 
     def step(self) -> bool:
@@ -86,10 +86,12 @@ class StepLoop:
     def _handle(self, event: Event) -> None:
         scheduler, handoffs = self._scheduler, self._handoffs
         match event:
-            case Submit(request=request, decode=decode) if handoffs or not decode:
-                scheduler.submit(request, decode)
-            case Reserve(request=request, prefill=prefill) if handoffs:
-                scheduler.reserve(request, prefill)
+            case Submit(request, decode, resume):
+                scheduler.submit(request, decode, resume)
+            case Reserve(request, sender, moving):
+                scheduler.reserve(request, sender, moving)
+            case Move():
+                scheduler.move(event)
             case Cancel(request=request_id):
                 scheduler.cancel(request_id)
             case Compiled(request_id, matcher):
@@ -97,33 +99,35 @@ class StepLoop:
                     scheduler.compiled(request_id, matcher.result())
                 except GrammarError as error:
                     scheduler.compiled(request_id, None, f"the grammar does not compile: {error}")
-            case KvOffered(request_id):
-                scheduler.offered(request_id)
+            case KvOffered(request_id, lengths):
+                scheduler.offered(request_id, lengths)
             case KvWithdrawn(request_id):
                 scheduler.withdrawn(request_id)
             case KvEnded(request_id, handoff, error) if handoffs:
                 handoffs.forget(request_id)
                 scheduler.transfer_ended(request_id, handoff, error)
-            case Peers(addresses) if handoffs:
-                handoffs.set_peers(addresses)
-            case Orphaned():
-                scheduler.fail_all("the worker lost contact with the proxy")
-            case Rejection(reason=reason):
-                raise SetupError(f"the proxy refused this worker: {reason}")
+            case Peers(addresses, receivers) if handoffs:
+                handoffs.set_peers(addresses, receivers)
+            case Orphaned(owners):
+                scheduler.keep_only(owners)
+            case Stop(str(error)):
+                raise SetupError(error)
             case Stop():
-                self._stopped = True
+                self.stopped = True
 
     def _act(self) -> None:
         """Report first: the first token must not wait for its handoff."""
         actions = self._scheduler.take_actions()
         outputs = [action for action in actions if isinstance(action, Output)]
-        failures = [action for action in actions if isinstance(action, Failure)]
-        if outputs or failures:
-            self._report(outputs, failures)
-        for action in actions if len(actions) > len(outputs) else []:
+        others = actions if len(actions) > len(outputs) else []
+        failures = [action for action in others if isinstance(action, Failure)]
+        left = [action for action in others if isinstance(action, Left)]
+        if outputs or failures or left:
+            self._report(outputs, failures, left)
+        for action in others:
             if isinstance(action, CompileGrammar):
                 self._compile(action)
-            elif self._handoffs and not isinstance(action, Output | Failure):
+            elif self._handoffs and isinstance(action, TransferAction):
                 self._handoffs.perform(action)
 
     def _compile(self, action: CompileGrammar) -> None:

@@ -1,7 +1,14 @@
+import json
+
+import llguidance
 import pytest
+import torch
 from transformers import AutoTokenizer
 
+from p2pkv_proxy.text.grammar_trial import translate
+from tests.support.checkpoints import EOS, VOCAB
 from tests.support.cluster import PATHS, Cluster
+from tests.support.traffic import catalogue
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +19,30 @@ def tokenizer(tiny):
 @pytest.fixture(scope="session")
 def decode(tokenizer):
     return lambda tokens: tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.fixture(scope="session")
+def allowed(tokenizer):
+    """For a constraint, the tokens that may follow an output, worked out from the start each time."""
+    vocabulary = llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), n_vocab=VOCAB, eos_token=EOS)
+
+    def for_constraint(constraint):
+        ((kind, value),) = constraint.items()
+        grammar = translate(kind, value if isinstance(value, str) else json.dumps(value))
+
+        def after(output):
+            matcher = llguidance.LLMatcher(vocabulary, grammar)
+            assert matcher.consume_tokens(output)
+            return torch.tensor(list(matcher.compute_logit_bias())) > 0
+
+        return after
+
+    return for_constraint
+
+
+@pytest.fixture(scope="session")
+def cases(tiny, allowed, decode):
+    return catalogue(tiny, allowed, decode)
 
 
 @pytest.fixture(scope="module", params=PATHS[:3])

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import httpx
 import psutil
 import pytest
 
@@ -22,8 +23,13 @@ def ended(process):
         return True
 
 
+def pids(port):
+    status = httpx.get(f"http://127.0.0.1:{port}/status", headers={"Authorization": "Bearer key"})
+    return [worker["pid"] for worker in status.json()["workers"]]
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_serve_prints_a_curl_line_that_works_and_leaves_no_process(tiny, how):
+def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_process(tiny, how):
     (port,) = free_ports(1)
     environment = os.environ | {"P2PKV_PORT": str(port), "P2PKV_API_KEY": "key", "P2PKV_DEVICE": "cpu"}
     command = [*P2PKV, "serve", tiny, "--num-blocks", "64", "--no-enable-prefix-caching"]
@@ -35,6 +41,9 @@ def test_serve_prints_a_curl_line_that_works_and_leaves_no_process(tiny, how):
             if how == signal.SIGINT:
                 example = [sys.executable, ROOT / "examples/openai_client.py", f"http://127.0.0.1:{port}"]
                 assert b"tokens" in subprocess.check_output(example, env=environment)
+                killed = psutil.Process(serve.pid).children()[-1]
+                killed.kill()
+                wait_for(lambda: killed.pid not in pids(port) and len(pids(port)) == 2, "a new worker")
             children = psutil.Process(serve.pid).children(recursive=True)
             assert len(children) == 3
         finally:
@@ -55,6 +64,11 @@ def test_serve_prints_a_curl_line_that_works_and_leaves_no_process(tiny, how):
         ("decode {model} --device cuda:99", "not available"),
         ("decode {model} --proxy localhost", "HOST:PORT"),
         ("decode {model} --host 0.0.0.0", "--advertise-host"),
+        ("decode {model} --advertise-host 192.0.2.1", "P2PKV_CLUSTER_KEY"),
+        ("proxy {model} --host 192.0.2.1 --api-key key", "P2PKV_CLUSTER_KEY"),
+        ("serve {model} --host 192.0.2.1", "--insecure"),
+        ("proxy {model} --max-attempts 0", "must be positive"),
+        ("decode {model} --proxy 127.0.0.1:{busy} --proxy 127.0.0.1:{busy}", "twice"),
         ("decode {model} --advertise-host http://127.0.0.1", "no host name"),
         ("colocated {model} --device cpu --num-blocks 99999999999", "out of memory"),
         ("colocated {model} --max-model-len 9999", "exceeds the model's 2048"),

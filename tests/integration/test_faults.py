@@ -1,11 +1,9 @@
-"""Clients that leave, and workers that die, freeze or do not belong."""
+"""Clients that leave, damaged data, and daemons that do not belong."""
 
 import json
 import random
-import signal
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -22,10 +20,6 @@ def post_and_hold(cluster, body):
         f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
     )
     return connection
-
-
-def tokens_of(events):
-    return [token for event in events if event != "[DONE]" for token in event["choices"][0]["token_ids"]]
 
 
 def test_with_no_path_a_request_gets_a_503_that_says_what_is_missing(tiny):
@@ -83,65 +77,6 @@ def test_cancels_in_mid_transfer_leak_nothing_and_corrupt_nobody(tiny, path):
             assert cluster.tokens(canary, max_tokens=12, cache_salt=str(turn)) == greedy(tiny, canary, 12)
 
 
-@pytest.mark.parametrize(
-    ("path", "how"),
-    [
-        pytest.param(*path.values, how, id=f"{path.id}-{how.name}", marks=path.marks)
-        for path in PATHS[:3]
-        for how in (signal.SIGKILL, signal.SIGSTOP)
-    ],
-)
-def test_a_dead_prefill_fails_its_own_requests_and_no_others(tiny, path, how):
-    with Cluster(tiny, device=path[0], transport=path[1], max_num_batched_tokens=16) as cluster:
-        cluster.start_proxy(heartbeat_timeout=2)
-        doomed = cluster.start_worker("prefill", fault="slow_steps")
-        decode = cluster.start_worker("decode", fault="slow_steps")
-        cluster.ready()
-        handed_off = cluster.events(cluster.body([5, 6], max_tokens=200, ignore_eos=True))
-        seen = [next(handed_off), next(handed_off)]
-        received = cluster.of(decode)["kv_bytes_received"]
-        with ThreadPoolExecutor() as pool:
-            caught = pool.submit(
-                cluster.http.post, "/v1/completions", json=cluster.body([7] * 2000, max_tokens=9)
-            )
-            wait_for(lambda: cluster.of(decode)["kv_bytes_received"] > received + 10_000, "KV in flight")
-            doomed.send_signal(how)
-            assert (caught.result().status_code, caught.result().json()["error"]["code"]) == (
-                503,
-                "worker_lost",
-            )
-        assert tokens_of([*seen, *handed_off]) == greedy(tiny, [5, 6], 200, ignore_eos=True)
-
-        if how == signal.SIGSTOP:
-            doomed.send_signal(signal.SIGCONT)  # it comes back without its requests, and gets a fresh link
-        else:
-            cluster.end(doomed)
-            cluster.start_worker("prefill")
-        cluster.ready().assert_parity([random_prompt(40, seed=2)], 8)
-        decode.send_signal(signal.SIGTERM)
-        assert decode.wait() == 0
-
-
-def test_a_dead_decode_ends_its_streams_with_an_error_and_the_other_takes_over(tiny):
-    openai = pytest.importorskip("openai")
-    with Cluster(tiny) as cluster:
-        cluster.start_proxy()
-        cluster.start_worker("prefill")
-        doomed = cluster.start_worker("decode", fault="slow_steps")
-        cluster.ready()
-        sdk = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none")
-        cut = sdk.completions.create(model=str(tiny), prompt="a", stream=True, extra_body=LONG)
-        cluster.start_worker("decode", fault="slow_steps")
-        cluster.ready()
-        spared = cluster.events(cluster.body([9], max_tokens=60, ignore_eos=True))
-        first = next(spared)
-        cluster.end(doomed)
-        with pytest.raises(openai.APIError, match="disconnected"):
-            list(cut)
-        assert tokens_of([first, *spared]) == greedy(tiny, [9], 60, ignore_eos=True)
-        cluster.ready().assert_parity([random_prompt(20, seed) for seed in range(10)], 5)
-
-
 def test_workers_drop_a_dead_proxys_requests_and_join_its_successor(tiny):
     with Cluster(tiny) as cluster:
         cluster.start_proxy()
@@ -175,6 +110,7 @@ def test_a_worker_that_would_answer_differently_is_refused(tiny, tmp_path):
             ("weights differs", {"model": other}),
             ("dtype differs: bfloat16 on the worker, float32 in the fleet", {"dtype": "bfloat16"}),
             ("tokenizer differs", {"tokenizer": checkpoints.SMOLLM}),
+            ("protocol differs: 2 here, 1 at the peer", {"fault": "other_protocol"}),
         ):
             worker = cluster.start_worker("decode", **flags)
             assert worker.wait() == 1

@@ -3,11 +3,8 @@
 import json
 import re
 
-import llguidance
 import pytest
-import torch
 
-from p2pkv_proxy.text.grammar_trial import translate
 from tests.support.checkpoints import EOS, VOCAB, greedy, random_prompt
 from tests.support.cluster import PATHS, Cluster, at_once
 from tests.support.generation import model_search, sample
@@ -31,25 +28,6 @@ CONSTRAINTS = [
     ({"grammar": 'root ::= "x" [0-9] ("+" [0-9])?'}, r"x\d(\+\d)?"),
     ({"grammar": 'start: "(" start ")" | "o"'}, r"\(*o\)*"),
 ]
-
-
-@pytest.fixture(scope="module")
-def allowed(tokenizer):
-    """For a constraint, the tokens that may follow an output, worked out from the start each time."""
-    vocabulary = llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), n_vocab=VOCAB, eos_token=EOS)
-
-    def for_constraint(constraint):
-        ((kind, value),) = constraint.items()
-        grammar = translate(kind, value if isinstance(value, str) else json.dumps(value))
-
-        def after(output):
-            matcher = llguidance.LLMatcher(vocabulary, grammar)
-            assert matcher.consume_tokens(output)
-            return torch.tensor(list(matcher.compute_logit_bias())) > 0
-
-        return after
-
-    return for_constraint
 
 
 def test_each_token_advances_the_grammar_once(split, allowed):

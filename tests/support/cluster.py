@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from p2pkv.cli.main import main
 from p2pkv.net.addresses import free_ports
@@ -45,29 +46,31 @@ def as_flags(settings):
     flags = []
     for name, value in settings.items():
         flag = name.replace("_", "-")
-        flags += (
-            [f"--{flag}" if value else f"--no-{flag}"] if isinstance(value, bool) else [f"--{flag}", value]
-        )
+        for each in value if isinstance(value, list) else [value]:
+            flags += (
+                [f"--{flag}" if each else f"--no-{flag}"] if isinstance(each, bool) else [f"--{flag}", each]
+            )
     return [str(flag) for flag in flags]
 
 
-def _command(arguments, fault, log):
+def _command(arguments, fault, log, environment):
+    os.environ.update(environment)
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    if fault:
-        getattr(faults, fault)()
+    for name in (fault or "").split():
+        getattr(faults, name)()
     sys.argv = ["p2pkv", *arguments]
     main()
 
 
 class Daemon:
-    """`p2pkv ARGUMENTS...`, with one of `faults` planted in it."""
+    """`p2pkv ARGUMENTS...`, with some of `faults` planted in it."""
 
-    def __init__(self, *arguments, fault=None):
+    def __init__(self, *arguments, fault=None, environment=()):
         self.args, self._log = list(map(str, arguments)), tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._process = forks.context.Process(
-            target=_command, args=(self.args, fault, self._log.name), daemon=True
+            target=_command, args=(self.args, fault, self._log.name, environment), daemon=True
         )
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
@@ -90,8 +93,8 @@ class Daemon:
 class Cluster:
     """Leaving the `with` block checks that every pool is idle, and ends the daemons."""
 
-    def __init__(self, model, **worker_flags):
-        self.model, (self.port, self.control_port) = model, free_ports(2)
+    def __init__(self, model, environment=(), **worker_flags):
+        self.model, self.environment, (self.port, self.control_port) = model, environment, free_ports(2)
         self.worker_flags = {"device": "cpu", "dtype": "float32", "num_blocks": 512, "max_num_seqs": 32}
         self.worker_flags |= worker_flags
         self.url = f"http://127.0.0.1:{self.port}"
@@ -100,14 +103,20 @@ class Cluster:
 
     def start_proxy(self, **flags):
         flags |= {"port": self.port, "control_port": self.control_port}
-        self.proxy = Daemon("proxy", self.model, *as_flags(flags))
+        self.proxy = Daemon("proxy", self.model, *as_flags(flags), environment=self.environment)
         self.daemons.append(self.proxy)
         return self.proxy
 
-    def start_worker(self, role, model=None, fault=None, **flags):
-        flags = self.worker_flags | flags | {"proxy": f"127.0.0.1:{self.control_port}"}
+    def start_worker(self, role, model=None, fault=None, environment=None, **flags):
+        flags = {"proxy": f"127.0.0.1:{self.control_port}"} | self.worker_flags | flags
         flags = {name: value for name, value in flags.items() if value is not None}
-        worker = Daemon(role, model or self.model, *as_flags(flags), fault=fault)
+        worker = Daemon(
+            role,
+            model or self.model,
+            *as_flags(flags),
+            fault=fault,
+            environment=environment or self.environment,
+        )
         self.daemons.append(worker)
         self.workers.append(worker)
         return worker
@@ -123,6 +132,21 @@ class Cluster:
         worker.wait()
         self.workers.remove(worker)
 
+    def operate(self, *arguments):
+        """Run an operator's command to its end."""
+        command = Daemon(
+            *arguments, "--proxy", f"127.0.0.1:{self.control_port}", environment=self.environment
+        )
+        return command.wait(), command.log
+
+    def metric(self, name):
+        samples = (
+            sample
+            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for sample in family.samples
+        )
+        return next(sample.value for sample in samples if sample.name == name)
+
     def ready(self):
         def settled():
             for daemon in self.proxy, *self.workers:
@@ -131,11 +155,11 @@ class Cluster:
                 workers = self.status()
                 decodes = {worker["id"] for worker in workers if worker["role"] == "decode"}
                 for link in (link for worker in workers for link in worker["links"]):
-                    assert link["state"] != "failed", link
+                    assert link["state"] != "failed" or len(self.daemons) > len(self.workers) + 1, link
                 return {worker["pid"] for worker in workers} == {
                     worker.pid for worker in self.workers
                 } and all(
-                    {link["peer"] for link in worker["links"] if link["state"] == "open"} == decodes
+                    {link["peer"] for link in worker["links"] if link["state"] == "open"} >= decodes
                     for worker in workers
                     if worker["role"] == "prefill"
                 )
@@ -176,7 +200,7 @@ class Cluster:
         with self.http.stream("POST", route, json=body | {"stream": True}) as response:
             assert response.status_code == 200, response.read()
             for line in response.iter_lines():
-                if data := line.removeprefix("data: "):
+                if (data := line.removeprefix("data: ")) != line:
                     yield data if data == "[DONE]" else json.loads(data)
 
     def streamed(self, prompt, **fields):

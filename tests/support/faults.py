@@ -1,7 +1,13 @@
 """Faults to plant in a real process, before it starts to work."""
 
+import ctypes
+import os
+import signal
 import time
 
+import torch
+
+from p2pkv.protocol import codec
 from p2pkv.runner.runner import Runner
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.transfer import copier, link
@@ -66,3 +72,42 @@ def damage_block():
             runners[0].cache[:, blocks[1]] = runners[0].cache[:, blocks[2]]
 
     _before(Scheduler, "_receive", damage)
+
+
+def slower_steps():
+    """Make a short request outlast a drain's start."""
+
+    _before(Runner, "sample", lambda *_: time.sleep(0.08))
+
+
+def poison():
+    """A step of a request salted `crash` raises, and one of a request salted `hang` never ends."""
+
+    def check(self, plan, stored=None):
+        salts = {chunk.request.cache_salt for chunk in plan}
+        if "crash" in salts:
+            raise RuntimeError("a planted fault")
+        time.sleep(3600 * ("hang" in salts))
+
+    _before(Runner, "forward", check)
+
+
+def break_cuda():
+    """On SIGUSR1, make a stream of no importance read out of bounds."""
+
+    def misread(*_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.zeros(1, device="cuda")[torch.tensor([9], device="cuda")]
+
+    signal.signal(signal.SIGUSR1, misread)
+
+
+def other_host():
+    """Join the network namespace of the process that OTHER_HOST names."""
+
+    with open(f"/proc/{os.environ['OTHER_HOST']}/ns/net") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
+def other_protocol():
+    codec.PROTOCOL_VERSION += 1

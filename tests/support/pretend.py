@@ -9,8 +9,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from p2pkv.protocol.requests import Failure, Output
-from p2pkv.scheduling.job import Phase
+from p2pkv.protocol.requests import Beams, Failure, Output, Request
 from p2pkv.scheduling.limits import Limits
 from p2pkv.scheduling.plan import (
     CANDIDATE,
@@ -41,6 +40,16 @@ def next_token(kv, choice):
 
 def next_logprobs(kv):
     return np.log(np.random.default_rng(abs(hash(tuple(kv)))).dirichlet([0.3] * VOCAB), dtype=np.float32)
+
+
+def random_request(chance, name, widest, longest=20):
+    prompt = [1] * chance.randint(0, 12) + chance.choices(range(VOCAB), k=chance.randint(1, 12))
+    width = chance.randint(1, widest)
+    options = {"n": width, "max_tokens": chance.randint(2, min(longest, 40 // width))}
+    if widest > 1 and chance.random() < 0.5:
+        widths = [*sorted(chance.choices(range(1, width + 1), k=chance.randint(0, 2))), width]
+        options["beams"] = Beams(widths=widths, early_stopping=chance.choice([False, True, "never"]))
+    return Request(id=name, prompt=prompt, **options)
 
 
 def alone(request):
@@ -143,9 +152,9 @@ class Pair:
             receiver.withdrawn(key)
         elif OfferKv in transfer and ExpectKv in transfer and "offered" not in transfer:
             transfer["offered"] = True
-            receiver.offered(key)
+            receiver.offered(key, [transfer[OfferKv].stretches[0].stop])
         elif "offered" in transfer and AcceptKv in transfer and SendHandoff in transfer:
-            accept, offer = transfer[AcceptKv], transfer[OfferKv]
+            (accept,), (offer,) = transfer[AcceptKv].stretches, transfer[OfferKv].stretches
             for position in range(accept.start, accept.stop):
                 value = self.prefill.memory[self.prefill.slot(offer.blocks, position)]
                 self.decode.memory[self.decode.slot(accept.blocks, position)] = value
@@ -155,6 +164,6 @@ class Pair:
 
     def assert_idle(self):
         for scheduler in self.prefill.scheduler, self.decode.scheduler:
-            assert scheduler.count(*Phase) == 0
+            assert scheduler.stats().running == scheduler.stats().waiting == 0
             assert scheduler.pool.free == scheduler.pool.size
         assert self.decode.scheduler.counters.prompt_tokens_computed == 0

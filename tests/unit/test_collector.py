@@ -77,7 +77,7 @@ def test_a_stalled_client_holds_up_nobody_and_then_gets_one_merged_event():
 
         reply = Reply(CompletionBody(prompt="", stream=True), "r", "model", 1, None)
         detokenizer = Detokenizer(lambda tokens: "x" * len(tokens), frozenset([1]), [])
-        answer = Answer(collector, [ChoiceWriter(detokenizer, None, False, None)], reply, lambda: None)
+        answer = Answer(collector, [ChoiceWriter(detokenizer, None, False, None)], reply, lambda: None, 60)
         return collector, bodies, asyncio.create_task(answer({}, asyncio.Event().wait, send))
 
     async def scenario():

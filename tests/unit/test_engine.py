@@ -76,6 +76,36 @@ def test_no_wait_outlasts_its_peer(engines):
         peer.outbound.offer("raced the removal", [], b"")
 
 
+def test_a_used_key_cannot_be_replayed(engines):
+    a, b = engines
+    a.send("b", "once", [], note=b"handoff")
+    assert b.receive("a", "once", []).wait(30) == b"handoff"
+    with pytest.raises(ValueError, match="already used"):
+        b.expect("a", "once")
+
+
+def test_a_lost_message_ends_the_transfers_on_both_sides(engines):
+    a, b = engines
+    a.send("b", "first", [])
+    b.receive("a", "first", []).wait(30)
+    waiting = b.expect("a", "lost")
+    with a._peers["b"].channel.turn():
+        a._peers["b"].channel._sent += 1
+    with pytest.raises(TransferError, match="were lost"):
+        waiting.wait(30)
+
+
+def test_a_peer_may_be_removed_and_added_again(engines):
+    a, b = engines
+    for key in "before", "after":
+        sent = a.send("b", key, [], note=b"fine")
+        wait_for(lambda key=key: key in b._peers["a"].inbound.receiver._live, "the offer")
+        assert b.receive("a", key, []).wait(30) == b"fine"
+        sent.wait(30)
+        a.remove_peer("b")
+        a.add_peer("b", b.address)
+
+
 def test_notes_that_pile_up_beyond_a_frame_all_arrive():
     with TransferEngine("a") as a, TransferEngine("b") as b:
         a.add_peer("b", b.address)

@@ -1,69 +1,178 @@
-"""Routing, and outputs that reach the proxy in any order."""
+"""Routing, failover and moves at the proxy, one message at a time."""
 
 from collections import Counter
 
 import pytest
+from msgspec import structs
 
-from p2pkv.protocol.control import Cancel, Heartbeat, LinkStatus, Report, WorkerInfo, WorkerStats
-from p2pkv.protocol.requests import Output, Request
-from p2pkv_proxy.core.fleet import Fleet
-from p2pkv_proxy.core.ledger import Fail, Ledger, Send
-from p2pkv_proxy.core.routing import choose, routes
+from p2pkv.protocol.control import (
+    Cancel,
+    Heartbeat,
+    LinkStatus,
+    Move,
+    Report,
+    Roster,
+    Submit,
+    WorkerInfo,
+    WorkerStats,
+)
+from p2pkv.protocol.requests import Failure, Left, Output, Request
+from p2pkv_proxy.core.hub import Hub
+from p2pkv_proxy.core.ledger import Deliver, Fail, Send
+from p2pkv_proxy.core.policy import Policy
 
-
-def fleet_of(**workers):
-    """Each worker's role is in its first letter, and its value lists the peers it has an open link to."""
-    fleet = Fleet("proxy", {}, timeout_s=4)
-    for name, peers in workers.items():
-        role = {"p": "prefill", "d": "decode", "c": "colocated"}[name[0]]
-        sizes = {"vocab_size": 9, "max_model_len": 99, "max_num_seqs": 9, "block_size": 8, "blocks_total": 9}
-        info = WorkerInfo(id=name, role=role, pid=1, device="cpu", metrics_address="m", identity={}, **sizes)
-        links = [LinkStatus(peer=peer, state="open", reason="") for peer in peers]
-        fleet.heartbeat(Heartbeat(info=info, stats=WorkerStats(), links=links), now=0)
-    return fleet
-
-
-def opened(fleet, count=1):
-    ledger = Ledger()
-    for number in range(count):
-        ledger.open(Request(id=f"r{number}", prompt=[1], max_tokens=3), choose(routes(fleet), 1, 3))
-    return ledger
+ROLES = {"p": "prefill", "d": "decode", "c": "colocated"}
 
 
-def report(ledger, worker, position, tokens, finish_reason=None):
-    ledger.actions = []
-    output = Output(
-        request="r0", position=position, tokens=tokens, finish_reason=finish_reason, last=bool(finish_reason)
+class Desk:
+    """A hub, and workers whose role is their first letter. Their values list the peers that they reach."""
+
+    def __init__(self, policy=Policy(), **workers):  # noqa: B008
+        self.hub, self.now, self._opened = Hub("x", {}, policy), 0, 0
+        for name, peers in workers.items():
+            info = WorkerInfo(name, ROLES[name[0]], 1, "cpu", "m", {}, 9, 9999, 64, 8, 2000, "kv")
+            self.hub.heartbeat(
+                Heartbeat(info, WorkerStats(), [LinkStatus(peer, "open", "") for peer in peers]), 0
+            )
+
+    def beat(self, name, **changes):
+        worker = self.hub.fleet.workers[name]
+        self.hub.heartbeat(structs.replace(worker.beat, reports=worker.reports, **changes), self.now)
+
+    def open(self, prompt=(1,), **options):
+        """The workers that it goes to."""
+        request = Request(f"r{self._opened}", list(prompt), max_tokens=9, **options)
+        self._opened += 1
+        self.taken()
+        self.hub.ledger.open(request, self.hub.router.choose(request, self.now))
+        return [name for name, _ in self.taken()]
+
+    def report(self, name, *news):
+        kinds = ([each for each in news if isinstance(each, kind)] for kind in (Output, Failure, Left))
+        self.hub.report(Report(name, self.hub.fleet.workers[name].reports, *kinds), self.now)
+        return self.taken()
+
+    def kill(self, name):
+        self.hub.lose(self.hub.fleet.workers[name], "died", self.now)
+        return self.taken()
+
+    def wait(self, seconds):
+        self.now += seconds
+        for name in list(self.hub.fleet.workers):
+            self.beat(name)
+        self.hub.tick(self.now)
+        return self.taken()
+
+    def taken(self):
+        """Orders with their worker, delivered tokens, and errors."""
+        actions, self.hub.ledger.actions = self.hub.ledger.actions, []
+        plain = {
+            Send: lambda send: (send.worker.id, send.message),
+            Deliver: lambda deliver: deliver.output.tokens,
+            Fail: lambda fail: fail.error,
+        }
+        return [
+            plain[type(each)](each) for each in actions if not isinstance(getattr(each, "message", 0), Roster)
+        ]
+
+
+@pytest.mark.parametrize("routing", ["load", "round-robin"])
+def test_load_spreads_over_open_links_only(routing):
+    desk = Desk(Policy(routing), p0=["d0", "d1"], p1=["d0", "d1"], p2=[], d0=[], d1=[], d2=[], c0=[])
+    assert Counter(name for _ in range(12) for name in desk.open()) == dict.fromkeys(
+        ["p0", "p1", "d0", "d1", "c0"], 4
     )
-    ledger.report(Report(worker=worker, outputs=[output], failures=[]))
-    return ledger.actions
 
 
-def test_load_spreads_over_open_links_only():
-    ledger = opened(fleet_of(p0=["d0", "d1"], p1=["d0", "d1"], p2=[], d0=[], d1=[], d2=[], c0=[]), count=12)
-    assert Counter(send.worker.info.id for send in ledger.actions) == {
-        "p0": 4,
-        "p1": 4,
-        "d0": 4,
-        "d1": 4,
-        "c0": 4,
-    }
+@pytest.mark.parametrize(
+    ("busy", "stats", "route"),
+    [("p0", {"queued_prompt_tokens": 5000}, ["p1", "d0"]), ("d0", {"blocks_in_use": 1500}, ["p0", "d1"])],
+)
+def test_another_proxys_load_counts_unless_the_policy_is_round_robin(busy, stats, route):
+    for routing, expected in ("load", route), ("round-robin", ["p0", "d0"]):
+        desk = Desk(Policy(routing), p0=["d0", "d1"], p1=["d0", "d1"], d0=[], d1=[])
+        desk.beat(busy, stats=WorkerStats(**stats))
+        assert desk.open() == expected
+
+
+def test_a_prompt_follows_its_prefix_until_that_workers_queue_is_longer():
+    desk, shared = Desk(p0=["d"], p1=["d"], d=[]), [1] * 640
+    assert desk.open(shared) == ["p0", "d"]
+    desk.report("p0", Output("x/r0.1", 0, [5]))
+    assert [desk.open(shared + [2] * 50)[0] for _ in range(2)] == ["p0", "p1"]
+
+
+def test_a_salt_hides_a_prefix_from_the_router():
+    desk = Desk(p0=["d"], p1=["d"], d=[])
+    desk.open([1] * 640)
+    desk.report("p0", Output("x/r0.1", 0, [5]))
+    assert desk.open([1] * 640, cache_salt="other") == ["p1", "d"]
+
+
+def test_only_short_prompts_stay_on_decode_and_they_are_counted():
+    desk = Desk(Policy(local_prefill_tokens=3), p=["d"], d=[])
+    assert [desk.open([1] * length) for length in (3, 4)] == [["d"], ["p", "d"]]
+    assert desk.hub.ledger.counts["local_prefills"] == 1
 
 
 @pytest.mark.parametrize("order", [("p", "d"), ("d", "p")])
 def test_the_first_token_is_delivered_once_whichever_copy_comes_first(order):
-    ledger = opened(fleet_of(p=["d"], d=[]))
-    assert [[output.tokens for output in report(ledger, worker, 0, [5])] for worker in order] == [[[5]], []]
-    assert report(ledger, "d", 0, [5, 6])[0].tokens == [6]
+    (desk := Desk(p=["d"], d=[])).open()
+    assert [desk.report(worker, Output("x/r0.1", 0, [5])) for worker in order] == [[[5]], []]
+    assert desk.report("d", Output("x/r0.1", 0, [5, 6])) == [[6]]
 
 
 def test_a_first_token_that_ends_the_request_releases_both_workers():
-    _, *sends = report(opened(fleet_of(p=["d"], d=[])), "p", 0, [2], "stop")
-    assert [(send.worker.info.id, send.message) for send in sends] == [
-        (name, Cancel(request="r0")) for name in "pd"
+    (desk := Desk(p=["d"], d=[])).open()
+    ending = Output("x/r0.1", 0, [2], finish_reason="stop", last=True)
+    assert desk.report("p", ending) == [[2], ("p", Cancel("x/r0.1")), ("d", Cancel("x/r0.1"))]
+
+
+def test_a_failover_resumes_from_what_was_delivered_and_drops_the_old_attempt():
+    (desk := Desk(c0=[], c1=[])).open()
+    desk.report("c0", Output("x/r0.1", 0, [5, 6]))
+    _, (worker, submit) = desk.report("c0", Failure("x/r0.1", "unlucky"))
+    assert (worker, submit.request.id, submit.resume[0].tokens) == ("c1", "x/r0.2", [5, 6])
+    assert desk.report("c0", Output("x/r0.1", 2, [1])) == []
+    assert desk.report("c1", Output("x/r0.2", 2, [7])) == [[7]]
+
+
+def test_samples_start_together_or_not_at_all():
+    (desk := Desk(c0=[], c1=[])).open(n=2)
+    assert desk.report("c0", Output("x/r0.1", 0, [5])) == []
+    assert desk.kill("c0")[-1][1].resume is None
+
+
+@pytest.mark.parametrize("output", [Output("x/r0.1", 1, [6]), Output("x/r0.1", 0, [6], choice=1, last=True)])
+def test_an_output_out_of_place_is_not_delivered(output):
+    (desk := Desk(c0=[], c1=[])).open()
+    assert [(name, type(order)) for name, order in desk.report("c0", output)] == [
+        ("c0", Cancel),
+        ("c1", Submit),
     ]
 
 
-def test_a_gap_fails_the_request():
-    actions = report(opened(fleet_of(p=["d"], d=[])), "d", 1, [6])
-    assert [type(action) for action in actions] == [Fail, Send, Send]
+def test_a_request_that_keeps_killing_workers_is_given_up():
+    desk = Desk(Policy(max_attempts=2), c0=[], c1=[], c2=[])
+    desk.open()
+    desk.kill("c0")
+    error = desk.kill("c1")[-1]
+    assert (error.status, error.code) == (500, "attempts_exhausted") and "c1 died" in error.message
+
+
+def test_with_no_survivor_a_request_waits_and_then_gets_a_503():
+    (desk := Desk(Policy(failover_timeout_s=3), c=[])).open()
+    desk.kill("c")
+    assert desk.wait(2) == []
+    assert [error.code for error in desk.wait(1)] == ["worker_lost"]
+
+
+def test_a_move_that_fails_leaves_the_request_where_it_was():
+    (desk := Desk(c0=["c1"], c1=[])).open()
+    desk.report("c0", Output("x/r0.1", 0, [5]))
+    desk.beat("c0", drain=1)
+    assert desk.wait(0.25)[-1] == ("c0", Move("x/r0.1", "x/r0.2", "c1", [1]))
+    desk.report("c0", Failure("x/r0.2", "no room"))
+    assert desk.report("c1", Output("x/r0.2", 1, [1])) == []
+    assert desk.report("c0", Output("x/r0.1", 1, [6])) == [[6]]
+    assert desk.hub.ledger.counts["failovers"] == 0

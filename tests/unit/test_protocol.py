@@ -1,14 +1,13 @@
 """The codec, and both ends of a transfer joined in memory."""
 
 import itertools
-from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from p2pkv.protocol.codec import BadFrame, WrongVersion, encode
+from p2pkv.protocol.codec import WrongVersion, encode
 from p2pkv.protocol.control import Submit, decode_to_worker
 from p2pkv.protocol.peers import Accept, Offer, Piece, Receipt, Region, Seal, Segment
 from p2pkv.protocol.receiver import Land, Receiver
@@ -22,15 +21,6 @@ SEGMENT = Segment(layers=4, row_bytes=16, start=0, stop=10)
 
 def test_a_message_survives_the_wire():
     assert decode_to_worker(encode(SUBMIT)) == SUBMIT
-
-
-@given(st.data())
-def test_a_damaged_frame_is_a_message_or_a_bad_frame(data):
-    frame = bytearray(encode(SUBMIT))
-    for at in data.draw(st.lists(st.integers(0, len(frame) - 1), max_size=3)):
-        frame[at] = data.draw(st.integers(0, 255))
-    with suppress(BadFrame):
-        assert decode_to_worker(bytes(frame[: data.draw(st.integers(0, len(frame)))])).request.prompt
 
 
 def test_another_protocol_version_is_named():

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 from msgspec import structs
 
-from p2pkv.protocol.requests import Beams, ChoiceState, Failure, Handoff, Request
+from p2pkv.protocol.requests import ChoiceState, Failure, Handoff, Request
 from p2pkv.scheduling.plan import DEAD_END, NOT_FINITE, Results
-from tests.support.pretend import EOS, VOCAB, Pair, Worker, alone
+from tests.support.pretend import EOS, VOCAB, Pair, Worker, alone, random_request
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -23,16 +23,6 @@ def test_opposite_arrival_orders_on_pools_that_each_fit_one_request(seed):
     pair.run(200)
     assert [pair.answer(request) for request in requests] == [alone(request) for request in requests]
     pair.assert_idle()
-
-
-def random_request(chance, name, widest):
-    prompt = [1] * chance.randint(0, 12) + chance.choices(range(VOCAB), k=chance.randint(1, 12))
-    width = chance.randint(1, widest)
-    options = {"n": width, "max_tokens": chance.randint(2, min(20, 40 // width))}
-    if widest > 1 and chance.random() < 0.5:
-        widths = [*sorted(chance.choices(range(1, width + 1), k=chance.randint(0, 2))), width]
-        options["beams"] = Beams(widths=widths, early_stopping=chance.choice([False, True, "never"]))
-    return Request(id=name, prompt=prompt, **options)
 
 
 @pytest.mark.parametrize("widest", [1, 4])
@@ -90,7 +80,7 @@ def test_wide_requests_on_one_crowded_worker_give_each_answer():
     ("prompt", "outputs", "cause"),
     [
         ([1, 2], [[5]], "not for the request"),
-        ([1, 2, 3], [[5, 6]], "not for the request"),
+        ([1, 2, 3], [[EOS, 6]], "finish reasons"),
         ([1, 2, 3], [[5], [6]], "not for the request"),
         ([1, 2, 3], [[99]], "beyond the vocabulary"),
         ([1, 2, 3], [[EOS]], "finish reasons"),
@@ -106,6 +96,26 @@ def test_a_handoff_that_is_not_what_was_reserved_is_refused(prompt, outputs, cau
     failure = scheduler.take_actions()[-1]
     assert isinstance(failure, Failure) and cause in failure.reason
     assert (scheduler.plan(), scheduler.pool.free) == ([], 4)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "cause"),
+    [
+        ([2], "not for the request"),
+        ([4, 4], "not for the request"),
+        ([30], "no room"),
+        ([5], "KV covers [5]"),
+    ],
+)
+def test_a_move_with_the_wrong_kv_or_no_room_is_refused(lengths, cause):
+    scheduler, request = Worker(blocks=10).scheduler, Request(id="r", prompt=[1, 2, 3], max_tokens=35)
+    scheduler.submit(Request(id="other", prompt=[1] * 20, max_tokens=1))
+    scheduler.plan()
+    scheduler.reserve(request, "decode", midstream=True)
+    scheduler.offered("r", lengths)
+    scheduler.transfer_ended("r", Handoff(request, [ChoiceState([5, 6])], cached_tokens=0))
+    (failure,) = (action for action in scheduler.take_actions() if isinstance(action, Failure))
+    assert cause in failure.reason and scheduler.pool.free == 5
 
 
 @pytest.mark.parametrize(("token", "cause"), [(NOT_FINITE, "not finite"), (DEAD_END, "no token is allowed")])

@@ -8,6 +8,7 @@ import asyncio
 import json
 import multiprocessing
 import os
+import queue
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
@@ -15,16 +16,16 @@ from functools import partial
 
 import uvicorn
 import uvloop
-import zmq
 from fastapi import FastAPI
 from starlette.responses import StreamingResponse
 
 from p2pkv.bench import client, daemons, models
 from p2pkv.bench.report import Row, against
-from p2pkv.net import sockets
 from p2pkv.net.addresses import free_ports, raise_descriptor_limit
-from p2pkv.protocol.control import Heartbeat, Report, Submit, WorkerInfo, WorkerStats, decode_to_worker
+from p2pkv.protocol.control import Heartbeat, Submit, WorkerInfo, WorkerStats
+from p2pkv.protocol.membership import ControlEvent, Membership
 from p2pkv.protocol.requests import Output
+from p2pkv.worker.control import Control
 
 STREAMS = 1000
 TOKENS = 200
@@ -77,19 +78,17 @@ def _mock_worker(step_s: float, control_port: int) -> None:
     """A colocated worker whose step only sleeps: one token for each request, in one report."""
     info = WorkerInfo(
         id="mock", role="colocated", pid=os.getpid(), device="none", metrics_address="none", identity={},
+        kv_address="127.0.0.1:1",
         vocab_size=models.TINY["vocab_size"], max_model_len=4096, max_num_seqs=STREAMS,
         block_size=16, blocks_total=1 << 20,
     )  # fmt: skip
-    control = sockets.connect(zmq.DEALER, f"127.0.0.1:{control_port}", identity=info.id, queue_early=False)
-    reports = sockets.connect(zmq.DEALER, f"127.0.0.1:{control_port}")
-    reader, positions, next_beat = sockets.Reader(control, decode_to_worker), dict[str, int](), 0.0
-    next_step = 0.0
+    inbox, positions, next_step = queue.SimpleQueue[ControlEvent](), dict[str, int](), 0.0
+    membership = Membership(info.id, info.role, [f"127.0.0.1:{control_port}"], drain_timeout_s=1)
+    control = Control(membership, lambda: Heartbeat(info, WorkerStats(), []), inbox.put)
+    control.start()
     while True:
-        if time.monotonic() > next_beat:
-            next_beat = time.monotonic() + 0.25
-            sockets.send(control, Heartbeat(info=info, stats=WorkerStats(), links=[]))
-        control.poll(0 if len(positions) == STREAMS else 50)
-        positions |= {each.request.id: 0 for _, each in reader.drain() if isinstance(each, Submit)}
+        if len(positions) < STREAMS and isinstance(event := inbox.get(), Submit):
+            positions[event.request.id] = 0
         if len(positions) == STREAMS:  # so that all are open at once
             time.sleep(max(0, next_step - time.monotonic()))
             next_step = time.monotonic() + step_s
@@ -103,7 +102,7 @@ def _mock_worker(step_s: float, control_port: int) -> None:
                 )
                 for request, at in positions.items()
             ]
-            sockets.send(reports, Report(worker=info.id, outputs=outputs, failures=[]))
+            control.report(outputs, [], [])
             positions = {request: at + 1 for request, at in positions.items() if at + 1 < TOKENS}
 
 

@@ -15,8 +15,9 @@ from p2pkv.bench.models import LLAMA_8B, byte_level_tokenizer, fresh_prompt
 from p2pkv.bench.report import Row, against
 from p2pkv.grammar.grammars import Grammars
 from p2pkv.protocol.codec import encode
-from p2pkv.protocol.control import Report
-from p2pkv.protocol.requests import Beams, Failure, Output, Request, Sampling
+from p2pkv.protocol.control import Roster
+from p2pkv.protocol.membership import Membership
+from p2pkv.protocol.requests import Beams, Failure, Left, Output, Request, Sampling
 from p2pkv.runner.runner import Runner
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
@@ -54,13 +55,15 @@ class Steps:
 class _Loop:
     def __init__(self, runner: Runner) -> None:
         self._scheduler = Scheduler(runner.limits)
+        self._membership = Membership("bench", "colocated", ["nowhere"], drain_timeout_s=1)
+        self._membership.hear("nowhere", Roster("bench/1", 0, {}, [], timeout_s=1), now=0)
         grammars = Grammars(byte_level_tokenizer(), runner.limits.vocab_size, runner.limits.eos_ids)
         self._loop = StepLoop(self._scheduler, runner, None, grammars, Inbox(), self._report)
 
     def prefill_ms(self, tokens: int) -> float:
         times = []
         for _ in range(9):
-            request = Request(id=uuid.uuid4().hex, prompt=fresh_prompt(tokens), max_tokens=1)
+            request = Request(id=f"bench/{uuid.uuid4().hex}", prompt=fresh_prompt(tokens), max_tokens=1)
             start = time.perf_counter()
             self._scheduler.submit(request)
             self._drain()
@@ -72,7 +75,7 @@ class _Loop:
         lead, requests = batch * context // self._scheduler.limits.max_num_batched_tokens, []
         for index in range(batch):
             prompt = fresh_prompt(context - STEPS // 2 - 4 - lead * (batch - 1 - index) // batch)
-            name = uuid.uuid4().hex
+            name = f"bench/{uuid.uuid4().hex}"
             requests.append(Request(id=name, prompt=prompt, max_tokens=4 * STEPS, ignore_eos=True, **options))
             self._scheduler.submit(requests[-1])
         rows = sum(request.width for request in requests)
@@ -99,8 +102,9 @@ class _Loop:
         while self._loop.step():
             pass
 
-    def _report(self, outputs: list[Output], failures: list[Failure]) -> None:
-        encode(Report(worker="bench", outputs=outputs, failures=failures))
+    def _report(self, outputs: list[Output], failures: list[Failure], left: list[Left]) -> None:
+        for _, report in self._membership.reports(outputs, failures, left):
+            encode(report)
         if failures:
             raise RuntimeError(failures[0].reason)
 

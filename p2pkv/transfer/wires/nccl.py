@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from p2pkv.net.addresses import is_loopback
+from p2pkv.net.addresses import interface_of, is_loopback
+from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.peers import Open, Piece
 from p2pkv.transfer.copier import Place
 from p2pkv.transfer.cuda import Streams
@@ -30,12 +31,19 @@ _first_use = threading.Lock()  # taken once and kept: NCCL reads its environment
 _configured = threading.Event()
 
 
+def interface_setting(host: str) -> dict[str, str]:
+    """NCCL listens where peers reach us. For an address of no interface, as behind NAT, it chooses itself."""
+    try:
+        interface = "lo" if is_loopback(host) else interface_of(host)
+    except SetupError:  # a name that only peers can resolve
+        return {}
+    return {"NCCL_SOCKET_IFNAME": f"={interface}"} if interface else {}
+
+
 def _configure(pair: Pair) -> dict[str, str]:
     """Set what the user has not, and return the settings that the other end must know."""
     if _first_use.acquire(blocking=False):
-        defaults = dict(DEFAULTS)
-        if is_loopback(pair.host):
-            defaults["NCCL_SOCKET_IFNAME"] = "lo"
+        defaults = DEFAULTS | interface_setting(pair.host)
         if share_a_gpu(pair.card, pair.peer_card):
             # NCCL refuses two ranks on one GPU unless they seem to be two hosts. That turns NVLink off.
             defaults |= SHARED_GPU_BUFFERS | {"NCCL_HOSTID": uuid.uuid4().hex}

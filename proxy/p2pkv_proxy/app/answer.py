@@ -16,6 +16,7 @@ from p2pkv_proxy.dispatch.collector import Collector, Delta
 
 INLINE_TOKENS = 512  # more are written out off the event loop, where they would stall every stream
 
+_COMMENT = b": waiting\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -40,15 +41,18 @@ class Answer(Response):
         writers: list[ChoiceWriter],
         reply: Reply,
         release: Callable[[], None],
+        keep_alive_s: float,
         prompt_only: bool = False,
     ) -> None:
         super().__init__()
         self._collector, self._writers, self._reply, self._release = collector, writers, reply, release
         self._prompt_only = prompt_only  # `max_tokens: 0`, for which a worker still samples a token
-        self._generated = 0
+        self._keep_alive_s, self._generated = keep_alive_s, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        helpers = [asyncio.create_task(self._watch(receive))]
+        if self._reply.stream:
+            helpers.append(asyncio.create_task(self._keep_alive()))
         try:
             with suppress(_HungUp):
                 if self._reply.stream:
@@ -56,13 +60,22 @@ class Answer(Response):
                 else:
                     await (await self._whole())(scope, receive, send)
         finally:
-            watcher.cancel()
+            for helper in helpers:
+                helper.cancel()
             self._release()
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._collector.fail(_HungUp())
+
+    async def _keep_alive(self) -> None:
+        """Load balancers close a stream that is silent for long, as one is while it queues or fails over."""
+        while True:
+            before = self._generated
+            await asyncio.sleep(self._keep_alive_s / 2)
+            if self._generated == before:
+                self._collector.nudge()
 
     def _choice(self, index: int, delta: Delta) -> Json:
         if self._prompt_only:
@@ -103,7 +116,7 @@ class Answer(Response):
                 body = await asyncio.to_thread(events, deltas) if self._is_large(deltas) else events(deltas)
                 if ended:
                     break
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                await send({"type": "http.response.body", "body": body or _COMMENT, "more_body": True})
             body += b"".join(map(_event, reply.last_events(self._generated, sum(collector.cached_tokens))))
         except ApiError as error:
             body = _event(error_body(error))

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+from p2pkv.net.keys import require_key
 from p2pkv.protocol.errors import SetupError
+from p2pkv_proxy.core.policy import Policy, Routing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,14 +18,50 @@ class ProxyConfig:
     control_port: Annotated[int, "Port that workers connect to."] = 30001
     served_model_name: Annotated[str | None, "The model's name in the API. Default: MODEL."] = None
     api_key: Annotated[str | None, "Bearer token for every route but /health, /ready and /metrics."] = None
-    heartbeat_timeout: Annotated[float, "Seconds of silence after which a worker counts as dead."] = 4
+    insecure: Annotated[bool, "Listen beyond loopback without P2PKV_CLUSTER_KEY."] = False
+    heartbeat_timeout: Annotated[float, "Seconds of silence after which a worker counts as dead."] = (
+        Policy.heartbeat_timeout_s
+    )
+    max_attempts: Annotated[int, "Times that a request may fail before its client is told."] = (
+        Policy.max_attempts
+    )
+    failover_timeout: Annotated[float, "Seconds that a failed request may wait for another path."] = (
+        Policy.failover_timeout_s
+    )
+    routing: Annotated[Routing, "load weighs queued prompts, free blocks and cached prefixes."] = (
+        Policy.routing
+    )
+    local_prefill_tokens: Annotated[int, "Decode workers compute prompts up to this long themselves."] = 0
+    keep_alive: Annotated[float, "Most seconds that a stream stays silent before it gets a comment."] = 10
+    shutdown_delay: Annotated[
+        float, "Seconds after SIGTERM in which /ready fails but requests are taken."
+    ] = 2
+    drain_timeout: Annotated[float, "Seconds that a daemon may take to drain after SIGTERM."] = 60
     max_requests: Annotated[int, "Most requests in flight. More get a 429."] = 4096
+
+    def policy(self) -> Policy:
+        return Policy(
+            self.routing,
+            self.local_prefill_tokens,
+            self.heartbeat_timeout,
+            self.max_attempts,
+            self.failover_timeout,
+        )
+
+    def check_exposure(self) -> None:
+        """An API key is enough for HTTP, but not for the port that workers and operators use."""
+        require_key(self.control_host or self.host, self.insecure)
+        require_key(self.host, self.insecure or bool(self.api_key))
 
     def __post_init__(self) -> None:
         if not self.heartbeat_timeout >= 1:
             raise SetupError(f"--heartbeat-timeout must be at least 1, not {self.heartbeat_timeout}")
-        if self.max_requests < 1:
-            raise SetupError(f"--max-requests must be positive, not {self.max_requests}")
+        for name in "max_requests", "max_attempts", "keep_alive", "drain_timeout":
+            if not (value := getattr(self, name)) > 0:
+                raise SetupError(f"--{name.replace('_', '-')} must be positive, not {value}")
+        for name in "failover_timeout", "local_prefill_tokens", "shutdown_delay":
+            if not (value := getattr(self, name)) >= 0:
+                raise SetupError(f"--{name.replace('_', '-')} must be 0 or more, not {value}")
         if self.api_key == "":
             raise SetupError("--api-key is empty; leave it out to serve without a key")
         if 0 in (self.port, self.control_port):

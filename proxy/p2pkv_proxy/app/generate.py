@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from p2pkv_proxy.api.replies import Reply
 from p2pkv_proxy.app.answer import Answer
 from p2pkv_proxy.app.choices import ChoiceWriter, Echo
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.core.routing import Route, able, choose, routes
+from p2pkv_proxy.core.routing import Route, routes
 from p2pkv_proxy.dispatch.collector import Collector
 from p2pkv_proxy.dispatch.dispatcher import Dispatcher
 from p2pkv_proxy.text.tokenizer import Tokenizer
@@ -37,7 +38,8 @@ class Prompt:
 
 
 class Generator:
-    def __init__(self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher) -> None:
+    def __init__(self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, keep_alive_s: float) -> None:
+        self._keep_alive_s = keep_alive_s
         self.model, self._tokenizer, self._dispatcher = model, tokenizer, dispatcher
         self._threads = ThreadPoolExecutor(max_workers=4, thread_name_prefix="tokenizer")
 
@@ -55,11 +57,11 @@ class Generator:
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._prompts, body, *limits)
 
     async def answer(self, body: Body, body_bytes: int, arrived_at: float) -> Answer:
+        self._dispatcher.require_room(1)  # overload is refused before it costs any more
         options = read_options(body)
         prompts, grammar = await self.tokenize(body, body_bytes), await self._grammar(body)
         template, dispatcher = options.template, self._dispatcher
-        candidates = able(routes(dispatcher.fleet), template.width, bool(template.stop_strings or grammar))
-        _check_tokens(template, candidates[0].prefill.info.vocab_size)
+        _check_tokens(template, routes(dispatcher.fleet)[0].prefill.info.vocab_size)
         _check_repeats(body, options, prompts, grammar)
         dispatcher.require_room(len(prompts))
         collector, submitted = Collector(len(prompts), body.n), list[str]()
@@ -70,8 +72,11 @@ class Generator:
 
         try:
             for prompt in prompts:  # one at a time, so that each sees the load that the others add
-                route = choose(candidates, len(prompt.tokens), options.max_tokens or 1, template.width)
-                request = _request(body, options, prompt.tokens, grammar, route)
+                draft = structs.replace(
+                    template, prompt=prompt.tokens, max_tokens=options.max_tokens or 1, grammar=grammar
+                )
+                route = dispatcher.router.choose(draft, time.monotonic())
+                request = _request(body, draft, options.max_tokens, route)
                 dispatcher.submit(request, route, collector, len(submitted), arrived_at)
                 submitted.append(request.id)
         except ApiError:
@@ -90,7 +95,9 @@ class Generator:
         ]
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         reply = Reply(body, submitted[0], self.model, prompt_tokens, self._tokenizer.describe)
-        return Answer(collector, writers, reply, release, prompt_only=options.max_tokens == 0)
+        return Answer(
+            collector, writers, reply, release, self._keep_alive_s, prompt_only=options.max_tokens == 0
+        )
 
     async def _grammar(self, body: Body) -> str | None:
         asked = constraint(body.response_format, body.structured_outputs)
@@ -135,8 +142,8 @@ def _is_ids(prompt: object) -> bool:
     return isinstance(prompt, list) and (not prompt or isinstance(prompt[0], int))
 
 
-def _request(body: Body, options: Options, prompt: list[int], grammar: str | None, route: Route) -> Request:
-    template, max_tokens = options.template, options.max_tokens
+def _request(body: Body, template: Request, max_tokens: int | None, route: Route) -> Request:
+    prompt = template.prompt
     if max_tokens is None:  # after the choice of a route, or only the largest pool would ever fit
         room = route.room(len(prompt), template.width)
         max_tokens = room if isinstance(body, ChatBody) else min(room, COMPLETION_TOKENS)
@@ -151,8 +158,7 @@ def _request(body: Body, options: Options, prompt: list[int], grammar: str | Non
             raise ApiError(400, message, "logprobs")
     seed = secrets.randbits(64) if body.seed is None else body.seed % (1 << 64)
     sampling = structs.replace(template.sampling, seed=seed)
-    fields = {"prompt": prompt, "max_tokens": max(max_tokens, 1), "sampling": sampling, "grammar": grammar}
-    return structs.replace(template, id=uuid.uuid4().hex, **fields)
+    return structs.replace(template, id=uuid.uuid4().hex, max_tokens=max(max_tokens, 1), sampling=sampling)
 
 
 def _check_repeats(body: Body, options: Options, prompts: list[Prompt], grammar: str | None) -> None:

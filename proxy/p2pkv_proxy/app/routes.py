@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from fastapi import APIRouter, Depends, FastAPI, Request
-from msgspec import structs
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -17,7 +16,6 @@ from p2pkv_proxy.api.options import Body
 from p2pkv_proxy.api.replies import Json, error_response
 from p2pkv_proxy.app.generate import Generator
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.core.fleet import Worker
 from p2pkv_proxy.core.routing import routes
 from p2pkv_proxy.dispatch.dispatcher import Dispatcher
 
@@ -34,11 +32,6 @@ async def _read_body(request: Request) -> bytes:
     if max(declared, len(body)) > MAX_BODY_BYTES:
         raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
     return bytes(body)
-
-
-def _describe(worker: Worker) -> Json:
-    links = [structs.asdict(link) for link in worker.links]
-    return {**structs.asdict(worker.info), "state": "ready", **structs.asdict(worker.stats), "links": links}
 
 
 def _api(generator: Generator, dispatcher: Dispatcher) -> APIRouter:
@@ -77,7 +70,9 @@ def _api(generator: Generator, dispatcher: Dispatcher) -> APIRouter:
 
     @api.get("/status")
     async def status() -> Response:
-        return JSONResponse({"workers": [_describe(worker) for worker in dispatcher.fleet.workers.values()]})
+        return JSONResponse(
+            {"workers": [worker.beat.describe() for worker in dispatcher.fleet.workers.values()]}
+        )
 
     return api
 
@@ -92,6 +87,8 @@ def _probes(dispatcher: Dispatcher) -> APIRouter:
     @probes.get("/ready")
     async def ready() -> Response:
         try:
+            if dispatcher.leaving:
+                raise ApiError(503, "this proxy is shutting down", code="shutting_down")
             routes(dispatcher.fleet)
         except ApiError as error:  # answered here, since a probe is no refused request
             return error_response(error)

@@ -2,42 +2,63 @@
 
 import gc
 import logging
+import math
+import signal
+import time
 from pathlib import Path
+from types import FrameType
 
 import uvicorn
-from fastapi import FastAPI
 
 from p2pkv.net.addresses import join_address, listen, raise_descriptor_limit
 from p2pkv_proxy.app.config import ProxyConfig
 from p2pkv_proxy.app.generate import Generator
 from p2pkv_proxy.app.routes import create_app
+from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.dispatch.dispatcher import Dispatcher
 from p2pkv_proxy.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
+class _Server(uvicorn.Server):
+    """uvicorn would stop listening at SIGTERM. We stay, so that /ready can fail while the streams finish."""
+
+    def __init__(self, settings: uvicorn.Config, dispatcher: Dispatcher, config: ProxyConfig) -> None:
+        super().__init__(settings)
+        self._dispatcher, self._delay_s, self._timeout_s = (
+            dispatcher,
+            config.shutdown_delay,
+            config.drain_timeout,
+        )
+        self._told_at = math.inf
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._told_at = min(self._told_at, time.monotonic()) if sig == signal.SIGTERM else -math.inf
+
+    async def on_tick(self, counter: int) -> bool:
+        await super().on_tick(counter)
+        dispatcher, waited_s = self._dispatcher, time.monotonic() - self._told_at
+        if waited_s >= 0 and not dispatcher.leaving:
+            log.info("finishing the open requests, and then exiting")
+            dispatcher.leaving = True
+        dispatcher.closed = waited_s >= min(self._delay_s, self._timeout_s)
+        if waited_s >= self._timeout_s:
+            dispatcher.fail_all(ApiError(503, "the proxy shut down", code="shutting_down"))
+        return dispatcher.closed and dispatcher.idle
+
+
 def run_proxy(model: str, shape: str, tokenizer_folder: Path, config: ProxyConfig) -> None:
     tokenizer = Tokenizer(tokenizer_folder)
-    control_host = config.control_host or config.host
-    dispatcher = Dispatcher(
-        control_host,
-        config.control_port,
-        {"model": shape, "tokenizer": tokenizer.fingerprint},
-        config.heartbeat_timeout,
-        config.max_requests,
-    )
-    generator = Generator(config.served_model_name or model, tokenizer, dispatcher)
-    serve_http(create_app(generator, dispatcher, config.api_key), config.host, config.port)
-
-
-def serve_http(app: FastAPI, host: str, port: int) -> None:
-    listener = listen(host, port, "HTTP (--port)")
+    identity, host = {"model": shape, "tokenizer": tokenizer.fingerprint}, config.control_host or config.host
+    dispatcher = Dispatcher(host, config.control_port, identity, config.policy(), config.max_requests)
+    generator = Generator(config.served_model_name or model, tokenizer, dispatcher, config.keep_alive)
+    listener = listen(config.host, config.port, "HTTP (--port)")
     raise_descriptor_limit()
     gc.freeze()  # a full collection over transformers would stall every stream
     gc.set_threshold(50_000)  # one report makes thousands of objects that die soon, and hardly a cycle
     settings = uvicorn.Config(
-        app,
+        create_app(generator, dispatcher, config.api_key),
         loop="uvloop",
         http="httptools",
         backlog=4096,
@@ -47,5 +68,5 @@ def serve_http(app: FastAPI, host: str, port: int) -> None:
         timeout_keep_alive=120,  # longer than clients keep theirs, so that we never close one as it is reused
         timeout_graceful_shutdown=5,
     )
-    log.info("listening on http://%s", join_address(host, port))
-    uvicorn.Server(settings).run([listener])
+    log.info("listening on http://%s", join_address(config.host, config.port))
+    _Server(settings, dispatcher, config).run([listener])

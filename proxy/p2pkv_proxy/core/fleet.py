@@ -1,29 +1,61 @@
 """The registry of live workers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from p2pkv.protocol.control import Heartbeat, LinkStatus, Roster, WorkerInfo, WorkerStats
-
-_PARTNER = {"prefill": "decode", "decode": "prefill"}
+from p2pkv.protocol.control import Heartbeat, Roster, WorkerInfo
+from p2pkv_proxy.core.prefixes import Prefixes
 
 
 class Mismatch(Exception):
     """A worker would give other answers than the fleet."""
 
 
-@dataclass(eq=False)
-class Worker:
-    info: WorkerInfo
-    registration: str
-    heard_at: float
-    stats: WorkerStats = field(default_factory=WorkerStats)
-    links: list[LinkStatus] = field(default_factory=list)
-    reaches: frozenset[str] = frozenset()  # the peers whose link has passed its probe
+@dataclass(slots=True)
+class Load:
+    prompt_tokens: int = 0  # yet to be computed
+    sequences: int = 0
+    blocks: int = 0
 
-    # Counted by the proxy itself, since heartbeats lag behind a burst.
-    queued_prompt_tokens: int = 0
-    generating: int = 0
-    last_chosen: int = 0
+
+class Worker:
+    """One registration of one worker process."""
+
+    def __init__(self, registration: str, beat: Heartbeat, now: float) -> None:
+        self.id, self.registration = beat.info.id, registration
+        self.orders, self.reports = 0, beat.reports  # messages sent, and received
+        self.attempts = 0  # that it has a part in
+        self.ours = Load()  # counted as we go, since heartbeats lag behind a burst
+        self.last_chosen = 0
+        self.hear(beat, now)
+        self.prefixes = Prefixes(self.pool_tokens * beat.info.prefix_caching)
+
+    def hear(self, beat: Heartbeat, now: float) -> None:
+        self.beat, self.info, self.heard_at, self.draining = beat, beat.info, now, bool(beat.drain)
+        self.reaches = sorted(link.peer for link in beat.links if link.state == "open")
+        stats, ours = beat.stats, self.ours
+        # Other proxies' requests, and what ours have grown by.
+        self._beyond = Load(
+            max(0, stats.queued_prompt_tokens - ours.prompt_tokens),
+            max(0, stats.sequences - ours.sequences),
+            max(0, stats.blocks_in_use + stats.blocks_wanted - ours.blocks),
+        )
+
+    @property
+    def generates(self) -> bool:
+        return self.info.role != "prefill"
+
+    @property
+    def queued_prompt_tokens(self) -> int:
+        return self.ours.prompt_tokens + self._beyond.prompt_tokens
+
+    def fullness(self, tokens: int, width: int) -> float:
+        """The share of its blocks or of its seats that would be taken, with this much more."""
+        blocks = self.ours.blocks + self._beyond.blocks + self.blocks_for(tokens, width)
+        sequences = self.ours.sequences + self._beyond.sequences + width
+        return max(blocks / self.info.blocks_total, sequences / self.info.max_num_seqs)
+
+    def blocks_for(self, tokens: int, width: int) -> int:
+        return tokens // self.info.block_size + width
 
     @property
     def pool_tokens(self) -> int:
@@ -41,29 +73,26 @@ class Fleet:
         self._proxy_id, self._identity, self._timeout_s = proxy_id, identity, timeout_s
         self._registrations = 0
 
-    def heartbeat(self, beat: Heartbeat, now: float) -> bool:
-        """Note a worker's state. True if it is new, or back after we gave up on it."""
-        worker = self.workers.get(beat.info.id)
-        joined = worker is None
-        if worker is None:
-            self._compare(beat.info)
-            self._registrations += 1
-            worker = Worker(beat.info, f"{self._proxy_id}-{self._registrations}", now)
-            self.workers[beat.info.id] = worker
-        worker.heard_at, worker.stats, worker.links = now, beat.stats, beat.links
-        worker.reaches = frozenset(link.peer for link in beat.links if link.state == "open")
-        return joined
+    def register(self, beat: Heartbeat, now: float) -> Worker:
+        self._compare(beat.info)
+        self._registrations += 1
+        worker = self.workers[beat.info.id] = Worker(f"{self._proxy_id}/{self._registrations}", beat, now)
+        return worker
 
     def silent(self, now: float) -> list[Worker]:
         return [worker for worker in self.workers.values() if now - worker.heard_at > self._timeout_s]
 
     def roster(self, worker: Worker) -> Roster:
-        peers = {
-            other.info.id: other.info.kv_address
-            for other in self.workers.values()
-            if other.info.role == _PARTNER.get(worker.info.role) and other.info.kv_address
-        }
-        return Roster(registration=worker.registration, peers=peers, timeout_s=self._timeout_s)
+        others = [other for other in self.workers.values() if other is not worker]
+        peers = [other for other in others if _may_send(worker, other) or _may_send(other, worker)]
+        return Roster(
+            worker.registration,
+            worker.orders,
+            peers={peer.id: peer.info.kv_address for peer in peers},
+            receivers=[peer.id for peer in peers if _may_send(worker, peer) and not peer.draining],
+            timeout_s=self._timeout_s,
+            released=0 if worker.attempts else worker.beat.drain,
+        )
 
     def _compare(self, info: WorkerInfo) -> None:
         identity = dict(self._identity)
@@ -72,3 +101,9 @@ class Fleet:
         for name, value in info.identity.items():
             if identity.get(name, value) != value:
                 raise Mismatch(f"{name} differs: {value} on the worker, {identity[name]} in the fleet")
+
+
+def _may_send(sender: Worker, receiver: Worker) -> bool:
+    if sender.generates:
+        return sender.draining and receiver.generates
+    return receiver.info.role == "decode"

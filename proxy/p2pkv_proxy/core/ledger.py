@@ -1,106 +1,248 @@
-"""The life of each request at the proxy. Events go in, and what to send or deliver collects in `actions`."""
+"""The life of each request at the proxy: its attempts, its failovers, and its moves off a draining worker.
 
+Each attempt has an id of its own, and whatever names one that has ended is dropped.
+"""
+
+import logging
+from collections import Counter
 from dataclasses import dataclass, field
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from p2pkv.protocol.control import Cancel, Report, Reserve, Submit
-from p2pkv.protocol.requests import Output, Request
+from p2pkv.protocol.control import Cancel, Move, Order, Report, Reserve, Submit, ToWorker
+from p2pkv.protocol.requests import Failure, Output, Request
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.fleet import Worker
-from p2pkv_proxy.core.routing import Route
+from p2pkv_proxy.core.policy import Policy
+from p2pkv_proxy.core.routing import Route, Router
+from p2pkv_proxy.core.transcript import OutOfPlace, Transcript
+
+log = logging.getLogger(__name__)
+
+PAUSE_S = 0.5  # before workers that have just failed a request get it again; by then a dead one is noticed
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
+class Send(Struct, frozen=True):
     worker: Worker
-    message: Submit | Reserve | Cancel
+    message: ToWorker
 
 
-@dataclass(frozen=True, slots=True)
-class Fail:
+class Deliver(Struct, frozen=True):
+    request: str
+    output: Output
+
+
+class Fail(Struct, frozen=True):
     request: str
     error: ApiError
 
 
-@dataclass(slots=True)
-class _Entry:
-    prefill: Worker
+@dataclass(slots=True, eq=False)
+class _Attempt:
+    request: Request  # under the attempt's id
+    entry: "_Entry"
     decode: Worker
-    prompt_tokens: int
     holders: list[Worker]  # the workers that may still have a part in it
-    width: int
-    started: bool = False  # the prompt is computed
-    delivered: dict[int, int] = field(default_factory=dict)  # tokens, by choice
+    prefill: Worker | None  # until the prompt is computed
+    blocks: int
+    arrived: bool = False  # at decode
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    request: Request
+    transcript: Transcript
+    attempt: _Attempt | None = None  # None while it waits for a path
+    move: _Attempt | None = None  # takes over once its worker has the request
+    minted: int = 0
+    failures: int = 0
+    cause: str = ""
+    failed_at: float = float("-inf")
+    suspects: list[Worker] = field(default_factory=list)
 
 
 class Ledger:
-    def __init__(self) -> None:
-        self.actions: list[Send | Output | Fail] = []
+    """Events go in, and what to send or deliver collects in `actions`."""
+
+    def __init__(self, proxy_id: str, router: Router, policy: Policy) -> None:
+        self.actions: list[Send | Deliver | Fail] = []
+        self.counts = Counter[str]()
+        self._proxy_id, self._router, self._policy = proxy_id, router, policy
         self._entries: dict[str, _Entry] = {}
-        self._opened = 0
+        self._attempts: dict[str, _Attempt] = {}
 
     def open(self, request: Request, route: Route) -> None:
-        prefill = route.prefill
-        decode = route.decode if request.max_tokens > 1 else prefill  # one token needs no KV moved
-        if decode is prefill:
-            holders = [prefill]
-            self.actions.append(Send(prefill, Submit(request=request)))
-        else:
-            holders = [prefill, decode]
-            self.actions.append(Send(prefill, Submit(request=request, decode=decode.info.id)))
-            self.actions.append(Send(decode, Reserve(request=request, prefill=prefill.info.id)))
-        self._entries[request.id] = _Entry(prefill, decode, len(request.prompt), holders, request.width)
-        self._opened += 1
-        prefill.last_chosen = decode.last_chosen = self._opened
-        prefill.queued_prompt_tokens += len(request.prompt)
-        decode.generating += request.width
-
-    def report(self, report: Report) -> None:
-        for output in report.outputs:
-            if entry := self._entries.get(output.request):
-                self._output(entry, report.worker, output)
-        for failure in report.failures:
-            entry = self._entries.get(failure.request)
-            if entry and any(holder.info.id == report.worker for holder in entry.holders):
-                fault = ApiError(500, f"{report.worker}: {failure.reason}")
-                self._fail(failure.request, ApiError(400, failure.reason) if failure.refused else fault)
-
-    def lose(self, worker: Worker, why: str) -> None:
-        for request, entry in list(self._entries.items()):
-            if worker in entry.holders:
-                entry.holders.remove(worker)
-                self._fail(request, ApiError(503, f"the worker {worker.info.id} {why}", code="worker_lost"))
+        entry = self._entries[request.id] = _Entry(request, Transcript(request))
+        self._start(entry, route)
 
     def close(self, request: str) -> None:
         """The one way out. Whoever may still hold the request is told to let go."""
         if entry := self._entries.pop(request, None):
-            entry.decode.generating -= entry.width
-            if not entry.started:
-                entry.prefill.queued_prompt_tokens -= entry.prompt_tokens
-            self.actions += [Send(worker, Cancel(request=request)) for worker in entry.holders]
+            self._abandon(entry)
 
-    def _output(self, entry: _Entry, worker: str, output: Output) -> None:
-        delivered = entry.delivered.get(output.choice, 0)
-        repeated = delivered - output.position
-        if repeated < 0:
-            self._fail(output.request, ApiError(500, f"tokens from {worker} were lost on the way"))
-            return
-        if worker == entry.decode.info.id:
-            # Decode has the request, so prefill's fate no longer matters to it.
-            entry.holders = [] if output.last else [entry.decode]
-        if repeated < len(output.tokens) or not entry.started:
-            if not entry.started:
-                entry.started = True
-                entry.prefill.queued_prompt_tokens -= entry.prompt_tokens
-            if repeated:
-                rest = {"tokens": output.tokens[repeated:], "logprobs": (output.logprobs or [])[repeated:]}
-                output = structs.replace(output, position=delivered, **rest)
-            entry.delivered[output.choice] = delivered + len(output.tokens)
-            self.actions.append(output)
-        if output.last:
-            self.close(output.request)
-
-    def _fail(self, request: str, error: ApiError) -> None:
+    def give_up(self, request: str, error: ApiError) -> None:
         self.actions.append(Fail(request, error))
         self.close(request)
+
+    def order(self, worker: Worker, order: Order) -> None:
+        worker.orders += 1
+        self.actions.append(Send(worker, order))
+
+    def report(self, worker: Worker, report: Report, now: float) -> None:
+        for output in report.outputs:
+            if attempt := self._attempts.get(output.request):
+                try:
+                    self._output(attempt, worker, output)
+                except OutOfPlace as error:
+                    self._fail_over(attempt.entry, f"{worker.id}: {error}", now, suspects=[worker])
+        for failure in report.failures:
+            if (attempt := self._attempts.get(failure.request)) and worker in attempt.holders:
+                self._failure(attempt, worker, failure, now)
+        for left in report.left:
+            if attempt := self._attempts.get(left.request):
+                if attempt.entry.move:
+                    self._take_over(attempt.entry.move)
+                else:  # it got away just as we called the move off
+                    self._fail_over(attempt.entry, "its move was called off too late", now, charge=0)
+
+    def lose(self, worker: Worker, why: str, now: float) -> None:
+        for attempt in list(self._attempts.values()):
+            if worker in attempt.holders and attempt.request.id in self._attempts:
+                if attempt is attempt.entry.move:
+                    self._call_off(attempt.entry, now)
+                else:
+                    self._fail_over(attempt.entry, f"{worker.id} {why}", now)
+
+    def tick(self, now: float) -> None:
+        for entry in list(self._entries.values()):
+            attempt = entry.attempt
+            if attempt is None:
+                self._retry(entry, now)
+            elif attempt.decode.draining and attempt.arrived and not entry.move:
+                self._move(entry, attempt, now)
+
+    # Attempts.
+
+    def _start(self, entry: _Entry, route: Route) -> None:
+        request, resume = entry.transcript.resume(self._mint(entry))
+        prefill = route.prefill
+        decode = route.decode if request.max_tokens > 1 else prefill  # one token needs no KV moved
+        entry.attempt = self._begin(request, entry, decode, prefill, list(dict.fromkeys((prefill, decode))))
+        prefill.ours.prompt_tokens += len(request.prompt)
+        self.counts["local_prefills"] += prefill.info.role == "decode"
+        self.order(prefill, Submit(request, None if decode is prefill else decode.id, resume))
+        if decode is not prefill:
+            self.order(decode, Reserve(request, prefill.id))
+
+    def _mint(self, entry: _Entry) -> str:
+        entry.minted += 1
+        return f"{self._proxy_id}/{entry.request.id}.{entry.minted}"
+
+    def _begin(
+        self, request: Request, entry: _Entry, decode: Worker, prefill: Worker | None, holders: list[Worker]
+    ) -> _Attempt:
+        blocks = decode.blocks_for(len(request.prompt) + sum(entry.transcript.lengths()), request.width)
+        attempt = self._attempts[request.id] = _Attempt(request, entry, decode, holders, prefill, blocks)
+        decode.ours.sequences += request.width
+        decode.ours.blocks += blocks
+        for worker in holders:
+            worker.attempts += 1
+        return attempt
+
+    def _output(self, attempt: _Attempt, worker: Worker, output: Output) -> None:
+        entry = attempt.entry
+        if not attempt.arrived:
+            self._prompt_done(attempt)
+            if worker is attempt.decode:
+                if attempt is entry.move:
+                    self._take_over(attempt)
+                attempt.arrived = True
+                self._keep(attempt, [worker])  # the sender's fate no longer matters to it
+        for fresh in entry.transcript.add(output):
+            self.actions.append(Deliver(entry.request.id, fresh))
+        if output.last:
+            if worker is attempt.decode:
+                self._keep(attempt, [])
+            self.close(entry.request.id)
+
+    def _prompt_done(self, attempt: _Attempt) -> None:
+        if attempt.prefill:
+            attempt.prefill.ours.prompt_tokens -= len(attempt.request.prompt)
+            attempt.prefill = None
+
+    def _keep(self, attempt: _Attempt, holders: list[Worker]) -> None:
+        for worker in attempt.holders:
+            worker.attempts -= worker not in holders
+        attempt.holders = holders
+
+    def _end(self, attempt: _Attempt) -> None:
+        del self._attempts[attempt.request.id]
+        self._prompt_done(attempt)
+        attempt.decode.ours.sequences -= attempt.request.width
+        attempt.decode.ours.blocks -= attempt.blocks
+        for worker in attempt.holders:
+            self.order(worker, Cancel(attempt.request.id))
+        self._keep(attempt, [])
+
+    def _abandon(self, entry: _Entry) -> None:
+        for attempt in filter(None, (entry.attempt, entry.move)):
+            self._end(attempt)
+        entry.attempt = entry.move = None
+
+    # Failover.
+
+    def _failure(self, attempt: _Attempt, worker: Worker, failure: Failure, now: float) -> None:
+        if attempt is attempt.entry.move:
+            self._call_off(attempt.entry, now)
+        elif failure.refused:
+            self.give_up(attempt.entry.request.id, ApiError(400, failure.reason))
+        else:
+            self._fail_over(attempt.entry, f"{worker.id}: {failure.reason}", now, suspects=attempt.holders)
+
+    def _fail_over(
+        self, entry: _Entry, cause: str, now: float, charge: int = 1, suspects: list[Worker] | None = None
+    ) -> None:
+        self._abandon(entry)
+        entry.cause, entry.failed_at, entry.suspects = cause, now, suspects or []
+        entry.failures += charge
+        if entry.failures >= self._policy.max_attempts:  # it may be the request that kills its workers
+            message = f"the request failed {entry.failures} times; the last cause: {cause}"
+            return self.give_up(entry.request.id, ApiError(500, message, code="attempts_exhausted"))
+        log.warning("request %s fails over: %r", entry.request.id, cause)
+        self.counts["failovers"] += 1
+        self._retry(entry, now)
+
+    def _retry(self, entry: _Entry, now: float) -> None:
+        try:
+            route = self._router.choose(entry.request, now, entry.suspects)
+        except ApiError as error:  # a 400 too: the worker that it did fit may be starting again
+            if now - entry.failed_at >= self._policy.failover_timeout_s:
+                message = f"{entry.cause}, and nothing could take over: {error.message}"
+                self.give_up(entry.request.id, ApiError(503, message, code="worker_lost"))
+            return
+        if now - entry.failed_at >= PAUSE_S or not {route.prefill, route.decode} & {*entry.suspects}:
+            self._start(entry, route)
+
+    # Moves. The request stays the source's until the target speaks, or the source says that it has left.
+
+    def _move(self, entry: _Entry, attempt: _Attempt, now: float) -> None:
+        source, delivered = attempt.decode, entry.transcript.lengths()
+        target = self._router.refuge(source, entry.request, len(entry.request.prompt) + sum(delivered))
+        if target and now - entry.failed_at >= PAUSE_S:
+            request = structs.replace(attempt.request, id=self._mint(entry))
+            entry.move = self._begin(request, entry, target, None, [source, target])
+            self.order(target, Reserve(request, source.id, moving=True))
+            self.order(source, Move(attempt.request.id, request.id, target.id, delivered))
+
+    def _take_over(self, move: _Attempt) -> None:
+        entry = move.entry
+        assert entry.attempt
+        self._end(entry.attempt)
+        self._keep(move, [move.decode])
+        entry.attempt, entry.move = move, None
+        self.counts["moves"] += 1
+
+    def _call_off(self, entry: _Entry, now: float) -> None:
+        assert entry.move
+        self._end(entry.move)
+        entry.move, entry.failed_at = None, now

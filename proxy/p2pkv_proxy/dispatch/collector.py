@@ -25,13 +25,17 @@ class Collector:
         self.cached_tokens = [0] * prompts
         self.prompt_logprobs: list[list[bytes]] = [[] for _ in range(prompts)]
         self.unfinished = prompts
+        self._unheard = set(range(prompts))
+        self._nudged = False
         self._slot: dict[int, Delta] | Exception = {}
         self._reader: asyncio.Future[None] | None = None
 
     def put(self, output: Output, prompt: int = 0) -> None:
         if isinstance(self._slot, Exception):
             return
-        self.cached_tokens[prompt] = output.cached_tokens
+        if self._unheard and prompt in self._unheard:  # a failover's cache hit is not the client's
+            self._unheard.remove(prompt)
+            self.cached_tokens[prompt] = output.cached_tokens
         if output.prompt_logprobs:
             self.prompt_logprobs[prompt] = output.prompt_logprobs
         if not output.tokens:
@@ -56,14 +60,21 @@ class Collector:
             self._slot = error
             self._wake()
 
+    def nudge(self) -> None:
+        """Make a waiting `get` return, even with nothing."""
+        self._nudged = True
+        self._wake()
+
     async def get(self, whole: bool = False) -> dict[int, Delta]:
         """What is unread, by choice. Waits if there is nothing, and with `whole`, for the last output."""
-        while not self._slot or (whole and self.unfinished and isinstance(self._slot, dict)):
+        while not (self._slot or self._nudged) or (
+            whole and self.unfinished and isinstance(self._slot, dict)
+        ):
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
         if isinstance(self._slot, Exception):
             raise self._slot
-        unread, self._slot = self._slot, {}
+        unread, self._slot, self._nudged = self._slot, {}, False
         return unread
 
     def _wake(self) -> None:

@@ -8,13 +8,24 @@ from dataclasses import dataclass
 
 import zmq
 
-from p2pkv.net import sockets
+from p2pkv.net import keys, sockets
+from p2pkv.net.addresses import interface_of, names_loopback
 from p2pkv.protocol.codec import WrongVersion
-from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Heartbeat, Rejection, Report, decode_to_proxy
+from p2pkv.protocol.control import (
+    HEARTBEAT_INTERVAL_S,
+    UPLINK,
+    Command,
+    Heartbeat,
+    Rejection,
+    Report,
+    decode_to_proxy,
+)
 from p2pkv.protocol.requests import Output, Request
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.core.fleet import Fleet, Mismatch, Worker
-from p2pkv_proxy.core.ledger import Ledger, Send
+from p2pkv_proxy.core.fleet import Mismatch
+from p2pkv_proxy.core.hub import Hub
+from p2pkv_proxy.core.ledger import Deliver, Send
+from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.routing import Route
 from p2pkv_proxy.dispatch.collector import Collector
 from p2pkv_proxy.dispatch.metrics import Metrics
@@ -22,6 +33,7 @@ from p2pkv_proxy.dispatch.metrics import Metrics
 log = logging.getLogger(__name__)
 
 READ_BATCH = 32  # messages read before clients get a turn
+MAX_BACKLOG = 4096  # and before silence is judged
 
 
 @dataclass(slots=True)
@@ -34,14 +46,16 @@ class _Client:
 
 class Dispatcher:
     def __init__(
-        self, host: str, port: int, identity: dict[str, str], timeout_s: float, max_requests: int
+        self, host: str, port: int, identity: dict[str, str], policy: Policy, max_requests: int
     ) -> None:
-        self.fleet = Fleet(secrets.token_hex(8), identity, timeout_s)
-        self.metrics = Metrics()
-        self._ledger = Ledger()
+        self._hub = Hub(secrets.token_hex(4), identity, policy)
+        self.fleet, self.router, self._ledger = self._hub.fleet, self._hub.router, self._hub.ledger
+        self.metrics = Metrics(self.fleet, self._ledger.counts)
         self._clients: dict[str, _Client] = {}
         self._max_requests = max_requests
-        self._socket, _ = sockets.bind(zmq.ROUTER, host, port, "workers (--control-port)")
+        self.leaving = self.closed = False  # after SIGTERM: not ready, and then taking no requests either
+        pair = keys.derive(keys.cluster_key())
+        self._socket, _ = sockets.bind(zmq.ROUTER, host, port, "workers (--control-port)", pair)
         self._socket.router_mandatory = True  # a send to a worker that has exited then fails at once
         self._socket.router_handover = True
         self._reader = sockets.Reader(self._socket, decode_to_proxy)
@@ -60,7 +74,18 @@ class Dispatcher:
         self._ledger.open(request, route)
         self._read()
 
+    @property
+    def idle(self) -> bool:
+        return not self._clients
+
+    def fail_all(self, error: ApiError) -> None:
+        for request in list(self._clients):
+            self._ledger.give_up(request, error)
+        self._read()
+
     def require_room(self, prompts: int) -> None:
+        if self.closed:
+            raise ApiError(503, "this proxy is shutting down", code="shutting_down")
         if prompts > self._max_requests:
             raise ApiError(400, f"{prompts} prompts exceed --max-requests, {self._max_requests}", "prompt")
         if len(self._clients) + prompts > self._max_requests:
@@ -73,71 +98,58 @@ class Dispatcher:
             self._ledger.close(request)
             self._read()
 
-    def _read(self) -> None:
+    def _read(self, everything: bool = False) -> None:
         """Act, and read until the socket is empty. Its descriptor signals edges, which a send can swallow."""
         self._act()
         bad_frames = self._reader.bad_frames
         for count, (sender, message) in enumerate(self._reader.drain(), 1):
             if isinstance(message, Report):
-                self._ledger.report(message)
+                self._hub.report(message, time.monotonic())
             elif isinstance(message, WrongVersion):
-                sockets.send(self._socket, Rejection(reason=str(message)), to=sender)
-            elif sender == message.info.id.encode():
+                sockets.send(self._socket, Rejection(str(message)), to=sender.removesuffix(UPLINK))
+            elif isinstance(message, Command):
+                sockets.send(self._socket, self._hub.command(message), to=sender)
+            elif sender == message.info.id.encode() + UPLINK:
                 self._heartbeat(message)
             self._act()
-            if count == READ_BATCH:
+            if count == (MAX_BACKLOG if everything else READ_BATCH):
                 self._loop.call_soon(self._read)
                 break
         self.metrics.bad_frames.inc(self._reader.bad_frames - bad_frames)
 
     def _tick(self) -> None:
         self._loop.call_later(HEARTBEAT_INTERVAL_S, self._tick)
-        self._read()  # before judging silence: it may be we who were held up
-        for worker in self.fleet.silent(time.monotonic()):
-            self._lose(worker, "stopped answering")
-        self._send_rosters()
+        now = time.monotonic()
+        self._read(everything=True)  # before judging silence: it may be we who were held up
+        self._hub.tick(now)
         self._read()
 
     def _heartbeat(self, beat: Heartbeat) -> None:
-        info = beat.info
         try:
-            if self.fleet.heartbeat(beat, time.monotonic()):
-                log.info("%r joined on %r", info.id, info.device)
-                self.metrics.workers.labels(info.role).inc()
-                self._send_rosters()
+            if beat.info.id not in self.fleet.workers:
+                _check_reach(beat.info.kv_address, self._reader.origin())
+            self._hub.heartbeat(beat, time.monotonic())
         except Mismatch as error:
-            log.error("refused %r: %r", info.id, str(error))
-            sockets.send(self._socket, Rejection(reason=str(error)), to=info.id.encode())
-
-    def _send_rosters(self) -> None:
-        for worker in list(self.fleet.workers.values()):
-            if not sockets.send(self._socket, self.fleet.roster(worker), to=worker.info.id.encode()):
-                self._lose(worker, "disconnected")
-
-    def _lose(self, worker: Worker, why: str) -> None:
-        if self.fleet.workers.pop(worker.info.id, None):
-            log.warning("%r %s", worker.info.id, why)
-            self.metrics.workers.labels(worker.info.role).dec()
-            self.metrics.workers_lost.inc()
-        self._ledger.lose(worker, why)
+            log.error("refused %r: %r", beat.info.id, str(error))
+            sockets.send(self._socket, Rejection(str(error)), to=beat.info.id.encode())
 
     def _act(self) -> None:
         now = time.monotonic()
         while self._ledger.actions:
             actions, self._ledger.actions = self._ledger.actions, []
             for action in actions:
-                if isinstance(action, Output):
-                    self._deliver(action, now)
+                if isinstance(action, Deliver):
+                    self._deliver(action.request, action.output, now)
                 elif isinstance(action, Send):
-                    if not sockets.send(self._socket, action.message, to=action.worker.info.id.encode()):
-                        self._lose(action.worker, "disconnected")
+                    if not sockets.send(self._socket, action.message, to=action.worker.id.encode()):
+                        self._hub.lose(action.worker, "disconnected", now)
                 else:
                     log.warning("request %s failed: %r", action.request, action.error.message)
                     self.metrics.requests.labels("error").inc()
                     self._clients.pop(action.request).collector.fail(action.error)
 
-    def _deliver(self, output: Output, now: float) -> None:
-        client, metrics = self._clients[output.request], self.metrics
+    def _deliver(self, request: str, output: Output, now: float) -> None:
+        client, metrics = self._clients[request], self.metrics
         client.collector.put(output, client.prompt)
         metrics.generated_tokens.inc(len(output.tokens))
         if client.last_token_at is None:
@@ -150,4 +162,13 @@ class Dispatcher:
         if output.last:
             metrics.duration.observe(now - client.arrived_at)
             metrics.requests.labels(output.finish_reason).inc()
-            del self._clients[output.request]
+            del self._clients[request]
+
+
+def _check_reach(kv_address: str, origin: str) -> None:
+    host = kv_address.rpartition(":")[0].strip("[]")
+    if names_loopback(host) and not (names_loopback(origin) or interface_of(origin)):
+        raise Mismatch(
+            f"it connects from {origin} but advertises {host}, which no other machine can reach; "
+            "give it --advertise-host"
+        )

@@ -1,32 +1,45 @@
 """The proxy's Prometheus metrics. No label takes a value that a client chose."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from collections.abc import Iterator, Mapping
+from typing import get_args
 
-_SECONDS = (
-    0.001,
-    0.0025,
-    0.005,
-    0.0075,
-    0.01,
-    0.015,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    30,
-    60,
-    300,
-)
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from p2pkv.protocol.control import Role
+from p2pkv_proxy.core.fleet import Fleet
+
+_MILLISECONDS = (1, 2.5, 5, 7.5, 10, 15, 25, 50, 100, 250, 500)
+_SECONDS = (*(each / 1000 for each in _MILLISECONDS), 1, 2.5, 5, 10, 30, 60, 300)
+_COUNTS = {
+    "workers_lost": "Workers that disconnected, fell silent or lost messages.",
+    "failovers": "Attempts that failed and were made again.",
+    "moves": "Running requests that left a draining worker with their KV.",
+    "local_prefills": "Prompts that a decode worker computed itself, under --local-prefill-tokens.",
+}
+
+
+class _Decisions(Collector):
+    """What the pure core counts, read when scraped."""
+
+    def __init__(self, fleet: Fleet, counts: Mapping[str, int]) -> None:
+        self._fleet, self._counts = fleet, counts
+
+    def collect(self) -> Iterator[Metric]:
+        for name, text in _COUNTS.items():
+            yield CounterMetricFamily(f"p2pkv_{name}", text, self._counts[name])
+        roles = [worker.info.role for worker in self._fleet.workers.values()]
+        workers = GaugeMetricFamily("p2pkv_workers", "Registered workers.", labels=["role"])
+        for role in get_args(Role):
+            workers.add_metric([role], roles.count(role))
+        yield workers
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, fleet: Fleet, counts: Mapping[str, int]) -> None:
         self.registry = registry = CollectorRegistry()
+        registry.register(_Decisions(fleet, counts))
         ProcessCollector(registry=registry)
 
         def seconds(name: str, text: str) -> Histogram:
@@ -45,9 +58,7 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of routed requests.")
         self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens found in prefill's cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens that workers returned.")
-        self.workers_lost = counter("workers_lost", "Workers that disconnected or fell silent.")
         self.bad_frames = counter("bad_frames", "Control frames that were dropped as malformed.")
         self.in_flight = Gauge(
             "p2pkv_requests_in_flight", "Requests routed and not ended.", registry=registry
         )
-        self.workers = Gauge("p2pkv_workers", "Registered workers.", ["role"], registry=registry)

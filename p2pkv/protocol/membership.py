@@ -1,0 +1,181 @@
+"""A worker's standing with its proxies: whose requests it holds, who its peers are, and its drains."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from p2pkv.protocol.control import (
+    Cancel,
+    Drain,
+    Heartbeat,
+    Move,
+    Rejection,
+    Report,
+    Reserve,
+    Role,
+    Roster,
+    Submit,
+    ToWorker,
+    owner_of,
+)
+from p2pkv.protocol.requests import Failure, Left, Output
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Orphaned:
+    """A proxy is gone, or one of us has given up on the other. Only these still wait for their requests."""
+
+    owners: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Peers:
+    addresses: dict[str, str] = field(default_factory=dict)
+    receivers: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Stop:
+    error: str | None = None
+
+
+ControlEvent = Submit | Reserve | Move | Cancel | Orphaned | Peers | Stop
+
+
+@dataclass
+class _Session:
+    address: str
+    roster: Roster | None = None  # while we are registered
+    renounced: str | None = None
+    rejection: str | None = None
+    heard_at: float = 0
+    orders: int = 0
+    reports: int = 0
+
+
+class Membership:
+    """Proxies are named by their addresses. What the step loop must know collects in `events`."""
+
+    def __init__(self, worker: str, role: Role, proxies: list[str], drain_timeout_s: float) -> None:
+        self.worker, self.role, self.proxies = worker, role, proxies
+        self.events: list[ControlEvent] = []
+        self._drain_timeout_s = drain_timeout_s
+        self._sessions = {address: _Session(address) for address in proxies}
+        self._peers = Peers()
+        self._drains = 0
+        self._goal: Drain | None = None
+        self._deadline = 0.0
+
+    @property
+    def ready(self) -> bool:
+        return not self._goal and bool(self._rosters())
+
+    def hear(self, proxy: str, message: ToWorker, now: float) -> None:
+        session = self._sessions[proxy]
+        session.heard_at = now
+        if isinstance(message, Roster):
+            self._on_roster(session, message)
+        elif isinstance(message, Rejection):
+            self._on_rejection(session, message.reason)
+        elif session.roster:
+            session.orders += 1
+            self.drain(message, now) if isinstance(message, Drain) else self.events.append(message)
+
+    def drain(self, goal: Drain, now: float) -> None:
+        if self._goal is None and goal.role != self.role:
+            log.info("draining, to %s", f"become a {goal.role} worker" if goal.role else "exit")
+            self._goal, self._deadline = goal, now + self._drain_timeout_s
+            self._drains += 1
+        elif self._goal and self._goal.role:  # an exit is final
+            self._goal = goal
+
+    def tick(self, now: float, idle: bool) -> None:
+        for session in self._sessions.values():
+            if session.roster and now - session.heard_at > session.roster.timeout_s:
+                self._renounce(session, "it is silent")
+        if self._goal is None:
+            return
+        # A proxy releases us once it has had our last output, and after its last order.
+        if not (idle and all(roster.released == self._drains for roster in self._rosters())):
+            if now < self._deadline:
+                return
+            for session in self._sessions.values():
+                self._renounce(session, f"the drain has taken {self._drain_timeout_s:g} s")
+        if self._goal.role:
+            self.role, self._goal = self._goal.role, None
+            log.info("now a %s worker", self.role)
+        else:
+            self.events.append(Stop())
+
+    def heartbeats(self, beat: Heartbeat) -> list[tuple[str, Heartbeat]]:
+        """This heartbeat, completed for each proxy."""
+        info, drain = structs.replace(beat.info, role=self.role), self._drains if self._goal else 0
+        return [
+            (proxy, Heartbeat(info, beat.stats, beat.links, session.reports, drain, session.renounced))
+            for proxy, session in self._sessions.items()
+        ]
+
+    def reports(
+        self, outputs: list[Output], failures: list[Failure], left: list[Left]
+    ) -> list[tuple[str, Report]]:
+        """One message for each proxy that has news. Another begins after a prompt's or a beam's log-probs."""
+        batches = defaultdict[str, list[list[Output]]](lambda: [[]])
+        for output in outputs:
+            (ours := batches[owner_of(output.request)])[-1].append(output)
+            if output.prompt_logprobs or (output.logprobs and len(output.logprobs) > 1):
+                ours.append([])
+        reports = []
+        for proxy, session in self._sessions.items():
+            owner = owner_of(session.roster.registration) if session.roster else ""
+            *early, last = batches[owner]
+            failed = [each for each in failures if owner_of(each.request) == owner]
+            gone = [each for each in left if owner_of(each.request) == owner]
+            for news in *((batch, [], []) for batch in early), (last, failed, gone):
+                if any(news):
+                    reports.append((proxy, Report(self.worker, session.reports, *news)))
+                    session.reports += 1
+        return reports
+
+    def _rosters(self) -> list[Roster]:
+        return [session.roster for session in self._sessions.values() if session.roster]
+
+    def _on_roster(self, session: _Session, roster: Roster) -> None:
+        if roster.registration == session.renounced:
+            return
+        if session.roster is None or session.roster.registration != roster.registration:
+            self._renounce(session, "it has registered us anew")
+            log.info("registered with the proxy at %s", session.address)
+            session.orders, session.rejection = 0, None
+        session.roster = roster
+        if roster.orders != session.orders:
+            self._renounce(session, "some of its orders were lost")
+        self._gather_peers()
+
+    def _on_rejection(self, session: _Session, reason: str) -> None:
+        self._renounce(session, "it refuses us")
+        if not self._rosters():  # one misconfigured proxy must not end a fleet that serves another
+            self.events.append(Stop(f"the proxy at {session.address} refused this worker: {reason}"))
+        elif reason != session.rejection:
+            log.error("the proxy at %s refused this worker: %s", session.address, reason)
+        session.rejection = reason
+
+    def _renounce(self, session: _Session, why: str) -> None:
+        if session.roster:
+            log.warning("dropping any requests of the proxy at %s: %s", session.address, why)
+            session.renounced, session.roster = session.roster.registration, None
+            self.events.append(Orphaned(frozenset(owner_of(each.registration) for each in self._rosters())))
+
+    def _gather_peers(self) -> None:
+        """A peer stays while any proxy lists it. With no proxy, the links are kept for the next."""
+        rosters = self._rosters()
+        peers = Peers(
+            {name: address for roster in rosters for name, address in roster.peers.items()},
+            frozenset(name for roster in rosters for name in roster.receivers),
+        )
+        if rosters and peers != self._peers:
+            self._peers = peers
+            self.events.append(peers)

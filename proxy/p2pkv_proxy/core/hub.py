@@ -1,0 +1,68 @@
+"""All of a proxy's decisions. Workers' messages and the time go in, and the ledger's actions come out."""
+
+import logging
+
+from p2pkv.protocol.control import Command, Drain, Heartbeat, Rejection, Report, Survey
+from p2pkv_proxy.core.fleet import Fleet, Worker
+from p2pkv_proxy.core.ledger import Ledger, Send
+from p2pkv_proxy.core.policy import Policy
+from p2pkv_proxy.core.routing import Router
+
+log = logging.getLogger(__name__)
+
+
+class Hub:
+    def __init__(self, proxy_id: str, identity: dict[str, str], policy: Policy) -> None:
+        self.fleet = Fleet(proxy_id, identity, policy.heartbeat_timeout_s)
+        self.router = Router(self.fleet, policy)
+        self.ledger = Ledger(proxy_id, self.router, policy)
+
+    def heartbeat(self, beat: Heartbeat, now: float) -> None:
+        """Raises `Mismatch` for a worker that does not belong."""
+        worker = self.fleet.workers.get(beat.info.id)
+        if worker and beat.renounced == worker.registration:
+            self.lose(worker, "dropped our requests", now)
+        elif worker and beat.reports != worker.reports:
+            self.lose(worker, "sent reports that were lost", now)
+        elif worker:
+            news = (beat.drain, beat.info.role) != (worker.beat.drain, worker.info.role)
+            worker.hear(beat, now)
+            return self._send_rosters() if news else None
+        self.fleet.register(beat, now)
+        log.info("%r joined for %s on %r", beat.info.id, beat.info.role, beat.info.device)
+        self._send_rosters()
+
+    def report(self, report: Report, now: float) -> None:
+        worker = self.fleet.workers.get(report.worker)
+        if worker and report.number == worker.reports:
+            worker.reports += 1
+            self.ledger.report(worker, report, now)
+        elif worker:
+            self.lose(worker, "sent reports that were lost", now)
+
+    def command(self, command: Command) -> Survey | Rejection:
+        if command.worker:
+            if command.worker not in self.fleet.workers:
+                known = ", ".join(self.fleet.workers) or "none"
+                return Rejection(f"the proxy has no worker {command.worker!r}; it has {known}")
+            self.ledger.order(self.fleet.workers[command.worker], Drain(command.role))
+        return Survey([worker.beat for worker in self.fleet.workers.values()])
+
+    def tick(self, now: float) -> None:
+        for worker in self.fleet.silent(now):
+            self.lose(worker, "stopped answering", now)
+        self.ledger.tick(now)
+        self._send_rosters()
+
+    def lose(self, worker: Worker, why: str, now: float) -> None:
+        if self.fleet.workers.get(worker.id) is worker:
+            del self.fleet.workers[worker.id]
+            if worker.draining and not worker.attempts:
+                log.info("%r has left", worker.id)
+            else:
+                log.warning("%r %s", worker.id, why)
+                self.ledger.counts["workers_lost"] += 1
+            self.ledger.lose(worker, why, now)
+
+    def _send_rosters(self) -> None:
+        self.ledger.actions += [Send(each, self.fleet.roster(each)) for each in self.fleet.workers.values()]

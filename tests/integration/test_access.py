@@ -1,0 +1,107 @@
+"""Who may talk to the daemons, and what a client can make them do."""
+
+import socket
+import threading
+
+import pytest
+import zmq
+
+from p2pkv.net import sockets
+from p2pkv.net.addresses import listen
+from p2pkv.protocol.codec import MAX_FRAME_BYTES, encode
+from p2pkv.protocol.control import Command
+from tests.support.checkpoints import greedy
+from tests.support.cluster import Cluster, Daemon, wait_for
+
+KEY = {"P2PKV_CLUSTER_KEY": "the key of this fleet\n"}  # as a file of secrets would give it
+OTHER_KEY = {"P2PKV_CLUSTER_KEY": "the key of another fleet"}
+NO_KEY = {"P2PKV_CLUSTER_KEY": ""}
+
+
+class Tap:
+    """Relays connections to a port, and keeps every byte."""
+
+    def __init__(self, port):
+        self.seen, self._target, self._listener = bytearray(), port, listen("127.0.0.1", 0, "a test")
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        while ends := [self._listener.accept()[0]]:
+            ends.append(socket.create_connection(("127.0.0.1", self._target)))
+            for pair in ends, ends[::-1]:
+                threading.Thread(target=self._relay, args=pair, daemon=True).start()
+
+    def _relay(self, source, target):
+        with source, pytest.raises(OSError):
+            while True:
+                data = source.recv(1 << 16)
+                self.seen += data
+                target.sendall(data) if data else source.close()
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny):
+    with Cluster(tiny, KEY) as cluster:
+        yield cluster.start()
+
+
+def test_only_holders_of_the_key_join_or_command(cluster):
+    address, name = f"127.0.0.1:{cluster.control_port}", cluster.status("decode")[0]["id"]
+    strangers = [cluster.start_worker("decode", environment=key) for key in (OTHER_KEY, NO_KEY)]
+    commands = [Daemon("drain", name, "--proxy", address, environment=key) for key in (OTHER_KEY, NO_KEY)]
+    for command in commands:
+        assert command.wait() == 1 and "P2PKV_CLUSTER_KEY" in command.log
+    for stranger in strangers:
+        wait_for(lambda stranger=stranger: "same P2PKV_CLUSTER_KEY" in stranger.log, "the complaint")
+    assert [worker["state"] for worker in cluster.status()] == ["ready"] * 2
+    for stranger in strangers:
+        cluster.end(stranger)
+    assert cluster.operate("status")[0] == 0
+    cluster.assert_parity([[5, 6, 7]], 8)
+
+
+def test_without_the_key_no_frame_reaches_a_transfer_engine(cluster):
+    with sockets.connect(zmq.PUSH, cluster.status("decode")[0]["kv_address"], None) as stranger:
+        handshakes = sockets.Handshakes(stranger)
+        sockets.send(stranger, Command())
+        wait_for(handshakes.failed, "the handshake to fail")
+        handshakes.close()
+    assert cluster.total("decode", "bad_frames") == 0
+
+
+@pytest.mark.parametrize("key", [KEY, NO_KEY], ids=["with the key", "without"])
+def test_the_key_hides_requests_on_the_wire(tiny, key):
+    with Cluster(tiny, key) as cluster:
+        cluster.start_proxy()
+        cluster.ready()
+        tap = Tap(cluster.control_port)
+        cluster.start_worker("colocated", proxy=tap.address)
+        cluster.ready().complete("hello", cache_salt="a tenant's name")
+        assert (b"a tenant's name" in tap.seen) == (key is NO_KEY)
+
+        if key is NO_KEY:
+            with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
+                stranger.connect(f"tcp://127.0.0.1:{cluster.control_port}")
+                stranger.send(encode(Command()) + bytes(MAX_FRAME_BYTES))
+            assert cluster.tokens([7, 8], max_tokens=4) == greedy(tiny, [7, 8], 4)
+
+
+def test_no_header_makes_a_daemon_connect_or_names_a_request(cluster):
+    with listen("127.0.0.1", 0, "a test") as bait:
+        address = f"127.0.0.1:{bait.getsockname()[1]}"
+        for name in "", "x" * 5000, f"___prefill_addr_{address}___decode_addr_{address}_1":
+            headers = {"X-Request-Id": name, "X-Prefiller-Host-Port": address, "X-Forwarded-Host": address}
+            reply = cluster.http.post(
+                "/v1/completions", json=cluster.body([7, 8], max_tokens=4), headers=headers
+            ).json()
+            assert reply["choices"][0]["token_ids"] == greedy(cluster.model, [7, 8], 4)
+            assert address not in reply["id"]
+        bait.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bait.accept()
+
+
+def test_a_short_key_is_refused():
+    proxy = Daemon("status", environment={"P2PKV_CLUSTER_KEY": "short"})
+    assert proxy.wait() == 1 and "at least 16 characters" in proxy.log

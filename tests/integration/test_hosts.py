@@ -1,0 +1,67 @@
+"""Two hosts as network namespaces. The test runs itself again inside one, so it touches no real network."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from p2pkv.transfer.wires.nccl import interface_setting
+from tests.support.cluster import ROOT, Cluster, wait_for
+from tests.support.traffic import Clients
+
+HERE, THERE = "10.77.0.1", "10.77.0.2"
+
+
+def shell(commands):
+    subprocess.run(["sh", "-ec", commands], check=True)
+
+
+def test_two_hosts_through_a_partition_and_a_heal(request):
+    if "IN_NAMESPACE" in os.environ:
+        with subprocess.Popen(["unshare", "-n", "sh", "-c", "echo; exec cat"], stdin=-1, stdout=-1) as other:
+            other.stdout.readline()
+            return two_hosts(other.pid, request.getfixturevalue("tiny"), request.getfixturevalue("cases"))
+    needs = ["unshare", "-rn", "ip", "link", "add", "type", "veth"]
+    if not shutil.which("unshare") or subprocess.run(needs, capture_output=True).returncode:
+        pytest.skip("needs user namespaces, veth and iproute2")
+    command = ["unshare", "-rn", sys.executable, "-m", "pytest", "-q", request.node.nodeid]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"IN_NAMESPACE": "1"}, check=True)
+
+
+def two_hosts(other, tiny, cases):
+    shell(f"""
+        ip link set lo up; ip link add near type veth peer name far netns {other}
+        ip address add {HERE}/24 dev near; ip link set near up
+        nsenter -n -t {other} sh -ec 'ip link set lo up; ip addr add {THERE}/24 dev far; ip link set far up'
+    """)
+    assert [interface_setting(host) for host in (HERE, THERE)] == [{"NCCL_SOCKET_IFNAME": "=near"}, {}]
+    environment = {"P2PKV_CLUSTER_KEY": "a key for two hosts", "OTHER_HOST": str(other)}
+    with Cluster(tiny, environment, transfer_timeout=3) as cluster:
+        cluster.worker_flags["proxy"] = f"{HERE}:{cluster.control_port}"
+        cluster.start_proxy(control_host=HERE, heartbeat_timeout=2)
+        stray = cluster.start_worker("decode", fault="other_host")
+        cluster.workers.remove(stray)
+        near, far = (
+            [
+                cluster.start_worker(role, advertise_host=host, fault=f"slow_steps {fault}")
+                for role in ("prefill", "decode")
+            ]
+            for host, fault in ((HERE, ""), (THERE, "other_host"))
+        )
+        assert stray.wait() == 1 and f"connects from {THERE} but advertises 127.0.0.1" in stray.log
+        cluster.ready()
+        for worker in near:
+            assert {each.laddr.ip for each in psutil.Process(worker.pid).net_connections()} == {HERE}
+
+        with Clients(lambda: cluster, cases, count=8):
+            wait_for(lambda: cluster.of(far[1])["tokens_generated"], "work on the other host")
+            shell("ip link set near down")
+            wait_for(lambda: len(cluster.status()) == 2, "the other host to be given up")
+            assert cluster.metric("p2pkv_failovers_total") > 0
+            shell("ip link set near up")
+            before = cluster.ready().of(far[1])["tokens_generated"]
+            wait_for(lambda: cluster.of(far[1])["tokens_generated"] > before + 100, "work there again")
+        assert cluster.total("decode", "prompt_tokens_computed") == 0
