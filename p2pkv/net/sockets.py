@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 import zmq
@@ -61,23 +62,32 @@ def connect(kind: int, address: str, keys: Keys | None, identity: bytes | None =
     return socket
 
 
-class Handshakes:
-    """ZMQ retries a handshake that fails, and says nothing unless it is asked."""
+class Redialer:
+    """ZMQ says nothing of a handshake that fails, and after some kinds of failure it never tries again."""
 
     def __init__(self, socket: Socket) -> None:
         failures = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
         self._socket, self._events = socket, socket.get_monitor_socket(failures)
 
-    def failed(self) -> bool:
-        """Whether one has since the last call."""
+    def redial(self, address: str) -> bool:
+        """Connect anew if a handshake has failed since the last call, and say whether one has."""
         failed = False
         while self._events.poll(0):
             failed = bool(self._events.recv_multipart())
+        if failed:
+            with suppress(zmq.ZMQError):  # it has already dropped the address
+                self._socket.disconnect(f"tcp://{address}")
+            self._socket.connect(f"tcp://{address}")
         return failed
 
     def close(self) -> None:
         self._socket.disable_monitor()
         self._events.close()
+
+
+def is_connected(socket: Socket) -> bool:
+    """For a socket with an identity."""
+    return bool(socket.poll(0, zmq.POLLOUT))
 
 
 def send(socket: Socket, message: Message, to: bytes | None = None) -> bool:

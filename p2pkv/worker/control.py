@@ -25,8 +25,20 @@ class _Line:
         self.down = sockets.connect(zmq.DEALER, address, pair, identity=name)
         self.up = sockets.connect(zmq.DEALER, address, pair, identity=name + UPLINK)
         self.reader = sockets.Reader(self.down, decode_to_worker)
-        self.handshakes = sockets.Handshakes(self.down)
-        self.failed_handshakes = 0
+        self._address, self._failures = address, 0
+        self._redialers = sockets.Redialer(self.down), sockets.Redialer(self.up)
+
+    def beat(self, heartbeat: Heartbeat) -> None:
+        if sum(each.redial(self._address) for each in self._redialers):
+            self._failures += 1
+            if self._failures.bit_count() == 1:
+                log.warning("a handshake with %s failed; has it the same %s?", self._address, keys.VARIABLE)
+        if sockets.is_connected(self.down):  # or the proxy's answer would find nobody
+            sockets.send(self.up, heartbeat)
+
+    def close(self) -> None:
+        for each in *self._redialers, self.down, self.up:
+            each.close()
 
 
 class Control:
@@ -77,8 +89,7 @@ class Control:
                 next_beat = now + HEARTBEAT_INTERVAL_S
                 self._beat(now)
         for line in self._lines.values():
-            for each in line.handshakes, line.down, line.up:
-                each.close()
+            line.close()
 
     def _beat(self, now: float) -> None:
         beat, membership = self._heartbeat(), self._membership
@@ -88,11 +99,7 @@ class Control:
             membership.tick(now, idle=not (beat.stats.running or beat.stats.waiting))
             self._pass_on()
             for proxy, completed in membership.heartbeats(beat):
-                sockets.send(self._lines[proxy].up, completed)
-        for proxy, line in self._lines.items():
-            line.failed_handshakes += (failed := line.handshakes.failed())
-            if failed and line.failed_handshakes.bit_count() == 1 and line.failed_handshakes > 1:
-                log.error("the handshake with %s fails; has it the same %s?", proxy, keys.VARIABLE)
+                self._lines[proxy].beat(completed)
 
     def _pass_on(self) -> None:
         for event in self._membership.events:

@@ -62,11 +62,12 @@ def test_only_holders_of_the_key_join_or_command(cluster):
 
 
 def test_without_the_key_no_frame_reaches_a_transfer_engine(cluster):
-    with sockets.connect(zmq.PUSH, cluster.status("decode")[0]["kv_address"], None) as stranger:
-        handshakes = sockets.Handshakes(stranger)
+    address = cluster.status("decode")[0]["kv_address"]
+    with sockets.connect(zmq.PUSH, address, None) as stranger:
+        redialer = sockets.Redialer(stranger)
         sockets.send(stranger, Command())
-        wait_for(handshakes.failed, "the handshake to fail")
-        handshakes.close()
+        wait_for(lambda: redialer.redial(address), "the handshake to fail")
+        redialer.close()
     assert cluster.total("decode", "bad_frames") == 0
 
 
@@ -100,6 +101,18 @@ def test_no_header_makes_a_daemon_connect_or_names_a_request(cluster):
         bait.setblocking(False)
         with pytest.raises(BlockingIOError):
             bait.accept()
+
+
+@pytest.mark.parametrize("wrong", [OTHER_KEY, NO_KEY], ids=["another key", "none"])
+def test_workers_join_a_proxy_once_its_key_is_put_right(tiny, wrong):
+    with Cluster(tiny, wrong) as cluster:
+        mistaken, worker = cluster.start_proxy(), cluster.start_worker("colocated", environment=KEY)
+        wait_for(lambda: "same P2PKV_CLUSTER_KEY" in worker.log, "the complaint")
+        mistaken.kill()
+        mistaken.wait()
+        cluster.environment = KEY
+        cluster.start_proxy()
+        assert cluster.ready().tokens([7, 8], max_tokens=4) == greedy(tiny, [7, 8], 4)
 
 
 def test_a_short_key_is_refused():

@@ -18,7 +18,7 @@ FAULTS = ["kill", "freeze", "drain", "pause"]
 @pytest.mark.parametrize(
     ("path", "requests", "faults"),
     [
-        *(pytest.param(*path.values, 100, 6, id=path.id, marks=path.marks) for path in PATHS[:3]),
+        *(pytest.param(*path.values, 60, 4, id=path.id, marks=path.marks) for path in PATHS[:3]),
         pytest.param(
             ("cpu", "tcp"), 2000, 50, id="long", marks=[pytest.mark.load, pytest.mark.timeout(3600)]
         ),

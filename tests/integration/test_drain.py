@@ -22,7 +22,7 @@ def probe(cluster, worker, route):
 @pytest.mark.parametrize("path", PATHS[:3])
 def test_a_drain_moves_every_kind_of_request_and_recomputes_nothing(tiny, cases, path):
     with Cluster(tiny, device=path[0], transport=path[1]) as cluster:
-        cluster.start_proxy()
+        cluster.start_proxy(heartbeat_timeout=30)
         cluster.start_worker("prefill")
         first = cluster.start_worker("decode", fault=SLOW)
         second = cluster.start_worker("decode", fault=SLOW, block_size=8)

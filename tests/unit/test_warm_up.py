@@ -24,7 +24,7 @@ def test_warming_up_leaves_the_pool_poisoned_and_the_runner_right(tiny, monkeypa
     assert runner.cache.isnan().all()
 
     scheduler, outputs, prompt = Scheduler(runner.limits), [], checkpoints.random_prompt(23, seed=0)
-    loop = StepLoop(scheduler, runner, None, None, Inbox(), lambda new, failures: outputs.extend(new))
+    loop = StepLoop(scheduler, runner, None, None, Inbox(), lambda new, *_: outputs.extend(new))
     scheduler.submit(Request(id="r", prompt=prompt, max_tokens=3, n=2))
     while loop.step():
         pass
