@@ -31,6 +31,7 @@ USUAL_PROXY = ["127.0.0.1:30001"]
 class _Line:
     def __init__(self, proxies: list[str]) -> None:
         self._proxies = list(proxies)
+        self.drained: list[str] = []
 
     def ask(self, command: Command) -> dict[str, Heartbeat]:
         for proxy in self._proxies:
@@ -40,6 +41,7 @@ class _Line:
                     if not isinstance(answer, Survey):
                         raise SetupError(str(answer) if isinstance(answer, WrongVersion) else answer.reason)
                     self._proxies.sort(key=proxy.__ne__)
+                    self.drained = answer.drained
                     return {beat.info.id: beat for beat in answer.workers}
         raise SetupError(
             f"no proxy answers at {' or '.join(self._proxies)}. --proxy names its control port, "
@@ -84,7 +86,9 @@ def status(
 @app.command()
 def drain(worker: WorkerId, proxy: Proxy = USUAL_PROXY) -> None:
     """Move a worker's requests to its peers, and wait until it has exited."""
-    _Line(proxy).drain(worker, None, lambda _: False)
+    (line := _Line(proxy)).drain(worker, None, lambda _: False)
+    if worker not in line.drained:
+        raise SetupError(f"the proxy lost {worker} in mid-drain; its process may still be there")
     print(f"{worker} has left")
 
 

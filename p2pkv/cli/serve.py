@@ -81,7 +81,7 @@ class Deployment:
         self._proxy = replace(proxy, control_host=proxy.control_host or LOOPBACK)
         self._proxy.check_exposure()
         if worker.advertise_host is None or worker.host == LOOPBACK:
-            worker = replace(worker, host=None)
+            worker = replace(worker, host=worker.advertise_host or LOOPBACK)
         self._model, self._counts, self._worker = model, counts, worker
         self._placements = place(counts, worker, choose_devices(worker.device))
         self._children: list[Child] = []

@@ -32,7 +32,7 @@ def derive(key: str | None) -> Keys | None:
     if key is None:
         return None
     if len(key) < MIN_LENGTH:
-        raise SetupError(f"{VARIABLE} needs at least {MIN_LENGTH} characters; try `openssl rand -hex 32`")
+        raise SetupError(f"a cluster key needs at least {MIN_LENGTH} characters; try `openssl rand -hex 32`")
     secret = z85.encode(hashlib.scrypt(os.fsencode(key), salt=b"p2pkv", n=1 << 14, r=8, p=1, dklen=32))
     return Keys(zmq.curve_public(secret), secret)
 

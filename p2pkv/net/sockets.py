@@ -62,22 +62,25 @@ def connect(kind: int, address: str, keys: Keys | None, identity: bytes | None =
     return socket
 
 
-class Redialer:
-    """ZMQ says nothing of a handshake that fails, and after some kinds of failure it never tries again."""
+def redial(socket: Socket, address: str) -> None:
+    """Drop what is queued and connect anew. After some kinds of failed handshake, ZMQ never would."""
+    with suppress(zmq.ZMQError):  # it has already dropped the address
+        socket.disconnect(f"tcp://{address}")
+    socket.connect(f"tcp://{address}")
+
+
+class Handshakes:
+    """ZMQ says nothing of a handshake that fails, unless it is asked."""
 
     def __init__(self, socket: Socket) -> None:
         failures = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
         self._socket, self._events = socket, socket.get_monitor_socket(failures)
 
-    def redial(self, address: str) -> bool:
-        """Connect anew if a handshake has failed since the last call, and say whether one has."""
+    def failed(self) -> bool:
+        """Whether one has since the last call."""
         failed = False
         while self._events.poll(0):
             failed = bool(self._events.recv_multipart())
-        if failed:
-            with suppress(zmq.ZMQError):  # it has already dropped the address
-                self._socket.disconnect(f"tcp://{address}")
-            self._socket.connect(f"tcp://{address}")
         return failed
 
     def close(self) -> None:

@@ -151,6 +151,7 @@ class Move(Message, tag=True):
     attempt: Name
     target: Name
     delivered: list[Count]  # the tokens of each sample that the proxy has
+    max_tokens: Positive  # there
 
 
 class Cancel(Message, tag=True):
@@ -172,6 +173,7 @@ class Command(Message, tag=True):
 
 class Survey(Message, tag=True):
     workers: list[Heartbeat]
+    drained: list[Name]  # the last workers that exited in a drain
 
 
 Order = Submit | Reserve | Move | Cancel | Drain

@@ -24,6 +24,8 @@ from p2pkv.protocol.requests import Failure, Left, Output
 
 log = logging.getLogger(__name__)
 
+SETTLE_S = 2  # in which all live proxies and workers have heard of each other
+
 
 @dataclass(frozen=True)
 class Orphaned:
@@ -66,6 +68,8 @@ class Membership:
         self._drain_timeout_s = drain_timeout_s
         self._sessions = {address: _Session(address) for address in proxies}
         self._peers = Peers()
+        self._registered_at: float | None = None  # the last time
+        self._refused_at: float | None = None  # the first time
         self._drains = 0
         self._goal: Drain | None = None
         self._deadline = 0.0
@@ -78,9 +82,9 @@ class Membership:
         session = self._sessions[proxy]
         session.heard_at = now
         if isinstance(message, Roster):
-            self._on_roster(session, message)
+            self._on_roster(session, message, now)
         elif isinstance(message, Rejection):
-            self._on_rejection(session, message.reason)
+            self._on_rejection(session, message.reason, now)
         elif session.roster:
             session.orders += 1
             self.drain(message, now) if isinstance(message, Drain) else self.events.append(message)
@@ -143,25 +147,30 @@ class Membership:
     def _rosters(self) -> list[Roster]:
         return [session.roster for session in self._sessions.values() if session.roster]
 
-    def _on_roster(self, session: _Session, roster: Roster) -> None:
+    def _on_roster(self, session: _Session, roster: Roster, now: float) -> None:
         if roster.registration == session.renounced:
             return
         if session.roster is None or session.roster.registration != roster.registration:
             self._renounce(session, "it has registered us anew")
             log.info("registered with the proxy at %s", session.address)
-            session.orders, session.rejection = 0, None
+            session.orders, session.rejection, self._registered_at = 0, None, now
         session.roster = roster
         if roster.orders != session.orders:
             self._renounce(session, "some of its orders were lost")
-        self._gather_peers()
+        self._gather_peers(now)
 
-    def _on_rejection(self, session: _Session, reason: str) -> None:
+    def _on_rejection(self, session: _Session, reason: str, now: float) -> None:
+        """Only a newcomer exits. One wrong proxy, or one that has met a wrong worker first, ends no fleet."""
         self._renounce(session, "it refuses us")
-        if not self._rosters():  # one misconfigured proxy must not end a fleet that serves another
+        news, session.rejection = reason != session.rejection, reason
+        self._refused_at = now if self._refused_at is None else self._refused_at
+        hopeless = (
+            all(each.rejection for each in self._sessions.values()) or now - self._refused_at > SETTLE_S
+        )
+        if hopeless and self._registered_at is None:
             self.events.append(Stop(f"the proxy at {session.address} refused this worker: {reason}"))
-        elif reason != session.rejection:
-            log.error("the proxy at %s refused this worker: %s", session.address, reason)
-        session.rejection = reason
+        elif news:
+            log.error("the proxy at %s refuses this worker: %s", session.address, reason)
 
     def _renounce(self, session: _Session, why: str) -> None:
         if session.roster:
@@ -169,13 +178,13 @@ class Membership:
             session.renounced, session.roster = session.roster.registration, None
             self.events.append(Orphaned(frozenset(owner_of(each.registration) for each in self._rosters())))
 
-    def _gather_peers(self) -> None:
-        """A peer stays while any proxy lists it. With no proxy, the links are kept for the next."""
-        rosters = self._rosters()
-        peers = Peers(
-            {name: address for roster in rosters for name, address in roster.peers.items()},
-            frozenset(name for roster in rosters for name in roster.receivers),
-        )
-        if rosters and peers != self._peers:
+    def _gather_peers(self, now: float) -> None:
+        """A peer stays while any proxy lists it, and while a new proxy may not know it yet."""
+        settling = self._registered_at is not None and now - self._registered_at < SETTLE_S
+        addresses, receivers = dict(self._peers.addresses) if settling else {}, set[str]()
+        for roster in self._rosters():
+            addresses |= roster.peers
+            receivers.update(roster.receivers)
+        if self._rosters() and (peers := Peers(addresses, frozenset(receivers))) != self._peers:
             self._peers = peers
             self.events.append(peers)

@@ -6,6 +6,8 @@ from msgspec import Meta
 
 from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive
 
+MAX_LAYERS = 4096
+
 Transport = Literal["cuda-ipc", "nccl", "tcp"]
 TransportChoice = Literal["auto", "nccl", "cuda-ipc", "tcp"]
 
@@ -24,7 +26,7 @@ class Card(Message):
 class Segment(Message):
     """Tokens `start` to `stop` of one sequence, in every layer. Block sizes never reach the wire."""
 
-    layers: Annotated[int, Meta(ge=1, le=4096)]
+    layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
     row_bytes: Positive  # one token in one layer
     start: Count
     stop: Count
@@ -148,7 +150,7 @@ PeerMessage = (
 class Envelope(Message):
     sender: Name
     incarnation: Name  # new whenever the sender adds us: a peer is a process, not an address
-    number: Count  # among those to that incarnation; a gap shows that a reconnect has lost some
+    number: Count  # of earlier messages to that incarnation but pings; a gap shows that some were lost
     messages: list[PeerMessage]
     to: Name | None = None  # the incarnation that it is meant for, once one is known
 

@@ -132,6 +132,7 @@ class Left(Message):
     """A request has moved to another worker, and every output of ours came before this."""
 
     request: Name
+    attempt: Name  # its name there
 
 
 decode_handoff = Decoder[Handoff](Handoff)

@@ -1,5 +1,6 @@
 """Which jobs hold seats and blocks, and which wait for them."""
 
+import itertools
 from collections import OrderedDict
 
 from p2pkv.scheduling.blocks import BlockPool
@@ -9,17 +10,19 @@ from p2pkv.scheduling.plan import AcceptKv, Action, OfferKv, Stretch, WithdrawKv
 from p2pkv.scheduling.sequence import Sequence
 
 _SEATED = Phase.RUNNING, Phase.RECEIVING, Phase.RESERVED, Phase.MOVING
+_QUEUED = Phase.WAITING, Phase.OFFERED, Phase.EXPECTED
 
 
 class Admission:
     def __init__(self, limits: Limits, counters: Counters, actions: list[Action]) -> None:
         self._limits, self._counters, self._actions = limits, counters, actions
         self.pool = BlockPool(limits.num_blocks)
+        self._numbers = itertools.count()
         self.jobs: dict[str, Job] = {}
         self.queues: dict[Phase, OrderedDict[Job, None]] = {phase: OrderedDict() for phase in Phase}
 
     def add(self, job: Job) -> None:
-        self.jobs[job.request.id] = job
+        job.number, self.jobs[job.request.id] = next(self._numbers), job
         self.queues[job.phase][job] = None
 
     def move(self, job: Job, phase: Phase) -> None:
@@ -30,8 +33,8 @@ class Admission:
     # Coming in.
 
     def admit_waiting(self) -> Job | None:
-        job = next(iter(self.queues[Phase.WAITING]), None)
-        if job is None:
+        job = self._next()
+        if job is None or job.phase is not Phase.WAITING:
             return None
         leader = job.sequences[0]
         # The cache holds no logits, so the last token is always computed, and so is one that owes a log-prob.
@@ -49,21 +52,20 @@ class Admission:
         return job
 
     def admit_transfers(self) -> None:
-        if self._preempted():
-            return
-        for queue, phase in (Phase.OFFERED, Phase.RECEIVING), (Phase.EXPECTED, Phase.RESERVED):
-            while job := next(iter(self.queues[queue]), None):
-                prompt = len(job.request.prompt)
-                if not self._seat(job, prompt + 1, prompt, self._fork_blocks(job)):
-                    return
-                self._accept(job, [prompt], phase)
+        while not self.queues[Phase.EVICTED] and (job := self._next()) and job.phase is not Phase.WAITING:
+            prompt = len(job.request.prompt)
+            if not self._seat(job, prompt + 1, prompt, self._fork_blocks(job)):
+                return
+            self._accept(job, [prompt], Phase.RECEIVING if job.phase is Phase.OFFERED else Phase.RESERVED)
 
     def admit_move(self, job: Job, lengths: list[int]) -> bool:
         """Seat a request that comes in mid-stream, now or not at all: its stream is paused meanwhile."""
         prompt, leader = len(job.request.prompt), job.sequences[0]
         shared = prompt // self._limits.block_size
         own = [self._limits.blocks_for(length + 1) - shared for length in lengths[1:]]
-        if self._preempted() or not self._seat(job, lengths[0] + 1, prompt, sum(own)):
+        ahead = next(iter(self.queues[Phase.WAITING]), None)
+        behind_a_stream = self.queues[Phase.EVICTED] or (ahead and ahead.sequences[0].lost)
+        if behind_a_stream or not self._seat(job, lengths[0] + 1, prompt, sum(own)):
             return False
         job.sequences = [leader, *(job.sequence(leader.choice) for _ in own)]
         for fork, count in zip(job.sequences[1:], own, strict=True):
@@ -72,9 +74,12 @@ class Admission:
         self._accept(job, lengths, Phase.RECEIVING)
         return True
 
-    def _preempted(self) -> bool:
-        """Those requests have clients in mid-stream, and they come before any that is new here."""
-        return bool(self.queues[Phase.WAITING] or self.queues[Phase.EVICTED])
+    def _next(self) -> Job | None:
+        """A client in mid-stream comes first, then the oldest job that can start, and then a reservation."""
+        waiting, offered, expected = (next(iter(self.queues[phase]), None) for phase in _QUEUED)
+        if waiting and offered and not waiting.sequences[0].lost and offered.number < waiting.number:
+            return offered
+        return waiting or offered or expected
 
     def _accept(self, job: Job, lengths: list[int], phase: Phase) -> None:
         job.lent, job.received = True, lengths

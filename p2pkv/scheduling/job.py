@@ -46,6 +46,7 @@ class Job:
         self.resume = resume  # what an earlier attempt gave the client
         self.move: Move | None = None
         self.width = request.width
+        self.number = 0  # in the order of arrival
         self.choices: list[Choice] = []  # the samples; beams are their search's
         self.search: BeamSearch | None = None
         self.sequences: list[Sequence] = []
@@ -131,7 +132,9 @@ class Job:
     # To another worker.
 
     def handoff(self) -> Handoff:
-        request, pool = structs.replace(self.request, id=self.key), None
+        request, pool = self.request, None
+        if self.move:
+            request = structs.replace(request, id=self.key, max_tokens=self.move.max_tokens)
         if self.search:
             states, pool = ([beam.state() for beam in each] for each in (self.search.live, self.search.pool))
         elif self.move:

@@ -48,7 +48,7 @@ class Moves:
         self._admission.move(job, Phase.RUNNING)
 
     def leave(self, job: Job) -> None:
-        self._actions.append(Left(job.request.id))
+        self._actions.append(Left(job.request.id, job.key))
         self._admission.move(job, Phase.ENDED)
         self._admission.settle(job)
 

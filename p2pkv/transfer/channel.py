@@ -21,13 +21,14 @@ class Channel:
         self.site, self.peer, self.address = site, peer, address
         self.own_incarnation = uuid.uuid4().hex
         self.incarnation: str | None = None
+        self.answered = False  # until the peer shows that it hears us, it may be dropping our messages
         self.card: Card | None = None
         self.removed = False
         self.outbox: list[PeerMessage] = []
         self.callbacks: list[Callable[[], object]] = []
         self.actors: list[Callable[[], None]] = []  # carry out what their state machines have decided
         self._socket = sockets.connect(zmq.PUSH, address, site.keys)
-        self._sent = 0
+        self.sent = 0  # messages, without the pings
 
     def turn(self) -> "Channel":
         """Any thread may take a turn: it changes state, runs the callbacks, and sends one frame.
@@ -41,8 +42,7 @@ class Channel:
 
     def __exit__(self, *_: object) -> None:
         try:
-            for act in self.actors:
-                act()
+            self.act()
             callbacks, self.callbacks = self.callbacks, []
         finally:
             self.site.lock.release()
@@ -52,16 +52,20 @@ class Channel:
             except Exception:  # it may be the user's, and this thread may serve other transfers
                 log.exception("a transfer callback failed")
         with self.site.lock:
-            # A peer drops messages until it has been told of us, and its first ping shows that it has.
-            if self.outbox and self.incarnation:
+            if self.outbox and self.answered:
                 self._flush()
 
     def require_open(self) -> None:
         if self.removed:
             raise TransferError(f"{self.peer!r} is no longer a peer of {self.site.name!r}")
 
-    def meet(self, incarnation: str) -> None:
-        self.incarnation, self._sent = incarnation, 0
+    def act(self) -> None:
+        for act in self.actors:
+            act()
+
+    def redial(self) -> None:
+        if not self._socket.closed:
+            sockets.redial(self._socket, self.address)
 
     def ping(self) -> None:
         self._send([Ping(card=self.site.card)])
@@ -81,15 +85,16 @@ class Channel:
         for message in messages:
             if size > MAX_NOTE_BYTES:
                 self._send(frame)
+                self.sent += len(frame)
                 frame, size = [], 0
             frame.append(message)
             if isinstance(message, (Seal, Offer)):
                 size += len(message.note if isinstance(message, Seal) else message.label)
         self._send(frame)
+        self.sent += len(frame)
 
     def _send(self, messages: list[PeerMessage]) -> None:
         if not self._socket.closed:
             site = self.site
-            envelope = Envelope(site.name, self.own_incarnation, self._sent, messages, self.incarnation)
-            self._sent += 1
+            envelope = Envelope(site.name, self.own_incarnation, self.sent, messages, self.incarnation)
             sockets.send(self._socket, envelope)

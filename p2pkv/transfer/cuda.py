@@ -73,9 +73,11 @@ class Streams:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.had_wire = False  # a stuck NCCL call can hold up any stream that shares its hardware queue
         self._idle: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 
     def take(self, priority: int) -> torch.cuda.Stream:
+        self.had_wire |= priority == self.WIRE
         try:
             return self._idle[priority].pop()
         except IndexError:

@@ -1,5 +1,7 @@
 """The transfer engine: one per process and device, with any number of peers."""
 
+import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,6 +25,8 @@ from p2pkv.transfer.pool import PagedPool, Span
 from p2pkv.transfer.site import Site, TransferStats
 from p2pkv.transfer.topology import own_card
 from p2pkv.transfer.wires.tcp import DataPort
+
+log = logging.getLogger(__name__)
 
 TICK_S = 0.25
 CLOSE_TIMEOUT_S = 3
@@ -92,13 +96,14 @@ class TransferEngine:
 
     def add_peer(self, name: str, address: str) -> None:
         """Accept messages from the engine of this name, and reach it at `HOST:PORT`."""
+        _check_name("a peer's name", name)
         if name in self._peers and self._peers[name].channel.address != address:
             self.remove_peer(name)
         with self._site.lock:
             if self._closed:
                 raise TransferError("the engine is closed")
             if name not in self._peers:
-                self._peers = self._peers | {name: Peer(self._site, name, address)}
+                self._peers = self._peers | {name: Peer(self._site, name, address, time.monotonic())}
                 self._peers[name].channel.ping()  # only now, since it says that we take the peer's messages
 
     def remove_peer(self, name: str) -> None:
@@ -195,15 +200,25 @@ class TransferEngine:
     def _run(self) -> None:
         next_tick = 0.0
         while not self._closed:
-            # Read before judging silence: it may be we who were frozen.
-            for _, envelope in self._reader.drain(next_tick - time.monotonic()):
-                if isinstance(envelope, Envelope):
-                    self._deliver(envelope)
-            if (now := time.monotonic()) >= next_tick:
-                next_tick = now + TICK_S
-                for peer in self._peers.values():
-                    peer.tick(now)
+            try:
+                self._read(until=next_tick)  # before judging silence: it may be we who were frozen
+                if (now := time.monotonic()) >= next_tick:
+                    next_tick = now + TICK_S
+                    for peer in self._peers.values():
+                        peer.tick(now)
+            except Exception:  # every deadline depends on this thread
+                log.exception("the transfer engine met a fault")
         self._socket.close()
+
+    def _read(self, until: float) -> None:
+        """Wait for a message, and read all there are, but not for so long that our own pings are late."""
+        enough = math.inf
+        for _, envelope in self._reader.drain(until - time.monotonic()):
+            enough = min(enough, time.monotonic() + TICK_S)
+            if isinstance(envelope, Envelope):
+                self._deliver(envelope)
+            if time.monotonic() > enough:
+                return
 
     def _deliver(self, envelope: Envelope) -> None:
         if peer := self._peers.get(envelope.sender):
@@ -211,5 +226,5 @@ class TransferEngine:
 
 
 def _check_name(what: str, name: str) -> None:
-    if not isinstance(name, str) or not 0 < len(name) <= 256:
-        raise ValueError(f"{what} must be a string of 1 to 256 characters")
+    if not isinstance(name, str) or not 0 < len(name) <= 256 or not name.isprintable():
+        raise ValueError(f"{what} must be a string of 1 to 256 printable characters")

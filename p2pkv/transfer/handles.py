@@ -58,8 +58,10 @@ class _Handle:
 
     def cancel(self, reason: str = "cancelled") -> None:
         """End the transfer on both sides. Its memory is in use until `done`."""
+        if not isinstance(reason, str) or not reason:
+            raise ValueError("the reason must be a string, and not empty")
         with self._turn():
-            self._machine.cancel(self.key, reason)
+            self._machine.cancel(self.key, reason[:1000].encode(errors="replace").decode())
 
 
 def conclude(handle: _Handle, ended: Ended) -> None:

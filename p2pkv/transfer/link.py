@@ -242,7 +242,8 @@ class ReceiveLink(Link[ReceiveEnd, ReceiveJob, ReceiveOwner]):
         """After a turn, on the engine's thread. A piece with nothing to wait for lands right here."""
         try:
             next_in_line = self._given == self._through and (not job.fence or job.fence.query())
-            if next_in_line and (arrival := self.end.at_hand(job.piece)):
+            # This thread keeps the deadlines, so it must never wait behind a call that only they can end.
+            if next_in_line and not self._pair.streams.had_wire and (arrival := self.end.at_hand(job.piece)):
                 self._land(job, arrival)
             else:
                 self._given += 1

@@ -46,7 +46,7 @@ class Outbound:
 
     def want_link(self) -> None:
         if self.status is None:
-            self._report("opening", None, "waiting for the peer")
+            self._report("opening", None, "waiting for the peer to add us, with the same cluster key")
             self._open()
 
     def offer(self, key: str, spans: list[Span], label: bytes) -> Outgoing:
@@ -153,6 +153,7 @@ class Outbound:
         status = LinkStatus(peer=self._channel.peer, state=state, transport=transport, reason=reason)
         if self.status and status != self.status:
             level = {"open": logging.INFO, "opening": logging.DEBUG, "failed": logging.ERROR}[state]
+            level = level if self._channel.card else logging.DEBUG  # the loss of the peer says it all
             log.log(level, "link to %s: %s (%s)", status.peer, transport or state, reason)
         self.status = status
 

@@ -12,32 +12,28 @@ log = logging.getLogger(__name__)
 
 
 class Peer:
-    def __init__(self, site: Site, name: str, address: str) -> None:
+    def __init__(self, site: Site, name: str, address: str, now: float) -> None:
         self.channel = Channel(site, name, address)
         self.outbound, self.inbound = Outbound(self.channel), Inbound(self.channel)
         self._heard_at: float | None = None
-        self._due = 0  # the number of its next envelope
+        self._dialed_at = now  # or last answered
+        self._due = 0  # the number of its next message
 
     def deliver(self, envelope: Envelope, now: float) -> None:
         channel = self.channel
         if envelope.to not in (None, channel.own_incarnation):
             return
-        if channel.incarnation not in (None, envelope.incarnation):
-            with channel.turn():  # a turn of its own, so that the farewells name the old process
-                self._lose(f"{channel.peer} was restarted, or has added us anew")
-                self.outbound.sender.forget_peer()
-                self.inbound.receiver.forget_peer()
         with channel.turn():
             if channel.removed:
                 return
             if channel.incarnation != envelope.incarnation:
-                channel.meet(envelope.incarnation)
-                self._due = 0
+                self._meet(envelope.incarnation)
             if envelope.to:
                 if envelope.number != self._due:
                     self._lose(f"messages from {channel.peer} were lost")
                     channel.outbox.append(Reset())
-                self._due = envelope.number + 1
+                self._due = envelope.number + sum(type(each) is not Ping for each in envelope.messages)
+                channel.answered, self._dialed_at = True, now
             self._heard_at = now
             for message in envelope.messages:
                 if isinstance(message, Ping):
@@ -55,6 +51,9 @@ class Peer:
     def tick(self, now: float) -> None:
         channel = self.channel
         with channel.turn():
+            if now - self._dialed_at > channel.site.timeout_s:
+                self._dialed_at = now
+                channel.redial()
             channel.ping()
             if self._heard_at is not None and now - self._heard_at > channel.site.timeout_s:
                 self._lose(f"{channel.peer} has been silent for over {channel.site.timeout_s:g} s")
@@ -68,10 +67,20 @@ class Peer:
         with self.channel.turn():
             self.channel.close()
 
+    def _meet(self, incarnation: str) -> None:
+        channel = self.channel
+        if channel.incarnation:
+            self._lose(f"{channel.peer} was restarted, or has added us anew")
+            self.outbound.sender.forget_peer()
+            self.inbound.receiver.forget_peer()
+            channel.act()
+            channel.outbox.clear()  # farewells to a process that is gone; the new one may use their keys
+        channel.incarnation, channel.answered, channel.sent, self._due = incarnation, False, 0, 0
+
     def _greet(self, ping: Ping, now: float) -> None:
         if self.channel.card is None:
             self.channel.card = ping.card
-            self.channel.ping()  # before anything else we send, since opening a link needs our card
+            self.channel.ping()  # at once, since it holds back its messages until we answer
             self.outbound.tick(now)
             self.inbound.tick(now)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from p2pkv.protocol.peers import Region, Segment
+from p2pkv.protocol.peers import MAX_LAYERS, Region, Segment
 
 MAX_ROW_BYTES = 4 << 20
 
@@ -24,6 +24,8 @@ class PagedPool:
             )
         self.layers, self.num_blocks, self.block_size = tensor.shape[:3]
         self.row_bytes = math.prod(tensor.shape[3:]) * tensor.element_size()
+        if self.layers > MAX_LAYERS:
+            raise ValueError(f"a pool may have {MAX_LAYERS} layers, not {self.layers}")
         if self.block_size.bit_count() != 1:
             raise ValueError(f"the block size must be a power of two, not {self.block_size}")
         if self.row_bytes % 16 or self.row_bytes > MAX_ROW_BYTES:

@@ -26,10 +26,12 @@ class _Line:
         self.up = sockets.connect(zmq.DEALER, address, pair, identity=name + UPLINK)
         self.reader = sockets.Reader(self.down, decode_to_worker)
         self._address, self._failures = address, 0
-        self._redialers = sockets.Redialer(self.down), sockets.Redialer(self.up)
+        self._handshakes = {socket: sockets.Handshakes(socket) for socket in (self.down, self.up)}
 
     def beat(self, heartbeat: Heartbeat) -> None:
-        if sum(each.redial(self._address) for each in self._redialers):
+        if failed := [socket for socket, handshakes in self._handshakes.items() if handshakes.failed()]:
+            for socket in failed:
+                sockets.redial(socket, self._address)
             self._failures += 1
             if self._failures.bit_count() == 1:
                 log.warning("a handshake with %s failed; has it the same %s?", self._address, keys.VARIABLE)
@@ -37,8 +39,9 @@ class _Line:
             sockets.send(self.up, heartbeat)
 
     def close(self) -> None:
-        for each in *self._redialers, self.down, self.up:
-            each.close()
+        for socket, handshakes in self._handshakes.items():
+            handshakes.close()
+            socket.close()
 
 
 class Control:

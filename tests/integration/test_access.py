@@ -64,10 +64,10 @@ def test_only_holders_of_the_key_join_or_command(cluster):
 def test_without_the_key_no_frame_reaches_a_transfer_engine(cluster):
     address = cluster.status("decode")[0]["kv_address"]
     with sockets.connect(zmq.PUSH, address, None) as stranger:
-        redialer = sockets.Redialer(stranger)
+        handshakes = sockets.Handshakes(stranger)
         sockets.send(stranger, Command())
-        wait_for(lambda: redialer.redial(address), "the handshake to fail")
-        redialer.close()
+        wait_for(handshakes.failed, "the handshake to fail")
+        handshakes.close()
     assert cluster.total("decode", "bad_frames") == 0
 
 

@@ -24,7 +24,8 @@ def ended(process):
 
 
 def pids(port):
-    status = httpx.get(f"http://127.0.0.1:{port}/status", headers={"Authorization": "Bearer key"})
+    status = httpx.get(f"http://127.0.0.2:{port}/status", headers={"Authorization": "Bearer key"})
+    assert all(worker["kv_address"].startswith("127.0.0.1:") for worker in status.json()["workers"])
     return [worker["pid"] for worker in status.json()["workers"]]
 
 
@@ -32,6 +33,7 @@ def pids(port):
 def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_process(tiny, how):
     (port,) = free_ports(1)
     environment = os.environ | {"P2PKV_PORT": str(port), "P2PKV_API_KEY": "key", "P2PKV_DEVICE": "cpu"}
+    environment["P2PKV_HOST"] = "127.0.0.2"
     command = [*P2PKV, "serve", tiny, "--num-blocks", "64", "--no-enable-prefix-caching"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as serve:
         try:
@@ -39,7 +41,7 @@ def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_pro
             reply = json.loads(subprocess.check_output(curl, shell=True, env=environment))
             assert reply["usage"]["completion_tokens"] > 0
             if how == signal.SIGINT:
-                example = [sys.executable, ROOT / "examples/openai_client.py", f"http://127.0.0.1:{port}"]
+                example = [sys.executable, ROOT / "examples/openai_client.py", f"http://127.0.0.2:{port}"]
                 assert b"tokens" in subprocess.check_output(example, env=environment)
                 killed = psutil.Process(serve.pid).children()[-1]
                 killed.kill()

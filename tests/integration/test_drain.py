@@ -122,3 +122,20 @@ def test_a_proxy_fails_ready_and_finishes_its_streams(tiny, grace):
         else:
             assert last["error"]["code"] == "shutting_down"
         assert cluster.proxy.wait() == 0
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["drained", "killed"])
+def test_a_chat_with_no_limit_goes_on_in_a_smaller_pool(tiny, how):
+    with Cluster(tiny) as cluster:
+        cluster.start_proxy()
+        leaving = cluster.start_worker("colocated", fault=SLOW, num_blocks=12)
+        body = {"messages": [{"role": "user", "content": "hi"}], "ignore_eos": True}
+        prompt = cluster.ready().http.post("/tokenize", json=body).json()["tokens"]
+        stream = cluster.events(body | {"temperature": 0, "return_token_ids": True}, "/v1/chat/completions")
+        first = next(stream)
+        cluster.start_worker("colocated", num_blocks=11)
+        cluster.ready()
+        leaving.send_signal(how)
+        tokens = [token for event in [first, *stream][:-1] for token in event["choices"][0]["token_ids"]]
+        assert tokens == greedy(tiny, prompt, 11 * 16 - len(prompt), ignore_eos=True)
+        assert cluster.metric("p2pkv_moves_total") == (how == signal.SIGTERM)

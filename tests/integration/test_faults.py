@@ -1,15 +1,19 @@
 """Clients that leave, damaged data, and daemons that do not belong."""
 
+import asyncio
 import json
 import random
+import signal
 import socket
 import time
 
 import pytest
 
+from p2pkv.bench import client
+from p2pkv.net.addresses import raise_descriptor_limit
 from tests.support import checkpoints
 from tests.support.checkpoints import greedy, random_prompt
-from tests.support.cluster import PATHS, Cluster, wait_for
+from tests.support.cluster import PATHS, Cluster, at_once, wait_for
 
 LONG = {"max_tokens": 1500, "ignore_eos": True}
 
@@ -119,7 +123,7 @@ def test_a_worker_that_would_answer_differently_is_refused(tiny, tmp_path):
 
 def test_chats_with_no_limit_spread_over_pools_of_unequal_size(tiny):
     with Cluster(tiny) as cluster:
-        cluster.start_proxy()
+        cluster.start_proxy(routing="round-robin")
         for role, blocks in ("prefill", 16), ("decode", 4), ("decode", 5):
             cluster.start_worker(role, num_blocks=blocks)
         body = {"messages": [{"role": "user", "content": "hi"}], "ignore_eos": True}
@@ -135,3 +139,53 @@ def test_a_proxy_without_a_vocabulary_does_not_start(tmp_path, family, missing):
     with Cluster(tmp_path) as cluster:
         assert cluster.start_proxy().wait(60) == 1
         assert "--tokenizer" in cluster.proxy.log
+
+
+@pytest.mark.parametrize("small", ["prefill", "decode"])
+def test_a_prompt_that_fits_only_one_role_is_refused_before_any_work(tiny, small):
+    with Cluster(tiny) as cluster:
+        cluster.start_proxy()
+        for role in "prefill", "decode":
+            cluster.start_worker(role, max_model_len=64 if role == small else None)
+        cluster.ready()
+        for seed in range(100):
+            response = cluster.http.post("/v1/completions", json=cluster.body(random_prompt(100, seed)))
+            assert response.json()["error"]["code"] == "context_length_exceeded"
+        assert cluster.total("prefill", "prompt_tokens_computed") == 0
+
+
+def test_a_backlog_that_outlasts_the_hold_time_gives_right_answers_or_errors(tiny):
+    with Cluster(tiny, queue_timeout=1) as cluster:
+        cluster.start_proxy(max_attempts=2)
+        cluster.start_worker("prefill")
+        cluster.start_worker("decode", max_num_seqs=1, fault="slow_steps")
+        cluster.ready()
+        bodies = [
+            cluster.body(random_prompt(300, seed), max_tokens=12, ignore_eos=True) for seed in range(30)
+        ]
+        replies = at_once(lambda body: cluster.http.post("/v1/completions", json=body).json(), bodies)
+        for body, reply in zip(bodies, replies, strict=True):
+            if "error" in reply:
+                assert "not complete after 1 s" in reply["error"]["message"]
+            else:
+                assert reply["choices"][0]["token_ids"] == greedy(tiny, body["prompt"], 12, ignore_eos=True)
+        assert {"error" in reply for reply in replies} == {True, False}
+
+
+@pytest.mark.parametrize("path", PATHS[:2])
+def test_decode_exits_on_sigterm_though_its_sender_froze_in_mid_transfer(tiny, path):
+    with Cluster(tiny, device=path[0], transport=path[1], max_num_batched_tokens=16) as cluster:
+        cluster.start_proxy(heartbeat_timeout=1)
+        prefill, decode = cluster.start_worker("prefill", fault="slow_steps"), cluster.start_worker("decode")
+        with post_and_hold(cluster.ready(), cluster.body([7] * 2000, max_tokens=9)):
+            wait_for(lambda: cluster.of(decode)["kv_bytes_received"], "KV in flight")
+            prefill.send_signal(signal.SIGSTOP)
+            decode.send_signal(signal.SIGTERM)
+            assert decode.wait(30) == 0
+
+
+def test_a_thousand_open_streams_are_all_served(tiny):
+    raise_descriptor_limit()
+    with Cluster(tiny, max_num_seqs=256) as cluster:
+        streams = asyncio.run(client.streams(cluster.start().port, [[5, 6]] * 1000, 3))
+        assert [len(stream.token_times()) for stream in streams] == [3] * 1000

@@ -201,8 +201,7 @@ class Proxy(Process):
         (self.hub.heartbeat if isinstance(message, Heartbeat) else self.hub.report)(message, self.world.now)
 
     def settle(self):
-        while actions := self.hub.ledger.actions:
-            self.hub.ledger.actions = []
+        while actions := self.hub.ledger.take_actions():
             for action in actions:
                 if isinstance(action, Send):
                     self._send(action.worker, encode(action.message))
@@ -222,7 +221,7 @@ class Proxy(Process):
         if self.world.at[worker.id].alive or self.world.chance.random() < 0.5:  # ZMQ may not know yet
             self.world.send(self, worker.id, lambda receiver: receiver.hear(self.address, frame))
         else:
-            self.hub.lose(worker, "disconnected", self.world.now)
+            self.hub.disconnected(worker, self.world.now)
 
     def _deliver(self, name, output):
         assert name in self.open, f"{name} has output after its end"

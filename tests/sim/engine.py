@@ -141,7 +141,7 @@ def engines_in(world):
     with ExitStack() as stack:
         for owner, name, value in (
             *((module, "time", world) for module in (engine, inbound, outbound, link)),
-            (channel, "sockets", SimpleNamespace(connect=connect, send=send)),
+            (channel, "sockets", SimpleNamespace(connect=connect, send=send, redial=lambda *_: None)),
             (outbound, "ENDS", {"tcp": _End}),
             (inbound, "TcpReceive", _End),
             (outbound, "SendLink", _SendLink),

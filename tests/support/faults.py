@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import time
+from contextlib import suppress
 
 import torch
 
@@ -93,11 +94,12 @@ def poison():
 
 
 def break_cuda():
-    """On SIGUSR1, make a stream of no importance read out of bounds."""
+    """On SIGUSR1, read out of bounds on a side stream and survive the error, as a link's thread would."""
 
     def misread(*_):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.zeros(1, device="cuda")[torch.tensor([9], device="cuda")]
+        with torch.cuda.stream(stream := torch.cuda.Stream()), suppress(RuntimeError):
+            torch.zeros(4, device="cuda")[torch.tensor([9, 9], device="cuda")]
+            stream.synchronize()
 
     signal.signal(signal.SIGUSR1, misread)
 

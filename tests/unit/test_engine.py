@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from p2pkv.net.addresses import free_ports
 from p2pkv.protocol.peers import Receipt
 from p2pkv.protocol.sender import Sender
 from p2pkv.protocol.transfers import MAX_REMEMBERED
@@ -90,7 +91,7 @@ def test_a_lost_message_ends_the_transfers_on_both_sides(engines):
     b.receive("a", "first", []).wait(30)
     waiting = b.expect("a", "lost")
     with a._peers["b"].channel.turn():
-        a._peers["b"].channel._sent += 1
+        a._peers["b"].channel.sent += 1
     with pytest.raises(TransferError, match="were lost"):
         waiting.wait(30)
 
@@ -104,6 +105,41 @@ def test_a_peer_may_be_removed_and_added_again(engines):
         sent.wait(30)
         a.remove_peer("b")
         a.add_peer("b", b.address)
+
+
+def test_a_send_from_the_callback_that_reports_a_restart_reaches_the_new_process(engines):
+    a, b = engines
+    a.send("b", "hello", [])
+    b.receive("a", "hello", []).wait(30)
+    a.send("b", "first", []).done.add_done_callback(lambda _: a.send("b", "again", [], note=b"retry"))
+    b._peers["a"].channel.close()  # no farewell, as if it had died
+    b.remove_peer("a")
+    b.add_peer("a", a.address)
+    assert b.receive("a", "again", []).wait(30) == b"retry"
+
+
+def test_a_peer_is_reached_once_its_key_is_put_right():
+    (port,), key = free_ports(1), "a key of some length"
+    with TransferEngine("a", cluster_key=key, timeout=1) as a:
+        with TransferEngine("b", port=port) as b:
+            a.add_peer("b", b.address)
+            sent = a.send("b", "patient", [], note=b"fine")
+            with pytest.raises(TimeoutError):
+                sent.wait(0.5)
+        with TransferEngine("b", port=port, cluster_key=key) as b:
+            b.add_peer("a", a.address)
+            assert b.receive("a", "patient", []).wait(30) == b"fine"
+
+
+def test_what_a_peer_could_not_decode_is_refused_at_the_call(engines):
+    a, _ = engines
+    for call in (
+        lambda: a.send("b", "f\udcff", []),
+        lambda: a.expect("b", "key").cancel(None),
+        lambda: a.register(torch.zeros(4097, 1, 1, 4)),
+    ):
+        with pytest.raises(ValueError):
+            call()
 
 
 def test_notes_that_pile_up_beyond_a_frame_all_arrive():

@@ -65,7 +65,7 @@ class Desk:
 
     def taken(self):
         """Orders with their worker, delivered tokens, and errors."""
-        actions, self.hub.ledger.actions = self.hub.ledger.actions, []
+        actions = self.hub.ledger.take_actions() + self.hub.ledger.take_actions()
         plain = {
             Send: lambda send: (send.worker.id, send.message),
             Deliver: lambda deliver: deliver.output.tokens,
@@ -171,8 +171,28 @@ def test_a_move_that_fails_leaves_the_request_where_it_was():
     (desk := Desk(c0=["c1"], c1=[])).open()
     desk.report("c0", Output("x/r0.1", 0, [5]))
     desk.beat("c0", drain=1)
-    assert desk.wait(0.25)[-1] == ("c0", Move("x/r0.1", "x/r0.2", "c1", [1]))
+    assert desk.wait(0.25)[-1] == ("c0", Move("x/r0.1", "x/r0.2", "c1", [1], 9))
     desk.report("c0", Failure("x/r0.2", "no room"))
     assert desk.report("c1", Output("x/r0.2", 1, [1])) == []
     assert desk.report("c0", Output("x/r0.1", 1, [6])) == [[6]]
     assert desk.hub.ledger.counts["failovers"] == 0
+
+
+def test_a_late_word_of_a_move_that_was_called_off_does_not_pass_for_the_next():
+    (desk := Desk(c0=["c1"], c1=[])).open()
+    desk.report("c0", Output("x/r0.1", 0, [5]))
+    desk.beat("c0", drain=1)
+    desk.wait(0.25)
+    desk.report("c1", Failure("x/r0.2", "the handoff is damaged"))
+    assert desk.wait(1)[-1][1].attempt == "x/r0.3"
+    assert desk.report("c0", Left("x/r0.1", "x/r0.2"))[-1][1].resume[0].tokens == [5]
+
+
+def test_workers_that_die_together_and_a_drain_that_ends_badly_cost_one_attempt():
+    desk = Desk(Policy(max_attempts=2), c0=[], c1=[], c2=[], c3=[], c4=[])
+    desk.open()
+    for name in "c0", "c1", "c2":  # each is found dead when the request is sent to it
+        desk.hub.disconnected(desk.hub.fleet.workers[name], now=0)
+    assert desk.taken()[-1][0] == "c3"
+    desk.beat("c3", drain=1)
+    assert desk.kill("c3")[-1][0] == "c4"

@@ -118,6 +118,21 @@ def test_a_move_with_the_wrong_kv_or_no_room_is_refused(lengths, cause):
     assert cause in failure.reason and scheduler.pool.free == 5
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_local_prompts_and_handoffs_take_turns_by_age(seed):
+    pair = Pair(Worker(blocks=9), Worker(blocks=20, seqs=1), seed)
+    requests = [Request(id=str(n), prompt=[n + 1] * 3, max_tokens=6, ignore_eos=True) for n in range(12)]
+    for request in requests:
+        if request.id == "3":
+            pair.prefill.scheduler.submit(request, "decode")
+            pair.decode.scheduler.reserve(request, "prefill")
+        else:
+            pair.decode.scheduler.submit(request)
+    while pair.answer(requests[3]) != alone(requests[3]):
+        pair.run(1)
+    assert pair.answer(requests[2]) == alone(requests[2]) and not pair.answer(requests[5])
+
+
 @pytest.mark.parametrize(("token", "cause"), [(NOT_FINITE, "not finite"), (DEAD_END, "no token is allowed")])
 def test_a_row_with_no_sample_fails_its_request_alone(token, cause):
     scheduler = Worker(blocks=4).scheduler

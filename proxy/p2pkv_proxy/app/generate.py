@@ -77,7 +77,9 @@ class Generator:
                 )
                 route = dispatcher.router.choose(draft, time.monotonic())
                 request = _request(body, draft, options.max_tokens, route)
-                dispatcher.submit(request, route, collector, len(submitted), arrived_at)
+                dispatcher.submit(
+                    request, route, options.max_tokens is None, collector, len(submitted), arrived_at
+                )
                 submitted.append(request.id)
         except ApiError:
             release()

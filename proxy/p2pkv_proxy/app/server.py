@@ -45,7 +45,13 @@ class _Server(uvicorn.Server):
         dispatcher.closed = waited_s >= min(self._delay_s, self._timeout_s)
         if waited_s >= self._timeout_s:
             dispatcher.fail_all(ApiError(503, "the proxy shut down", code="shutting_down"))
-        return dispatcher.closed and dispatcher.idle
+            return True
+        return dispatcher.closed and not self._is_answering()
+
+    def _is_answering(self) -> bool:
+        """A slow reader may be far behind its workers."""
+        state = self.server_state
+        return bool(state.tasks) or any(each.transport.get_write_buffer_size() for each in state.connections)
 
 
 def run_proxy(model: str, shape: str, tokenizer_folder: Path, config: ProxyConfig) -> None:

@@ -1,6 +1,7 @@
 """All of a proxy's decisions. Workers' messages and the time go in, and the ledger's actions come out."""
 
 import logging
+from collections import deque
 
 from p2pkv.protocol.control import Command, Drain, Heartbeat, Rejection, Report, Survey
 from p2pkv_proxy.core.fleet import Fleet, Worker
@@ -16,6 +17,7 @@ class Hub:
         self.fleet = Fleet(proxy_id, identity, policy.heartbeat_timeout_s)
         self.router = Router(self.fleet, policy)
         self.ledger = Ledger(proxy_id, self.router, policy)
+        self._drained = deque[str](maxlen=256)
 
     def heartbeat(self, beat: Heartbeat, now: float) -> None:
         """Raises `Mismatch` for a worker that does not belong."""
@@ -46,13 +48,19 @@ class Hub:
                 known = ", ".join(self.fleet.workers) or "none"
                 return Rejection(f"the proxy has no worker {command.worker!r}; it has {known}")
             self.ledger.order(self.fleet.workers[command.worker], Drain(command.role))
-        return Survey([worker.beat for worker in self.fleet.workers.values()])
+        return Survey([worker.beat for worker in self.fleet.workers.values()], list(self._drained))
 
     def tick(self, now: float) -> None:
         for worker in self.fleet.silent(now):
             self.lose(worker, "stopped answering", now)
         self.ledger.tick(now)
         self._send_rosters()
+
+    def disconnected(self, worker: Worker, now: float) -> None:
+        """A message to it could not be sent."""
+        if worker.draining and self.fleet.workers.get(worker.id) is worker:
+            self._drained.append(worker.id)
+        self.lose(worker, "disconnected", now)
 
     def lose(self, worker: Worker, why: str, now: float) -> None:
         if self.fleet.workers.get(worker.id) is worker:

@@ -52,6 +52,7 @@ class _Attempt:
 class _Entry:
     request: Request
     transcript: Transcript
+    elastic: bool  # its `max_tokens` is only what its first workers had room for
     attempt: _Attempt | None = None  # None while it waits for a path
     move: _Attempt | None = None  # takes over once its worker has the request
     minted: int = 0
@@ -60,9 +61,15 @@ class _Entry:
     failed_at: float = float("-inf")
     suspects: list[Worker] = field(default_factory=list)
 
+    def needs(self) -> Request:
+        """The least that its next workers must have room for."""
+        request = self.request
+        least = min(request.max_tokens, max(request.min_tokens, 1 + max(self.transcript.lengths())))
+        return structs.replace(request, max_tokens=least) if self.elastic else request
+
 
 class Ledger:
-    """Events go in, and what to send or deliver collects in `actions`."""
+    """Events go in, and what to send or deliver comes out of `take_actions`."""
 
     def __init__(self, proxy_id: str, router: Router, policy: Policy) -> None:
         self.actions: list[Send | Deliver | Fail] = []
@@ -70,9 +77,17 @@ class Ledger:
         self._proxy_id, self._router, self._policy = proxy_id, router, policy
         self._entries: dict[str, _Entry] = {}
         self._attempts: dict[str, _Attempt] = {}
+        self._unsent = set[_Attempt]()
 
-    def open(self, request: Request, route: Route) -> None:
-        entry = self._entries[request.id] = _Entry(request, Transcript(request))
+    def take_actions(self) -> list[Send | Deliver | Fail]:
+        """Call until there are none. Every attempt then counts as having reached its workers."""
+        actions, self.actions = self.actions, []
+        if not actions:
+            self._unsent.clear()
+        return actions
+
+    def open(self, request: Request, route: Route, elastic: bool = False) -> None:
+        entry = self._entries[request.id] = _Entry(request, Transcript(request), elastic)
         self._start(entry, route)
 
     def close(self, request: str) -> None:
@@ -100,10 +115,10 @@ class Ledger:
                 self._failure(attempt, worker, failure, now)
         for left in report.left:
             if attempt := self._attempts.get(left.request):
-                if attempt.entry.move:
-                    self._take_over(attempt.entry.move)
+                if move := self._attempts.get(left.attempt):
+                    self._take_over(move)
                 else:  # it got away just as we called the move off
-                    self._fail_over(attempt.entry, "its move was called off too late", now, charge=0)
+                    self._fail_over(attempt.entry, "its move was called off too late", now, charge=False)
 
     def lose(self, worker: Worker, why: str, now: float) -> None:
         for attempt in list(self._attempts.values()):
@@ -111,7 +126,8 @@ class Ledger:
                 if attempt is attempt.entry.move:
                     self._call_off(attempt.entry, now)
                 else:
-                    self._fail_over(attempt.entry, f"{worker.id} {why}", now)
+                    suspected = not (worker.draining or attempt in self._unsent)
+                    self._fail_over(attempt.entry, f"{worker.id} {why}", now, charge=suspected)
 
     def tick(self, now: float) -> None:
         for entry in list(self._entries.values()):
@@ -124,7 +140,8 @@ class Ledger:
     # Attempts.
 
     def _start(self, entry: _Entry, route: Route) -> None:
-        request, resume = entry.transcript.resume(self._mint(entry))
+        request, resume = entry.transcript.resume()
+        request = self._renamed(entry, request, route)
         prefill = route.prefill
         decode = route.decode if request.max_tokens > 1 else prefill  # one token needs no KV moved
         entry.attempt = self._begin(request, entry, decode, prefill, list(dict.fromkeys((prefill, decode))))
@@ -134,15 +151,18 @@ class Ledger:
         if decode is not prefill:
             self.order(decode, Reserve(request, prefill.id))
 
-    def _mint(self, entry: _Entry) -> str:
+    def _renamed(self, entry: _Entry, request: Request, route: Route) -> Request:
         entry.minted += 1
-        return f"{self._proxy_id}/{entry.request.id}.{entry.minted}"
+        name = f"{self._proxy_id}/{entry.request.id}.{entry.minted}"
+        max_tokens = min(request.max_tokens, route.room(len(request.prompt), request.width))
+        return structs.replace(request, id=name, max_tokens=max_tokens)
 
     def _begin(
         self, request: Request, entry: _Entry, decode: Worker, prefill: Worker | None, holders: list[Worker]
     ) -> _Attempt:
         blocks = decode.blocks_for(len(request.prompt) + sum(entry.transcript.lengths()), request.width)
         attempt = self._attempts[request.id] = _Attempt(request, entry, decode, holders, prefill, blocks)
+        self._unsent.add(attempt)
         decode.ours.sequences += request.width
         decode.ours.blocks += blocks
         for worker in holders:
@@ -200,7 +220,7 @@ class Ledger:
             self._fail_over(attempt.entry, f"{worker.id}: {failure.reason}", now, suspects=attempt.holders)
 
     def _fail_over(
-        self, entry: _Entry, cause: str, now: float, charge: int = 1, suspects: list[Worker] | None = None
+        self, entry: _Entry, cause: str, now: float, charge: bool = True, suspects: list[Worker] | None = None
     ) -> None:
         self._abandon(entry)
         entry.cause, entry.failed_at, entry.suspects = cause, now, suspects or []
@@ -214,7 +234,7 @@ class Ledger:
 
     def _retry(self, entry: _Entry, now: float) -> None:
         try:
-            route = self._router.choose(entry.request, now, entry.suspects)
+            route = self._router.choose(entry.needs(), now, entry.suspects)
         except ApiError as error:  # a 400 too: the worker that it did fit may be starting again
             if now - entry.failed_at >= self._policy.failover_timeout_s:
                 message = f"{entry.cause}, and nothing could take over: {error.message}"
@@ -227,12 +247,12 @@ class Ledger:
 
     def _move(self, entry: _Entry, attempt: _Attempt, now: float) -> None:
         source, delivered = attempt.decode, entry.transcript.lengths()
-        target = self._router.refuge(source, entry.request, len(entry.request.prompt) + sum(delivered))
+        target = self._router.refuge(source, entry.needs(), len(entry.request.prompt) + sum(delivered))
         if target and now - entry.failed_at >= PAUSE_S:
-            request = structs.replace(attempt.request, id=self._mint(entry))
+            request = self._renamed(entry, attempt.request, Route(target, target))
             entry.move = self._begin(request, entry, target, None, [source, target])
             self.order(target, Reserve(request, source.id, moving=True))
-            self.order(source, Move(attempt.request.id, request.id, target.id, delivered))
+            self.order(source, Move(attempt.request.id, request.id, target.id, delivered, request.max_tokens))
 
     def _take_over(self, move: _Attempt) -> None:
         entry = move.entry

@@ -34,17 +34,19 @@ class Transcript:
             return [fresh for each in held if (fresh := self._fresh(each))]
         return [fresh] if (fresh := self._fresh(output)) else []
 
-    def resume(self, attempt: str) -> tuple[Request, list[ChoiceState] | None]:
-        """The request under a new name, and where it takes up."""
+    def resume(self) -> tuple[Request, list[ChoiceState] | None]:
+        """The request for another attempt, and where it takes up."""
         self._held = []
         unscored = self._request.score_prompt and not self._started
         states = [
             ChoiceState(tokens[:], delivered=len(tokens), finish_reason=end)
             for tokens, end in zip(self._tokens, self._ends, strict=True)
         ]
-        return structs.replace(self._request, id=attempt, score_prompt=unscored), states if self._tokens[
-            0
-        ] else None
+        # A choice that an attempt in a smaller pool has cut short sets the length for the others.
+        lengths = (len(state.tokens) for state in states if state.finish_reason == "length")
+        max_tokens = min(lengths, default=self._request.max_tokens)
+        request = structs.replace(self._request, score_prompt=unscored, max_tokens=max_tokens)
+        return request, states if self._tokens[0] else None
 
     def _fresh(self, output: Output) -> Output | None:
         if output.choice >= self._request.n or output.position > len(self._tokens[output.choice]):

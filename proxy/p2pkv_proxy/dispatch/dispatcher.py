@@ -5,6 +5,7 @@ import logging
 import secrets
 import time
 from dataclasses import dataclass
+from functools import lru_cache
 
 import zmq
 
@@ -67,16 +68,18 @@ class Dispatcher:
         self._tick()
 
     def submit(
-        self, request: Request, route: Route, collector: Collector, prompt: int, arrived_at: float
+        self,
+        request: Request,
+        route: Route,
+        elastic: bool,
+        collector: Collector,
+        prompt: int,
+        arrived_at: float,
     ) -> None:
         self._clients[request.id] = _Client(collector, prompt, arrived_at)
         self.metrics.prompt_tokens.inc(len(request.prompt))
-        self._ledger.open(request, route)
+        self._ledger.open(request, route, elastic)
         self._read()
-
-    @property
-    def idle(self) -> bool:
-        return not self._clients
 
     def fail_all(self, error: ApiError) -> None:
         for request in list(self._clients):
@@ -130,19 +133,18 @@ class Dispatcher:
                 _check_reach(beat.info.kv_address, self._reader.origin())
             self._hub.heartbeat(beat, time.monotonic())
         except Mismatch as error:
-            log.error("refused %r: %r", beat.info.id, str(error))
+            _log_refusal(beat.info.id, str(error))
             sockets.send(self._socket, Rejection(str(error)), to=beat.info.id.encode())
 
     def _act(self) -> None:
         now = time.monotonic()
-        while self._ledger.actions:
-            actions, self._ledger.actions = self._ledger.actions, []
+        while actions := self._ledger.take_actions():
             for action in actions:
                 if isinstance(action, Deliver):
                     self._deliver(action.request, action.output, now)
                 elif isinstance(action, Send):
                     if not sockets.send(self._socket, action.message, to=action.worker.id.encode()):
-                        self._hub.lose(action.worker, "disconnected", now)
+                        self._hub.disconnected(action.worker, now)
                 else:
                     log.warning("request %s failed: %r", action.request, action.error.message)
                     self.metrics.requests.labels("error").inc()
@@ -163,6 +165,11 @@ class Dispatcher:
             metrics.duration.observe(now - client.arrived_at)
             metrics.requests.labels(output.finish_reason).inc()
             del self._clients[request]
+
+
+@lru_cache(1024)  # a refused worker may ask again at every heartbeat
+def _log_refusal(worker: str, reason: str) -> None:
+    log.error("refused %r: %r", worker, reason)
 
 
 def _check_reach(kv_address: str, origin: str) -> None:
