@@ -85,7 +85,7 @@ def status(
 
 @app.command()
 def drain(worker: WorkerId, proxy: Proxy = USUAL_PROXY) -> None:
-    """Move a worker's requests to its peers, and wait until it has exited."""
+    """Move a worker's requests to its peers, and wait until it has left."""
     (line := _Line(proxy)).drain(worker, None, lambda _: False)
     if worker not in line.drained:
         raise SetupError(f"the proxy lost {worker} in mid-drain; its process may still be there")
