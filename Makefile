@@ -14,8 +14,9 @@ comma := ,
 serve: .venv/.serve
 	$(BIN)/p2pkv serve $(ARGS)
 
+# Much of the tests' time is waiting for daemons, so two run at once. More threads each would only spin.
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
