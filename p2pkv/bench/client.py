@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from p2pkv.bench.models import fresh_prompt
@@ -29,6 +30,10 @@ class Stream:
 
     def token_times(self) -> list[float]:
         return [moment for moment, count in self.events() for _ in range(count)]
+
+
+def gaps_ms(times: list[float]) -> list[float]:
+    return [1000 * (later - earlier) for earlier, later in pairwise(times)]
 
 
 class _Recorder(asyncio.Protocol):

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import time
-from itertools import pairwise
 from statistics import median
 
 import torch
@@ -72,7 +71,7 @@ async def _disturb(port: int, number: int) -> tuple[float, float, float]:
     if streaming.done():
         raise RuntimeError(f"the stream ended too soon, after {len(streaming.result().events())} events")
     os.kill(victims[0], number)
-    gaps = [1000 * (later - earlier) for earlier, later in pairwise((await streaming).token_times()[1:])]
+    gaps = client.gaps_ms((await streaming).token_times()[1:])
     generated, recomputed = gained("tokens_generated"), gained("tokens_recomputed")
     if number == signal.SIGSTOP:
         os.kill(victims[0], signal.SIGCONT)

@@ -50,6 +50,10 @@ class WorkerConfig:
     def listening_host(self) -> str:
         return self.host or self.advertise_host or "127.0.0.1"
 
+    @property
+    def advertised_host(self) -> str:
+        return self.advertise_host or self.listening_host
+
     def __post_init__(self) -> None:
         counts = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_blocks")
         for name in (*counts, "transfer_timeout", "queue_timeout", "step_timeout", "drain_timeout"):

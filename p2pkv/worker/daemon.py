@@ -11,7 +11,7 @@ import time
 import torch
 from msgspec import structs
 
-from p2pkv.net.addresses import join_address, split_address
+from p2pkv.net.addresses import is_wildcard, join_address, split_address
 from p2pkv.net.keys import cluster_key, require_key
 from p2pkv.protocol.control import Heartbeat, Role, WorkerInfo, WorkerStats
 from p2pkv.protocol.errors import SetupError
@@ -38,12 +38,12 @@ def _check_addresses(proxies: list[str], config: WorkerConfig) -> None:
         split_address(proxy)
         if proxies.count(proxy) > 1:
             raise SetupError(f"--proxy {proxy} is given twice")
-    host, advertised = config.listening_host, config.advertise_host or config.listening_host
+    host, advertised = config.listening_host, config.advertised_host
     try:
         split_address(join_address(advertised, 1))
     except SetupError:
         raise SetupError(f"{advertised!r} is no host name or IP address") from None
-    if advertised in ("0.0.0.0", "::"):
+    if advertised in ("0.0.0.0", "::") or (advertised == host and is_wildcard(host)):
         raise SetupError(f"--advertise-host must say where peers find this worker, and {advertised} does not")
     require_key(host, config.insecure)
 
@@ -79,7 +79,7 @@ class Worker:
             pid=os.getpid(),
             device=str(device),
             kv_address=self._engine.address,
-            metrics_address=join_address(config.advertise_host or config.listening_host, monitor.port),
+            metrics_address=join_address(config.advertised_host, monitor.port),
             identity=identity(model, config, runner, tokenizer),
             vocab_size=limits.vocab_size,
             max_model_len=limits.max_model_len,

@@ -66,6 +66,7 @@ def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_pro
         ("decode {model} --device cuda:99", "not available"),
         ("decode {model} --proxy localhost", "HOST:PORT"),
         ("decode {model} --host 0.0.0.0", "--advertise-host"),
+        ("decode {model} --host ::0", "--advertise-host"),
         ("decode {model} --advertise-host 192.0.2.1", "P2PKV_CLUSTER_KEY"),
         ("proxy {model} --host 192.0.2.1 --api-key key", "P2PKV_CLUSTER_KEY"),
         ("serve {model} --host 192.0.2.1", "--insecure"),

@@ -1,7 +1,6 @@
 """The same work through real daemons and HTTP."""
 
 import asyncio
-import itertools
 import statistics
 import time
 
@@ -44,10 +43,6 @@ def _p99(values: list[float]) -> float:
     return statistics.quantiles(values, n=100)[-1]
 
 
-def _gaps_ms(times: list[float]) -> list[float]:
-    return [1000 * (later - earlier) for earlier, later in itertools.pairwise(times)]
-
-
 async def _full_batch(port: int) -> list[float]:
     """Token gaps over as many steps, at the same mean context, as the step was measured with."""
     lead = 320  # more tokens than the first request gets while the other prompts are computed
@@ -60,7 +55,7 @@ async def _full_batch(port: int) -> list[float]:
         if not STEPS // 2 < at < len(each) - STEPS // 2:
             raise RuntimeError("the 64 streams never ran together")
         windows.append(each[at - STEPS // 2 : at + STEPS // 2 + 1])
-    return [gap for window in windows for gap in _gaps_ms(window)]
+    return [gap for window in windows for gap in client.gaps_ms(window)]
 
 
 async def _beside_long_prompts(port: int) -> list[float]:
@@ -71,4 +66,4 @@ async def _beside_long_prompts(port: int) -> list[float]:
         prompts.append(asyncio.ensure_future(client.stream(port, 8192, 2)))
     for result in await asyncio.gather(*prompts):
         result.events()
-    return [gap for result in background.result() for gap in _gaps_ms(result.token_times())]
+    return [gap for result in background.result() for gap in client.gaps_ms(result.token_times())]

@@ -15,7 +15,7 @@ from p2pkv_proxy.api.bodies import ChatBody, CompletionBody, parse, read_fields
 from p2pkv_proxy.api.options import Body
 from p2pkv_proxy.api.replies import Json, error_response
 from p2pkv_proxy.app.generate import Generator
-from p2pkv_proxy.core.errors import ApiError
+from p2pkv_proxy.core.errors import ApiError, shutting_down
 from p2pkv_proxy.core.routing import routes
 from p2pkv_proxy.dispatch.dispatcher import Dispatcher
 
@@ -88,7 +88,7 @@ def _probes(dispatcher: Dispatcher) -> APIRouter:
     async def ready() -> Response:
         try:
             if dispatcher.leaving:
-                raise ApiError(503, "this proxy is shutting down", code="shutting_down")
+                raise shutting_down()
             routes(dispatcher.fleet)
         except ApiError as error:  # answered here, since a probe is no refused request
             return error_response(error)

@@ -22,7 +22,7 @@ from p2pkv.protocol.control import (
     decode_to_proxy,
 )
 from p2pkv.protocol.requests import Output, Request
-from p2pkv_proxy.core.errors import ApiError
+from p2pkv_proxy.core.errors import ApiError, shutting_down
 from p2pkv_proxy.core.fleet import Mismatch
 from p2pkv_proxy.core.hub import Hub
 from p2pkv_proxy.core.ledger import Deliver, Send
@@ -88,7 +88,7 @@ class Dispatcher:
 
     def require_room(self, prompts: int) -> None:
         if self.closed:
-            raise ApiError(503, "this proxy is shutting down", code="shutting_down")
+            raise shutting_down()
         if prompts > self._max_requests:
             raise ApiError(400, f"{prompts} prompts exceed --max-requests, {self._max_requests}", "prompt")
         if len(self._clients) + prompts > self._max_requests:
