@@ -50,7 +50,9 @@ def bind(kind: int, host: str, port: int, purpose: str, keys: Keys | None) -> tu
     return socket, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
 
-def connect(kind: int, address: str, keys: Keys | None, identity: bytes | None = None) -> Socket:
+def connect(
+    kind: int, address: str, keys: Keys | None, identity: bytes | None = None, watched: bool = False
+) -> Socket:
     """Keeps connecting to `address`. Until it has, it queues sends, or with an identity, drops them."""
     socket = _socket(kind, split_address(address)[0])
     if keys:
@@ -58,6 +60,8 @@ def connect(kind: int, address: str, keys: Keys | None, identity: bytes | None =
         socket.curve_secretkey = keys.secret
     if identity:
         socket.routing_id, socket.immediate = identity, True
+    if watched:  # for `Handshakes`; the first failure may be the only one, and comes at once
+        socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
     socket.connect(f"tcp://{address}")
     return socket
 
@@ -70,11 +74,10 @@ def redial(socket: Socket, address: str) -> None:
 
 
 class Handshakes:
-    """ZMQ says nothing of a handshake that fails, unless it is asked."""
+    """ZMQ says nothing of a handshake that fails, unless the socket was connected as `watched`."""
 
     def __init__(self, socket: Socket) -> None:
-        failures = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-        self._socket, self._events = socket, socket.get_monitor_socket(failures)
+        self._socket, self._events = socket, socket.get_monitor_socket()
 
     def failed(self) -> bool:
         """Whether one has since the last call."""

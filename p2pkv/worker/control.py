@@ -22,8 +22,8 @@ class _Line:
 
     def __init__(self, address: str, worker: str) -> None:
         pair, name = keys.derive(keys.cluster_key()), worker.encode()
-        self.down = sockets.connect(zmq.DEALER, address, pair, identity=name)
-        self.up = sockets.connect(zmq.DEALER, address, pair, identity=name + UPLINK)
+        self.down = sockets.connect(zmq.DEALER, address, pair, identity=name, watched=True)
+        self.up = sockets.connect(zmq.DEALER, address, pair, identity=name + UPLINK, watched=True)
         self.reader = sockets.Reader(self.down, decode_to_worker)
         self._address, self._failures = address, 0
         self._handshakes = {socket: sockets.Handshakes(socket) for socket in (self.down, self.up)}

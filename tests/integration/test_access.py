@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 
 import pytest
 import zmq
@@ -63,7 +64,8 @@ def test_only_holders_of_the_key_join_or_command(cluster):
 
 def test_without_the_key_no_frame_reaches_a_transfer_engine(cluster):
     address = cluster.status("decode")[0]["kv_address"]
-    with sockets.connect(zmq.PUSH, address, None) as stranger:
+    with sockets.connect(zmq.PUSH, address, None, watched=True) as stranger:
+        time.sleep(0.2)  # the failure comes before anyone asks
         handshakes = sockets.Handshakes(stranger)
         sockets.send(stranger, Command())
         wait_for(handshakes.failed, "the handshake to fail")
