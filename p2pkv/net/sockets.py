@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 # Messages queued for one peer. A live peer never comes close; a frozen one is dropped long before.
 MAX_QUEUED = 100_000
+UNLISTEN_TIMEOUT_MS = 2000
 
 # As plain integers, since arithmetic on pyzmq's enums costs more than the calls that take them.
 _NOW, _MORE, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
@@ -48,6 +49,15 @@ def bind(kind: int, host: str, port: int, purpose: str, keys: Keys | None) -> tu
         socket.close()
         raise listen_error(host, port, purpose, zmq.strerror(error.errno or 0)) from error
     return socket, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+
+def unlisten(socket: Socket) -> None:
+    """Close a listening socket and wait until its port is free, which `close` leaves to ZMQ's thread."""
+    with socket.get_monitor_socket(zmq.EVENT_CLOSED) as closed:
+        socket.unbind(socket.getsockopt_string(zmq.LAST_ENDPOINT))
+        closed.poll(UNLISTEN_TIMEOUT_MS)
+        socket.disable_monitor()
+    socket.close()
 
 
 def connect(

@@ -68,7 +68,7 @@ class TransferEngine:
         try:
             data = DataPort(host, data_port)
         except SetupError:
-            self._socket.close()
+            sockets.unlisten(self._socket)
             raise
         card = structs.replace(card, data_port=data.port)
         self._site = Site(
@@ -175,7 +175,7 @@ class TransferEngine:
                 peer.inbound.receiver.repeat_unexpected()
 
     def close(self) -> None:
-        """Fail what is unfinished and release the links. A link whose abort hangs is left behind."""
+        """Fail what is unfinished and release links and ports. A link whose abort hangs is left behind."""
         with self._site.lock:
             self._closed = True
         links = [side.link for peer in self._peers.values() for side in (peer.outbound, peer.inbound)]
@@ -208,7 +208,7 @@ class TransferEngine:
                         peer.tick(now)
             except Exception:  # every deadline depends on this thread
                 log.exception("the transfer engine met a fault")
-        self._socket.close()
+        sockets.unlisten(self._socket)
 
     def _read(self, until: float) -> None:
         """Wait for a message, and read all there are, but not for so long that our own pings are late."""

@@ -5,7 +5,9 @@ import time
 import numpy as np
 import pytest
 import torch
+import zmq
 
+from p2pkv.net import sockets
 from p2pkv.net.addresses import free_ports
 from p2pkv.protocol.peers import Receipt
 from p2pkv.protocol.sender import Sender
@@ -116,6 +118,14 @@ def test_a_send_from_the_callback_that_reports_a_restart_reaches_the_new_process
     b.remove_peer("a")
     b.add_peer("a", a.address)
     assert b.receive("a", "again", []).wait(30) == b"retry"
+
+
+def test_a_port_is_free_as_soon_as_its_listener_is_closed():
+    (port,) = free_ports(1)
+    for _ in range(200):
+        socket, bound = sockets.bind(zmq.PULL, "127.0.0.1", port, "a test", None)
+        sockets.unlisten(socket)
+        assert bound == port
 
 
 def test_a_peer_is_reached_once_its_key_is_put_right():
