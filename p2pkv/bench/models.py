@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 LLAMA_8B = Path(__file__).parent / "llama-8b-shape"
+HYBRID_3B = Path(__file__).parent / "hybrid-3b-shape"
 TINY = {
     "hidden_size": 128,
     "intermediate_size": 256,

@@ -81,7 +81,7 @@ def engine(
     only: Annotated[
         list[str] | None,
         typer.Option(
-            help="steps, http, proxy, cpu or memory; repeatable. Default: all that suit the device."
+            help="steps, http, hybrid, proxy, cpu or memory; repeatable. Default: all that suit the device."
         ),
     ] = None,
     device: Device = "auto",

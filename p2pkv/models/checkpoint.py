@@ -32,10 +32,15 @@ def locate_tokenizer(model: str, revision: str | None, tokenizer: str | None) ->
     return locate(tokenizer, None, weights=False) if tokenizer else locate(model, revision, weights=False)
 
 
+def _special_float(fields: dict[str, Any]) -> Any:
+    """transformers saves infinity, which JSON lacks, as an object."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        content = json.loads(path.read_bytes(), object_hook=_special_float)
+    except (OSError, TypeError, ValueError) as error:
         raise SetupError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold a JSON object")

@@ -1,13 +1,39 @@
 """Which checkpoints we run at all. This needs no transformers, so it can be asked before a download."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from p2pkv.models.checkpoint import read_json
 from p2pkv.protocol.errors import SetupError
 
-ARCHITECTURES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
+ARCHITECTURES = {
+    "LlamaForCausalLM": "llama",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+    "Mamba2ForCausalLM": "mamba2",
+    "GraniteMoeHybridForCausalLM": "granitemoehybrid",
+}
 ROPE_TYPES = ("default", "llama3")
+
+
+class Names(NamedTuple):
+    """What checkpoints call the parts whose names differ between families."""
+
+    embedding: str = "model.embed_tokens.weight"
+    final_norm: str = "model.norm.weight"
+    layers: str = "model.layers"
+    mixer_norm: str = "input_layernorm.weight"  # before attention or Mamba2
+    mamba: str = "mamba"
+    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    down: str = "mlp.down_proj"
+
+
+NAMES = dict.fromkeys(ARCHITECTURES.values(), Names()) | {
+    "mamba2": Names(
+        "backbone.embeddings.weight", "backbone.norm_f.weight", "backbone.layers", "norm.weight", "mixer"
+    ),
+    "granitemoehybrid": Names(gate_up=("shared_mlp.input_linear",), down="shared_mlp.output_linear"),
+}
 
 
 def read_supported(folder: Path) -> dict[str, Any]:
@@ -20,6 +46,10 @@ def read_supported(folder: Path) -> dict[str, Any]:
                 f"the architecture {name or family} (model_type {family}) is not supported; "
                 f"p2pkv runs {', '.join(ARCHITECTURES)}"
             )
+    if family == "granitemoehybrid" and (experts := raw.get("num_local_experts", "unset")) != 0:
+        raise SetupError(
+            f"a mixture of experts is not supported: num_local_experts is {experts}, and must be 0"
+        )
     if quantization := raw.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
         raise SetupError(f"quantization is not supported, and quantization_config asks for {method}")

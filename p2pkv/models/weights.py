@@ -15,7 +15,7 @@ from torch import Tensor
 
 from p2pkv.models.checkpoint import weight_files
 from p2pkv.models.config import ModelConfig
-from p2pkv.models.llama import Llama
+from p2pkv.models.model import Model
 from p2pkv.ops.noise import key_of, uniform
 from p2pkv.protocol.errors import SetupError
 
@@ -24,19 +24,22 @@ log = logging.getLogger(__name__)
 # Plain unit-variance weights spread attention so evenly that a prompt hardly matters. These gains
 # sharpen it, yet keep rounding errors from growing through the layers.
 _DUMMY_GAINS = {"q_proj.weight": 1.4, "k_proj.weight": 1.4, "lm_head.weight": 3.0}
+# The mean and the deviation of vectors, by how their names end. Mamba2's heads remember from a few
+# tokens to thousands.
+_DUMMY_VECTORS = {"norm.weight": (1.0, 0.1), "norm_f.weight": (1.0, 0.1), "A_log": (-4.0, 2.0)}
 
 
 def load_model(
     config: ModelConfig, folder: Path | None, max_len: int, dtype: torch.dtype, device: torch.device
-) -> Llama:
+) -> Model:
     """With no folder, the weights are dummy ones."""
     if folder is None:
-        model = Llama(config, max_len, dtype, device)
+        model = Model(config, max_len, dtype, device)
         _fill(model, fill_dummy)
         return model
     files = _open(folder)
     # transformers, too, prefers a stored head to the tied one.
-    model = Llama(replace(config, tied=config.tied and "lm_head.weight" not in files), max_len, dtype, device)
+    model = Model(replace(config, tied=config.tied and "lm_head.weight" not in files), max_len, dtype, device)
     _refuse("lacks", model.named().keys() - files.keys())
     _refuse("has unexpected", files.keys() - model.named().keys())
 
@@ -56,9 +59,9 @@ def load_model(
 
 def fill_dummy(name: str, target: Tensor) -> None:
     """Values that depend only on the tensor's name and shape, so that every worker gets the same."""
-    mean, std = (1.0 if name.endswith("norm.weight") else 0.0), 0.1
-    if target.dim() == 2:
-        std = _DUMMY_GAINS.get(".".join(name.split(".")[-2:]), 1.0) / math.sqrt(target.shape[1])
+    mean, std = next((each for end, each in _DUMMY_VECTORS.items() if name.endswith(end)), (0.0, 0.1))
+    if target.dim() > 1:
+        std = _DUMMY_GAINS.get(".".join(name.split(".")[-2:]), 1.0) / math.sqrt(target.shape[-1])
     key, flat = key_of(name.encode()), target.view(-1)
     step = 1 << (22 if target.is_cuda else 16)  # the temporaries stay in the cache
     for start in range(0, len(flat), step):
@@ -66,7 +69,7 @@ def fill_dummy(name: str, target: Tensor) -> None:
         flat[start : start + step] = (uniform(key, index) - 0.5) * (std * math.sqrt(12)) + mean
 
 
-def _fingerprint(model: Llama) -> str:
+def _fingerprint(model: Model) -> str:
     """Tells checkpoints apart by 1,024 evenly spaced values of each tensor."""
     digest = hashlib.sha256()
     for _, tensor in sorted(model.named().items()):
@@ -94,7 +97,7 @@ def _refuse(verb: str, names: Iterable[str]) -> None:
         raise SetupError(f"the checkpoint {verb} weights: {', '.join(names[:5])}{more}")
 
 
-def _fill(model: Llama, fill: Callable[[str, Tensor], None]) -> None:
+def _fill(model: Model, fill: Callable[[str, Tensor], None]) -> None:
     total, done, logged = sum(tensor.nbytes for tensor in model.named().values()), 0, time.monotonic()
     for name, tensor in model.named().items():
         fill(name, tensor)

@@ -9,6 +9,20 @@ from torch import Tensor
 QUERY_TILE = 128  # tokens of a prompt chunk that one attention program takes
 GROUP_KEYS = 4096  # about as many as the reference gathers at once
 
+# A row of the state table holds the slots that a sequence's state passes through in one step: where it
+# is copied from first, where the step updates it, and where it is copied to afterwards.
+SOURCE, OWN, SNAPSHOT = range(STATE_COLUMNS := 3)
+NULL_SLOT = -1  # in place of a source or a snapshot: there is nothing to copy
+
+
+@dataclass
+class StateRows:
+    """A row for each sequence of the step, in the order of their tokens."""
+
+    table: Tensor  # [max_num_seqs, STATE_COLUMNS]; the rows beyond `runs` are left from earlier steps
+    runs: Tensor  # [sequences, 2], the first token and the token count of each
+    tile_rows: Tensor  # [tiles], the row of each query tile
+
 
 @dataclass
 class Batch:
@@ -20,6 +34,7 @@ class Batch:
     tiles: Tensor  # [tiles, 2], the first token and the token count of each query tile
     decodes: int
     block_size: int
+    states: StateRows | None = None  # for a model with recurrent layers
 
     def slots(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """The cache slots of `positions`, in the sequences that `tokens` belong to."""
@@ -56,6 +71,16 @@ class Batch:
             slots = self.slots(tokens[:, :1], keys.minimum(positions[:, -1:]))
             contexts.append((tokens, slots, keys <= positions[..., None]))
         return contexts
+
+
+@dataclass
+class Dynamics:
+    """How the heads of one Mamba2 layer take in a token. Each tensor has a value per head."""
+
+    dt_bias: Tensor
+    log_decay: Tensor  # over a time step dt, a state decays by exp(-exp(log_decay) * dt)
+    skip: Tensor  # how much of the input goes straight to the output
+    dt_limits: tuple[float, float]
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from torch import Tensor
 
-# The words of a `faults` tensor: how many tokens were skipped, then one offender's row, column and block.
+# The words of a `faults` tensor: how many addresses were refused, then one offender's row, column and block.
 FAULT_WORDS = 4
 
 
@@ -39,5 +39,5 @@ class Rows(Struct, frozen=True):
 
 
 def describe_faults(faults: list[int]) -> str:
-    count, row, column, block = faults
-    return f"{count} tokens had an address out of bounds (table row {row}, column {column}, block {block})"
+    count, row, column, block = faults[:FAULT_WORDS]
+    return f"{count} addresses were out of bounds (table row {row}, column {column}, block {block})"

@@ -45,6 +45,7 @@ class WorkerInfo(Message):
     blocks_total: Positive
     kv_address: Name
     prefix_caching: bool = True
+    state_slots_total: Count = 0  # snapshots included
 
 
 class LinkStatus(Message):
@@ -61,6 +62,7 @@ class WorkerStats(Message):
     waiting: Count = 0
     blocks_in_use: Count = 0
     blocks_wanted: Count = 0  # by the prompts of those that wait
+    state_slots_in_use: Count = 0
     sequences: Count = 0  # of the requests that stay here, waiting or not
     queued_prompt_tokens: Count = 0
     prompt_tokens_computed: Count = 0

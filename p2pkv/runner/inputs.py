@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from p2pkv.ops.batch import QUERY_TILE, Batch, SampleRows
+from p2pkv.ops.batch import NULL_SLOT, QUERY_TILE, STATE_COLUMNS, Batch, SampleRows, StateRows
 from p2pkv.ops.noise import sample_key
 from p2pkv.scheduling.limits import Limits
 from p2pkv.scheduling.plan import Plan
@@ -19,11 +19,15 @@ class Inputs:
     def __init__(self, limits: Limits, device: torch.device) -> None:
         seqs = limits.max_num_seqs
         tokens = max(limits.max_num_batched_tokens, seqs)
+        self._recurrent = bool(limits.num_state_slots)
+        tiles = seqs + tokens // QUERY_TILE
+        state_sizes = {"state_table": STATE_COLUMNS * seqs, "runs": 2 * seqs, "tile_rows": tiles}
         sizes = {
             **dict.fromkeys(("tokens", "positions", "table_starts"), tokens),
             **dict.fromkeys(("last_tokens", "temperature", "top_p", "top_k", "log_min_p"), seqs),
             "keys": 2 * seqs,
-            "tiles": 2 * (seqs + tokens // QUERY_TILE),
+            "tiles": 2 * tiles,
+            **{name: size * self._recurrent for name, size in state_sizes.items()},
             "blocks": seqs * limits.blocks_for(limits.max_model_len),  # last: only its start is copied
         }
         self._places: dict[str, slice] = {}
@@ -38,7 +42,8 @@ class Inputs:
         self._hosts = [
             torch.zeros(end, dtype=torch.int32, pin_memory=device.type == "cuda") for _ in range(2)
         ]
-        self.tokens = self.decodes = self.tiles = self.samples = 0
+        self.state_table = self._on_device["state_table"].view(seqs * self._recurrent, STATE_COLUMNS)
+        self.tokens = self.decodes = self.tiles = self.samples = self._long_chunks = 0
 
     def load(self, plan: Plan, padded: int = 0) -> None:
         """Send a plan to the device, filled up to `padded` tokens."""
@@ -47,6 +52,8 @@ class Inputs:
         host = {name: array[place] for name, place in self._places.items()}
         table_end = self._place_tokens(plan, host)
         self._place_samples(plan, host)
+        if self._recurrent:
+            self._place_states(plan, host)
         host["tokens"][self.tokens : padded] = host["table_starts"][self.tokens : padded] = 0
         host["positions"][self.tokens : padded] = -1
         used = self._places["blocks"].start + table_end
@@ -59,7 +66,10 @@ class Inputs:
         return torch.where(tokens < 0, previous_samples[(~tokens).clamp(min=0)].clamp(min=0), tokens)
 
     def batch(self, tokens: int, decodes: int, tiles: int) -> Batch:
-        at = self._on_device
+        at, states = self._on_device, None
+        if self._recurrent:
+            runs = at["runs"].view(-1, 2)[: decodes + self._long_chunks]
+            states = StateRows(self.state_table, runs, at["tile_rows"])
         return Batch(
             positions=at["positions"][:tokens],
             table_starts=at["table_starts"][:tokens],
@@ -67,6 +77,7 @@ class Inputs:
             tiles=at["tiles"].view(-1, 2)[:tiles],
             decodes=decodes,
             block_size=self._block_size,
+            states=states,
         )
 
     def last_tokens(self) -> Tensor:
@@ -104,6 +115,14 @@ class Inputs:
         self.tokens, self.tiles = len(tokens), len(tiles) // 2
         self.decodes = sum(len(chunk.tokens) == 1 for chunk in plan)
         return len(blocks)
+
+    def _place_states(self, plan: Plan, host: dict[str, NDArray[np.int32]]) -> None:
+        slots = [NULL_SLOT if slot is None else slot for chunk in plan for slot in chunk.slots or ()]
+        counts = np.array([len(chunk.tokens) for chunk in plan], np.int32)
+        host["state_table"][: len(slots)] = slots
+        host["runs"][: 2 * len(plan)] = np.stack((counts.cumsum() - counts, counts), axis=1).ravel()
+        host["tile_rows"][: self.tiles] = np.arange(len(plan)).repeat(-(-counts // QUERY_TILE) * (counts > 1))
+        self._long_chunks = len(plan) - self.decodes
 
     def _place_samples(self, plan: Plan, host: dict[str, NDArray[np.int32]]) -> None:
         temperature, top_p, log_min_p = (

@@ -1,5 +1,6 @@
 """Runs plans on the device. `forward` and `sample` only launch work; `collect` alone waits."""
 
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -7,28 +8,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from p2pkv.models.llama import Llama
-from p2pkv.ops.rows import FAULT_WORDS, Rows
-from p2pkv.runner.host import Readback, upload
+from p2pkv.models.model import Model
+from p2pkv.runner.copies import Copies, Launch
+from p2pkv.runner.host import Readback
 from p2pkv.runner.inputs import Inputs
 from p2pkv.runner.sampler import sample, score_prompts
 from p2pkv.scheduling.limits import Limits
 from p2pkv.scheduling.plan import CANDIDATE, Plan, Results
-from p2pkv.transfer import PagedPool
+
+log = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, model: Llama, limits: Limits) -> None:
+    def __init__(self, model: Model, limits: Limits) -> None:
         self.model, self.limits = model, limits
         self.cache = model.new_cache(limits.num_blocks, limits.block_size)
-        self._words = PagedPool(self.cache).words
+        self.states = model.new_states(limits.num_state_slots + limits.num_state_snapshots)
         device, seqs = model.device, limits.max_num_seqs
         self._inputs = Inputs(limits, device)
+        self._copies = Copies(model.ops, self.cache, self.states, self._inputs.state_table)
         self._logits = torch.empty(seqs, model.config.vocab_size, dtype=model.dtype, device=device)
         self._samples = torch.zeros(seqs, dtype=torch.int32, device=device)
         self._readback = Readback(device)
         self._plan: Plan = []
         self._results: dict[str, Tensor] = {}  # of the last `forward`, on the device
+        self._copied: list[Launch] = []  # by the last `forward`
+        self._unread: list[Launch] = []  # by the step that `collect` will read
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def forward(self, plan: Plan, stored: Callable[[int], None] | None = None) -> None:
@@ -37,18 +42,18 @@ class Runner:
         only_decodes = all(len(chunk.tokens) == len(chunk.choices) == 1 for chunk in plan)
         size = min((size for size in self._graphs if size >= len(plan)), default=0) if only_decodes else 0
         inputs.load(plan, padded=size)
-        if copies := [pair for chunk in plan for pair in chunk.copies]:
-            self._results["faults"] = self._copy_blocks(copies)
+        self._copied = self._copies.before(plan)
         if size:
             self._graphs[size].replay()
             if stored:
-                stored(self.model.config.layers)
-            return
-        hidden = self._hidden(inputs.tokens, inputs.decodes, inputs.tiles, stored)
-        if inputs.samples:
-            self.model.logits(hidden[inputs.last_tokens()], out=self._logits[: inputs.samples])
-        if any(chunk.targets for chunk in plan):
-            self._results["prompt_logprobs"] = score_prompts(self.model, hidden, plan)
+                stored(len(self.cache))
+        else:
+            hidden = self._hidden(inputs.tokens, inputs.decodes, inputs.tiles, stored)
+            if inputs.samples:
+                self.model.logits(hidden[inputs.last_tokens()], out=self._logits[: inputs.samples])
+            if any(chunk.targets for chunk in plan):
+                self._results["prompt_logprobs"] = score_prompts(self.model, hidden, plan)
+        self._copied += self._copies.after(plan)
 
     def sample(self, masks: NDArray[np.int32] | None = None) -> None:
         """Launch the sampling of the last `forward`. The step before it must have been committed."""
@@ -58,7 +63,9 @@ class Runner:
             choices = [choice for chunk in self._plan for choice in chunk.choices]
             rows = self._inputs.sample_rows()
             self._results |= sample(self.model.ops, self._logits[:count], rows, choices, masks, tokens)
-        self._readback.launch(self._results)
+        self._unread = self._copied
+        faults = {f"faults {at}": each.faults.view(torch.int32) for at, each in enumerate(self._unread)}
+        self._readback.launch(self._results | faults)
 
     def finished(self) -> bool:
         """Whether `collect` would return at once."""
@@ -67,13 +74,19 @@ class Runner:
     def collect(self) -> Results:
         """Its arrays are valid until the next `sample`."""
         arrays = self._readback.wait()
-        return Results(
+        results = Results(
             tokens=arrays["tokens"].tolist(),
             logprobs=arrays.get("logprobs"),
             prompt_logprobs=arrays.get("prompt_logprobs"),
             candidates=arrays["candidates"].view(CANDIDATE)[..., 0] if "candidates" in arrays else None,
-            copy_violations=int(arrays["faults"][0]) if "faults" in arrays else 0,
         )
+        for at, launch in enumerate(self._unread):
+            count, spoiled = launch.refusals(arrays[f"faults {at}"])
+            results.copy_violations += count
+            results.spoiled |= spoiled
+        for why in set(results.spoiled.values()):
+            log.error("a copy was refused: %s", why)
+        return results
 
     def capture_graphs(self) -> None:
         """Capture the decode step at a ladder of batch sizes. Its kernels must have run before."""
@@ -93,15 +106,6 @@ class Runner:
         for graph in self._graphs.values():
             graph.replay()  # the first replay uploads the graph
 
-    def _copy_blocks(self, copies: list[tuple[int, int]]) -> Tensor:
-        """One bounded copy for all forks: the table's first row lists the sources, its second the targets."""
-        device, tokens = self.model.device, len(copies) * self.limits.block_size
-        table = upload(np.array(copies, np.int32).T, device)
-        faults = torch.zeros(FAULT_WORDS, dtype=torch.int64, device=device)
-        source, target = (Rows(self._words, row, 0, len(self._words), 0, tokens) for row in (0, 1))
-        self.model.ops.copy_rows(source, target, table, faults)
-        return faults.view(torch.int32)
-
     def _decode(self, size: int) -> None:
         self.model.logits(self._hidden(size, size, 0), out=self._logits[:size])
 
@@ -109,4 +113,5 @@ class Runner:
         self, tokens: int, decodes: int, tiles: int, stored: Callable[[int], None] | None = None
     ) -> Tensor:
         token_ids = self._inputs.token_ids(tokens, self._samples)
-        return self.model.forward(token_ids, self._inputs.batch(tokens, decodes, tiles), self.cache, stored)
+        batch = self._inputs.batch(tokens, decodes, tiles)
+        return self.model.forward(token_ids, batch, self.cache, self.states, stored)

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from p2pkv.models.llama import Llama
+from p2pkv.models.model import Model
 from p2pkv.ops import steer
 from p2pkv.ops.backend import Ops
 from p2pkv.ops.batch import SampleRows
@@ -58,7 +58,7 @@ def sample(
     return results
 
 
-def score_prompts(model: Llama, hidden: Tensor, plan: Plan) -> Tensor:
+def score_prompts(model: Model, hidden: Tensor, plan: Plan) -> Tensor:
     """The records of the plan's targets, in order."""
     rows: list[int] = []
     first = 0

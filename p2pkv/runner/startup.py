@@ -1,56 +1,22 @@
-"""Sizes the KV pool, and runs every kernel once, before any request or link can wait for one."""
+"""Runs every kernel once, before any request or link can wait for one."""
 
 import logging
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from msgspec import structs
 
-from p2pkv.models.llama import Llama
-from p2pkv.protocol.errors import SetupError
+from p2pkv.ops.rows import FAULT_WORDS
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
 from p2pkv.protocol.requests import MAX_WIDTH, Beams, Penalties, Request
 from p2pkv.runner.host import upload
 from p2pkv.runner.runner import Runner
 from p2pkv.runner.sampler import SCORED_ROWS
 from p2pkv.scheduling.choice import Choice, Rules
-from p2pkv.scheduling.limits import Limits
-from p2pkv.scheduling.plan import Chunk
+from p2pkv.scheduling.plan import Chunk, Slots
 
 log = logging.getLogger(__name__)
-
-GIB = 1 << 30
-CPU_POOL_BYTES = GIB
-# What torch's allocator does not count or has not met yet: the CUDA context, kernels, graphs, and
-# the staging and NCCL buffers of a few links.
-GPU_HEADROOM_BYTES = 5 * GIB // 2
-
-
-def blocks_that_fit(model: Llama, limits: Limits, gpu_share: float) -> int:
-    block_bytes = model.new_cache(1, limits.block_size).nbytes
-    most_usable = limits.max_num_seqs * limits.blocks_for(limits.max_model_len)
-    if model.device.type == "cpu":
-        return max(1, min(most_usable, CPU_POOL_BYTES // block_bytes))
-
-    torch.cuda.empty_cache()
-    largest_step(Runner(model, replace(limits, num_blocks=1)))
-    needed = torch.cuda.memory_reserved() + GPU_HEADROOM_BYTES
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    pool_bytes = int(total * gpu_share) - needed
-    if pool_bytes < block_bytes:
-        raise SetupError(
-            f"the model needs {needed / GIB:.1f} GiB before any KV, and --gpu-memory-utilization "
-            f"{gpu_share:g} allows {total * gpu_share / GIB:.1f} GiB"
-        )
-    blocks = min(most_usable, pool_bytes // block_bytes)
-    if blocks * block_bytes > free:
-        raise SetupError(
-            f"--gpu-memory-utilization {gpu_share:g} asks for {blocks * block_bytes / GIB:.1f} GiB of KV, "
-            f"but only {free / GIB:.1f} GiB are free. Lower it if other processes share this GPU."
-        )
-    return blocks
 
 
 def warm_up(runner: Runner) -> None:
@@ -60,6 +26,7 @@ def warm_up(runner: Runner) -> None:
     log.info("warming kernels and capturing CUDA graphs")
     largest_step(runner)  # first, so that its memory serves the rest
     smaller_steps(runner)
+    state_copies(runner)
     runner.capture_graphs()
     every_size(runner)
     torch.cuda.synchronize()
@@ -67,9 +34,8 @@ def warm_up(runner: Runner) -> None:
 
 def every_size(runner: Runner) -> None:
     """cuBLAS picks its kernels by shape."""
-    model, layer = runner.model, runner.model.layers[0]
-    most = runner.limits.max_num_batched_tokens
-    for projection in layer.projections:
+    model, most = runner.model, runner.limits.max_num_batched_tokens
+    for projection in {(each.weight.shape, each.bias is None): each for each in model.projections}.values():
         x = torch.zeros(most, projection.weight.shape[1], dtype=model.dtype, device=model.device)
         for tokens in (*range(1, min(most, 512)), *range(512, most, 32)):
             projection(x[:tokens])
@@ -95,8 +61,18 @@ def smaller_steps(runner: Runner) -> None:
         _step(runner, tokens, 1, None)
 
 
+def state_copies(runner: Runner) -> None:
+    """The kernel is compiled for a ladder of counts. It runs here on a pool of its own."""
+    if not (seqs := runner.limits.num_state_slots and runner.limits.max_num_seqs):
+        return
+    zeros = partial(torch.zeros, dtype=torch.int32, device=runner.model.device)
+    for count in (min(seqs, 1 << power) for power in range(seqs.bit_length() + 1)):
+        faults = zeros(FAULT_WORDS + count, dtype=torch.int64)
+        runner.model.ops.copy_states(zeros(1, 1, 4), zeros(1, 1), zeros(count, 3), 0, faults)
+
+
 def _step(runner: Runner, tokens: int, rows: int, width: int | None) -> None:
-    """Run one step all in block 0, and leave the block as it was. With a beam width, use every option."""
+    """Run one step in block and slot 0, and leave them as they were. With a beam width, use every option."""
     limits, request, masks = runner.limits, Request(id="warm-up", prompt=[0], max_tokens=1), None
     if width:
         penalties, beams = Penalties(repetition=2.0), Beams(widths=[width])
@@ -105,11 +81,12 @@ def _step(runner: Runner, tokens: int, rows: int, width: int | None) -> None:
     longest = min(tokens, limits.max_model_len)
     blocks = [0] * limits.blocks_for(longest)
     lengths = [min(longest, tokens - start) for start in range(0, tokens, longest)][: limits.max_num_seqs]
-    plan = [Chunk(request, 0, [0] * length, blocks, []) for length in sorted(lengths)]
+    slots = Slots(0, 0, 0) if limits.num_state_slots else None
+    plan = [Chunk(request, 0, [0] * length, blocks, [], slots=slots) for length in sorted(lengths)]
     plan[-1].choices = [Choice.first(Rules(request, limits.eos_ids))] * rows
     if width:
         plan[-1].targets, plan[-1].copies = plan[-1].tokens[1:], [(0, 0)]
     runner.forward(plan)
     runner.sample(masks)
     runner.collect()
-    runner.cache[:, 0] = torch.nan
+    runner.cache[:, :1] = runner.states[:, :1] = torch.nan

@@ -1,4 +1,4 @@
-"""Which jobs hold seats and blocks, and which wait for them."""
+"""Which jobs hold seats, blocks and state slots, and which wait for them."""
 
 import itertools
 from collections import OrderedDict
@@ -8,6 +8,7 @@ from p2pkv.scheduling.job import Job, Phase
 from p2pkv.scheduling.limits import Counters, Limits
 from p2pkv.scheduling.plan import AcceptKv, Action, OfferKv, Stretch, WithdrawKv
 from p2pkv.scheduling.sequence import Sequence
+from p2pkv.scheduling.states import States
 
 _SEATED = Phase.RUNNING, Phase.RECEIVING, Phase.RESERVED, Phase.MOVING
 _QUEUED = Phase.WAITING, Phase.OFFERED, Phase.EXPECTED
@@ -17,6 +18,7 @@ class Admission:
     def __init__(self, limits: Limits, counters: Counters, actions: list[Action]) -> None:
         self._limits, self._counters, self._actions = limits, counters, actions
         self.pool = BlockPool(limits.num_blocks)
+        self.states = States(limits) if limits.num_state_slots else None
         self._numbers = itertools.count()
         self.jobs: dict[str, Job] = {}
         self.queues: dict[Phase, OrderedDict[Job, None]] = {phase: OrderedDict() for phase in Phase}
@@ -47,7 +49,7 @@ class Admission:
             self._counters.cached_tokens += leader.computed
         if job.decode:
             job.transferring = job.lent = True
-            prompt = Stretch(leader.blocks, 0, leader.length)
+            prompt = Stretch(leader.blocks, 0, leader.length, next(iter(job.slots), None))
             self._actions.append(OfferKv(job.key, job.decode, [prompt], leader.computed))
         return job
 
@@ -71,6 +73,8 @@ class Admission:
         for fork, count in zip(job.sequences[1:], own, strict=True):
             fork.blocks = self.pool.take(leader.blocks[:shared], count) or []
             fork.computed = shared * self._limits.block_size
+        for sequence, slot in zip(job.sequences, job.slots, strict=False):
+            sequence.slot = slot
         self._accept(job, lengths, Phase.RECEIVING)
         return True
 
@@ -85,21 +89,26 @@ class Admission:
         job.lent, job.received = True, lengths
         self.move(job, phase)
         lacking = zip(job.sequences, lengths, strict=False)  # the others will fork from the first
-        self._actions.append(
-            AcceptKv(job.key, [Stretch(each.blocks, each.computed, stop) for each, stop in lacking])
-        )
+        stretches = [Stretch(each.blocks, each.computed, stop, each.slot) for each, stop in lacking]
+        self._actions.append(AcceptKv(job.key, stretches))
 
     def _seat(self, job: Job, tokens: int, reusable: int, forks: int) -> bool:
         """Give a job its seats, and its leader blocks for `tokens`. The first `reusable` may be cached."""
         limits, size, leader = self._limits, self._limits.block_size, job.sequences[0]
         seated = sum(other.width for phase in _SEATED for other in self.queues[phase])
-        if seated + job.width <= limits.max_num_seqs:
-            cached = self.pool.lookup(job.hashes(0, min(reusable, job.cacheable) // size, size))
+        states, computes = self.states, job.phase is Phase.WAITING  # or else its state comes with its KV
+        if seated + job.width <= limits.max_num_seqs and (not states or states.has_room(job)):
+            found = self.pool.lookup(job.hashes(0, min(reusable, job.cacheable) // size, size))
+            cached = found[: states.resumable(job, len(found))] if states and computes else found
             # Room for its forks, and a block for each stream to grow into, or it would be preempted at once.
             spare = 0 if job.decode else seated + forks
             if blocks := self.pool.take(cached, limits.blocks_for(tokens) - len(cached), spare):
                 leader.blocks = blocks
                 job.published, leader.computed = len(cached), len(cached) * size
+                if states:
+                    states.seat(job)
+                if states and computes:
+                    states.resume(job, len(found))
                 return True
         if job.phase is not Phase.EXPECTED:
             self._evict_youngest(Phase.RESERVED)
@@ -112,6 +121,9 @@ class Admission:
         return sum(self._limits.fork_blocks(prompt, output) for output in outputs[1:])
 
     # Running.
+
+    def chunk_length(self, job: Job, sequence: Sequence, most: int) -> int:
+        return self.states.chunk_length(job, sequence, most) if self.states and most else most
 
     def grow(self, job: Job, sequence: Sequence, count: int) -> list[tuple[int, int]] | None:
         """Give a sequence blocks of its own for its next tokens. Returns those to copy first, from and to."""
@@ -138,14 +150,15 @@ class Admission:
         for sequence in job.sequences[1:]:
             if not sequence.blocks:
                 sequence.blocks = job.sequences[0].blocks[: self._limits.blocks_for(prompt)]
-                sequence.computed = prompt
+                sequence.slot, sequence.computed = job.sequences[0].slot, prompt
                 self.pool.hold(sequence.blocks)
 
     def reorder(self, job: Job, beams: list[Sequence], sources: list[int]) -> None:
-        """Let new beams take over the block tables of the old ones that they come from."""
+        """Let new beams take over the blocks and states of the old ones that they come from."""
         for beam, source in zip(beams, sources, strict=True):
             parent = job.sequences[source]
-            beam.blocks, beam.computed, beam.lost = parent.blocks[:], parent.computed, parent.lost
+            beam.blocks, beam.slot = parent.blocks[:], parent.slot
+            beam.computed, beam.lost = parent.computed, parent.lost
         self.pool.exchange([old.blocks for old in job.sequences], [new.blocks for new in beams])
         job.sequences = beams
 
@@ -185,9 +198,11 @@ class Admission:
     def settle(self, job: Job) -> None:
         if job.phase not in (Phase.EVICTED, Phase.ENDED) or job.steps or job.lent:
             return
+        if self.states:
+            self.states.release(job)
         for sequence in job.sequences:
             self.pool.release(sequence.blocks)
-            sequence.blocks, sequence.unread, sequence.continuations = [], 0, None
+            sequence.blocks, sequence.slot, sequence.unread, sequence.continuations = [], None, 0, None
             if not job.transferring:
                 sequence.lost = max(sequence.lost, sequence.computed)
         if job.phase is Phase.EVICTED:

@@ -18,16 +18,20 @@ def root_hash(salt: str) -> bytes:
 class BlockPool:
     """Counts the holders of each block. A free block keeps its contents until it is handed out again."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, first: int = 0) -> None:
         self.size = size
-        self._holders = [0] * size
-        self._free = OrderedDict.fromkeys(range(size))  # in the order of eviction
+        self._holders = [0] * (first + size)
+        self._free = OrderedDict.fromkeys(range(first, first + size))  # in the order of eviction
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
         return len(self._free)
+
+    @property
+    def in_use(self) -> int:
+        return self.size - self.free
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached blocks of the longest prefix."""

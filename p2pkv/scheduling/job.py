@@ -54,6 +54,8 @@ class Job:
         self.cached_tokens = 0
         self.prompt_logprobs: list[bytes] = []
 
+        self.slots: list[int] = []  # for its sequences' recurrent states
+        self.milestones: list[int] = []  # places in the prompt that deserve a snapshot
         self.steps = 0  # chunks launched and not yet collected
         self.transferring = False
         self.lent = False  # the transfer may touch the blocks
@@ -164,7 +166,7 @@ class Job:
         for sequence in unfinished:
             sequence.lost = sequence.length - 1  # any of it that did not come is computed a second time
         for sequence, holder, tokens in zip(unfinished, self.sequences, self.received, strict=False):
-            sequence.blocks, sequence.computed = holder.blocks, tokens
+            sequence.blocks, sequence.slot, sequence.computed = holder.blocks, holder.slot, tokens
         self.sequences = unfinished or self.sequences
         self.finished = ended([self.search])[0] if self.search else not unfinished
         return None

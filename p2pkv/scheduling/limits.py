@@ -15,6 +15,8 @@ class Limits:
     vocab_size: int
     eos_ids: frozenset[int]
     prefix_caching: bool = True
+    num_state_slots: int = 0  # for a model with recurrent layers
+    num_state_snapshots: int = 0
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

@@ -34,7 +34,7 @@ class Moves:
         if any(each.unread or each.computed != each.length - 1 for each in job.sequences):
             return self.stay(job, "the request is still catching up")
         job.transferring = job.lent = True
-        stretches = [Stretch(each.blocks, 0, each.computed) for each in job.sequences]
+        stretches = [Stretch(each.blocks, 0, each.computed, each.slot) for each in job.sequences]
         self._actions += OfferKv(job.key, job.move.target, stretches), SendHandoff(job.handoff())
 
     def call_off(self, attempt: str) -> None:

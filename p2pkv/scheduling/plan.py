@@ -16,6 +16,14 @@ DEAD_END = -2
 CANDIDATE = np.dtype([("token", "<i4"), ("score", "<f4"), ("logprob", "<f4")])
 
 
+class Slots(NamedTuple):
+    """A recurrent state's way through one step."""
+
+    source: int | None  # is copied to its own slot first
+    own: int
+    snapshot: int | None  # gets a copy afterwards
+
+
 @dataclass(slots=True)
 class Chunk:
     """One sequence's share of a step. Decoding is a chunk of one token."""
@@ -28,6 +36,7 @@ class Chunk:
     choices: list[Choice]  # each takes a sample from the last logits; none, if more of the sequence is known
     targets: list[int] = field(default_factory=list)  # prompt tokens to score, one after each first token
     copies: list[tuple[int, int]] = field(default_factory=list)  # blocks to copy first, from and to
+    slots: Slots | None = None
 
     @property
     def stop(self) -> int:
@@ -46,6 +55,7 @@ class Results:
     prompt_logprobs: NDArray[np.int32] | None = None  # the same, with a row for each target
     candidates: NDArray[np.void] | None = None  # [rows, count] of CANDIDATE, best first
     copy_violations: int = 0
+    spoiled: dict[int, str] = field(default_factory=dict)  # why a chunk's copy was refused, by its place
 
     def record(self, row: int, alternatives: int | None) -> bytes | None:
         if alternatives is None:
@@ -70,11 +80,12 @@ class CompileGrammar:
 
 
 class Stretch(NamedTuple):
-    """Tokens `start` to `stop` of the sequence that has these blocks."""
+    """Tokens `start` to `stop` of the sequence that has these blocks, and its state after all of them."""
 
     blocks: list[int]
     start: int
     stop: int
+    slot: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,6 +36,7 @@ class Scheduler:
         self._admission = Admission(limits, self.counters, self._actions)
         self._moves = Moves(self._admission, self._actions)
         self.pool, self._jobs = self._admission.pool, self._admission.jobs
+        self._states = self._admission.states
         self._launched = deque[list[tuple[Job, Sequence]]]()  # whose each chunk of those plans is
 
     def stats(self) -> WorkerStats:
@@ -50,7 +51,8 @@ class Scheduler:
         return WorkerStats(
             running=len(jobs) - waiting,
             waiting=waiting,
-            blocks_in_use=self.pool.size - self.pool.free,
+            blocks_in_use=self.pool.in_use,
+            state_slots_in_use=self._states.in_use if self._states else 0,
             blocks_wanted=blocks,
             sequences=sequences,
             queued_prompt_tokens=prompt_tokens,
@@ -135,10 +137,9 @@ class Scheduler:
         chosen: list[tuple[Job, Sequence, int, list[tuple[int, int]]]] = []
         # Streams go before prompts, so that a long prompt slows them but never stops them.
         for job, sequence, uncomputed in sorted(running, key=lambda entry: entry[2] > 1):
-            count = min(uncomputed, budget)
             if (
-                count
-                and job.phase is Phase.RUNNING
+                job.phase is Phase.RUNNING
+                and (count := admission.chunk_length(job, sequence, min(uncomputed, budget)))
                 and (copies := admission.grow(job, sequence, count)) is not None
             ):
                 job.steps += 1
@@ -147,9 +148,10 @@ class Scheduler:
         # Only now, or a reservation that yields its blocks to a stream could take them back before it does.
         admission.admit_transfers()
         while budget and (admitted := admission.admit_waiting()):
-            count = min(admitted.sequences[0].uncomputed, budget)
+            leader = admitted.sequences[0]
+            count = admission.chunk_length(admitted, leader, min(leader.uncomputed, budget))
             admitted.steps += 1
-            chosen.append((admitted, admitted.sequences[0], count, []))
+            chosen.append((admitted, leader, count, []))
             budget -= count
 
         chosen.sort(key=lambda entry: entry[2] > 1)
@@ -180,9 +182,11 @@ class Scheduler:
         """Apply a finished step."""
         owners, row, scored = self._launched.popleft(), 0, 0
         self.counters.copy_violations += results.copy_violations
+        for place, why in results.spoiled.items():
+            self._end(owners[place][0], f"a copy was refused: {why}")
         for (job, sequence), chunk in zip(owners, plan, strict=True):
-            if chunk.copies and results.copy_violations:
-                self._end(job, "a block could not be copied for a fork: its address was out of bounds")
+            if self._states:
+                self._states.commit(job, chunk, sound=job.phase is not Phase.ENDED)
             if job.phase is not Phase.ENDED:
                 self._commit_chunk(job, sequence, chunk, results, row, scored)
             row, scored = row + len(chunk.choices), scored + len(chunk.targets)
@@ -208,7 +212,8 @@ class Scheduler:
         self.counters.tokens_recomputed += new - start
         self.counters.prompt_tokens_computed += max(0, min(stop, len(sequence.prompt)) - new)
         targets = sequence.prompt[start + 1 : stop + 1] if job.unscored else []
-        return Chunk(job.request, start, tokens, sequence.blocks, choices, targets, copies)
+        slots = self._states.launch(job, sequence, stop) if self._states else None
+        return Chunk(job.request, start, tokens, sequence.blocks, choices, targets, copies, slots)
 
     def _commit_chunk(
         self, job: Job, sequence: Sequence, chunk: Chunk, results: Results, row: int, scored: int

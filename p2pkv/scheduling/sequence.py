@@ -1,4 +1,4 @@
-"""An unfinished choice's KV on this worker, and how far its steps have got."""
+"""An unfinished choice's KV and state on this worker, and how far its steps have got."""
 
 from dataclasses import dataclass, field
 
@@ -13,6 +13,7 @@ class Sequence:
     due: int  # the length of output at which it stops running here
 
     blocks: list[int] = field(default_factory=list)
+    slot: int | None = None  # where its recurrent state is; forks share one until they write
     computed: int = 0  # tokens whose KV is written, or will be by a launched step
     lost: int = 0  # tokens whose KV a preemption threw away
     unread: int = 0  # tokens that launched steps sample, and that the choice does not have yet

@@ -19,7 +19,7 @@ class WorkerConfig:
     load_format: Annotated[Literal["auto", "dummy"], "dummy makes up weights and needs only config.json."] = (
         "auto"
     )
-    max_model_len: Annotated[int | None, "Longest prompt plus output. Default: the model's."] = None
+    max_model_len: Annotated[int | None, "Longest prompt plus output. Default: the model's, or 32768."] = None
     max_num_seqs: Annotated[int, "Most sequences in a step."] = 256
     max_num_batched_tokens: Annotated[
         int | None, "Most tokens in a step. Default: 8192 on a GPU, else 512."
@@ -27,6 +27,12 @@ class WorkerConfig:
     block_size: Annotated[int, "Tokens in a KV block: a power of two from 8."] = 16
     num_blocks: Annotated[
         int | None, "Blocks in the KV pool. Default: what fits the GPU, or 1 GiB on a CPU."
+    ] = None
+    num_state_slots: Annotated[
+        int | None, "Recurrent states for running sequences. Default: --max-num-seqs, or what fits."
+    ] = None
+    num_state_snapshots: Annotated[
+        int | None, "Recurrent states kept for prefix hits. Default: 256, or what fits."
     ] = None
     gpu_memory_utilization: Annotated[float, "Share of the GPU's memory to use."] = 0.9
     enable_prefix_caching: Annotated[bool, "Reuse the KV of prompts that begin alike."] = True
@@ -55,11 +61,15 @@ class WorkerConfig:
         return self.advertise_host or self.listening_host
 
     def __post_init__(self) -> None:
-        counts = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_blocks")
+        counts = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_blocks", "num_state_slots")
         for name in (*counts, "transfer_timeout", "queue_timeout", "step_timeout", "drain_timeout"):
             value = getattr(self, name)
             if value is not None and not value > 0:
                 raise SetupError(f"--{name.replace('_', '-')} must be positive, not {value}")
+        if (self.num_state_snapshots or 0) < 0:
+            raise SetupError(f"--num-state-snapshots must not be negative, not {self.num_state_snapshots}")
+        if self.num_state_snapshots and not self.enable_prefix_caching:
+            raise SetupError("--num-state-snapshots is for prefix caching, which is switched off")
         if self.block_size < 8 or self.block_size.bit_count() != 1:
             raise SetupError(f"--block-size must be a power of two from 8, not {self.block_size}")
         if not 0 < self.gpu_memory_utilization <= 1:

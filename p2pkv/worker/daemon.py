@@ -69,10 +69,11 @@ class Worker:
         self._inbox = Inbox()
         self._scheduler = Scheduler(limits, spell)
         self._control = Control(self._membership, self._heartbeat, self._inbox.put)
-        pool = self._engine.register(runner.cache)
-        handoffs = Handoffs(self._engine, pool, config.kv_streaming, self._inbox.put)
+        cache, states = (
+            self._engine.register(pool) if len(pool) else None for pool in (runner.cache, runner.states)
+        )
+        handoffs = Handoffs(self._engine, cache, states, config.kv_streaming, self._inbox.put)
         self._loop = StepLoop(self._scheduler, runner, handoffs, grammars, self._inbox, self._control.report)
-        monitor.export(self._stats, limits.num_blocks)
         self._info = WorkerInfo(
             id=self._id,
             role=role,
@@ -87,7 +88,9 @@ class Worker:
             block_size=limits.block_size,
             blocks_total=limits.num_blocks,
             prefix_caching=limits.prefix_caching,
+            state_slots_total=runner.states.shape[1],
         )
+        monitor.export(self._stats, self._info)
         log.info("%s is up for %s on %s after %.1f s", self._id, role, device, time.monotonic() - started)
 
     def run(self) -> None:

@@ -16,6 +16,7 @@ from p2pkv.scheduling.plan import (
     OfferKv,
     Plan,
     SendHandoff,
+    Stretch,
     TransferAction,
     WithdrawKv,
 )
@@ -56,9 +57,14 @@ class Handoffs:
     """Called from the step loop. `emit` is also called from the engine's threads."""
 
     def __init__(
-        self, engine: TransferEngine, pool: PagedPool, streaming: bool, emit: Callable[[TransferEvent], None]
+        self,
+        engine: TransferEngine,
+        cache: PagedPool | None,
+        states: PagedPool | None,
+        streaming: bool,
+        emit: Callable[[TransferEvent], None],
     ) -> None:
-        self._engine, self._pool, self._emit = engine, pool, emit
+        self._engine, self._cache, self._states, self._emit = engine, cache, states, emit
         self._streaming = streaming
         self._peers: set[str] = set()
         self._outgoing: dict[str, Outgoing] = {}
@@ -90,7 +96,7 @@ class Handoffs:
                 except ValueError as error:  # too large
                     self._outgoing[handoff.request.id].cancel(str(error))
             case AcceptKv(request, stretches) if request in self._incoming:
-                self._incoming[request].accept([Span(self._pool, *each) for each in stretches])
+                self._incoming[request].accept(self._spans(stretches))
             case WithdrawKv(request) if request in self._incoming:
                 self._incoming[request].withdraw().add_done_callback(
                     lambda _: self._emit(KvWithdrawn(request))
@@ -104,7 +110,9 @@ class Handoffs:
 
     def streamer(self, plan: Plan) -> Callable[[int], None] | None:
         """The runner's `stored` callback for a plan: each chunk's layers leave, a message at a time."""
-        layers = self._pool.layers
+        if not self._cache:
+            return None
+        layers = self._cache.layers
         marks: defaultdict[int, list[tuple[Outgoing, int]]] = defaultdict(list)
         for chunk in plan:
             transfer = self._outgoing.get(chunk.request.id)
@@ -121,14 +129,28 @@ class Handoffs:
 
         return stored if marks else None
 
+    def launched(self, plan: Plan) -> None:
+        """A state leaves after its prompt's last chunk. The handoff's fence would wait for a later step."""
+        if not self._states:
+            return
+        for chunk in plan:
+            if chunk.stop == len(chunk.request.prompt) and (transfer := self._outgoing.get(chunk.request.id)):
+                transfer.advance(self._states.block_size, span=int(bool(self._cache)))
+
+    def _spans(self, stretches: list[Stretch]) -> list[Span]:
+        """Each sequence's KV, then each one's state. No cache stands in for a state, so it moves whole."""
+        cache, states = self._cache, self._states
+        spans = [Span(cache, each.blocks, each.start, each.stop) for each in stretches if cache]
+        slots = [each.slot for each in stretches if each.slot is not None]
+        return spans + [Span(states, [slot], 0, states.block_size) for slot in slots if states]
+
     def _offer(self, action: OfferKv) -> None:
-        spans = [Span(self._pool, *each) for each in action.stretches]
-        label = encode(_Label([span.stop for span in spans]))
+        spans, label = self._spans(action.stretches), encode(_Label([each.stop for each in action.stretches]))
         self._outgoing[action.request] = transfer = self._engine.offer(
             action.peer, action.request, spans, label
         )
         transfer.done.add_done_callback(partial(self._ended, action.request, False))
-        if action.cached and self._streaming:
+        if action.cached and self._streaming and self._cache:
             transfer.advance(action.cached)
 
     def _expect(self, action: ExpectKv) -> None:

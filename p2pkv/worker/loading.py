@@ -15,21 +15,26 @@ from p2pkv.models.weights import load_model
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner.runner import Runner
-from p2pkv.runner.startup import blocks_that_fit, warm_up
+from p2pkv.runner.sizing import GIB, Sizes, size_pools
+from p2pkv.runner.startup import warm_up
 from p2pkv.scheduling.limits import Limits
 from p2pkv.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
+DEFAULT_CONTEXT = 32768  # of a model that states none
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 def load_runner(model_name: str, config: WorkerConfig, device: torch.device) -> Runner:
     shape = read_config(locate(model_name, config.revision, weights=False))
-    max_len = config.max_model_len or shape.max_positions
-    if max_len > shape.max_positions:
+    max_len = config.max_model_len or shape.max_positions or DEFAULT_CONTEXT
+    if max_len > (shape.max_positions or max_len):
         raise SetupError(f"--max-model-len {max_len} exceeds the model's {shape.max_positions} positions")
+    sizes = Sizes(config.num_blocks, config.num_state_slots, config.num_state_snapshots)
+    if (sizes.slots or sizes.snapshots) and not shape.mamba:
+        raise SetupError("--num-state-slots and --num-state-snapshots are for models with Mamba2 layers")
     limits = Limits(
         num_blocks=0,
         block_size=config.block_size,
@@ -43,17 +48,8 @@ def load_runner(model_name: str, config: WorkerConfig, device: torch.device) -> 
     folder = None if config.load_format == "dummy" else locate(model_name, config.revision, weights=True)
     try:
         model = load_model(shape, folder, max_len, _dtype(config, shape, device), device)
-        num_blocks = config.num_blocks or blocks_that_fit(model, limits, config.gpu_memory_utilization)
-        runner = Runner(model, replace(limits, num_blocks=num_blocks))
-        log.info(
-            "KV pool: %d tokens in %.2f GiB", num_blocks * config.block_size, runner.cache.nbytes / 2**30
-        )
-        if num_blocks * config.block_size < max_len:
-            log.warning(
-                "the pool holds less than the context of %d tokens, and longer requests get a 400; "
-                "--num-blocks or --gpu-memory-utilization sets its size",
-                max_len,
-            )
+        runner = Runner(model, size_pools(model, limits, sizes, config.gpu_memory_utilization))
+        _log_pools(runner)
         warm_up(runner)
     except RuntimeError as error:
         if "allocate" not in str(error):  # on a CPU, torch has no error type for this
@@ -62,6 +58,22 @@ def load_runner(model_name: str, config: WorkerConfig, device: torch.device) -> 
             f"{device} is out of memory; see --num-blocks and --gpu-memory-utilization. {error}"
         ) from error
     return runner
+
+
+def _log_pools(runner: Runner) -> None:
+    limits = runner.limits
+    tokens = limits.num_blocks * limits.block_size
+    if len(runner.cache):
+        log.info("KV pool: %d tokens in %.2f GiB", tokens, runner.cache.nbytes / GIB)
+    if len(runner.states):
+        counts = limits.num_state_slots, limits.num_state_snapshots
+        log.info("state pool: %d slots and %d snapshots in %.2f GiB", *counts, runner.states.nbytes / GIB)
+    if tokens < limits.max_model_len:
+        log.warning(
+            "the pool holds less than the context of %d tokens, and longer requests get a 400; "
+            "--num-blocks or --gpu-memory-utilization sets its size",
+            limits.max_model_len,
+        )
 
 
 def load_tokenizer(model_name: str, config: WorkerConfig) -> Any | None:

@@ -68,6 +68,8 @@ class StepLoop:
         self._act()
         if plan:
             runner.forward(plan, self._handoffs.streamer(plan) if self._handoffs else None)
+            if self._handoffs:
+                self._handoffs.launched(plan)
         if self._launched:
             self._collect()
         if plan:

@@ -16,7 +16,6 @@ from p2pkv.protocol.control import (
     decode_to_worker,
 )
 from p2pkv.protocol.membership import Membership
-from p2pkv.scheduling.limits import Limits
 from p2pkv.scheduling.plan import CANDIDATE, AcceptKv, Results
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.handoffs import Handoffs, KvEnded, KvWithdrawn
@@ -26,9 +25,10 @@ from p2pkv_proxy.core.hub import Hub
 from p2pkv_proxy.core.ledger import Deliver, Send
 from tests.sim.engine import CPU, LAYERS, ROW_BYTES, Engine
 from tests.sim.world import Process
-from tests.support.pretend import EOS, VOCAB, next_logprobs, next_token
+from tests.support.pretend import VOCAB, limits_of, next_logprobs, next_token
 
 TIMEOUT_S = 1
+STATE_ROWS = 2
 LARGEST_REQUEST = {2: 36, 4: 22, 8: 15}  # in blocks, by their size
 
 
@@ -44,7 +44,7 @@ class Pool:
         claimed = {blocks[token // self.block_size] for token in range(start, stop)}
         for block in claimed:
             assert self.writers.setdefault(block, writer) == writer, f"block {block} has two writers"
-        return claimed
+        return {(self, block) for block in claimed}
 
     def release(self, writer):
         self.writers = {block: each for block, each in self.writers.items() if each != writer}
@@ -61,23 +61,28 @@ class Pool:
 class Runner:
     """A slot's KV is a hash of all before it, so any wrong, early or stale slot changes the answer."""
 
-    def __init__(self, pool, chance):
-        self._pool, self._chance, self._launched, self._samples = pool, chance, [], []
+    def __init__(self, pool, states, chance):
+        self._pool, self._states, self._chance, self._launched, self._samples = pool, states, chance, [], []
 
     def forward(self, plan, stored):
         pool, previous, self._samples, candidates = self._pool, self._samples, [], []
         claimed = set()
         for chunk in plan:
             claimed |= pool.claim(chunk.request.id + " step", chunk.blocks, chunk.start, chunk.stop)
+            if chunk.slots and chunk.slots.source is not None:
+                claimed |= self._put_state(chunk, chunk.slots.own, self._state(chunk.slots.source))
             for source, target in chunk.copies:
                 for layer, offset in np.ndindex(LAYERS, pool.block_size):
                     pool.memory[layer, target, offset] = pool.memory.get((layer, source, offset))
         for chunk in plan:
             kv = [pool.read(token % LAYERS, chunk.blocks, token) for token in range(chunk.start)]
+            assert not (chunk.slots and kv) or self._state(chunk.slots.own) == kv[-1], "a wrong state"
             for token in chunk.tokens:
                 kv.append(hash((tuple(kv), previous[~token] if token < 0 else token)))
                 for layer in range(LAYERS):
                     pool.write(chunk.request.id + " step", layer, chunk.blocks, len(kv) - 1, kv[-1])
+            for slot in {*chunk.slots[1:]} - {None} if chunk.slots else []:
+                claimed |= self._put_state(chunk, slot, kv[-1])
             for choice in chunk.choices:
                 self._samples.append(next_token(kv, choice.index))
                 candidates.append(np.zeros(VOCAB, CANDIDATE))
@@ -100,33 +105,46 @@ class Runner:
 
     def collect(self):
         claimed, results = self._launched.pop(0)
-        for block in claimed.difference(*(later for later, _ in self._launched)):
-            del self._pool.writers[block]
+        for pool, block in claimed.difference(*(later for later, _ in self._launched)):
+            del pool.writers[block]
         return results
+
+    def _state(self, slot):
+        parts = {self._states.read(layer, [slot], row) for layer, row in np.ndindex(LAYERS, STATE_ROWS)}
+        assert len(parts) == 1, "a torn state"
+        return parts.pop()
+
+    def _put_state(self, chunk, slot, value):
+        claimed = self._states.claim(writer := chunk.request.id + " step", [slot], 0, STATE_ROWS)
+        for layer, row in np.ndindex(LAYERS, STATE_ROWS):
+            self._states.write(writer, layer, [slot], row, value)
+        return claimed
 
 
 class _WatchedHandoffs(Handoffs):
     def perform(self, action):
         transfer = isinstance(action, AcceptKv) and self._incoming.get(action.request)
         if transfer and not transfer.done.done():
-            for stretch in action.stretches:
-                self._pool.claim(action.request, *stretch)
+            for span in self._spans(action.stretches):
+                span.pool.claim(action.request, span.blocks, span.start, span.stop)
         super().perform(action)
 
 
 class Worker(Process):
-    def __init__(self, world, name, role, proxies):
+    def __init__(self, world, name, role, proxies, recurrent):
         super().__init__(world, f"{name}:1")
         chance, self.id, self._stepping = world.chance, self.address, False
         size, seqs = chance.choice([2, 4, 8]), chance.randint(4, 16)
         blocks = LARGEST_REQUEST[size] * chance.choice([1, 1, 3])
-        limits = Limits(blocks, size, seqs, chance.randint(3, 24), 256, VOCAB, frozenset([EOS]))
-        self.scheduler, self.pool, self._inbox = Scheduler(limits), Pool(size), Inbox()
+        snapshots = chance.choice([0, 2, 20]) if recurrent else None
+        limits = limits_of(blocks, size, seqs, chance.randint(3, 24), snapshots)
+        self.scheduler, self._inbox = Scheduler(limits), Inbox()
+        self._pools = Pool(size), Pool(STATE_ROWS) if recurrent else None
         self.engine = Engine(self, TIMEOUT_S)
         self.membership = Membership(self.id, role, proxies, drain_timeout_s=chance.choice([0.5, 5]))
-        handoffs = _WatchedHandoffs(self.engine, self.pool, chance.random() < 0.8, self._transfer_event)
+        handoffs = _WatchedHandoffs(self.engine, *self._pools, chance.random() < 0.8, self._transfer_event)
         self.loop = StepLoop(
-            self.scheduler, Runner(self.pool, chance), handoffs, None, self._inbox, self._report
+            self.scheduler, Runner(*self._pools, chance), handoffs, None, self._inbox, self._report
         )
         self._info = WorkerInfo(
             self.id, role, 1, "sim", "none", {}, VOCAB, 256, seqs, size, limits.num_blocks, self.address
@@ -147,7 +165,8 @@ class Worker(Process):
 
     def is_free(self):
         stats = self.scheduler.stats()
-        return not (stats.running or stats.waiting or stats.blocks_in_use or self.engine.open_handles())
+        held = stats.running, stats.waiting, stats.blocks_in_use, stats.state_slots_in_use
+        return not (any(held) or self.engine.open_handles())
 
     def _step(self):
         self._stepping = self.loop.step()
@@ -157,7 +176,8 @@ class Worker(Process):
 
     def _transfer_event(self, event):
         if isinstance(event, KvEnded | KvWithdrawn):
-            self.pool.release(event.request)
+            for pool in filter(None, self._pools):
+                pool.release(event.request)
         self._inbox.put(event)
 
     def _beat(self):

@@ -25,6 +25,7 @@ class Story:
     def __init__(self, world):
         self.world, self.chance, self._names = world, world.chance, itertools.count()
         self.workers, self.proxies, self.asked, self._upsets = [], [], [], 3
+        self._recurrent = self.chance.random() < 0.5
         self._addresses = [f"proxy{number}:1" for number in range(self.chance.randint(1, 2))]
         for address in self._addresses:
             self._start_proxy(address)
@@ -75,7 +76,8 @@ class Story:
         self.proxies.append(Proxy(self.world, address, f"p{next(self._names)}", policy, self._upset_a_move))
 
     def _start_worker(self, role):
-        self.workers.append(Worker(self.world, f"w{next(self._names)}", role, self._addresses))
+        name = f"w{next(self._names)}"
+        self.workers.append(Worker(self.world, name, role, self._addresses, self._recurrent))
 
     def _staff(self):
         """As a supervisor would, see that each role has a worker."""

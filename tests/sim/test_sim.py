@@ -9,6 +9,7 @@ import pytest
 from p2pkv.protocol.membership import Membership
 from p2pkv.scheduling.admission import Admission
 from p2pkv.scheduling.choice import Choice
+from p2pkv.scheduling.states import States
 from p2pkv_proxy.core.ledger import Ledger
 from tests.sim.run import run
 
@@ -26,12 +27,14 @@ def test_a_seed_replays_its_run():
     ("owner", "method", "right", "wrong", "symptom"),
     [
         (Admission, "settle", " or job.lent", "", "two writers"),
+        (States, "chunk_length", "stop = min(stop, prompt)", "pass", "a wrong state"),
         (Choice, "replayed", "= state.score,", "= 0.0,", "wrong tokens"),
         (Membership, "_on_roster", "roster.orders != session.orders", "False", "never ended|not free"),
         (Ledger, "_call_off", "self._end(entry.move)", "pass", "never ended|not free|after its end"),
     ],
     ids=[
         "blocks freed under a transfer",
+        "a state forked too late",
         "beam scores lost",
         "lost orders unnoticed",
         "failed move not undone",

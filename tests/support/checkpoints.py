@@ -29,6 +29,30 @@ FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE},
     "qwen2": {"tie_word_embeddings": True, "num_attention_heads": 6, "hidden_size": 96},
     "qwen3": {"head_dim": 32},
+    "mamba2": {
+        "num_hidden_layers": 2,
+        "num_heads": 4,
+        "head_dim": 32,
+        "n_groups": 2,
+        "state_size": 16,
+        "chunk_size": 16,
+        "use_bias": True,
+    },
+    "granitemoehybrid": {
+        "num_hidden_layers": 4,
+        "layer_types": ["mamba", "attention"] * 2,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 96,
+        "mamba_n_heads": 8,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+        "embedding_multiplier": 3,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.15,
+        "logits_scaling": 0.7,
+        "rms_norm_eps": 0.01,
+    },
 }
 
 
@@ -64,9 +88,13 @@ def make(family, folder, seed=0, **changes):
         "bos_token_id": 0,
     }
     torch.manual_seed(seed)
+    known = vars(transformers.AutoConfig.for_model(family))
+    shape = {name: value for name, value in shape.items() if name in known}
     config = transformers.AutoConfig.for_model(family, **shape | FAMILIES[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # transformers' heads all forget at once, which would hide a wrong state
+            parameter.data = torch.linspace(-6, 1, len(parameter))
         if parameter.dim() == 1:  # transformers starts norms at 1 and biases at 0, which would hide a mix-up
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.generation_config.eos_token_id = EOS

@@ -5,10 +5,12 @@ import os
 import signal
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
 from p2pkv.protocol import codec
+from p2pkv.runner.inputs import Inputs
 from p2pkv.runner.runner import Runner
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.transfer import copier, link
@@ -73,6 +75,18 @@ def damage_block():
             runners[0].cache[:, blocks[1]] = runners[0].cache[:, blocks[2]]
 
     _before(Scheduler, "_receive", damage)
+
+
+def wrong_slot():
+    """A request salted `wrong slot` forks from a slot far beyond the pool."""
+
+    original = Inputs.load
+
+    def spoiled(chunk):
+        forks = chunk.request.cache_salt == "wrong slot" and chunk.slots.source is not None
+        return replace(chunk, slots=chunk.slots._replace(source=99999)) if forks else chunk
+
+    Inputs.load = lambda self, plan, padded: original(self, list(map(spoiled, plan)), padded)
 
 
 def slower_steps():

@@ -12,7 +12,7 @@ from tests.support.checkpoints import EOS, reference
 @torch.no_grad()
 def logits_of(model, tokens):
     """A row for each position: the logits of the token after it."""
-    return reference(model)(torch.tensor([tokens])).logits[0]
+    return reference(model)(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
 def steered(scores, prompt, output, fields, allowed=None):

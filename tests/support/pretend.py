@@ -2,6 +2,7 @@
 
 The model's KV is the hash of the tokens up to each slot, and its next token depends on all slots that it
 reads. So a block that is reused too early, read too soon, shared too long or sent in part changes the answer.
+A recurrent state is the last of those hashes, and must match the KV whenever a chunk begins.
 """
 
 import random
@@ -73,9 +74,15 @@ def alone(request):
     return outputs
 
 
+def limits_of(blocks, block_size, seqs, budget, snapshots=None):
+    """With any number of snapshots, the model is recurrent."""
+    states = {} if snapshots is None else {"num_state_slots": seqs, "num_state_snapshots": snapshots}
+    return Limits(blocks, block_size, seqs, budget, 256, VOCAB, frozenset([EOS]), **states)
+
+
 class Worker:
-    def __init__(self, blocks, block_size=4, seqs=4, budget=7):
-        self.scheduler = Scheduler(Limits(blocks, block_size, seqs, budget, 256, VOCAB, frozenset([EOS])))
+    def __init__(self, blocks, block_size=4, seqs=4, budget=7, snapshots=None):
+        self.scheduler, self.states = Scheduler(limits_of(blocks, block_size, seqs, budget, snapshots)), {}
         self.size, self.memory, self.launched, self.samples = block_size, {}, [], []
         self.copies = 0
 
@@ -98,11 +105,16 @@ class Worker:
         for source, target in (pair for chunk, _ in self.launched for pair in chunk.copies):
             self.memory |= {(target, at): self.memory.get((source, at)) for at in range(self.size)}
             self.copies += 1
+        slots = [chunk.slots for chunk, _ in self.launched if chunk.slots]
+        self.states |= {own: self.states[source] for source, own, _ in slots if source is not None}
         for chunk, blocks in self.launched:
             kv = [self.memory[self.slot(blocks, position)] for position in range(chunk.start)]
+            assert not (chunk.slots and kv) or self.states[chunk.slots.own] == kv[-1], "a wrong state"
             for token in chunk.tokens:
                 kv.append(hash((tuple(kv), previous[~token] if token < 0 else token)))
                 self.memory[self.slot(blocks, len(kv) - 1)] = kv[-1]
+            if chunk.slots:
+                self.states[chunk.slots.own] = self.states[chunk.slots.snapshot] = kv[-1]
             for choice in chunk.choices:
                 self.samples.append(next_token(kv, choice.index))
                 logprobs = next_logprobs(kv) if chunk.request.beams else np.zeros(VOCAB)
@@ -158,6 +170,8 @@ class Pair:
             for position in range(accept.start, accept.stop):
                 value = self.prefill.memory[self.prefill.slot(offer.blocks, position)]
                 self.decode.memory[self.decode.slot(accept.blocks, position)] = value
+            if offer.slot is not None:
+                self.decode.states[accept.slot] = self.prefill.states[offer.slot]
             receiver.transfer_ended(key, transfer[SendHandoff].handoff)
             sender.transfer_ended(key)
             del self.transfers[key]
@@ -165,5 +179,6 @@ class Pair:
     def assert_idle(self):
         for scheduler in self.prefill.scheduler, self.decode.scheduler:
             assert scheduler.stats().running == scheduler.stats().waiting == 0
+            assert scheduler.stats().state_slots_in_use == 0
             assert scheduler.pool.free == scheduler.pool.size
         assert self.decode.scheduler.counters.prompt_tokens_computed == 0

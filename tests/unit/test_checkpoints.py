@@ -52,9 +52,28 @@ def test_what_we_would_compute_wrongly_is_refused(folder, changes, cause):
         load(folder)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("granitemoehybrid", {"num_local_experts": 8}, "experts is not supported: num_local_experts is 8"),
+        ("granitemoehybrid", {"layer_types": ["mamba", "sliding_attention"] * 2}, "layer_types"),
+        ("granitemoehybrid", {"mamba_n_groups": 3}, "mamba_n_heads must be a multiple of mamba_n_groups"),
+        ("granitemoehybrid", {"residual_multiplier": 0}, "residual_multiplier must be a positive number"),
+        ("mamba2", {"conv_kernel": 1}, "conv_kernel must be from 2 to 16"),
+        ("mamba2", {"time_step_limit": [2.0, 1.0]}, "time_step_limit"),
+        ("mamba2", {"use_conv_bias": False}, "unexpected weights: backbone.layers.0.mixer.conv1d.bias"),
+        ("mamba2", {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+    ],
+)
+def test_recurrent_models_that_we_would_compute_wrongly_are_refused(tmp_path, family, changes, cause):
+    edit(checkpoints.make(family, tmp_path) / "config.json", **changes)
+    with pytest.raises(SetupError, match=re.escape(cause)):
+        load(tmp_path)
+
+
 def test_a_window_that_is_switched_off_is_no_obstacle(folder):
     edit(folder / "config.json", **QWEN2, use_sliding_window=False, sliding_window=64)
-    assert read_config(folder).qkv_bias
+    assert read_config(folder).attention.qkv_bias
 
 
 @pytest.mark.parametrize("damage", ["missing", "cut"])

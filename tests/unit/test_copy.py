@@ -3,21 +3,12 @@
 import pytest
 import torch
 
-from p2pkv.ops import reference
 from p2pkv.ops.rows import FAULT_WORDS, Rows
 
 POISON = -1234567
 
 
-@pytest.fixture(params=["reference", "kernel"])
-def backend(request):
-    if request.param == "reference":
-        return reference, "cpu"
-    return pytest.importorskip("p2pkv.ops.kernels"), "cuda" if torch.cuda.is_available() else "cpu"
-
-
 def pools(device, words=260):
-    torch.manual_seed(0)
     source = torch.randint(-(1 << 31), 1 << 31, (3, 6, 8, words), dtype=torch.int32).to(device)
     return source, torch.full((3, 4, 16, words), POISON, dtype=torch.int32, device=device)
 

@@ -4,40 +4,17 @@ import pytest
 import torch
 
 from p2pkv.ops import reference
-from p2pkv.ops.batch import QUERY_TILE, Batch, SampleRows
+from p2pkv.ops.batch import SampleRows
 from p2pkv.ops.noise import sample_key
+from tests.support.batches import DTYPES, assert_close, make_batch
 
 kernels = pytest.importorskip("p2pkv.ops.kernels")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(DEVICE, dtype)
-
-
-def assert_close(actual, expected, dtype):
-    tolerance = 2e-5 if dtype == torch.float32 else 3e-2
-    torch.testing.assert_close(
-        actual.float(), expected.float(), atol=tolerance, rtol=tolerance, equal_nan=True
-    )
-
-
-def make_batch(chunks, block_size, num_blocks):
-    """`chunks` are (tokens already cached, new tokens), with single tokens first. Blocks are scattered."""
-    free = torch.randperm(num_blocks).tolist()
-    positions, starts, blocks, tiles = [], [], [], []
-    for cached, new in chunks:
-        if new > 1:
-            tiles += [(len(positions) + at, min(QUERY_TILE, new - at)) for at in range(0, new, QUERY_TILE)]
-        positions += range(cached, cached + new)
-        starts += [len(blocks)] * new
-        blocks += [free.pop() for _ in range(-(-(cached + new) // block_size))]
-    tensors = [
-        torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in (positions, starts, blocks, tiles)
-    ]
-    return Batch(*tensors[:3], tensors[3].view(-1, 2), sum(new == 1 for _, new in chunks), block_size)
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +40,7 @@ def test_silu_mul(dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("group", "head_dim", "norm"), [(4, 128, False), (3, 48, True)])
 def test_rope_and_store_writes_its_slots_and_no_other(dtype, group, head_dim, norm):
-    batch = make_batch([(20, 1), (0, 5), (13, 6)], 8, 12)
+    batch = make_batch([(20, 1), (0, 5), (13, 6)], 8, 12, DEVICE)
     qkv, cos_sin = randn(12, 2 * (group + 2), head_dim, dtype=dtype), randn(32, head_dim).clamp(-1, 1)
     weights = randn(2, head_dim, dtype=dtype).clamp(-1, 1) if norm else None
     cache = torch.full((96, 2, 2, head_dim), torch.nan, dtype=dtype, device=DEVICE)
@@ -80,24 +57,24 @@ def test_attention_reads_only_its_own_tokens(dtype, group, head_dim, block_size)
     chunks = [(0, 1), (63, 1), (64, 1), (600, 1), (0, 2), (0, 131), (75, 40)]
     if DEVICE == "cuda":
         chunks = [(5000, 1), *chunks, (1001, 700)]
-    batch = make_batch(chunks, block_size, 1024)
+    batch = make_batch(chunks, block_size, 1024, DEVICE)
     cache = torch.full((1024 * block_size, 2, 2, head_dim), torch.nan, dtype=dtype, device=DEVICE)
     for _, slots, _ in batch.contexts:
         cache[slots] = randn(*slots.shape, 2, 2, head_dim, dtype=dtype)
     q = randn(len(batch.positions), 2 * (group + 2), head_dim, dtype=dtype)[:, : 2 * group]
-    expected = reference.attention(q.float(), cache.float(), batch)
+    expected = reference.attention(q.float(), cache.float(), batch, scale=0.1)
     assert expected.isfinite().all()
-    assert_close(kernels.attention(q, cache, batch), expected, dtype)
+    assert_close(kernels.attention(q, cache, batch, scale=0.1), expected, dtype)
 
 
 def test_the_padding_of_a_graph_touches_no_block():
-    batch = make_batch([(3, 1), (3, 1)], 8, 2)
+    batch = make_batch([(3, 1), (3, 1)], 8, 2, DEVICE)
     batch.positions[1] = -1
     cache = randn(16, 1, 2, 16)
     before, qkv = cache.clone(), randn(2, 4, 16)
     kernels.rope_and_store(qkv, randn(8, 16), None, 1e-6, cache, batch)
     assert (cache != before).flatten(1).any(1).sum() == 1
-    assert kernels.attention(qkv[:, :2], cache, batch).isfinite().all()
+    assert kernels.attention(qkv[:, :2], cache, batch, scale=0.1).isfinite().all()
 
 
 def sample(ops, logits, options):

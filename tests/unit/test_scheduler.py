@@ -12,8 +12,10 @@ from tests.support.pretend import EOS, VOCAB, Pair, Worker, alone, random_reques
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_opposite_arrival_orders_on_pools_that_each_fit_one_request(seed):
-    pair = Pair(Worker(blocks=5), Worker(blocks=6), seed)
+@pytest.mark.parametrize("scarce", ["blocks", "slots"])
+def test_opposite_arrival_orders_on_pools_that_each_fit_one_request(seed, scarce):
+    workers = (Worker(blocks) if scarce == "blocks" else Worker(50, seqs=1, snapshots=1) for blocks in (5, 6))
+    pair = Pair(*workers, seed)
     requests = [Request(id=f"r{n}", prompt=[n + 1] * 20, max_tokens=4, ignore_eos=True) for n in range(2)]
     for request in reversed(requests):
         pair.decode.scheduler.reserve(request, "prefill")
@@ -25,16 +27,15 @@ def test_opposite_arrival_orders_on_pools_that_each_fit_one_request(seed):
     pair.assert_idle()
 
 
-@pytest.mark.parametrize("widest", [1, 4])
-def test_random_traffic_with_cancels_and_full_pools_gives_each_answer_and_frees_everything(widest):
+@pytest.mark.parametrize(("widest", "snapshots"), [(1, None), (4, None), (1, 2), (4, 6)])
+def test_random_traffic_with_cancels_and_full_pools_gives_each_answer_and_frees_everything(widest, snapshots):
     seen = Counter()
     for seed in range(150):
         chance = random.Random(seed)
-        prefill = Worker(
-            chance.randint(12, 30), chance.choice([2, 4]), chance.randint(widest, 4), chance.randint(1, 20)
-        )
+        pool = chance.randint(12, 30), chance.choice([2, 4])
+        prefill = Worker(*pool, chance.randint(widest, 4), chance.randint(1, 20), snapshots)
         blocks, seqs = chance.randint(11 if widest == 1 else 18, 20), chance.randint(widest, 6 * widest)
-        decode = Worker(blocks, 4, seqs, chance.randint(2, 9))
+        decode = Worker(blocks, 4, seqs, chance.randint(2, 9), snapshots)
         pair, cancelled = Pair(prefill, decode, seed), set()
         requests = [random_request(chance, str(number), widest) for number in range(12)]
         for request in requests:
@@ -60,11 +61,12 @@ def test_random_traffic_with_cancels_and_full_pools_gives_each_answer_and_frees_
     assert seen["copies"] > 500 if widest > 1 else seen["copies"] == 0
 
 
-def test_wide_requests_on_one_crowded_worker_give_each_answer():
+@pytest.mark.parametrize("snapshots", [None, 0, 3])
+def test_wide_requests_on_one_crowded_worker_give_each_answer(snapshots):
     preemptions = 0
     for seed in range(60):
         chance = random.Random(seed)
-        worker = Worker(chance.randint(18, 24), 4, chance.randint(4, 16), chance.randint(1, 20))
+        worker = Worker(chance.randint(18, 24), 4, chance.randint(4, 16), chance.randint(1, 20), snapshots)
         pair = Pair(worker, Worker(1), seed)
         requests = [random_request(chance, str(number), 4) for number in range(10)]
         for request in requests:
@@ -74,6 +76,44 @@ def test_wide_requests_on_one_crowded_worker_give_each_answer():
         pair.assert_idle()
         preemptions += worker.scheduler.counters.preemptions
     assert preemptions > 20
+
+
+def hits(worker, prompts):
+    """The prefix hit of each prompt, sent one after another."""
+    pair, found = Pair(worker, Worker(1), seed=0), []
+    for number, prompt in enumerate(prompts):
+        before, request = worker.scheduler.counters.cached_tokens, Request(str(number), prompt, 3)
+        worker.scheduler.submit(request)
+        pair.run(60)
+        assert pair.answer(request) == alone(request)
+        found.append(worker.scheduler.counters.cached_tokens - before)
+    return found
+
+
+def test_a_hit_ends_at_a_snapshot_and_a_shared_prefix_earns_one():
+    prompt = [*range(1, 23)]
+    parting = [prompt[:13] + [token] * 6 for token in (5, 6)]
+    # The first leaves snapshots at 8 and 16, where its chunks end, and at 20, before its last token.
+    assert hits(Worker(99, budget=9, snapshots=9), [prompt, prompt, *parting]) == [0, 20, 8, 12]
+    assert hits(Worker(99, budget=9), [prompt, prompt, *parting]) == [0, 20, 12, 12]
+
+
+def test_snapshots_stay_within_their_budget_and_the_oldest_goes_first():
+    a, b, c = ([token] * 6 for token in (1, 2, 3))
+    assert hits(Worker(99, snapshots=2), [a, b, a, c, a, b]) == [0, 0, 4, 0, 4, 0]
+    assert hits(Worker(99, snapshots=0), [a, a]) == [0, 0]
+
+
+def test_a_refused_copy_fails_its_request_alone_and_leaves_no_snapshot():
+    scheduler, prompts = Worker(20, budget=8, snapshots=2).scheduler, {"bad": [1] * 4, "good": [2] * 4}
+    for name, prompt in prompts.items():
+        scheduler.submit(Request(name, prompt, 1))
+    scheduler.commit(scheduler.plan(), Results([7, 7], copy_violations=1, spoiled={0: "table row 0"}))
+    failure, output = scheduler.take_actions()
+    assert (failure.request, output.request) == ("bad", "good") and "table row 0" in failure.reason
+    for name, prompt in prompts.items():
+        scheduler.submit(Request(name, [*prompt, 3], 1))
+    assert {chunk.request.id: chunk.start for chunk in scheduler.plan()} == {"bad": 0, "good": 4}
 
 
 @pytest.mark.parametrize(

@@ -7,21 +7,22 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from p2pkv.bench.timing import device_copy_ms, graph_ms
-from p2pkv.models.llama import Llama
+from p2pkv.models.model import Model
 
 
 class Floors:
-    def __init__(self, model: Llama) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
 
     def decode_ms(self, batch: int, context: float) -> float:
-        """The matrix products, plus the batch's KV at the memory's bandwidth."""
-        kv_bytes = batch * context * self._model.new_cache(1, 1).nbytes
-        return self._products_ms(batch, batch) + kv_bytes / self._bytes_per_ms
+        """The matrix products, plus reading the batch's KV and rewriting its states at full bandwidth."""
+        moved = context * self._model.new_cache(1, 1).nbytes + 2 * self._model.new_states(1).nbytes
+        return self._products_ms(batch, batch) + batch * moved / self._bytes_per_ms
 
     def prefill_ms(self, tokens: int) -> float:
         """The matrix products, plus the fastest causal attention that torch has."""
-        config = self._model.config
+        config, layers = self._model.config.attention, self._model.config.recurrent.count(False)
+        assert config
         q, k, v = (
             self._randn(1, heads, tokens, config.head_dim) for heads in (config.heads, *[config.kv_heads] * 2)
         )
@@ -39,7 +40,7 @@ class Floors:
                 )
 
         fastest = min(map(attention_ms, (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)))
-        return self._products_ms(tokens, 1) + config.layers * fastest
+        return self._products_ms(tokens, 1) + layers * fastest
 
     @cached_property
     def _bytes_per_ms(self) -> float:
@@ -48,7 +49,7 @@ class Floors:
 
     def _products_ms(self, tokens: int, sampled: int) -> float:
         model = self._model
-        weights = [each.weight for layer in model.layers for each in layer.projections]
+        weights = [each.weight for each in model.projections]
         inputs = {width: self._randn(tokens, width) for width in {weight.shape[1] for weight in weights}}
 
         def products() -> None:

@@ -52,12 +52,11 @@ class Steps:
     batch_64_ms: float
 
 
-class _Loop:
-    def __init__(self, runner: Runner) -> None:
+class Loop:
+    def __init__(self, runner: Runner, grammars: Grammars | None) -> None:
         self._scheduler = Scheduler(runner.limits)
         self._membership = Membership("bench", "colocated", ["nowhere"], drain_timeout_s=1)
         self._membership.hear("nowhere", Roster("bench/1", 0, {}, [], timeout_s=1), now=0)
-        grammars = Grammars(byte_level_tokenizer(), runner.limits.vocab_size, runner.limits.eos_ids)
         self._loop = StepLoop(self._scheduler, runner, None, grammars, Inbox(), self._report)
 
     def prefill_ms(self, tokens: int) -> float:
@@ -116,7 +115,8 @@ def measure(device: torch.device) -> Steps:
     )
     runner = load_runner(str(LLAMA_8B), config, device)
     gc.freeze()
-    loop, floors, rows, decodes, prefills = _Loop(runner), Floors(runner.model), [], {}, {}
+    grammars = Grammars(byte_level_tokenizer(), runner.limits.vocab_size, runner.limits.eos_ids)
+    loop, floors, rows, decodes, prefills = Loop(runner, grammars), Floors(runner.model), [], {}, {}
     for batch, context in (1, CONTEXT), (64, CONTEXT), (128, CONTEXT), (8, 16384):
         decodes[batch] = ms = loop.decode_ms(batch, context)
         rows.append(

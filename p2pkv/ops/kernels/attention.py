@@ -160,13 +160,13 @@ def _decode_merge(
     tl.store(out + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
 
 
-def attention(q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+def attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     _, heads, head_dim = q.shape
     kv_heads, padded_dim = cache.shape[1], max(16, triton.next_power_of_2(head_dim))
     group = heads // kv_heads
     out = q.new_empty(q.shape)
     tables = (cache, batch.positions, batch.table_starts, batch.blocks)
-    scale = math.log2(math.e) / math.sqrt(head_dim)
+    scale *= math.log2(math.e)
     # Without tensor cores, float32 products are unrolled, and larger tiles only spill registers.
     keys, stages = (16, 1) if q.dtype == torch.float32 else (min(64, 8192 // padded_dim), 3)
     shape = (q.stride(0), kv_heads, group, head_dim, padded_dim, batch.block_size, keys)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from p2pkv.ops.kernels.guards import look_up, record_faults
 from p2pkv.ops.rows import Rows
 
 TOKENS = tl.constexpr(16)
@@ -35,17 +36,11 @@ def _slots(
     """Each token's slot in this program's layer, and whether it has one. No address precedes its check."""
     position = index.to(tl.int64) + start
     column = position >> block_shift
-    columns = tl.where((paged != 0) & (row >= 0) & (row < table_rows), table_columns, 0)
-    listed = live & (column >= 0) & (column < columns)
-    entry = tl.where(listed, row.to(tl.int64) * table_columns + column, 0)
-    block = tl.where(paged != 0, tl.load(table + entry, listed, -1).to(tl.int64), column)
+    block, _ = look_up(table, table_rows, table_columns, row, column, paged != 0, live)
+    block = tl.where(paged != 0, block, column)
     valid = live & (block >= 0) & (block < num_blocks)
     if counts_faults:
-        bad, record = live & ~valid, faults + tl.zeros([TOKENS], tl.int32)
-        first = bad & (tl.atomic_add(record, 1, bad, sem="relaxed") == 0)
-        tl.store(record + 1, row, first)
-        tl.store(record + 2, column, first)
-        tl.store(record + 3, block, first)
+        record_faults(faults, live & ~valid, row, column, block)
     block = tl.where(valid, block, 0) + (first_layer.to(tl.int64) + tl.program_id(1)) * num_blocks
     return (block << block_shift) + (position - (column << block_shift)), valid
 

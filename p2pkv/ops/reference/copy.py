@@ -4,9 +4,17 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from p2pkv.ops.rows import Rows
+from p2pkv.ops.batch import NULL_SLOT
+from p2pkv.ops.rows import FAULT_WORDS, Rows
 
 Indices = NDArray[np.int64]
+
+
+def _record(faults: Tensor, count: int, row: int, column: int, block: int) -> None:
+    record = faults.numpy()
+    if not record[0]:
+        record[1:FAULT_WORDS] = row, column, block
+    record[0] += count
 
 
 def _slots(rows: Rows, table: Tensor, faults: Tensor) -> Indices:
@@ -21,10 +29,8 @@ def _slots(rows: Rows, table: Tensor, faults: Tensor) -> Indices:
             blocks[listed] = table.numpy()[rows.row, columns[listed]]
     bad = (blocks < 0) | (blocks >= num_blocks)
     if bad.any():
-        offender, record = bad.argmax(), faults.numpy()
-        if not record[0]:
-            record[1:] = rows.row or 0, columns[offender], blocks[offender]
-        record[0] += bad.sum()
+        offender = bad.argmax()
+        _record(faults, bad.sum(), rows.row or 0, columns[offender], blocks[offender])
     return np.where(bad, -1, blocks * block_size + offsets)
 
 
@@ -45,6 +51,25 @@ def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor, stream:
             destination[write] = origin[read[0] : read[-1] + 1]
         else:
             destination[write[valid]] = origin[read[valid]]
+
+
+def copy_states(pool: Tensor, table: Tensor, copies: Tensor, offset: int, faults: Tensor) -> None:
+    (rows, columns), pairs = table.shape, []
+    for index, (row, *ends) in enumerate(copies.tolist()):
+        slots = []
+        for given in ends:
+            column = given + offset if 0 <= given < columns else given
+            listed = 0 <= row < rows and 0 <= column < columns
+            slots.append(int(table[row, column]) if listed else -1)
+            if not (listed and (slots[-1] == NULL_SLOT or 0 <= slots[-1] < pool.shape[1])):
+                _record(faults, 1, row, column, slots[-1])
+                faults[FAULT_WORDS + index] = 1
+                break
+        else:
+            pairs += [] if NULL_SLOT in slots else [slots]
+    sources, targets = np.array(pairs, np.int64).reshape(-1, 2).T
+    for layer in pool.numpy():
+        layer[targets] = layer[sources]  # the right side is a copy
 
 
 def checksum_rows(rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:

@@ -28,7 +28,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(weight.dtype)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -54,7 +54,7 @@ def rope_and_store(
     cache[batch.own_slots] = qkv[:, -2 * kv_heads :].view(tokens, 2, kv_heads, -1).transpose(1, 2)
 
 
-def attention(q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+def attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     out = q.new_empty(q.shape)
     _, heads, head_dim = q.shape
     kv_heads = cache.shape[1]
@@ -65,6 +65,6 @@ def attention(q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         # The query heads that share a KV head become more rows of one product.
         rows = q[tokens].view(*tokens.shape, kv_heads, -1, head_dim).transpose(1, 2)
         seen = mask.repeat_interleave(heads // kv_heads, dim=1)[:, None]
-        result = F.scaled_dot_product_attention(rows.flatten(2, 3), k, v, attn_mask=seen)
+        result = F.scaled_dot_product_attention(rows.flatten(2, 3), k, v, attn_mask=seen, scale=scale)
         out[tokens] = result.reshape(rows.shape).transpose(1, 2).flatten(2, 3)
     return out

@@ -1,0 +1,65 @@
+"""A step's copies within its own pools. What a kernel refused comes back with the step's results."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from p2pkv.ops.backend import Ops
+from p2pkv.ops.batch import OWN, SOURCE
+from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
+from p2pkv.runner.host import upload
+from p2pkv.scheduling.plan import Plan
+
+
+class Launch(NamedTuple):
+    chunks: list[int]  # by their place in the plan
+    faults: Tensor
+
+    def refusals(self, faults: NDArray[np.int32]) -> tuple[int, dict[int, str]]:
+        """From `faults` as read back: how many addresses were refused, and the chunks that this spoils."""
+        record = faults.view(np.int64).tolist()
+        spoiled = record[FAULT_WORDS:] or [record[0]] * len(self.chunks)  # a KV copy does not say whose
+        chunks = [chunk for chunk, hit in zip(self.chunks, spoiled, strict=True) if hit]
+        return record[0], dict.fromkeys(chunks, describe_faults(record))
+
+
+class Copies:
+    def __init__(self, ops: Ops, cache: Tensor, states: Tensor, state_table: Tensor) -> None:
+        self._ops, self._state_table = ops, state_table
+        self._cache = cache.flatten(3).view(torch.int32) if len(cache) else None
+        self._states = states.flatten(2).view(torch.int32) if len(states) else None
+
+    def before(self, plan: Plan) -> list[Launch]:
+        """Forks, beams that have changed places, and snapshots to begin from."""
+        return self._copy_blocks(plan) + self._copy_states(plan, SOURCE)
+
+    def after(self, plan: Plan) -> list[Launch]:
+        """Snapshots to keep."""
+        return self._copy_states(plan, OWN)
+
+    def _copy_blocks(self, plan: Plan) -> list[Launch]:
+        """The table's first row lists the sources, and its second the targets."""
+        pool, pairs = self._cache, [pair for chunk in plan for pair in chunk.copies]
+        if pool is None or not pairs:
+            return []
+        table, tokens = upload(np.array(pairs, np.int32).T, pool.device), len(pairs) * pool.shape[2]
+        faults = torch.zeros(FAULT_WORDS, dtype=torch.int64, device=pool.device)
+        source, target = (Rows(pool, row, 0, len(pool), 0, tokens) for row in (0, 1))
+        self._ops.copy_rows(source, target, table, faults)
+        return [Launch([at for at, chunk in enumerate(plan) if chunk.copies], faults)]
+
+    def _copy_states(self, plan: Plan, column: int) -> list[Launch]:
+        """From this column of the state table to the next."""
+        if (pool := self._states) is None:
+            return []
+        table = [tuple(chunk.slots or ()) for chunk in plan]
+        rows = [row for row, slots in enumerate(table) if None not in slots[column : column + 2]]
+        if not rows:
+            return []
+        copies = upload(np.array([(row, 0, 1) for row in rows], np.int32), pool.device)
+        faults = torch.zeros(FAULT_WORDS + len(rows), dtype=torch.int64, device=pool.device)
+        self._ops.copy_states(pool, self._state_table, copies, column, faults)
+        return [Launch(rows, faults)]

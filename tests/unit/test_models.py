@@ -1,0 +1,91 @@
+"""The variants of each recurrent family in one process, and how a worker divides its memory for them."""
+
+import pytest
+import torch
+
+from p2pkv.protocol.errors import SetupError
+from p2pkv.protocol.requests import Request
+from p2pkv.runner import sizing
+from p2pkv.scheduling.scheduler import Scheduler
+from p2pkv.worker.config import WorkerConfig
+from p2pkv.worker.loading import load_runner
+from p2pkv.worker.loop import Inbox, StepLoop
+from tests.support import checkpoints
+from tests.support.generation import logits_of
+
+PROMPT = checkpoints.random_prompt(150, seed=0)
+DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+GRANITE = "granitemoehybrid"
+SLOT_BYTES, BLOCK_BYTES = 2 * 4 * 2624, 16 * 2 * 2 * 2 * 16 * 4  # of the hybrid
+
+
+def runner_of(folder, device="cpu", **flags):
+    return load_runner(str(folder), WorkerConfig(**{"dtype": "float32"} | flags), torch.device(device))
+
+
+def generate(runner, count):
+    scheduler, outputs = Scheduler(runner.limits), []
+    loop = StepLoop(scheduler, runner, None, None, Inbox(), lambda new, *_: outputs.extend(new))
+    scheduler.submit(Request("r", PROMPT, count, ignore_eos=True))
+    while loop.step():
+        pass
+    return [output.tokens[0] for output in outputs]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mamba2", {"tie_word_embeddings": True, "use_conv_bias": False, "conv_kernel": 3, "n_groups": 1}),
+        ("mamba2", {"time_step_limit": [0.02, 0.2], "state_size": 5, "residual_in_fp32": False}),
+        (GRANITE, {"position_embedding_type": "rope", "attention_bias": True, "mamba_proj_bias": True}),
+        (GRANITE, {"layer_types": ["mamba"] * 4, "tie_word_embeddings": True}),
+        (GRANITE, {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"}),
+    ],
+)
+def test_each_variant_equals_transformers(tmp_path, family, changes):
+    checkpoints.make(family, tmp_path, **changes)
+    output = generate(runner_of(tmp_path, num_blocks=16, max_num_seqs=2, max_num_batched_tokens=100), 12)
+    assert len(output) == 12
+    assert output == logits_of(tmp_path, PROMPT + output[:-1])[-12:].argmax(1).tolist()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["mamba2", GRANITE])
+def test_dummy_weights_in_bf16_stay_close_to_the_reference_and_need_the_early_prompt(
+    tmp_path, family, device
+):
+    checkpoints.make(family, tmp_path)
+    runner = runner_of(tmp_path, device, dtype="bfloat16", load_format="dummy", num_blocks=16, max_num_seqs=2)
+    reference, output = checkpoints.with_dummy_weights(tmp_path, torch.bfloat16, "cpu"), generate(runner, 40)
+    assert checkpoints.logprob_gap(reference, PROMPT, output) < 0.3
+    assert checkpoints.logprob_gap(reference, PROMPT[-10:], output) > 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "seats", "snapshots"),
+    [
+        ({}, 16, 4),
+        ({"max_num_seqs": 5}, 5, 15),
+        ({"enable_prefix_caching": False}, 20, 0),
+        ({"num_state_snapshots": 2}, 18, 2),
+        ({"num_state_slots": 50}, 50, 0),
+    ],
+)
+def test_states_take_their_share_of_the_room(tmp_path, monkeypatch, flags, seats, snapshots):
+    monkeypatch.setattr(sizing, "CPU_POOL_BYTES", room := 31 * SLOT_BYTES)
+    runner = runner_of(checkpoints.make(GRANITE, tmp_path), **flags)
+    limits = runner.limits
+    assert (limits.max_num_seqs, limits.num_state_slots, limits.num_state_snapshots) == (
+        seats,
+        seats,
+        snapshots,
+    )
+    assert runner.states.nbytes == (seats + snapshots) * SLOT_BYTES
+    assert limits.num_blocks == room // BLOCK_BYTES
+
+
+def test_state_flags_that_could_do_nothing_are_refused(tiny):
+    with pytest.raises(SetupError, match="for models with Mamba2 layers"):
+        runner_of(tiny, num_state_slots=4)
+    with pytest.raises(SetupError, match="prefix caching, which is switched off"):
+        WorkerConfig(num_state_snapshots=4, enable_prefix_caching=False)
