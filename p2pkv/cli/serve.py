@@ -24,7 +24,7 @@ from p2pkv.protocol.control import Role
 from p2pkv.protocol.errors import SetupError
 from p2pkv.transfer.wires.nccl import SHARED_GPU_BUFFERS
 from p2pkv.worker.config import WorkerConfig
-from p2pkv.worker.devices import choose_devices
+from p2pkv.worker.devices import choose_devices, spread
 from p2pkv_proxy.app.config import ProxyConfig
 
 log = logging.getLogger(__name__)
@@ -51,23 +51,27 @@ class Placement:
 def place(counts: dict[Role, int], config: WorkerConfig, devices: list[torch.device]) -> list[Placement]:
     """Deal the workers out over the devices. Those that share one divide its memory."""
     workers = [(role, number) for role, count in counts.items() for number in range(count)]
-    dealt = [devices[index % len(devices)] for index in range(len(workers))]
-    sharers = Counter(dealt)
+    size, gpus = config.tensor_parallel_size, torch.cuda.device_count()
+    dealt = [spread(devices[index * size % len(devices)], size, gpus) for index in range(len(workers))]
+    holders = Counter(device for ranks in dealt for device in set(ranks))
     placements = []
-    for index, ((role, number), device) in enumerate(zip(workers, dealt, strict=True)):
-        name = f"{role}-{number}"
+    for index, ((role, number), ranks) in enumerate(zip(workers, dealt, strict=True)):
+        name, sharers = f"{role}-{number}", max(holders[device] for device in ranks)
         environment: dict[str, str] = {}
-        if config.transport == "nccl" and len(workers) > len(devices):
+        if config.transport == "nccl" and len(workers) * size > len(holders):
             # A worker would choose these at its first link, which may not be the one on its own GPU.
             environment |= SHARED_GPU_BUFFERS
-            if sharers[device] > 1:
+            if sharers > 1:
                 environment["NCCL_HOSTID"] = f"p2pkv-{os.getpid()}-{name}"
-        ports = {port: getattr(config, port) for port in ("kv_port", "kv_data_port", "metrics_port")}
+        strides = {"kv_port": size, "kv_data_port": size, "metrics_port": 1}
+        ports = {
+            port: (first := getattr(config, port)) and first + index * each for port, each in strides.items()
+        }
         own = replace(
             config,
-            device=str(device),
-            gpu_memory_utilization=config.gpu_memory_utilization / sharers[device],
-            **{port: first and first + index for port, first in ports.items()},
+            device=str(ranks[0]),
+            gpu_memory_utilization=config.gpu_memory_utilization / sharers,
+            **ports,
         )
         placements.append(Placement(name, role, own, environment))
     return placements

@@ -76,6 +76,10 @@ class ModelConfig:
     wide_residual: bool = False  # in float32
     scales: Scales = field(default_factory=Scales)
 
+    @property
+    def kv_heads(self) -> int:
+        return self.attention.kv_heads if self.attention else 1
+
 
 def read_config(folder: Path) -> ModelConfig:
     raw = read_supported(folder)

@@ -24,7 +24,8 @@ class Names(NamedTuple):
     layers: str = "model.layers"
     mixer_norm: str = "input_layernorm.weight"  # before attention or Mamba2
     mamba: str = "mamba"
-    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    gate: str = "mlp.gate_proj"
+    up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
 
 
@@ -32,7 +33,9 @@ NAMES = dict.fromkeys(ARCHITECTURES.values(), Names()) | {
     "mamba2": Names(
         "backbone.embeddings.weight", "backbone.norm_f.weight", "backbone.layers", "norm.weight", "mixer"
     ),
-    "granitemoehybrid": Names(gate_up=("shared_mlp.input_linear",), down="shared_mlp.output_linear"),
+    "granitemoehybrid": Names(
+        gate="shared_mlp.input_linear", up="shared_mlp.input_linear", down="shared_mlp.output_linear"
+    ),
 }
 
 

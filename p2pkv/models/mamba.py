@@ -7,6 +7,7 @@ from torch import Tensor
 
 from p2pkv.models.config import MambaConfig, ModelConfig
 from p2pkv.models.families import NAMES
+from p2pkv.models.shards import Cut
 from p2pkv.models.sublayers import Allocate, Projection, Step, Sublayer
 from p2pkv.ops.batch import Dynamics
 
@@ -25,14 +26,16 @@ def state_shape(shape: MambaConfig) -> tuple[int, int]:
 
 class Mamba(Sublayer):
     def __init__(self, new: Allocate, config: ModelConfig, layer: int) -> None:
-        names, hidden = NAMES[config.family], config.hidden_size
+        names, hidden = NAMES[config.family], Cut.all(config.hidden_size)
         super().__init__(new, config, layer, names.mixer_norm)
         assert config.mamba
         self._shape = shape = config.mamba
         self._pool_layer = config.recurrent[:layer].count(True)
-        self._parts = [shape.inner, shape.channels, shape.heads]
-        self._input = Projection(new, hidden, shape.bias, {f"{names.mamba}.in_proj": sum(self._parts)})
-        self._output = Projection(new, shape.inner, shape.bias, {f"{names.mamba}.out_proj": hidden})
+        self._widths = [shape.inner, shape.channels, shape.heads]
+        self._input = Projection(
+            new, hidden, shape.bias, (f"{names.mamba}.in_proj", Cut.all(sum(self._widths)))
+        )
+        self._output = Projection(new, Cut.all(shape.inner), shape.bias, (f"{names.mamba}.out_proj", hidden))
         self.projections = self._input, self._output
         self._taps = new(shape.channels, 1, shape.taps)
         self._conv_bias = new(shape.channels) if shape.conv_bias else None
@@ -51,7 +54,7 @@ class Mamba(Sublayer):
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops, shape = self._ops, self._shape
         matrices, windows = self._views(step.states[self._pool_layer].flatten(1))
-        gate, xbc, dt = self._input(x).split(self._parts, dim=1)
+        gate, xbc, dt = self._input(x).split(self._widths, dim=1)
         xbc = ops.convolve(xbc, self._taps, self._conv_bias, windows, step.batch)
         y = ops.scan(xbc, dt, self._dynamics, matrices, step.batch)
         return self._output(ops.gated_rms_norm(y, gate, self._gate_norm, shape.groups, self._eps))

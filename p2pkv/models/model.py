@@ -6,41 +6,41 @@ Llama and Qwen alternate attention and an MLP. Mamba2 has only its mixer. Granit
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from p2pkv.models.config import ModelConfig
 from p2pkv.models.families import NAMES
 from p2pkv.models.mamba import Mamba, state_shape
 from p2pkv.models.rope import cos_sin_table
+from p2pkv.models.shards import Cut, Part
 from p2pkv.models.sublayers import Attention, Mlp, Step, Sublayer
+from p2pkv.models.vocabulary import Vocabulary
 from p2pkv.ops.backend import ops_for
 from p2pkv.ops.batch import Batch
+from p2pkv.ops.group import Group
 
 
 class Model:
-    """Starts with empty weights. Fill what `named` gives, then `seal` it."""
+    """One rank's share of a model. It starts with empty weights: fill its `parts`, then `seal` it."""
 
-    def __init__(self, config: ModelConfig, max_len: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.config, self.dtype, self.device = config, dtype, device
+    def __init__(
+        self, config: ModelConfig, max_len: int, dtype: torch.dtype, device: torch.device, group: Group
+    ) -> None:
+        self.config, self.dtype, self.device, self.group = config, dtype, device, group
         self.ops = ops_for(device)
-        self.embedding = self._new(config.vocab_size, config.hidden_size)
+        self.vocabulary = Vocabulary(self._new, config, group)
         self.sublayers = self._stack(max_len)
         self.projections = [each for sublayer in self.sublayers for each in sublayer.projections]
         self.norm = self._new(config.hidden_size)
-        self.head = self.embedding if config.tied else self._new(config.vocab_size, config.hidden_size)
         self.fingerprint = ""
 
-    def named(self) -> dict[str, Tensor]:
-        """Each of a checkpoint's names, with the memory that it fills."""
+    def parts(self) -> list[Part]:
         names = NAMES[self.config.family]
-        named = {names.embedding: self.embedding, names.final_norm: self.norm}
-        if not self.config.tied:
-            named["lm_head.weight"] = self.head
+        parts = [*self.vocabulary.parts(), Part.all(names.final_norm, self.norm)]
         for sublayer in self.sublayers:
             prefix = f"{names.layers}.{sublayer.layer}"
-            named |= {f"{prefix}.{name}": part for name, part in sublayer.named().items()}
-        return named
+            parts += [part._replace(name=f"{prefix}.{part.name}") for part in sublayer.parts()]
+        return parts
 
     def seal(self, fingerprint: str) -> None:
         """Pack the layers' weights. They cannot be read afterwards, so their fingerprint stands for them."""
@@ -53,7 +53,8 @@ class Model:
     def new_cache(self, num_blocks: int, block_size: int) -> Tensor:
         """[layers, blocks, block_size, kv_heads, 2, head_dim]: a token's row holds K and V, head by head."""
         attention, layers = self.config.attention, self.config.recurrent.count(False)
-        row = (attention.kv_heads, 2, attention.head_dim) if attention else (0,)
+        heads = Cut.share(self.config.kv_heads, self.group.rank, self.group.size).length
+        row = (heads, 2, attention.head_dim if attention else 0)
         shape = (layers, num_blocks, block_size, *row)
         return torch.full(shape, torch.nan, dtype=self.dtype, device=self.device)
 
@@ -76,24 +77,22 @@ class Model:
         step = Step(batch, cache.flatten(1, 2).unbind(), states, stored)
         # Granite scales each sublayer's output. We keep the residual divided by that factor instead. Only
         # norms read it, and with their epsilon scaled to match, they give the same.
-        x = _scaled(F.embedding(tokens, self.embedding), scales.embedding / scales.residual)
+        x = _scaled(self.vocabulary.embed(tokens), scales.embedding / scales.residual)
         eps = config.eps / scales.residual**2
         residual = torch.zeros_like(x, dtype=torch.float32 if config.wide_residual else None)
         for sublayer in self.sublayers:
-            x = sublayer(ops.add_rms_norm(x, residual, sublayer.norm, eps), step)
+            x = self.group.sum(sublayer(ops.add_rms_norm(x, residual, sublayer.norm, eps), step))
         return _scaled(ops.add_rms_norm(x, residual, self.norm, eps), 1 / scales.logits)
 
-    def logits(self, hidden: Tensor, out: Tensor) -> None:
-        self.ops.linear(hidden, self.head, out=out)
-
     def _stack(self, max_len: int) -> list[Sublayer]:
-        config, new = self.config, self._new
+        config, new, group = self.config, self._new, self.group
         cos_sin = cos_sin_table(config.attention, max_len).to(self.device) if config.attention else new(0)
         stack: list[Sublayer] = []
         for layer, recurrent in enumerate(config.recurrent):
-            stack.append(Mamba(new, config, layer) if recurrent else Attention(new, config, layer, cos_sin))
+            mixer = Mamba(new, config, layer) if recurrent else Attention(new, config, layer, group, cos_sin)
+            stack.append(mixer)
             if config.intermediate_size:
-                stack.append(Mlp(new, config, layer))
+                stack.append(Mlp(new, config, layer, group))
         return stack
 
     def _new(self, *shape: int) -> Tensor:

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from p2pkv.models.config import ModelConfig
 from p2pkv.models.families import NAMES
+from p2pkv.models.shards import Cut, Part
 from p2pkv.ops.backend import ops_for
 from p2pkv.ops.batch import Batch
+from p2pkv.ops.group import Group
 
 Allocate = Callable[..., Tensor]
 
@@ -27,49 +29,59 @@ class Step:
 class Projection:
     """Several of a checkpoint's linear layers with one input, merged into one matrix product."""
 
-    def __init__(self, new: Allocate, inputs: int, bias: bool, outputs: dict[str, int]) -> None:
-        self.weight = new(sum(outputs.values()), inputs)
-        self.bias = new(len(self.weight)) if bias else None
-        self._outputs, self._ops = outputs, ops_for(self.weight.device)
+    def __init__(self, new: Allocate, inputs: Cut, bias: bool, *outputs: tuple[str, Cut]) -> None:
+        self.weight = new(sum(cut.length for _, cut in outputs), inputs.length)
+        # Where ranks add up their products, only the first adds the bias.
+        self.bias = new(len(self.weight) * (inputs.start == 0)) if bias else None
+        self._inputs, self._outputs, self._ops = inputs, outputs, ops_for(self.weight.device)
 
-    def named(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{kind}": part
-            for kind, merged in (("weight", self.weight), ("bias", self.bias))
-            if merged is not None
-            for name, part in zip(self._outputs, merged.split(list(self._outputs.values())), strict=True)
-        }
+    def parts(self) -> list[Part]:
+        parts, first = [], 0
+        for name, cut in self._outputs:
+            rows, first = slice(first, first + cut.length), first + cut.length
+            parts.append(Part(f"{name}.weight", self.weight[rows], (cut, self._inputs)))
+            if self.bias is not None:
+                held = cut if len(self.bias) else Cut(0, 0, cut.whole)
+                parts.append(Part(f"{name}.bias", self.bias[rows], (held,)))
+        return parts
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._ops.linear(x, self.weight, self.bias)
+        return self._ops.linear(x, self.weight, None if self._inputs.start else self.bias)
 
 
 class Sublayer(ABC):
+    """Its output is this rank's share of a sum."""
+
     projections: tuple[Projection, ...]
 
     def __init__(self, new: Allocate, config: ModelConfig, layer: int, norm_name: str) -> None:
         self.layer = layer
         self.norm = new(config.hidden_size)  # of its input; the model applies it
-        self._others = {norm_name: self.norm}  # the weights that are no projection's
+        self._others = {norm_name: self.norm}  # the weights that are no projection's; each rank has them all
         self._ops, self._eps = ops_for(self.norm.device), config.eps
 
-    def named(self) -> dict[str, Tensor]:
-        return {name: part for each in self.projections for name, part in each.named().items()} | self._others
+    def parts(self) -> list[Part]:
+        others = [Part.all(name, tensor) for name, tensor in self._others.items()]
+        return [part for each in self.projections for part in each.parts()] + others
 
     @abstractmethod
     def __call__(self, x: Tensor, step: Step) -> Tensor: ...
 
 
 class Attention(Sublayer):
-    def __init__(self, new: Allocate, config: ModelConfig, layer: int, cos_sin: Tensor) -> None:
+    def __init__(self, new: Allocate, config: ModelConfig, layer: int, group: Group, cos_sin: Tensor) -> None:
         super().__init__(new, config, layer, NAMES[config.family].mixer_norm)
         assert config.attention
         self._shape = shape = config.attention
         self._cos_sin, self._pool_layer = cos_sin, config.recurrent[:layer].count(False)
-        hidden, q, kv = config.hidden_size, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        self._qkv = Projection(new, hidden, shape.qkv_bias, qkv)
-        self._output = Projection(new, q, shape.output_bias, {"self_attn.o_proj": hidden})
+        self._heads, hidden = shape.heads // group.size, Cut.all(config.hidden_size)
+        q, kv = (
+            Cut.share(heads, group.rank, group.size).times(shape.head_dim)
+            for heads in (shape.heads, shape.kv_heads)
+        )
+        qkv = ("self_attn.q_proj", q), ("self_attn.k_proj", kv), ("self_attn.v_proj", kv)
+        self._qkv = Projection(new, hidden, shape.qkv_bias, *qkv)
+        self._output = Projection(new, q, shape.output_bias, ("self_attn.o_proj", hidden))
         self.projections = self._qkv, self._output
         self._qk_norm = new(2, shape.head_dim) if shape.qk_norm else None
         if self._qk_norm is not None:
@@ -81,16 +93,18 @@ class Attention(Sublayer):
         ops.rope_and_store(qkv, self._cos_sin, self._qk_norm, self._eps, cache, step.batch)
         if step.stored:
             step.stored(self._pool_layer + 1)
-        return self._output(ops.attention(qkv[:, : shape.heads], cache, step.batch, shape.scale).flatten(1))
+        return self._output(ops.attention(qkv[:, : self._heads], cache, step.batch, shape.scale).flatten(1))
 
 
 class Mlp(Sublayer):
-    def __init__(self, new: Allocate, config: ModelConfig, layer: int) -> None:
+    def __init__(self, new: Allocate, config: ModelConfig, layer: int, group: Group) -> None:
         super().__init__(new, config, layer, "post_attention_layernorm.weight")
-        names, hidden, inner = NAMES[config.family], config.hidden_size, config.intermediate_size
-        gate_up = dict.fromkeys(names.gate_up, 2 * inner // len(names.gate_up))
-        self._gate_up = Projection(new, hidden, config.mlp_bias, gate_up)
-        self._down = Projection(new, inner, config.mlp_bias, {names.down: hidden})
+        names, hidden, width = NAMES[config.family], Cut.all(config.hidden_size), config.intermediate_size
+        gate = up = inner = Cut.share(width, group.rank, group.size)
+        if names.gate == names.up:  # one tensor holds both
+            gate, up = (Cut(at + inner.start, at + inner.stop, 2 * width) for at in (0, width))
+        self._gate_up = Projection(new, hidden, config.mlp_bias, (names.gate, gate), (names.up, up))
+        self._down = Projection(new, inner, config.mlp_bias, (names.down, hidden))
         self.projections = self._gate_up, self._down
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:

@@ -1,4 +1,4 @@
-"""Builds a model with its weights: a checkpoint's, or dummy ones."""
+"""Builds a model with its weights: a checkpoint's, or dummy ones. A rank reads only its own parts."""
 
 import hashlib
 import logging
@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -16,6 +17,8 @@ from torch import Tensor
 from p2pkv.models.checkpoint import weight_files
 from p2pkv.models.config import ModelConfig
 from p2pkv.models.model import Model
+from p2pkv.models.shards import Part
+from p2pkv.ops.group import ALONE, Group
 from p2pkv.ops.noise import key_of, uniform
 from p2pkv.protocol.errors import SetupError
 
@@ -30,52 +33,62 @@ _DUMMY_VECTORS = {"norm.weight": (1.0, 0.1), "norm_f.weight": (1.0, 0.1), "A_log
 
 
 def load_model(
-    config: ModelConfig, folder: Path | None, max_len: int, dtype: torch.dtype, device: torch.device
+    config: ModelConfig,
+    folder: Path | None,
+    max_len: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    group: Group = ALONE,
 ) -> Model:
     """With no folder, the weights are dummy ones."""
     if folder is None:
-        model = Model(config, max_len, dtype, device)
-        _fill(model, fill_dummy)
-        return model
+        return _fill(Model(config, max_len, dtype, device, group), fill_dummy)
     files = _open(folder)
     # transformers, too, prefers a stored head to the tied one.
-    model = Model(replace(config, tied=config.tied and "lm_head.weight" not in files), max_len, dtype, device)
-    _refuse("lacks", model.named().keys() - files.keys())
-    _refuse("has unexpected", files.keys() - model.named().keys())
+    config = replace(config, tied=config.tied and "lm_head.weight" not in files)
+    model = Model(config, max_len, dtype, device, group)
+    names = {part.name for part in model.parts()}
+    _refuse("lacks", names - files.keys())
+    _refuse("has unexpected", files.keys() - names)
 
-    def read(name: str, target: Tensor) -> None:
-        stored = files[name].get_tensor(name)
-        if stored.shape != target.shape:
-            raise SetupError(
-                f"{name} has shape {list(stored.shape)}, but the config says {list(target.shape)}"
-            )
-        if stored.element_size() == 1 or not stored.is_floating_point():
-            raise SetupError(f"quantization is not supported, and {name} is stored as {stored.dtype}")
-        target.copy_(stored)
+    def read(part: Part) -> None:
+        stored = files[part.name].get_slice(part.name)
+        if (shape := stored.get_shape()) != part.whole_shape:
+            raise SetupError(f"{part.name} has shape {shape}, but the config says {part.whole_shape}")
+        if not part.tensor.numel():
+            return
+        values = stored[tuple(slice(cut.start, cut.stop) for cut in part.cuts)]
+        if values.element_size() == 1 or not values.is_floating_point():
+            raise SetupError(f"quantization is not supported, and {part.name} is stored as {values.dtype}")
+        part.tensor.copy_(values)
 
-    _fill(model, read)
-    return model
+    return _fill(model, read)
 
 
-def fill_dummy(name: str, target: Tensor) -> None:
-    """Values that depend only on the tensor's name and shape, so that every worker gets the same."""
+def fill_dummy(part: Part) -> None:
+    """Values that depend only on the whole tensor's name and shape, so that every worker gets the same."""
+    name, flat = part.name, part.tensor.view(-1)
     mean, std = next((each for end, each in _DUMMY_VECTORS.items() if name.endswith(end)), (0.0, 0.1))
-    if target.dim() > 1:
-        std = _DUMMY_GAINS.get(".".join(name.split(".")[-2:]), 1.0) / math.sqrt(target.shape[-1])
-    key, flat = key_of(name.encode()), target.view(-1)
-    step = 1 << (22 if target.is_cuda else 16)  # the temporaries stay in the cache
+    if len(part.cuts) > 1:
+        std = _DUMMY_GAINS.get(".".join(name.split(".")[-2:]), 1.0) / math.sqrt(part.whole_shape[-1])
+    key, step = key_of(name.encode()), 1 << (22 if flat.is_cuda else 16)  # the temporaries stay in the cache
     for start in range(0, len(flat), step):
-        index = torch.arange(start, min(start + step, len(flat)), device=target.device)
+        index = part.outward(torch.arange(start, min(start + step, len(flat)), device=flat.device))
         flat[start : start + step] = (uniform(key, index) - 0.5) * (std * math.sqrt(12)) + mean
 
 
 def _fingerprint(model: Model) -> str:
-    """Tells checkpoints apart by 1,024 evenly spaced values of each tensor."""
-    digest = hashlib.sha256()
-    for _, tensor in sorted(model.named().items()):
-        flat = tensor.view(-1)
-        digest.update(flat[:: len(flat) // 1024 | 1].float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
+    """Tells checkpoints apart by 1,024 evenly spaced values of each tensor, whichever ranks hold them."""
+    samples: dict[str, Tensor] = {}
+    for part in model.parts():
+        count = math.prod(part.whole_shape)
+        places = np.arange(0, count, count // 1024 | 1)
+        values = samples.setdefault(part.name, torch.full((len(places),), -torch.inf))
+        if part.tensor.numel():
+            inside, ours = map(torch.from_numpy, part.inward(places))
+            values[inside] = part.tensor.view(-1)[ours.to(model.device)].float().cpu()
+    everyones = model.group.max(torch.cat([samples[name] for name in sorted(samples)]).to(model.device))
+    return hashlib.sha256(everyones.cpu().numpy().tobytes()).hexdigest()[:16]
 
 
 def _open(folder: Path) -> dict[str, Any]:
@@ -97,12 +110,13 @@ def _refuse(verb: str, names: Iterable[str]) -> None:
         raise SetupError(f"the checkpoint {verb} weights: {', '.join(names[:5])}{more}")
 
 
-def _fill(model: Model, fill: Callable[[str, Tensor], None]) -> None:
-    total, done, logged = sum(tensor.nbytes for tensor in model.named().values()), 0, time.monotonic()
-    for name, tensor in model.named().items():
-        fill(name, tensor)
-        done += tensor.nbytes
+def _fill(model: Model, fill: Callable[[Part], None]) -> Model:
+    total, done, logged = sum(part.tensor.nbytes for part in model.parts()), 0, time.monotonic()
+    for part in model.parts():
+        fill(part)
+        done += part.tensor.nbytes
         if done == total or time.monotonic() - logged > 2:
             log.info("loading weights: %d%% of %.2f GiB", 100 * done // total, total / 2**30)
             logged = time.monotonic()
     model.seal(_fingerprint(model))
+    return model

@@ -17,6 +17,7 @@ Role = Literal["prefill", "decode", "colocated"]
 LinkState = Literal["opening", "open", "failed"]
 
 HEARTBEAT_INTERVAL_S = 0.25
+MAX_RANKS = 16  # of one worker
 # A worker reads orders on a socket named by its id. The one that it writes to has this added.
 UPLINK = b">"
 
@@ -46,6 +47,12 @@ class WorkerInfo(Message):
     kv_address: Name
     prefix_caching: bool = True
     state_slots_total: Count = 0  # snapshots included
+    follower_addresses: Annotated[tuple[Name, ...], Meta(max_length=MAX_RANKS - 1)] = ()
+
+    @property
+    def kv_addresses(self) -> list[str]:
+        """One for each rank."""
+        return [self.kv_address, *self.follower_addresses]
 
 
 class LinkStatus(Message):
@@ -96,6 +103,7 @@ class Heartbeat(Message, tag=True):
         state = {"state": "draining" if self.drain else "ready"}
         return {
             **structs.asdict(self.info),
+            "tensor_parallel_size": len(self.info.kv_addresses),
             **state,
             **structs.asdict(self.stats),
             "links": [structs.asdict(link) for link in self.links],
@@ -117,7 +125,7 @@ class Roster(Message, tag=True):
 
     registration: Name
     orders: Count  # sent before this, in this registration
-    peers: dict[Name, Name]  # worker id to KV address
+    peers: dict[Name, Annotated[list[Name], Meta(min_length=1, max_length=MAX_RANKS)]]  # their KV addresses
     receivers: list[Name]  # the peers to keep a link open to
     timeout_s: Annotated[float, Meta(gt=0)]
     released: Count = 0  # a drain for which the proxy has nothing left on this worker

@@ -36,7 +36,7 @@ class Orphaned:
 
 @dataclass(frozen=True)
 class Peers:
-    addresses: dict[str, str] = field(default_factory=dict)
+    addresses: dict[str, list[str]] = field(default_factory=dict)
     receivers: frozenset[str] = frozenset()
 
 

@@ -50,7 +50,7 @@ class Runner:
         else:
             hidden = self._hidden(inputs.tokens, inputs.decodes, inputs.tiles, stored)
             if inputs.samples:
-                self.model.logits(hidden[inputs.last_tokens()], out=self._logits[: inputs.samples])
+                self.model.vocabulary.logits(hidden[inputs.last_tokens()], out=self._logits[: inputs.samples])
             if any(chunk.targets for chunk in plan):
                 self._results["prompt_logprobs"] = score_prompts(self.model, hidden, plan)
         self._copied += self._copies.after(plan)
@@ -93,13 +93,15 @@ class Runner:
         seqs = self.limits.max_num_seqs
         sizes = {size for size in (1, 2, 4, *range(8, 128, 8), *range(128, seqs, 16)) if size < seqs} | {seqs}
         self._inputs.load([], padded=seqs)
+        # With several ranks, a thread of torch's polls the collectives meanwhile.
+        mode = "thread_local" if self.model.group.size > 1 else "global"
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self._decode(seqs)  # cuBLAS allocates a workspace on a stream's first use
             for size in sorted(sizes, reverse=True):  # the smaller ones fit in the largest one's memory
                 self._graphs[size] = graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory)
+                graph.capture_begin(memory, capture_error_mode=mode)
                 self._decode(size)
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
@@ -107,11 +109,13 @@ class Runner:
             graph.replay()  # the first replay uploads the graph
 
     def _decode(self, size: int) -> None:
-        self.model.logits(self._hidden(size, size, 0), out=self._logits[:size])
+        self.model.vocabulary.logits(self._hidden(size, size, 0), out=self._logits[:size])
 
     def _hidden(
         self, tokens: int, decodes: int, tiles: int, stored: Callable[[int], None] | None = None
     ) -> Tensor:
-        token_ids = self._inputs.token_ids(tokens, self._samples)
+        token_ids = self.model.group.leaders(
+            self._inputs.token_ids(tokens, self._samples)
+        )  # it alone samples
         batch = self._inputs.batch(tokens, decodes, tiles)
         return self.model.forward(token_ids, batch, self.cache, self.states, stored)

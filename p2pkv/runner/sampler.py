@@ -70,6 +70,6 @@ def score_prompts(model: Model, hidden: Tensor, plan: Plan) -> Tensor:
     parts = []
     for some_rows, some_targets in upload(np.array([rows, targets]), model.device).split(SCORED_ROWS, dim=1):
         logits = hidden.new_empty(len(some_rows), model.config.vocab_size)
-        model.logits(hidden[some_rows], out=logits)
+        model.vocabulary.logits(hidden[some_rows], out=logits)
         parts.append(steer.records(logits.float().log_softmax(1), some_targets, alternatives))
     return torch.cat(parts)

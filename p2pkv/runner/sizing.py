@@ -69,7 +69,7 @@ def size_pools(model: Model, limits: Limits, asked: Sizes, gpu_share: float) -> 
 
 
 def _room(model: Model, limits: Limits, gpu_share: float, least: int) -> int:
-    """The bytes that the pools may take."""
+    """The bytes that the pools may take. Ranks share block ids, so the one with the least decides."""
     if model.device.type == "cpu":
         return CPU_POOL_BYTES
     torch.cuda.empty_cache()
@@ -82,7 +82,7 @@ def _room(model: Model, limits: Limits, gpu_share: float, least: int) -> int:
             f"the model needs {needed / GIB:.1f} GiB before any KV, and --gpu-memory-utilization "
             f"{gpu_share:g} allows {allowed / GIB:.1f} GiB"
         )
-    return allowed - needed
+    return -int(model.group.max(torch.tensor([needed - allowed], device=model.device)))
 
 
 def _check_free(model: Model, pool_bytes: int, gpu_share: float) -> None:

@@ -39,10 +39,10 @@ def every_size(runner: Runner) -> None:
         x = torch.zeros(most, projection.weight.shape[1], dtype=model.dtype, device=model.device)
         for tokens in (*range(1, min(most, 512)), *range(512, most, 32)):
             projection(x[:tokens])
-    hidden = model.embedding.new_zeros(max(SCORED_ROWS, runner.limits.max_num_seqs), model.config.hidden_size)
+    hidden = model.norm.new_zeros(max(SCORED_ROWS, runner.limits.max_num_seqs), model.config.hidden_size)
     logits = hidden.new_empty(len(hidden), model.config.vocab_size)
     for rows in range(1, len(hidden) + 1):
-        model.logits(hidden[:rows], out=logits[:rows])
+        model.vocabulary.logits(hidden[:rows], out=logits[:rows])
     for power in range(24):  # torch keeps pinned memory by powers of two
         upload(np.zeros(1 << power, np.uint8), model.device)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from p2pkv.protocol.codec import Message
 from p2pkv.protocol.requests import Failure, Handoff, Left, Output, Request
 from p2pkv.scheduling.choice import Choice
 
@@ -88,8 +89,7 @@ class Stretch(NamedTuple):
     slot: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class OfferKv:
+class OfferKv(Message, tag=True):
     request: str
     peer: str
     stretches: list[Stretch]
@@ -101,26 +101,23 @@ class SendHandoff:
     handoff: Handoff
 
 
-@dataclass(frozen=True, slots=True)
-class ExpectKv:
+class ExpectKv(Message, tag=True):
     request: str
     peer: str
 
 
-@dataclass(frozen=True, slots=True)
-class AcceptKv:
+class AcceptKv(Message, tag=True):
     request: str
     stretches: list[Stretch]
 
 
-@dataclass(frozen=True, slots=True)
-class WithdrawKv:
+class WithdrawKv(Message, tag=True):
     request: str
 
 
-@dataclass(frozen=True, slots=True)
-class CancelKv:
+class CancelKv(Message, tag=True):
     request: str
+    reason: str = "cancelled"
 
 
 TransferAction = OfferKv | SendHandoff | ExpectKv | AcceptKv | WithdrawKv | CancelKv

@@ -290,6 +290,8 @@ class Scheduler:
         self._admission.add(job)
         if objection := self.limits.objection(request, moves_on=bool(job.decode)):
             self._end(job, objection, refused=True)
+        elif request.beams and job.resume:
+            self._end(job, "a beam search cannot resume from tokens alone", refused=True)
         elif request.stop_strings and not self._spell:
             self._end(job, "stop strings need a tokenizer, and this worker has none", refused=True)
         elif request.grammar:

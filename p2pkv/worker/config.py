@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from p2pkv.protocol.control import MAX_RANKS
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.peers import TransportChoice
 
@@ -12,6 +13,9 @@ class WorkerConfig:
     revision: Annotated[str | None, "Branch, tag or commit of a model on the hub."] = None
     tokenizer: Annotated[str | None, "Hub name or folder of the tokenizer, if not the model's."] = None
     device: Annotated[str, "auto (a GPU if there is one), cpu, cuda or cuda:N."] = "auto"
+    tensor_parallel_size: Annotated[
+        int, "Processes that split the model, each on a GPU from --device on."
+    ] = 1
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         "auto is the checkpoint's on a GPU, float32 on a CPU.",
@@ -70,6 +74,10 @@ class WorkerConfig:
             raise SetupError(f"--num-state-snapshots must not be negative, not {self.num_state_snapshots}")
         if self.num_state_snapshots and not self.enable_prefix_caching:
             raise SetupError("--num-state-snapshots is for prefix caching, which is switched off")
+        if not 1 <= self.tensor_parallel_size <= MAX_RANKS:
+            raise SetupError(
+                f"--tensor-parallel-size must be from 1 to {MAX_RANKS}, not {self.tensor_parallel_size}"
+            )
         if self.block_size < 8 or self.block_size.bit_count() != 1:
             raise SetupError(f"--block-size must be a power of two from 8, not {self.block_size}")
         if not 0 < self.gpu_memory_utilization <= 1:

@@ -49,10 +49,12 @@ class Control:
         self,
         membership: Membership,
         heartbeat: Callable[[], Heartbeat],
+        responsive: Callable[[], bool],
         emit: Callable[[ControlEvent], None],
     ) -> None:
         self.leaving = False  # a signal handler may set this
         self._membership, self._heartbeat, self._emit = membership, heartbeat, emit
+        self._responsive = responsive
         self._lines = {address: _Line(address, membership.worker) for address in membership.proxies}
         self._lock = threading.Lock()  # for the membership and the uplinks
         self._closed = False
@@ -101,7 +103,7 @@ class Control:
                 membership.drain(Drain(), now)
             membership.tick(now, idle=not (beat.stats.running or beat.stats.waiting))
             self._pass_on()
-            for proxy, completed in membership.heartbeats(beat):
+            for proxy, completed in membership.heartbeats(beat) if self._responsive() else []:
                 self._lines[proxy].beat(completed)
 
     def _pass_on(self) -> None:

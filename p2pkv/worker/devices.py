@@ -17,3 +17,10 @@ def choose_devices(name: str) -> list[torch.device]:
     if chosen := [gpu for gpu in gpus if name in ("auto", "cuda", str(gpu))]:
         return chosen
     raise SetupError(f"--device {name} is not available: torch {torch.__version__} sees {len(gpus)} GPUs")
+
+
+def spread(first: torch.device, ranks: int, gpus: int) -> list[torch.device]:
+    """A worker's ranks take the GPUs from its first on, and start over if there are too few."""
+    if first.type == "cpu":
+        return [first] * ranks
+    return [torch.device("cuda", (first.index + rank) % gpus) for rank in range(ranks)]

@@ -1,34 +1,37 @@
-"""Carries out the scheduler's transfer actions on the engine, and turns their results into events."""
+"""The scheduler's transfers. Each has a leg for each pair of ranks that share heads, and ends with them."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
-from p2pkv.protocol.codec import BadFrame, Count, Decoder, Message, encode
+from msgspec import structs
+
+from p2pkv.protocol.codec import BadFrame, encode
+from p2pkv.protocol.control import LinkStatus
 from p2pkv.protocol.requests import Handoff, decode_handoff
 from p2pkv.scheduling.plan import (
     AcceptKv,
     CancelKv,
+    Chunk,
     ExpectKv,
     OfferKv,
     Plan,
     SendHandoff,
-    Stretch,
     TransferAction,
-    WithdrawKv,
 )
-from p2pkv.transfer import Incoming, Outgoing, PagedPool, SetupError, Span, TransferEngine, TransferError
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class KvOffered:
-    request: str
-    lengths: list[int]
+from p2pkv.worker.orders import (
+    Feed,
+    ForgetKv,
+    Forward,
+    LegEnded,
+    LegWithdrawn,
+    Order,
+    SealKv,
+    SetPeers,
+    TransferOrder,
+    worker_of,
+)
+from p2pkv.worker.transfers import Stored, Transfers
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,130 +46,107 @@ class KvEnded:
     error: str | None = None
 
 
-TransferEvent = KvOffered | KvWithdrawn | KvEnded
-
-
-class _Label(Message):
-    lengths: list[Count]
-
-
-_decode_label = Decoder[_Label](_Label)
+@dataclass(slots=True)
+class _Tally:
+    legs: int
+    incoming: bool
+    accepted: AcceptKv | None = None
+    withdrawn: set[tuple[int, int]] = field(default_factory=set)
+    ended: set[tuple[int, int]] = field(default_factory=set)
+    note: bytes = b""
+    error: str | None = None
 
 
 class Handoffs:
-    """Called from the step loop. `emit` is also called from the engine's threads."""
+    """Called from the step loop, but for `links`. `tell` passes an order to any other ranks."""
 
     def __init__(
-        self,
-        engine: TransferEngine,
-        cache: PagedPool | None,
-        states: PagedPool | None,
-        streaming: bool,
-        emit: Callable[[TransferEvent], None],
+        self, own: Transfers, tell: Callable[[Order], None] | None, emit: Callable[[KvEnded], None]
     ) -> None:
-        self._engine, self._cache, self._states, self._emit = engine, cache, states, emit
-        self._streaming = streaming
-        self._peers: set[str] = set()
-        self._outgoing: dict[str, Outgoing] = {}
-        self._incoming: dict[str, Incoming] = {}
+        self._own, self._tell, self._emit = own, tell, emit
+        self._tallies: dict[str, _Tally] = {}
 
-    def set_peers(self, addresses: dict[str, str], receivers: frozenset[str]) -> None:
-        for gone in sorted(self._peers - addresses.keys()):
-            self._engine.remove_peer(gone)
-        for name, address in addresses.items():
-            try:
-                self._engine.add_peer(name, address)
-            except SetupError as error:  # that worker's mistake must not end this one
-                log.error("cannot reach %r: %s", name, error)
-                continue
-            if name in receivers:
-                self._engine.open_link(name)
-        self._peers = set(addresses)
+    def set_peers(self, addresses: dict[str, list[str]], receivers: frozenset[str]) -> None:
+        self._order(SetPeers(addresses, receivers))
+
+    def launch(self, plan: Plan, forward: Callable[[Plan, Stored | None], None]) -> None:
+        if self._tell:
+            self._tell(Forward([_feed(chunk) for chunk in plan]))
+        self._own.launch(plan, forward)
 
     def perform(self, action: TransferAction) -> None:
         match action:
-            case OfferKv() | ExpectKv():
-                try:
-                    self._offer(action) if isinstance(action, OfferKv) else self._expect(action)
-                except (TransferError, ValueError) as error:  # an unknown peer, or a replayed id
-                    self._emit(KvEnded(action.request, error=str(error)))
-            case SendHandoff(handoff) if handoff.request.id in self._outgoing:
-                try:
-                    self._outgoing[handoff.request.id].seal(encode(handoff))
-                except ValueError as error:  # too large
-                    self._outgoing[handoff.request.id].cancel(str(error))
-            case AcceptKv(request, stretches) if request in self._incoming:
-                self._incoming[request].accept(self._spans(stretches))
-            case WithdrawKv(request) if request in self._incoming:
-                self._incoming[request].withdraw().add_done_callback(
-                    lambda _: self._emit(KvWithdrawn(request))
-                )
-            case CancelKv(request) if transfer := self._outgoing.get(request) or self._incoming.get(request):
-                transfer.cancel()
+            case OfferKv(request, peer) | ExpectKv(request, peer) if peer not in self._own.sizes:
+                self._emit(KvEnded(request, error=f"{peer!r} is not a peer"))
+            case OfferKv(request, peer) | ExpectKv(request, peer):
+                incoming = isinstance(action, ExpectKv)
+                legs = self._own.legs(self._own.sizes[peer], sending=not incoming)
+                self._tallies[request] = _Tally(len(legs), incoming)
+                self._order(action)
+            case SendHandoff(handoff):
+                if handoff.request.id in self._tallies:
+                    self._own.perform(SealKv(handoff.request.id, encode(handoff)))
+                    if self._tell:
+                        self._tell(SealKv(handoff.request.id))
+            case _ if tally := self._tallies.get(action.request):
+                tally.accepted = action if isinstance(action, AcceptKv) else tally.accepted
+                self._order(action)
 
-    def forget(self, request: str) -> None:
-        self._outgoing.pop(request, None)
-        self._incoming.pop(request, None)
-
-    def streamer(self, plan: Plan) -> Callable[[int], None] | None:
-        """The runner's `stored` callback for a plan: each chunk's layers leave, a message at a time."""
-        if not self._cache:
+    def hear(self, event: LegWithdrawn | LegEnded) -> KvWithdrawn | KvEnded | None:
+        """What the scheduler must know, once every leg has let go of the blocks."""
+        request, tally = event.request, self._tallies.get(event.request)
+        if tally is None:
             return None
-        layers = self._cache.layers
-        marks: defaultdict[int, list[tuple[Outgoing, int]]] = defaultdict(list)
-        for chunk in plan:
-            transfer = self._outgoing.get(chunk.request.id)
-            if transfer and (self._streaming or chunk.stop == len(chunk.request.prompt)):
-                stride = transfer.layers_per_piece(len(chunk.tokens)) if self._streaming else layers
-                for count in (*range(stride, layers, stride), layers):
-                    marks[count].append((transfer, chunk.stop))
-        due = sorted(marks, reverse=True)
+        if isinstance(event, LegWithdrawn):
+            tally.withdrawn.add(event.ranks)
+        else:
+            tally.ended.add(event.ranks)
+            tally.note, first_error = tally.note or event.note, not tally.error and event.error
+            tally.error = tally.error or event.error
+            if len(tally.ended) == tally.legs:
+                return self._end(request)
+            if first_error:
+                self._order(CancelKv(request, first_error))
+        if tally.withdrawn and len(tally.withdrawn | tally.ended) == tally.legs and not tally.error:
+            tally.withdrawn.clear()
+            if not tally.ended:
+                return KvWithdrawn(request)
+            # Too late: a complete leg cannot come again. But the sender has it all, so the rest can follow.
+            assert tally.accepted
+            self._order(tally.accepted)
+        return None
 
-        def stored(count: int) -> None:
-            while due and due[-1] <= count:
-                for transfer, stop in marks[due.pop()]:
-                    transfer.advance(stop, count)
+    def links(self, legs: list[LinkStatus]) -> list[LinkStatus]:
+        """From all our ranks' links, one for each worker. It is as good as its worst."""
+        by_peer, sizes, links = defaultdict[str, list[LinkStatus]](list), self._own.sizes, []
+        for leg in legs:
+            by_peer[worker_of(leg.peer)].append(leg)
+        for peer in (peer for peer in by_peer if peer in sizes):
+            ours = by_peer[peer]
+            if len(ours) < len(self._own.legs(sizes[peer], sending=True)):
+                ours.append(LinkStatus(peer, "opening", "waiting for the other ranks"))
+            worst = min(ours, key=lambda leg: ("failed", "opening", "open").index(leg.state))
+            transports = "+".join(sorted({leg.transport for leg in ours if leg.transport}))
+            links.append(structs.replace(worst, peer=peer, transport=worst.transport and transports))
+        return links
 
-        return stored if marks else None
-
-    def launched(self, plan: Plan) -> None:
-        """A state leaves after its prompt's last chunk. The handoff's fence would wait for a later step."""
-        if not self._states:
-            return
-        for chunk in plan:
-            if chunk.stop == len(chunk.request.prompt) and (transfer := self._outgoing.get(chunk.request.id)):
-                transfer.advance(self._states.block_size, span=int(bool(self._cache)))
-
-    def _spans(self, stretches: list[Stretch]) -> list[Span]:
-        """Each sequence's KV, then each one's state. No cache stands in for a state, so it moves whole."""
-        cache, states = self._cache, self._states
-        spans = [Span(cache, each.blocks, each.start, each.stop) for each in stretches if cache]
-        slots = [each.slot for each in stretches if each.slot is not None]
-        return spans + [Span(states, [slot], 0, states.block_size) for slot in slots if states]
-
-    def _offer(self, action: OfferKv) -> None:
-        spans, label = self._spans(action.stretches), encode(_Label([each.stop for each in action.stretches]))
-        self._outgoing[action.request] = transfer = self._engine.offer(
-            action.peer, action.request, spans, label
-        )
-        transfer.done.add_done_callback(partial(self._ended, action.request, False))
-        if action.cached and self._streaming and self._cache:
-            transfer.advance(action.cached)
-
-    def _expect(self, action: ExpectKv) -> None:
-        self._incoming[action.request] = transfer = self._engine.expect(action.peer, action.request)
-        transfer.offered.add_done_callback(partial(self._offered, transfer))
-        transfer.done.add_done_callback(partial(self._ended, action.request, True))
-
-    def _offered(self, transfer: Incoming, label: Future[bytes]) -> None:
+    def _end(self, request: str) -> KvEnded:
+        tally = self._tallies.pop(request)
+        self._order(ForgetKv(request))
         try:
-            self._emit(KvOffered(transfer.key, _decode_label(label.result()).lengths))
-        except (TransferError, BadFrame) as error:
-            transfer.cancel(str(error))
+            handoff = decode_handoff(tally.note) if tally.incoming and not tally.error else None
+        except BadFrame as error:
+            return KvEnded(request, error=str(error))
+        return KvEnded(request, handoff, tally.error)
 
-    def _ended(self, request: str, incoming: bool, done: Future[bytes]) -> None:
-        try:
-            note = done.result()
-            self._emit(KvEnded(request, decode_handoff(note) if incoming else None))
-        except (TransferError, BadFrame) as error:
-            self._emit(KvEnded(request, error=str(error)))
+    def _order(self, order: TransferOrder) -> None:
+        if self._tell:
+            self._tell(order)
+        self._own.perform(order)
+
+
+def _feed(chunk: Chunk) -> Feed:
+    samples = len(chunk.choices)
+    return Feed(
+        chunk.request.id, chunk.start, chunk.tokens, chunk.blocks, samples, chunk.targets, chunk.copies
+    )

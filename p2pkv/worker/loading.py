@@ -11,7 +11,9 @@ from p2pkv.grammar.grammars import Grammars
 from p2pkv.models.checkpoint import locate, locate_tokenizer
 from p2pkv.models.config import ModelConfig, read_config
 from p2pkv.models.families import describe_shape
+from p2pkv.models.shards import check_split
 from p2pkv.models.weights import load_model
+from p2pkv.ops.group import ALONE, Group
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner.runner import Runner
@@ -27,8 +29,9 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-def load_runner(model_name: str, config: WorkerConfig, device: torch.device) -> Runner:
+def load_runner(model_name: str, config: WorkerConfig, device: torch.device, group: Group = ALONE) -> Runner:
     shape = read_config(locate(model_name, config.revision, weights=False))
+    check_split(shape, group.size)
     max_len = config.max_model_len or shape.max_positions or DEFAULT_CONTEXT
     if max_len > (shape.max_positions or max_len):
         raise SetupError(f"--max-model-len {max_len} exceeds the model's {shape.max_positions} positions")
@@ -47,7 +50,7 @@ def load_runner(model_name: str, config: WorkerConfig, device: torch.device) -> 
     )
     folder = None if config.load_format == "dummy" else locate(model_name, config.revision, weights=True)
     try:
-        model = load_model(shape, folder, max_len, _dtype(config, shape, device), device)
+        model = load_model(shape, folder, max_len, _dtype(config, shape, device), device, group)
         runner = Runner(model, size_pools(model, limits, sizes, config.gpu_memory_utilization))
         _log_pools(runner)
         warm_up(runner)

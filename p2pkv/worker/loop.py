@@ -15,7 +15,8 @@ from p2pkv.runner.runner import Runner
 from p2pkv.scheduling.plan import CompileGrammar, Plan, TransferAction
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.cores import Cores
-from p2pkv.worker.handoffs import Handoffs, KvEnded, KvOffered, KvWithdrawn, TransferEvent
+from p2pkv.worker.handoffs import Handoffs, KvEnded, KvWithdrawn
+from p2pkv.worker.orders import KvOffered, LegEnded, LegEvent, LegWithdrawn
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Compiled:
     matcher: Future[GrammarMatcher]
 
 
-Event = ControlEvent | TransferEvent | Compiled
+Event = ControlEvent | LegEvent | KvWithdrawn | KvEnded | Compiled
 Inbox = queue.SimpleQueue[Event]
 
 
@@ -67,9 +68,7 @@ class StepLoop:
         plan = scheduler.plan()
         self._act()
         if plan:
-            runner.forward(plan, self._handoffs.streamer(plan) if self._handoffs else None)
-            if self._handoffs:
-                self._handoffs.launched(plan)
+            self._handoffs.launch(plan, runner.forward) if self._handoffs else runner.forward(plan)
         if self._launched:
             self._collect()
         if plan:
@@ -103,10 +102,11 @@ class StepLoop:
                     scheduler.compiled(request_id, None, f"the grammar does not compile: {error}")
             case KvOffered(request_id, lengths):
                 scheduler.offered(request_id, lengths)
+            case LegWithdrawn() | LegEnded() if handoffs and (whole := handoffs.hear(event)):
+                self._handle(whole)
             case KvWithdrawn(request_id):
                 scheduler.withdrawn(request_id)
-            case KvEnded(request_id, handoff, error) if handoffs:
-                handoffs.forget(request_id)
+            case KvEnded(request_id, handoff, error):
                 scheduler.transfer_ended(request_id, handoff, error)
             case Peers(addresses, receivers) if handoffs:
                 handoffs.set_peers(addresses, receivers)

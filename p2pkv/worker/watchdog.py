@@ -14,6 +14,11 @@ log = logging.getLogger(__name__)
 INTERVAL_S = 0.25
 
 
+def check_device(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.default_stream(device).query()  # raises after a fault in any stream
+
+
 def watch(loop: StepLoop, device: torch.device, step_timeout_s: float) -> None:
     def run() -> None:
         # Intervals are counted, not timed, so that a step is not blamed for a pause of the whole process.
@@ -22,8 +27,7 @@ def watch(loop: StepLoop, device: torch.device, step_timeout_s: float) -> None:
             while waited_s <= step_timeout_s:
                 time.sleep(INTERVAL_S)
                 turn, waited_s = loop.turn, waited_s + INTERVAL_S if 0 < turn == loop.turn else 0
-                if device.type == "cuda":
-                    torch.cuda.default_stream(device).query()  # raises after a fault in any stream
+                check_device(device)
             log.critical("exiting: a step has taken longer than --step-timeout, %g s", step_timeout_s)
         except RuntimeError as error:
             log.critical("exiting: %s is beyond use: %s", device, error)

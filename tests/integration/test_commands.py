@@ -11,16 +11,9 @@ import psutil
 import pytest
 
 from p2pkv.net.addresses import free_ports, listen
-from tests.support.cluster import ROOT, Daemon, wait_for
+from tests.support.cluster import ROOT, Daemon, ended, wait_for
 
 P2PKV = [sys.executable, "-m", "p2pkv"]
-
-
-def ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def pids(port):

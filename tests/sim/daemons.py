@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 from functools import partial
-from types import SimpleNamespace
 
-import numpy as np
-
+from p2pkv.models.shards import Cut
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.control import (
     HEARTBEAT_INTERVAL_S,
@@ -16,118 +14,68 @@ from p2pkv.protocol.control import (
     decode_to_worker,
 )
 from p2pkv.protocol.membership import Membership
-from p2pkv.scheduling.plan import CANDIDATE, AcceptKv, Results
+from p2pkv.scheduling.plan import AcceptKv
 from p2pkv.scheduling.scheduler import Scheduler
-from p2pkv.worker.handoffs import Handoffs, KvEnded, KvWithdrawn
+from p2pkv.transfer import Span
+from p2pkv.worker.follower import chunk_of
+from p2pkv.worker.handoffs import Handoffs
 from p2pkv.worker.loop import Inbox, StepLoop
+from p2pkv.worker.orders import Forward, decode_order
+from p2pkv.worker.transfers import Holding, Transfers
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.hub import Hub
 from p2pkv_proxy.core.ledger import Deliver, Send
-from tests.sim.engine import CPU, LAYERS, ROW_BYTES, Engine
+from tests.sim.device import STATE_ROWS, Pool, Runner
+from tests.sim.engine import LAYERS, Engine
 from tests.sim.world import Process
-from tests.support.pretend import VOCAB, limits_of, next_logprobs, next_token
+from tests.support.pretend import VOCAB, limits_of
 
 TIMEOUT_S = 1
-STATE_ROWS = 2
+KV_HEADS = 2
 LARGEST_REQUEST = {2: 36, 4: 22, 8: 15}  # in blocks, by their size
 
 
-class Pool:
-    """Knows who may write each block: a transfer from its accept to its end, or a step until it is read."""
+class _Rank(Transfers):
+    """Has a pool for each of its heads. An accept claims their blocks, until its leg lets go."""
 
-    layers, row_bytes, words = LAYERS, ROW_BYTES, SimpleNamespace(device=CPU)
+    layers = LAYERS
 
-    def __init__(self, block_size):
-        self.block_size, self.memory, self.writers = block_size, {}, {}
+    def __init__(self, worker, rank, size, block_size, states, streaming, emit):
+        held = Cut.share(KV_HEADS, rank, size)
+        self.pools = {head: Pool(block_size) for head in range(held.start, held.stop)}
+        self.engine = Engine(worker, rank, TIMEOUT_S)
+        super().__init__(self.engine, Holding(rank, size, KV_HEADS, self, states), streaming, emit)
 
-    def claim(self, writer, blocks, start, stop):
-        claimed = {blocks[token // self.block_size] for token in range(start, stop)}
-        for block in claimed:
-            assert self.writers.setdefault(block, writer) == writer, f"block {block} has two writers"
-        return {(self, block) for block in claimed}
-
-    def release(self, writer):
-        self.writers = {block: each for block, each in self.writers.items() if each != writer}
-
-    def read(self, layer, blocks, token):
-        return self.memory.get((layer, blocks[token // self.block_size], token % self.block_size))
-
-    def write(self, writer, layer, blocks, token, value):
-        block = blocks[token // self.block_size]
-        assert self.writers.get(block) == writer, f"block {block} was written by one who does not hold it"
-        self.memory[layer, block, token % self.block_size] = value
-
-
-class Runner:
-    """A slot's KV is a hash of all before it, so any wrong, early or stale slot changes the answer."""
-
-    def __init__(self, pool, states, chance):
-        self._pool, self._states, self._chance, self._launched, self._samples = pool, states, chance, [], []
-
-    def forward(self, plan, stored):
-        pool, previous, self._samples, candidates = self._pool, self._samples, [], []
-        claimed = set()
-        for chunk in plan:
-            claimed |= pool.claim(chunk.request.id + " step", chunk.blocks, chunk.start, chunk.stop)
-            if chunk.slots and chunk.slots.source is not None:
-                claimed |= self._put_state(chunk, chunk.slots.own, self._state(chunk.slots.source))
-            for source, target in chunk.copies:
-                for layer, offset in np.ndindex(LAYERS, pool.block_size):
-                    pool.memory[layer, target, offset] = pool.memory.get((layer, source, offset))
-        for chunk in plan:
-            kv = [pool.read(token % LAYERS, chunk.blocks, token) for token in range(chunk.start)]
-            assert not (chunk.slots and kv) or self._state(chunk.slots.own) == kv[-1], "a wrong state"
-            for token in chunk.tokens:
-                kv.append(hash((tuple(kv), previous[~token] if token < 0 else token)))
-                for layer in range(LAYERS):
-                    pool.write(chunk.request.id + " step", layer, chunk.blocks, len(kv) - 1, kv[-1])
-            for slot in {*chunk.slots[1:]} - {None} if chunk.slots else []:
-                claimed |= self._put_state(chunk, slot, kv[-1])
-            for choice in chunk.choices:
-                self._samples.append(next_token(kv, choice.index))
-                candidates.append(np.zeros(VOCAB, CANDIDATE))
-                if chunk.request.beams:
-                    logprobs = next_logprobs(kv)
-                    order = candidates[-1]["token"] = np.argsort(-logprobs)
-                    candidates[-1]["score"] = candidates[-1]["logprob"] = logprobs[order]
-        # Each record names its token, so that one in the wrong place shows.
-        records = np.array([[[token, 0]] for token in self._samples], np.int32)
-        results = Results(self._samples, records, candidates=np.array(candidates, CANDIDATE))
-        self._launched.append((claimed, results))
-        for layers in range(1, LAYERS + 1) if stored else []:
-            stored(layers)
-
-    def sample(self, masks):
+    def pool_for(self, peer_size):
         pass
 
-    def finished(self):
-        return self._chance.random() < 0.3
+    def spans(self, stretch, heads, peer_size):
+        return [Span(self.pools[head], *stretch[:3]) for head in heads]
 
-    def collect(self):
-        claimed, results = self._launched.pop(0)
-        for pool, block in claimed.difference(*(later for later, _ in self._launched)):
-            del pool.writers[block]
-        return results
+    def perform(self, order):
+        transfer = isinstance(order, AcceptKv) and self._transfers[order.request]
+        for incoming, leg in transfer.incoming.items() if transfer else []:
+            for span in self._spans(order.stretches, leg, None) if not incoming.done.done() else []:
+                span.pool.claim(order.request, span.blocks, span.start, span.stop)
+        super().perform(order)
 
-    def _state(self, slot):
-        parts = {self._states.read(layer, [slot], row) for layer, row in np.ndindex(LAYERS, STATE_ROWS)}
-        assert len(parts) == 1, "a torn state"
-        return parts.pop()
+    def follow(self, order):
+        if isinstance(order, Forward):  # the leader's runner has already written our pools
+            self.launch(list(map(chunk_of, order.feeds)), lambda _, stored: stored and stored(LAYERS))
+        else:
+            self.perform(order)
 
-    def _put_state(self, chunk, slot, value):
-        claimed = self._states.claim(writer := chunk.request.id + " step", [slot], 0, STATE_ROWS)
-        for layer, row in np.ndindex(LAYERS, STATE_ROWS):
-            self._states.write(writer, layer, [slot], row, value)
-        return claimed
+    def _withdrawn(self, request, leg, done):
+        self._let_go(request, leg)
+        super()._withdrawn(request, leg, done)
 
+    def _ended(self, request, leg, done):
+        self._let_go(request, leg)
+        super()._ended(request, leg, done)
 
-class _WatchedHandoffs(Handoffs):
-    def perform(self, action):
-        transfer = isinstance(action, AcceptKv) and self._incoming.get(action.request)
-        if transfer and not transfer.done.done():
-            for span in self._spans(action.stretches):
-                span.pool.claim(action.request, span.blocks, span.start, span.stop)
-        super().perform(action)
+    def _let_go(self, request, leg):
+        for pool in filter(None, (self._holding.states, *(self.pools[head] for head in leg.heads))):
+            pool.release(request)
 
 
 class Worker(Process):
@@ -139,15 +87,19 @@ class Worker(Process):
         snapshots = chance.choice([0, 2, 20]) if recurrent else None
         limits = limits_of(blocks, size, seqs, chance.randint(3, 24), snapshots)
         self.scheduler, self._inbox = Scheduler(limits), Inbox()
-        self._pools = Pool(size), Pool(STATE_ROWS) if recurrent else None
-        self.engine = Engine(self, TIMEOUT_S)
+        states, streaming = Pool(STATE_ROWS) if recurrent else None, chance.random() < 0.8
+        count = 1 if recurrent else chance.choice([1, 1, 1, 2, 2, 4])
+        self.ranks = [
+            _Rank(self, rank, count, size, states, streaming, partial(self._news, rank))
+            for rank in range(count)
+        ]
         self.membership = Membership(self.id, role, proxies, drain_timeout_s=chance.choice([0.5, 5]))
-        handoffs = _WatchedHandoffs(self.engine, *self._pools, chance.random() < 0.8, self._transfer_event)
-        self.loop = StepLoop(
-            self.scheduler, Runner(*self._pools, chance), handoffs, None, self._inbox, self._report
-        )
+        self._handoffs = Handoffs(self.ranks[0], self._tell if count > 1 else None, self._inbox.put)
+        runner = Runner([pool for rank in self.ranks for pool in rank.pools.values()], states, chance)
+        self.loop = StepLoop(self.scheduler, runner, self._handoffs, None, self._inbox, self._report)
         self._info = WorkerInfo(
-            self.id, role, 1, "sim", "none", {}, VOCAB, 256, seqs, size, limits.num_blocks, self.address
+            *(self.id, role, 1, "sim", "none", {}, VOCAB, 256, seqs, size, limits.num_blocks, self.address),
+            follower_addresses=tuple(rank.engine.address for rank in self.ranks[1:]),
         )
         self._step_s = chance.choice([0.02, 0.1, 0.2])
         self.every(HEARTBEAT_INTERVAL_S, self._beat)
@@ -166,7 +118,7 @@ class Worker(Process):
     def is_free(self):
         stats = self.scheduler.stats()
         held = stats.running, stats.waiting, stats.blocks_in_use, stats.state_slots_in_use
-        return not (any(held) or self.engine.open_handles())
+        return not (any(held) or any(rank.engine.open_handles() or rank._transfers for rank in self.ranks))
 
     def _step(self):
         self._stepping = self.loop.step()
@@ -174,17 +126,22 @@ class Worker(Process):
         if self._stepping:
             self.world.after(self._step_s * self.world.chance.random(), partial(self.do, self._step))
 
-    def _transfer_event(self, event):
-        if isinstance(event, KvEnded | KvWithdrawn):
-            for pool in filter(None, self._pools):
-                pool.release(event.request)
-        self._inbox.put(event)
+    def _tell(self, order):
+        frame = encode(order)
+        for rank in self.ranks[1:]:
+            self.world.in_line(rank, partial(self.do, partial(rank.follow, decode_order(frame))))
+
+    def _news(self, rank, event):
+        put = partial(self._inbox.put, event)
+        self.world.in_line((self, rank), partial(self.do, put)) if rank else put()
 
     def _beat(self):
         stats = self.scheduler.stats()
-        self.engine.tick(self.world.now)
+        for rank in self.ranks:
+            rank.engine.tick(self.world.now)
+        links = self._handoffs.links([link for rank in self.ranks for link in rank.engine.links()])
         self.membership.tick(self.world.now, idle=not (stats.running or stats.waiting))
-        self._send(self.membership.heartbeats(Heartbeat(self._info, stats, self.engine.links())))
+        self._send(self.membership.heartbeats(Heartbeat(self._info, stats, links)))
 
     def _report(self, *news):
         self._send(self.membership.reports(*news))

@@ -17,14 +17,16 @@ from p2pkv.transfer import TransferEngine, channel, engine, inbound, link, outbo
 from p2pkv.transfer.copier import Outcome
 from p2pkv.transfer.site import Site
 from p2pkv.transfer.wires.ends import LinkError
+from p2pkv.worker.orders import engine_name
 
 CPU = torch.device("cpu")
 LAYERS, ROW_BYTES = 2, 16
 
 
 class Engine(TransferEngine):
-    def __init__(self, process, timeout_s):
-        self.name, self.device, self._peers, self._closed = process.address, CPU, {}, False
+    def __init__(self, process, rank, timeout_s):
+        self.address = f"{process.address.partition(':')[0]}:{1 + rank}"
+        self.name, self.device, self._peers, self._closed = engine_name(process.address, rank), CPU, {}, False
         # No queue timeout: nothing may depend on it to get unstuck.
         self._site = Site(self.name, "sim", None, CPU, Card("sim"), None, None, timeout_s, 1e9)
         self._reader = SimpleNamespace(bad_frames=0)
@@ -134,8 +136,13 @@ def engines_in(world):
         return socket
 
     def send(socket, envelope):
-        frame = encode(envelope)
-        world.send(socket.sender, socket.address, lambda receiver: receiver.engine.receive_frame(frame))
+        frame, (host, port) = encode(envelope), socket.address.split(":")
+        world.send(
+            socket.sender,
+            f"{host}:1",
+            lambda to: to.ranks[int(port) - 1].engine.receive_frame(frame),
+            (envelope.sender, port),
+        )
 
     world.links = {}
     with ExitStack() as stack:

@@ -30,7 +30,7 @@ def test_a_seed_replays_its_run():
         (States, "chunk_length", "stop = min(stop, prompt)", "pass", "a wrong state"),
         (Choice, "replayed", "= state.score,", "= 0.0,", "wrong tokens"),
         (Membership, "_on_roster", "roster.orders != session.orders", "False", "never ended|not free"),
-        (Ledger, "_call_off", "self._end(entry.move)", "pass", "never ended|not free|after its end"),
+        (Ledger, "_call_off", "self._end(entry.move)", "pass", "never ended|not free|after its end|was lost"),
     ],
     ids=[
         "blocks freed under a transfer",

@@ -26,15 +26,15 @@ class World:
         self._last[line] = moment
         heapq.heappush(self._agenda, (moment, next(self._order), action))
 
-    def send(self, sender, address, action):
-        """`action(receiver)` runs there, unless the message is lost."""
+    def send(self, sender, address, action, socket=None):
+        """`action(receiver)` runs there, unless the message is lost. Those of one socket stay in order."""
 
         def arrive():
             if self.at[address] is receiver and not self.is_cut(sender.address, address):
                 receiver.do(partial(action, receiver))
 
         if receiver := self.at.get(address):
-            self.in_line((sender, address), arrive)
+            self.in_line((sender, address, socket), arrive)
 
     def cut(self, source, target, seconds):
         self._cut_until[source, target] = self.now + seconds

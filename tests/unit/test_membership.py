@@ -38,10 +38,13 @@ def test_a_worker_that_has_served_outlasts_a_wrong_proxy():
 def test_peers_outlast_a_new_proxys_first_rosters():
     membership = Membership("w", "decode", ["only"], drain_timeout_s=9)
     for now, each in (
-        (0, roster("p/1", a="h:1")),
+        (0, roster("p/1", a=["h:1"])),
         (10, roster("q/1")),
-        (11, roster("q/1", a="h:1")),
+        (11, roster("q/1", a=["h:1"])),
         (13, roster("q/1")),
     ):
         membership.hear("only", each, now)
-    assert [event.addresses for event in membership.events if isinstance(event, Peers)] == [{"a": "h:1"}, {}]
+    assert [event.addresses for event in membership.events if isinstance(event, Peers)] == [
+        {"a": ["h:1"]},
+        {},
+    ]

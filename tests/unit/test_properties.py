@@ -25,7 +25,7 @@ PIECE = peers.Piece("l", 1, "k", 1, peers.Region(0, 0, 2, 0, 5), 16, blocks=byte
 MESSAGES = [
     (control.decode_to_worker, control.Submit(REQUEST, "d", [STATE])),
     (control.decode_to_worker, control.Move("a", "b", "w", [3], 9)),
-    (control.decode_to_worker, control.Roster("p/1", 2, {"w": "h:1"}, ["w"], 4.0)),
+    (control.decode_to_worker, control.Roster("p/1", 2, {"w": ["h:1"]}, ["w"], 4.0)),
     (control.decode_to_proxy, control.Heartbeat(INFO, control.WorkerStats(running=2), [])),
     (
         control.decode_to_proxy,

@@ -17,7 +17,7 @@ kernels = pytest.importorskip("p2pkv.ops.kernels")
 @pytest.mark.parametrize("family", ["llama", "mamba2"])
 def test_warming_up_leaves_the_pools_poisoned_and_the_runner_right(tmp_path, monkeypatch, family):
     tiny = checkpoints.make(family, tmp_path)
-    for module in "model", "sublayers":
+    for module in "model", "sublayers", "vocabulary":
         monkeypatch.setattr(f"p2pkv.models.{module}.ops_for", lambda device: kernels)
     config = WorkerConfig(dtype="float32", num_blocks=4, max_num_seqs=2, max_num_batched_tokens=20)
     runner = load_runner(str(tiny), config, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))

@@ -55,7 +55,7 @@ class Floors:
         def products() -> None:
             for weight in weights:
                 F.linear(inputs[weight.shape[1]], weight)
-            F.linear(inputs[model.config.hidden_size][:sampled], model.head)
+            F.linear(inputs[model.config.hidden_size][:sampled], model.vocabulary.head)
 
         return graph_ms(products)
 

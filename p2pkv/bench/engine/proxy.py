@@ -84,7 +84,7 @@ def _mock_worker(step_s: float, control_port: int) -> None:
     )  # fmt: skip
     inbox, positions, next_step = queue.SimpleQueue[ControlEvent](), dict[str, int](), 0.0
     membership = Membership(info.id, info.role, [f"127.0.0.1:{control_port}"], drain_timeout_s=1)
-    control = Control(membership, lambda: Heartbeat(info, WorkerStats(), []), inbox.put)
+    control = Control(membership, lambda: Heartbeat(info, WorkerStats(), []), lambda: True, inbox.put)
     control.start()
     while True:
         if len(positions) < STREAMS and isinstance(event := inbox.get(), Submit):

@@ -40,16 +40,21 @@ def interface_setting(host: str) -> dict[str, str]:
     return {"NCCL_SOCKET_IFNAME": f"={interface}"} if interface else {}
 
 
-def _configure(pair: Pair) -> dict[str, str]:
-    """Set what the user has not, and return the settings that the other end must know."""
+def configure(host: str, shares_gpu: bool) -> None:
+    """Set what the user has not. This must come before any use of NCCL in the process, torch's too."""
     if _first_use.acquire(blocking=False):
-        defaults = DEFAULTS | interface_setting(pair.host)
-        if share_a_gpu(pair.card, pair.peer_card):
+        defaults = DEFAULTS | interface_setting(host)
+        if shares_gpu:
             # NCCL refuses two ranks on one GPU unless they seem to be two hosts. That turns NVLink off.
             defaults |= SHARED_GPU_BUFFERS | {"NCCL_HOSTID": uuid.uuid4().hex}
         os.environ.update(defaults | {name: os.environ[name] for name in defaults if name in os.environ})
         _configured.set()
     _configured.wait()
+
+
+def _configure(pair: Pair) -> dict[str, str]:
+    """Returns the settings that the other end must know."""
+    configure(pair.host, share_a_gpu(pair.card, pair.peer_card))
     return {name: os.environ.get(name, "") for name in (*SHARED_GPU_BUFFERS, "NCCL_HOSTID")}
 
 

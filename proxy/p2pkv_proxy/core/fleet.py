@@ -88,7 +88,7 @@ class Fleet:
         return Roster(
             worker.registration,
             worker.orders,
-            peers={peer.id: peer.info.kv_address for peer in peers},
+            peers={peer.id: peer.info.kv_addresses for peer in peers},
             receivers=[peer.id for peer in peers if _may_send(worker, peer) and not peer.draining],
             timeout_s=self._timeout_s,
             released=0 if worker.attempts else worker.beat.drain,

@@ -1,0 +1,92 @@
+"""What every rank of a worker has: a device, a transfer engine, and its share of the model."""
+
+import logging
+import os
+import socket
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from p2pkv.net.addresses import interface_of
+from p2pkv.net.keys import cluster_key
+from p2pkv.ops.group import Group
+from p2pkv.runner.runner import Runner
+from p2pkv.transfer import TransferEngine
+from p2pkv.transfer.wires import nccl
+from p2pkv.worker.config import WorkerConfig
+from p2pkv.worker.cores import Cores
+from p2pkv.worker.devices import choose_devices, spread
+from p2pkv.worker.heads import Heads
+from p2pkv.worker.loading import load_runner
+from p2pkv.worker.orders import LegEvent, engine_name
+from p2pkv.worker.transfers import Holding, Transfers
+
+log = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+
+
+class Rank:
+    """Listens at once, so that a wrong port or installation shows before the weights load."""
+
+    def __init__(self, worker: str, rank: int, config: WorkerConfig) -> None:
+        self._group, self._config = Group(rank, config.tensor_parallel_size), config
+        self._devices = spread(choose_devices(config.device)[0], self._group.size, torch.cuda.device_count())
+        self.device = self._devices[rank]
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        self.cores = Cores() if self.device.type == "cpu" else None
+        self.engine = TransferEngine(  # a colocated worker has one too, for drains
+            engine_name(worker, rank),
+            device=self.device,
+            host=config.listening_host,
+            advertise_host=config.advertise_host,
+            port=config.kv_port and config.kv_port + rank,
+            data_port=config.kv_data_port and config.kv_data_port + rank,
+            transport=config.transport,
+            verify=config.verify_kv,
+            timeout=config.transfer_timeout,
+            queue_timeout=config.queue_timeout,
+            cluster_key=cluster_key(),
+        )
+
+    def load(
+        self, model: str, meeting: socket.socket | None, emit: Callable[[LegEvent], None]
+    ) -> tuple[Runner, Transfers]:
+        """All ranks call this together. `meeting` is a listener that they share."""
+        config, (rank, size) = self._config, (self._group.rank, self._group.size)
+        if meeting:
+            self._join(meeting)
+        share = config.gpu_memory_utilization / self._devices.count(self.device)
+        runner = load_runner(model, replace(config, gpu_memory_utilization=share), self.device, self._group)
+        cache, states = (
+            self.engine.register(pool) if len(pool) else None for pool in (runner.cache, runner.states)
+        )
+        kv_heads = runner.model.config.kv_heads
+        heads = Heads(self.engine, cache, kv_heads, rank, size) if cache else None
+        return runner, Transfers(
+            self.engine, Holding(rank, size, kv_heads, heads, states), config.kv_streaming, emit
+        )
+
+    def _join(self, meeting: socket.socket) -> None:
+        """Form torch's process group. The ranks are on one machine, so they meet on loopback."""
+        rank, size, port = self._group.rank, self._group.size, meeting.getsockname()[1]
+        options: dict[str, Any] = {"backend": "gloo"}
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_of(LOOPBACK) or "lo")
+        if self.device.type == "cuda":
+            options = {"backend": "nccl", "device_id": self.device}
+            if crowded := len(set(self._devices)) < size:
+                log.warning(
+                    "%d ranks share %d GPUs, which is slower than one rank", size, len(set(self._devices))
+                )
+                # Each needs its own, so one that was given to the whole worker is only a prefix.
+                os.environ["NCCL_HOSTID"] = f"{os.environ.get('NCCL_HOSTID') or uuid.uuid4().hex}-{rank}"
+            nccl.configure(self._config.advertised_host, shares_gpu=crowded)
+        with meeting:
+            listener = None if rank else meeting.detach()
+        store = dist.TCPStore(LOOPBACK, port, size, not rank, master_listen_fd=listener)  # type: ignore[attr-defined]
+        dist.init_process_group(store=store, rank=rank, world_size=size, **options)
