@@ -58,7 +58,8 @@ def read_supported(folder: Path) -> dict[str, Any]:
         raise SetupError(f"quantization is not supported, and quantization_config asks for {method}")
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else rope
-    if kind not in ROPE_TYPES:
+    uses_rope = family != "granitemoehybrid" or raw.get("position_embedding_type") == "rope"
+    if uses_rope and kind not in ROPE_TYPES:
         raise SetupError(f"the RoPE type {kind} is not supported, only {' and '.join(ROPE_TYPES)}")
     return raw
 

@@ -24,6 +24,7 @@ from p2pkv.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
 
+_OLD_NAMES = {"backbone.embedding.weight": "backbone.embeddings.weight"}
 # Plain unit-variance weights spread attention so evenly that a prompt hardly matters. These gains
 # sharpen it, yet keep rounding errors from growing through the layers.
 _DUMMY_GAINS = {"q_proj.weight": 1.4, "k_proj.weight": 1.4, "lm_head.weight": 3.0}
@@ -43,21 +44,21 @@ def load_model(
     """With no folder, the weights are dummy ones."""
     if folder is None:
         return _fill(Model(config, max_len, dtype, device, group), fill_dummy)
-    files = _open(folder)
+    stored = _open(folder)
     # transformers, too, prefers a stored head to the tied one.
-    config = replace(config, tied=config.tied and "lm_head.weight" not in files)
+    config = replace(config, tied=config.tied and "lm_head.weight" not in stored)
     model = Model(config, max_len, dtype, device, group)
     names = {part.name for part in model.parts()}
-    _refuse("lacks", names - files.keys())
-    _refuse("has unexpected", files.keys() - names)
+    _refuse("lacks", names - stored.keys())
+    _refuse("has unexpected", stored.keys() - names)
 
     def read(part: Part) -> None:
-        stored = files[part.name].get_slice(part.name)
-        if (shape := stored.get_shape()) != part.whole_shape:
+        whole = stored[part.name]
+        if (shape := whole.get_shape()) != part.whole_shape:
             raise SetupError(f"{part.name} has shape {shape}, but the config says {part.whole_shape}")
         if not part.tensor.numel():
             return
-        values = stored[tuple(slice(cut.start, cut.stop) for cut in part.cuts)]
+        values = whole[tuple(slice(cut.start, cut.stop) for cut in part.cuts)]
         if values.element_size() == 1 or not values.is_floating_point():
             raise SetupError(f"quantization is not supported, and {part.name} is stored as {values.dtype}")
         part.tensor.copy_(values)
@@ -92,16 +93,17 @@ def _fingerprint(model: Model) -> str:
 
 
 def _open(folder: Path) -> dict[str, Any]:
-    """The open file of each stored tensor."""
-    files: dict[str, Any] = {}
+    """Each stored tensor, to be read in slices."""
+    stored: dict[str, Any] = {}
     for path in weight_files(folder):
         try:
             file = safe_open(path, framework="pt")
         except (OSError, SafetensorError) as error:
             raise SetupError(f"cannot read the weights in {path}: {error}") from error
         # Old checkpoints store RoPE's frequencies, which follow from the config.
-        files |= {name: file for name in file.keys() if not name.endswith(".inv_freq")}  # noqa: SIM118
-    return files
+        names = [name for name in file.keys() if not name.endswith(".inv_freq")]  # noqa: SIM118
+        stored |= {_OLD_NAMES.get(name, name): file.get_slice(name) for name in names}
+    return stored
 
 
 def _refuse(verb: str, names: Iterable[str]) -> None:

@@ -34,11 +34,11 @@ class Copies:
 
     def before(self, plan: Plan) -> list[Launch]:
         """Forks, beams that have changed places, and snapshots to begin from."""
-        return self._copy_blocks(plan) + self._copy_states(plan, SOURCE)
+        return self._copy_blocks(plan) + self._copy_states(plan, offset=0)
 
     def after(self, plan: Plan) -> list[Launch]:
         """Snapshots to keep."""
-        return self._copy_states(plan, OWN)
+        return self._copy_states(plan, offset=1)
 
     def _copy_blocks(self, plan: Plan) -> list[Launch]:
         """The table's first row lists the sources, and its second the targets."""
@@ -51,15 +51,15 @@ class Copies:
         self._ops.copy_rows(source, target, table, faults)
         return [Launch([at for at, chunk in enumerate(plan) if chunk.copies], faults)]
 
-    def _copy_states(self, plan: Plan, column: int) -> list[Launch]:
-        """From this column of the state table to the next."""
+    def _copy_states(self, plan: Plan, offset: int) -> list[Launch]:
+        """From one column of the state table to the next: the first two, moved along by `offset`."""
         if (pool := self._states) is None:
             return []
         table = [tuple(chunk.slots or ()) for chunk in plan]
-        rows = [row for row, slots in enumerate(table) if None not in slots[column : column + 2]]
+        rows = [row for row, slots in enumerate(table) if None not in slots[offset : offset + 2]]
         if not rows:
             return []
-        copies = upload(np.array([(row, 0, 1) for row in rows], np.int32), pool.device)
+        copies = upload(np.array([(row, SOURCE, OWN) for row in rows], np.int32), pool.device)
         faults = torch.zeros(FAULT_WORDS + len(rows), dtype=torch.int64, device=pool.device)
-        self._ops.copy_states(pool, self._state_table, copies, column, faults)
+        self._ops.copy_states(pool, self._state_table, copies, offset, faults)
         return [Launch(rows, faults)]

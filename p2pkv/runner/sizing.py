@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -16,11 +15,11 @@ from p2pkv.scheduling.limits import Limits
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
-CPU_POOL_BYTES = GIB
+CPU_POOL_BYTES = GIB  # for KV, and as much again for states
 # What torch's allocator does not count or has not met yet: the CUDA context, kernels, graphs, and
 # the staging and NCCL buffers of a few links.
 GPU_HEADROOM_BYTES = 5 * GIB // 2
-STATE_SHARE = 2 / 3  # the most that a hybrid's states take of the room
+STATE_SHARE = 2 / 3  # the most that a hybrid's states take of a GPU's room
 SLOT_SHARE = 4 / 5  # and that its sequences take of that, if it keeps snapshots
 MOST_SNAPSHOTS = 256
 MOST_EMPTY_BLOCKS = 1 << 18  # without attention a block only counts tokens, but its books take memory
@@ -36,42 +35,52 @@ class Sizes(NamedTuple):
 
 def size_pools(model: Model, limits: Limits, asked: Sizes, gpu_share: float) -> Limits:
     block_bytes, slot_bytes = model.new_cache(1, limits.block_size).nbytes, model.new_states(1).nbytes
-    measure = cache(lambda: _room(model, limits, gpu_share, block_bytes + slot_bytes))
-    blocks, slots, snapshots = asked
-    if not limits.prefix_caching or not slot_bytes:
-        snapshots = 0
-    if slot_bytes and (slots is None or snapshots is None):
-        fit = int(measure() * (STATE_SHARE if block_bytes else 1)) // slot_bytes
-        for_slots = int(fit * SLOT_SHARE) if snapshots is None else fit - snapshots
-        slots = slots or max(1, min(limits.max_num_seqs, for_slots))
-        snapshots = max(0, min(MOST_SNAPSHOTS, fit - slots)) if snapshots is None else snapshots
-    slots, snapshots = slots or 0, snapshots or 0
-    state_bytes, seats = (
-        (slots + snapshots) * slot_bytes,
-        min(limits.max_num_seqs, slots or limits.max_num_seqs),
-    )
-    if seats < limits.max_num_seqs:
-        log.warning("only %d sequences can run at once; --num-state-slots sets that", seats)
-    if blocks is None:
-        # On a CPU the room is only a default, which the operator's states do not use up.
-        taken = state_bytes if model.device.type == "cuda" else 0
-        fit = (measure() - taken) // block_bytes if block_bytes else MOST_EMPTY_BLOCKS
-        if fit < 1 and taken:
+    if not slot_bytes:
+        asked = asked._replace(slots=0, snapshots=0)
+    if not limits.prefix_caching:
+        asked = asked._replace(snapshots=0)
+    shared = model.device.type == "cuda" and None in asked  # the pools then divide one measured room
+    room = _gpu_room(model, limits, gpu_share, block_bytes + slot_bytes) if shared else CPU_POOL_BYTES
+
+    for_states = room
+    if shared and block_bytes:
+        for_states = int(room * STATE_SHARE) if asked.blocks is None else room - asked.blocks * block_bytes
+    slots, snapshots = _state_counts(asked, for_states // (slot_bytes or 1), limits.max_num_seqs)
+    limits = replace(limits, num_state_slots=slots, num_state_snapshots=snapshots)
+    if 0 < slots < limits.max_num_seqs:
+        log.warning("--max-num-seqs is lowered to the %d state slots; --num-state-slots sets those", slots)
+        limits = replace(limits, max_num_seqs=slots)
+
+    state_bytes = (slots + snapshots) * slot_bytes
+    blocks = asked.blocks or _block_count(limits, room - state_bytes * shared, block_bytes)
+    if shared:
+        _check_free(blocks * block_bytes + state_bytes, gpu_share)
+    return replace(limits, num_blocks=blocks)
+
+
+def _state_counts(asked: Sizes, fit: int, seats: int) -> tuple[int, int]:
+    """Slots and snapshots, of which `fit` have room."""
+    _, slots, snapshots = asked
+    if slots is None:
+        spare = max(1, int(fit * SLOT_SHARE)) if snapshots is None else fit - snapshots
+        if spare < 1 or fit < 1:
             raise SetupError(
-                f"{slots} state slots and {snapshots} snapshots take {state_bytes / GIB:.1f} GiB, "
-                "which leaves no room for KV"
+                f"{max(0, fit)} recurrent states fit, which leaves none for a running sequence; "
+                "see --num-state-snapshots, --num-state-slots and --num-blocks"
             )
-        blocks = max(1, min(seats * limits.blocks_for(limits.max_model_len), fit))
-        _check_free(model, blocks * block_bytes + state_bytes, gpu_share)
-    return replace(
-        limits, num_blocks=blocks, max_num_seqs=seats, num_state_slots=slots, num_state_snapshots=snapshots
-    )
+        slots = min(seats, spare)
+    return slots, max(0, min(MOST_SNAPSHOTS, fit - slots)) if snapshots is None else snapshots
 
 
-def _room(model: Model, limits: Limits, gpu_share: float, least: int) -> int:
+def _block_count(limits: Limits, room: int, block_bytes: int) -> int:
+    if room < 0:
+        raise SetupError("--num-state-slots and --num-state-snapshots take more memory than there is")
+    fit = room // block_bytes if block_bytes else MOST_EMPTY_BLOCKS
+    return max(1, min(fit, limits.max_num_seqs * limits.blocks_for(limits.max_model_len)))
+
+
+def _gpu_room(model: Model, limits: Limits, gpu_share: float, least: int) -> int:
     """The bytes that the pools may take. Ranks share block ids, so the one with the least decides."""
-    if model.device.type == "cpu":
-        return CPU_POOL_BYTES
     torch.cuda.empty_cache()
     largest_step(Runner(model, replace(limits, num_blocks=1, num_state_slots=int(bool(model.config.mamba)))))
     needed = torch.cuda.memory_reserved() + GPU_HEADROOM_BYTES
@@ -85,8 +94,8 @@ def _room(model: Model, limits: Limits, gpu_share: float, least: int) -> int:
     return -int(model.group.max(torch.tensor([needed - allowed], device=model.device)))
 
 
-def _check_free(model: Model, pool_bytes: int, gpu_share: float) -> None:
-    if model.device.type == "cuda" and pool_bytes > (free := torch.cuda.mem_get_info()[0]):
+def _check_free(pool_bytes: int, gpu_share: float) -> None:
+    if pool_bytes > (free := torch.cuda.mem_get_info()[0]):
         raise SetupError(
             f"--gpu-memory-utilization {gpu_share:g} asks for {pool_bytes / GIB:.1f} GiB of pools, "
             f"but only {free / GIB:.1f} GiB are free. Lower it if other processes share this GPU."

@@ -63,8 +63,9 @@ def smaller_steps(runner: Runner) -> None:
 
 def state_copies(runner: Runner) -> None:
     """The kernel is compiled for a ladder of counts. It runs here on a pool of its own."""
-    if not (seqs := runner.limits.num_state_slots and runner.limits.max_num_seqs):
+    if not runner.limits.num_state_slots:
         return
+    seqs = runner.limits.max_num_seqs
     zeros = partial(torch.zeros, dtype=torch.int32, device=runner.model.device)
     for count in (min(seqs, 1 << power) for power in range(seqs.bit_length() + 1)):
         faults = zeros(FAULT_WORDS + count, dtype=torch.int64)

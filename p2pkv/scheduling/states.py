@@ -51,7 +51,8 @@ class States:
     def chunk_length(self, job: Job, sequence: Sequence, most: int) -> int:
         """End a chunk where its state is wanted: by sequences that have yet to fork, or for a snapshot."""
         start, stop, prompt = sequence.computed, sequence.computed + most, len(sequence.prompt)
-        if job.sequences[-1].slot is None:
+        forks_wait = job.sequences[-1].slot is None
+        if forks_wait:
             stop = min(stop, prompt)
         if start < prompt and self._snapshots.size:
             stop = min([stop, *(each for each in job.milestones if each > start)])

@@ -36,7 +36,7 @@ class WorkerConfig:
         int | None, "Recurrent states for running sequences. Default: --max-num-seqs, or what fits."
     ] = None
     num_state_snapshots: Annotated[
-        int | None, "Recurrent states kept for prefix hits. Default: 256, or what fits."
+        int | None, "Recurrent states kept for prefix hits. Default: 256, or what fits; 0 on decode."
     ] = None
     gpu_memory_utilization: Annotated[float, "Share of the GPU's memory to use."] = 0.9
     enable_prefix_caching: Annotated[bool, "Reuse the KV of prompts that begin alike."] = True

@@ -7,7 +7,7 @@ import secrets
 import signal
 import sys
 import time
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 from msgspec import structs
 
@@ -52,6 +52,8 @@ class Worker:
     def __init__(self, role: Role, model: str, proxies: list[str], config: WorkerConfig) -> None:
         started = time.monotonic()
         _check_addresses(proxies, config)
+        if role == "decode" and config.num_state_snapshots is None:  # it seldom computes a prompt
+            config = replace(config, num_state_snapshots=0)
         self._id, self._config = f"worker-{secrets.token_hex(4)}", config
         self._inbox = Inbox()
         self._followers = followers = Followers(self._id, model, config, self._inbox.put)

@@ -57,8 +57,9 @@ def load_runner(model_name: str, config: WorkerConfig, device: torch.device, gro
     except RuntimeError as error:
         if "allocate" not in str(error):  # on a CPU, torch has no error type for this
             raise
+        flags = "--num-blocks, " + "--num-state-slots, --num-state-snapshots, " * bool(shape.mamba)
         raise SetupError(
-            f"{device} is out of memory; see --num-blocks and --gpu-memory-utilization. {error}"
+            f"{device} is out of memory; see {flags}--max-model-len and --gpu-memory-utilization. {error}"
         ) from error
     return runner
 

@@ -124,10 +124,11 @@ def test_a_wrong_slot_is_refused_counted_and_logged_and_harms_nobody_else(model,
         worker = cluster.start_worker("colocated", fault=f"{SLOW} wrong_slot")
         bystander = cluster.ready().events(cluster.body(prompt, max_tokens=30, ignore_eos=True))
         events = [next(bystander)]
-        body = cluster.body(prompt, n=2, ignore_eos=True, cache_salt="wrong slot")
-        response = cluster.http.post("/v1/completions", json=body)
-        assert response.status_code >= 500 and "column 0, block 99999" in response.json()["error"]["message"]
+        for column, end in enumerate(("source", "own")):
+            body = cluster.body(prompt[:5], n=2, ignore_eos=True, cache_salt=end)
+            error = cluster.http.post("/v1/completions", json=body).json()["error"]
+            assert f"column {column}, block 99999" in error["message"]
         tokens = [token for event in [*events, *bystander][:-1] for token in event["choices"][0]["token_ids"]]
         assert tokens == greedy(model, prompt, 30, ignore_eos=True)
         metrics = httpx.get(f"http://{cluster.of(worker)['metrics_address']}/metrics").text
-        assert "p2pkv_worker_copy_violations_total 1.0" in metrics and "a copy was refused" in worker.log
+        assert "p2pkv_worker_copy_violations_total 2.0" in metrics and "a copy was refused" in worker.log

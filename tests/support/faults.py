@@ -78,13 +78,14 @@ def damage_block():
 
 
 def wrong_slot():
-    """A request salted `wrong slot` forks from a slot far beyond the pool."""
+    """A request salted `source` or `own` forks from or to a slot far beyond the pool."""
 
     original = Inputs.load
 
     def spoiled(chunk):
-        forks = chunk.request.cache_salt == "wrong slot" and chunk.slots.source is not None
-        return replace(chunk, slots=chunk.slots._replace(source=99999)) if forks else chunk
+        if (end := chunk.request.cache_salt) and chunk.slots.source is not None:
+            return replace(chunk, slots=chunk.slots._replace(**{end: 99999}))
+        return chunk
 
     Inputs.load = lambda self, plan, padded: original(self, list(map(spoiled, plan)), padded)
 

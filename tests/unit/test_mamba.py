@@ -103,3 +103,19 @@ def test_the_padding_of_a_graph_touches_no_slot(backend):
     ops.scan(xbc, randn(device, 2, 1), dynamics, matrices, batch)
     for pool, old in zip((windows, matrices), before, strict=True):
         assert (pool != old).flatten(1).any(1).nonzero().tolist() == [[int(batch.states.table[0, OWN])]]
+
+
+@pytest.mark.parametrize("slot", [-1, 2, (1 << 31) - 1])
+def test_a_slot_outside_the_pool_is_never_written_and_gives_nan(backend, slot):
+    ops, device = backend
+    batch = make_batch([(3, 1), (0, 2)], 8, 2, device, slots=2)
+    batch.states.table[:, OWN] = slot
+    windows, matrices = (
+        randn(device, 3, 2, 3, 48),
+        randn(device, 3, 2, 1, 16, 16),
+    )  # with a layer on each side
+    before = windows.clone(), matrices.clone()
+    xbc = ops.convolve(randn(device, 3, 48), randn(device, 48, 1, 4), None, windows[1], batch)
+    dynamics = Dynamics(*(randn(device, 1) for _ in range(3)), (0.0, 9.0))
+    assert ops.scan(xbc, randn(device, 3, 1), dynamics, matrices[1], batch).isnan().all()
+    assert all(map(torch.equal, (windows, matrices), before))

@@ -1,11 +1,11 @@
-"""The variants of each recurrent family in one process, and how a worker divides its memory for them."""
+"""The variants of each recurrent family in one process."""
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.requests import Request
-from p2pkv.runner import sizing
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.loading import load_runner
@@ -16,7 +16,6 @@ from tests.support.generation import logits_of
 PROMPT = checkpoints.random_prompt(150, seed=0)
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 GRANITE = "granitemoehybrid"
-SLOT_BYTES, BLOCK_BYTES = 2 * 4 * 2624, 16 * 2 * 2 * 2 * 16 * 4  # of the hybrid
 
 
 def runner_of(folder, device="cpu", **flags):
@@ -61,27 +60,12 @@ def test_dummy_weights_in_bf16_stay_close_to_the_reference_and_need_the_early_pr
     assert checkpoints.logprob_gap(reference, PROMPT[-10:], output) > 1
 
 
-@pytest.mark.parametrize(
-    ("flags", "seats", "snapshots"),
-    [
-        ({}, 16, 4),
-        ({"max_num_seqs": 5}, 5, 15),
-        ({"enable_prefix_caching": False}, 20, 0),
-        ({"num_state_snapshots": 2}, 18, 2),
-        ({"num_state_slots": 50}, 50, 0),
-    ],
-)
-def test_states_take_their_share_of_the_room(tmp_path, monkeypatch, flags, seats, snapshots):
-    monkeypatch.setattr(sizing, "CPU_POOL_BYTES", room := 31 * SLOT_BYTES)
-    runner = runner_of(checkpoints.make(GRANITE, tmp_path), **flags)
-    limits = runner.limits
-    assert (limits.max_num_seqs, limits.num_state_slots, limits.num_state_snapshots) == (
-        seats,
-        seats,
-        snapshots,
-    )
-    assert runner.states.nbytes == (seats + snapshots) * SLOT_BYTES
-    assert limits.num_blocks == room // BLOCK_BYTES
+def test_mamba_ssms_name_for_the_embedding_is_understood(tmp_path):
+    expected = generate(runner_of(checkpoints.make("mamba2", tmp_path), max_num_seqs=1), 4)
+    weights = dict(checkpoints.reference(tmp_path).state_dict())
+    weights["backbone.embedding.weight"] = weights.pop("backbone.embeddings.weight")
+    save_file(weights, tmp_path / "model.safetensors")
+    assert generate(runner_of(tmp_path, max_num_seqs=1), 4) == expected
 
 
 def test_state_flags_that_could_do_nothing_are_refused(tiny):

@@ -12,8 +12,11 @@ HEAD_TILE = 32  # of a head's dimensions in one program; two such programs fill 
 
 
 @triton.jit
-def _slot(pool, table, row, SLOT_STRIDE: tl.constexpr):
-    return pool + tl.load(table + row * _COLUMNS + _OWN).to(tl.int64) * SLOT_STRIDE
+def _slot(pool, table, row, num_slots, SLOT_STRIDE: tl.constexpr):
+    """A sequence's slot, and 1 if it lies in the pool. If not, it is never written, and the output is NaN."""
+    slot = tl.load(table + row * _COLUMNS + _OWN).to(tl.int64)
+    sound = (slot >= 0) & (slot < num_slots)
+    return pool + tl.where(sound, slot, 0) * SLOT_STRIDE, tl.where(sound, 1, 0)
 
 
 @triton.jit
@@ -26,9 +29,9 @@ def _conv_inputs(
     return new.to(tl.float32) + tl.where(resumes, old, 0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_slots"])
 def _convolve(
-    xbc, taps, bias, windows, out, positions, table, runs, tiles, tile_rows,
+    xbc, taps, bias, windows, out, positions, table, runs, tiles, tile_rows, num_slots,
     STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
     BIAS: tl.constexpr, KEPT: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -44,9 +47,12 @@ def _convolve(
     channels = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
     inside, offsets = channels < CHANNELS, first - begin + tl.arange(0, TOKENS)[:, None]
     run, live = xbc + begin.to(tl.int64) * STRIDE + channels, inside & (offsets < length)
-    window = _slot(windows, table, row, SLOT_STRIDE) + channels
+    window, sound = _slot(windows, table, row, num_slots, SLOT_STRIDE)
+    window += channels
 
-    total = tl.zeros([TOKENS, WIDTH], tl.float32)
+    total = tl.zeros([TOKENS, WIDTH], tl.float32) + tl.where(
+        sound > 0, 0.0, float("nan")
+    )  # the scan passes it on
     if BIAS:
         total += tl.load(bias + channels, inside)
     for tap in tl.static_range(TAPS):
@@ -56,7 +62,7 @@ def _convolve(
         total += inputs * tl.load(taps + channels * TAPS + tap, inside)
     tl.store(out + (begin + offsets).to(tl.int64) * CHANNELS + channels, total * tl.sigmoid(total), live)
 
-    if first == begin:
+    if (first == begin) & (sound > 0):
         places = tl.arange(0, KEPT)[:, None]
         kept = inside & (places < TAPS - 1)
         last = _conv_inputs(
@@ -70,7 +76,7 @@ def convolve(xbc: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, ba
     assert batch.states
     (channels, _, count), states, out = taps.shape, batch.states, xbc.new_empty(xbc.shape)
     tensors = xbc, taps, taps if bias is None else bias, windows, out, batch.positions
-    tables = states.table, states.runs, batch.tiles, states.tile_rows
+    tables = states.table, states.runs, batch.tiles, states.tile_rows, len(windows)
     shape = xbc.stride(0), windows.stride(0), channels, count, bias is not None
     for programs, tokens, width in (batch.decodes, 1, 512), (len(batch.tiles), QUERY_TILE, 32):
         if programs:
@@ -98,9 +104,9 @@ def _head_tile(
     return head, dims, HEADS * HEAD_DIM + head // (HEADS // GROUPS) * SIZE
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_slots"])
 def _step(
-    xbc, dt, dt_bias, log_decay, skip, matrices, out, positions, table, low, high,
+    xbc, dt, dt_bias, log_decay, skip, matrices, out, positions, table, num_slots, low, high,
     DT_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
@@ -112,7 +118,8 @@ def _step(
     head, dims, b_start = _head_tile(HEADS, HEAD_DIM, GROUPS, SIZE, DIMS)
     places = tl.arange(0, PADDED_SIZE)[None, :]
     inside = (dims < HEAD_DIM)[:, None] & (places < SIZE)
-    at = _slot(matrices, table, token, SLOT_STRIDE) + (head * HEAD_DIM + dims)[:, None] * SIZE + places
+    at, sound = _slot(matrices, table, token, num_slots, SLOT_STRIDE)
+    at += (head * HEAD_DIM + dims)[:, None] * SIZE + places
     state = tl.where(position > 0, tl.load(at, inside, 0.0), 0.0)
 
     row = xbc + token * (HEADS * HEAD_DIM + 2 * GROUPS * SIZE)
@@ -122,14 +129,14 @@ def _step(
     raw = tl.load(dt + token * DT_STRIDE + head).to(tl.float32) + tl.load(dt_bias + head)
     step = _time_step(raw, low, high)
     state = state * tl.exp(-step * tl.exp(tl.load(log_decay + head).to(tl.float32))) + (x * step)[:, None] * b
-    tl.store(at, state, inside)
+    tl.store(at, state, inside & (dims < sound * HEAD_DIM)[:, None])
     y = tl.sum(state * c, 1) + x * tl.load(skip + head)
     tl.store(out + (token * HEADS + head) * HEAD_DIM + dims, y, dims < HEAD_DIM)
 
 
-@triton.jit(do_not_specialize=["first_row"])
+@triton.jit(do_not_specialize=["num_slots", "first_row"])
 def _scan(
-    xbc, dt, dt_bias, log_decay, skip, matrices, out, positions, table, low, high, runs, first_row,
+    xbc, dt, dt_bias, log_decay, skip, matrices, out, positions, table, num_slots, low, high, runs, first_row,
     DT_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, DIMS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -140,7 +147,8 @@ def _scan(
     head, dims, b_start = _head_tile(HEADS, HEAD_DIM, GROUPS, SIZE, DIMS)
     dims, places, order = dims[None, :], tl.arange(0, PADDED_SIZE), tl.arange(0, TOKENS)
     inside = (places < SIZE)[:, None] & (dims < HEAD_DIM)
-    at = _slot(matrices, table, row, SLOT_STRIDE) + (head * HEAD_DIM + dims) * SIZE + places[:, None]
+    at, sound = _slot(matrices, table, row, num_slots, SLOT_STRIDE)
+    at += (head * HEAD_DIM + dims) * SIZE + places[:, None]
     state = tl.where(tl.load(positions + begin) > 0, tl.load(at, inside, 0.0), 0.0)  # transposed
     rate = -tl.exp(tl.load(log_decay + head).to(tl.float32))
     bias, passed = tl.load(dt_bias + head).to(tl.float32), tl.load(skip + head).to(tl.float32)
@@ -164,15 +172,16 @@ def _scan(
         tl.store(out + (tokens[:, None] * HEADS + head) * HEAD_DIM + dims, y, has_x)
         inputs = x * (step * tl.exp(tl.minimum(whole - total, 0.0)))[:, None]
         state = tl.dot(b, inputs.to(b.dtype), state * tl.exp(whole), input_precision="ieee")
-    tl.store(at, state, inside)
+    tl.store(at, state, inside & (dims < sound * HEAD_DIM))
 
 
 def scan(xbc: Tensor, dt: Tensor, dynamics: Dynamics, matrices: Tensor, batch: Batch) -> Tensor:
     assert batch.states
-    _, heads, head_dim, size = matrices.shape
+    slots, heads, head_dim, size = matrices.shape
     groups, out = (xbc.shape[1] - heads * head_dim) // (2 * size), xbc.new_empty(len(xbc), heads * head_dim)
     weights = dynamics.dt_bias, dynamics.log_decay, dynamics.skip
-    arguments = xbc, dt, *weights, matrices, out, batch.positions, batch.states.table, *dynamics.dt_limits
+    tensors = xbc, dt, *weights, matrices, out, batch.positions, batch.states.table
+    arguments = *tensors, slots, *dynamics.dt_limits
     padded_size = max(16, triton.next_power_of_2(size))
     shape = dt.stride(0), matrices.stride(0), heads, head_dim, groups, size, padded_size, HEAD_TILE
     programs = heads * triton.cdiv(head_dim, HEAD_TILE)

@@ -11,25 +11,28 @@ from p2pkv.ops.batch import OWN, Batch, Dynamics
 SCAN_TOKENS = 64
 
 
-def _groups(pool: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Sequences with equally many tokens: the tokens [sequences, tokens], their slots, and their states."""
+def _groups(pool: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+    """Sequences with equally many tokens: those [sequences, tokens], and their states to update in place."""
     assert batch.states
     runs, slots = batch.states.runs, batch.states.table[:, OWN]
     groups = [slice(row, row + 1) for row in range(batch.decodes, len(runs))]
     for rows in [slice(batch.decodes)] * bool(batch.decodes) + groups:
         first, count = runs[rows].unbind(1)
-        states = pool[slots[rows]]
+        sound = (slots[rows] >= 0) & (slots[rows] < len(pool))
+        states = pool[slots[rows] * sound]
         states[batch.positions[first] == 0] = 0  # whatever the slot's last holder left
-        yield first[:, None] + torch.arange(int(count[0]), device=pool.device), slots[rows], states
+        states[~sound] = torch.nan  # a slot outside the pool fails its request, and is never written
+        yield first[:, None] + torch.arange(int(count[0]), device=pool.device), states
+        pool[slots[rows][sound]] = states if sound.all() else states[sound]
 
 
 def convolve(xbc: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, batch: Batch) -> Tensor:
     out = xbc.new_empty(xbc.shape)
-    for tokens, slots, window in _groups(windows, batch):
+    for tokens, window in _groups(windows, batch):
         inputs, count = torch.cat((window, xbc[tokens].float()), dim=1), tokens.shape[1]
         total = (inputs.unfold(1, taps.shape[2], 1) * taps[:, 0]).sum(3)
         out[tokens] = F.silu(total if bias is None else total + bias).to(out.dtype)
-        windows[slots] = inputs[:, count:]
+        window.copy_(inputs[:, count:])
     return out
 
 
@@ -42,11 +45,10 @@ def scan(xbc: Tensor, dt: Tensor, dynamics: Dynamics, matrices: Tensor, batch: B
     log_decay = -dynamics.log_decay.float().exp().view(groups, -1) * dt
     inputs = x * dt[..., None]
     y: Tensor = x * dynamics.skip.view(groups, -1, 1)
-    for tokens, slots, states in _groups(matrices, batch):
+    for tokens, states in _groups(matrices, batch):
         grouped = states.view(len(states), groups, -1, head_dim, size)
         for some in tokens.split(SCAN_TOKENS, dim=1):
             y[some] += _advance(grouped, inputs[some], b[some], c[some], log_decay[some])
-        matrices[slots] = states
     return y.flatten(1).to(xbc.dtype)
 
 

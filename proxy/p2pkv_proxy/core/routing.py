@@ -106,7 +106,9 @@ def _fitting(candidates: list[Route], request: Request) -> list[Route]:
     """The paths that can see a request through. Raises a 400 that says why if there is none."""
     prompt, width = len(request.prompt), request.width
     if (seats := max((route.seats for route in candidates), default=0)) < width:
-        raise ApiError(400, f"{width} samples or beams exceed the workers' --max-num-seqs, {seats}", "n")
+        lowered = any(route.decode.info.state_slots_total for route in candidates)
+        limit = f"--max-num-seqs, {seats}" + ", which is at most their --num-state-slots" * lowered
+        raise ApiError(400, f"{width} samples or beams exceed the workers' {limit}", "n")
     spells = bool(request.stop_strings or request.grammar)
     able = [route for route in candidates if route.seats >= width and (route.spells or not spells)]
     if not able:
