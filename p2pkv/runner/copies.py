@@ -15,15 +15,18 @@ from p2pkv.scheduling.plan import Plan
 
 
 class Launch(NamedTuple):
-    chunks: list[int]  # by their place in the plan
+    chunks: list[int]  # whose each copy is, by place in the plan
     faults: Tensor
+    block_size: int = 0  # of a KV copy, which counts tokens and does not mark each copy
 
     def refusals(self, faults: NDArray[np.int32]) -> tuple[int, dict[int, str]]:
         """From `faults` as read back: how many addresses were refused, and the chunks that this spoils."""
         record = faults.view(np.int64).tolist()
-        spoiled = record[FAULT_WORDS:] or [record[0]] * len(self.chunks)  # a KV copy does not say whose
-        chunks = [chunk for chunk, hit in zip(self.chunks, spoiled, strict=True) if hit]
-        return record[0], dict.fromkeys(chunks, describe_faults(record))
+        count, _, column, _, *marks = record
+        if self.block_size:  # the record names one copy; if there were more, any may be among them
+            marks = [count > self.block_size * (at != column) for at in range(len(self.chunks))]
+        chunks = [chunk for chunk, marked in zip(self.chunks, marks, strict=True) if marked]
+        return count, dict.fromkeys(chunks, describe_faults(record))
 
 
 class Copies:
@@ -49,7 +52,7 @@ class Copies:
         faults = torch.zeros(FAULT_WORDS, dtype=torch.int64, device=pool.device)
         source, target = (Rows(pool, row, 0, len(pool), 0, tokens) for row in (0, 1))
         self._ops.copy_rows(source, target, table, faults)
-        return [Launch([at for at, chunk in enumerate(plan) if chunk.copies], faults)]
+        return [Launch([at for at, chunk in enumerate(plan) for _ in chunk.copies], faults, pool.shape[2])]
 
     def _copy_states(self, plan: Plan, offset: int) -> list[Launch]:
         """From one column of the state table to the next: the first two, moved along by `offset`."""

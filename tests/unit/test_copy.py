@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from p2pkv.ops.rows import FAULT_WORDS, Rows
+from p2pkv.runner.copies import Copies
+from p2pkv.scheduling.plan import Chunk
 
 POISON = -1234567
 
@@ -105,3 +107,13 @@ def test_offsets_past_32_bits():
     )
     assert torch.equal(pool[1, -2], data)
     assert (pool[:, :2] == POISON).all() and (pool[0, -2:] == POISON).all()
+
+
+@pytest.mark.parametrize(("targets", "spoiled"), [((1, 3), []), ((1, 99), [2]), ((-5, 99), [0, 2])])
+def test_a_refused_fork_spoils_its_own_chunk(backend, targets, spoiled):
+    ops, device = backend
+    copies = Copies(ops, pools(device)[0], torch.empty(0), torch.empty(0))
+    pairs = [(0, targets[0])], [], [(2, targets[1])]
+    (launch,) = copies.before([Chunk(None, 0, [], [], [], copies=each) for each in pairs])
+    count, why = launch.refusals(launch.faults.view(torch.int32).cpu().numpy())
+    assert (count, list(why)) == (8 * len(spoiled), spoiled)
