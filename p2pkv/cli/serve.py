@@ -95,7 +95,12 @@ class Deployment:
         proxy, worker = self._proxy, self._worker
         # What is wrong for all children is said once, and the weights are downloaded once.
         listen(proxy.host, proxy.port, "HTTP (--port)").close()
-        read_supported(locate(self._model, worker.revision, weights=False))
+        read_supported(folder := locate(self._model, worker.revision, weights=False))
+        if worker.tensor_parallel_size > 1:  # only then, since this imports transformers
+            from p2pkv.models.config import read_config
+            from p2pkv.models.shards import check_split
+
+            check_split(read_config(folder), worker.tensor_parallel_size)
         locate(self._model, worker.revision, weights=worker.load_format != "dummy")
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup

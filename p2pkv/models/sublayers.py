@@ -32,7 +32,7 @@ class Projection:
     def __init__(self, new: Allocate, inputs: Cut, bias: bool, *outputs: tuple[str, Cut]) -> None:
         self.weight = new(sum(cut.length for _, cut in outputs), inputs.length)
         # Where ranks add up their products, only the first adds the bias.
-        self.bias = new(len(self.weight) * (inputs.start == 0)) if bias else None
+        self.bias = new(0 if inputs.start else len(self.weight)) if bias else None
         self._inputs, self._outputs, self._ops = inputs, outputs, ops_for(self.weight.device)
 
     def parts(self) -> list[Part]:

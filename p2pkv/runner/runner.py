@@ -114,8 +114,7 @@ class Runner:
     def _hidden(
         self, tokens: int, decodes: int, tiles: int, stored: Callable[[int], None] | None = None
     ) -> Tensor:
-        token_ids = self.model.group.leaders(
-            self._inputs.token_ids(tokens, self._samples)
-        )  # it alone samples
+        # Only rank 0 has the last step's samples.
+        token_ids = self.model.group.leaders(self._inputs.token_ids(tokens, self._samples))
         batch = self._inputs.batch(tokens, decodes, tiles)
         return self.model.forward(token_ids, batch, self.cache, self.states, stored)

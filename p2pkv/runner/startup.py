@@ -33,12 +33,14 @@ def warm_up(runner: Runner) -> None:
 
 
 def every_size(runner: Runner) -> None:
-    """cuBLAS picks its kernels by shape."""
+    """cuBLAS picks its kernels by shape, and NCCL its algorithms by size."""
     model, most = runner.model, runner.limits.max_num_batched_tokens
     for projection in {(each.weight.shape, each.bias is None): each for each in model.projections}.values():
         x = torch.zeros(most, projection.weight.shape[1], dtype=model.dtype, device=model.device)
         for tokens in (*range(1, min(most, 512)), *range(512, most, 32)):
             projection(x[:tokens])
+    for tokens in (most >> power for power in range(most.bit_length())):
+        model.group.sum(model.norm.new_zeros(tokens, model.config.hidden_size))
     hidden = model.norm.new_zeros(max(SCORED_ROWS, runner.limits.max_num_seqs), model.config.hidden_size)
     logits = hidden.new_empty(len(hidden), model.config.vocab_size)
     for rows in range(1, len(hidden) + 1):

@@ -52,8 +52,8 @@ class WorkerConfig:
     host: Annotated[str | None, "Address to listen on. Default: --advertise-host, or 127.0.0.1."] = None
     advertise_host: Annotated[str | None, "Address that peers reach this worker at. Default: --host."] = None
     insecure: Annotated[bool, "Listen beyond loopback without P2PKV_CLUSTER_KEY."] = False
-    kv_port: Annotated[int, "Port for transfer metadata. 0 takes a free one."] = 0
-    kv_data_port: Annotated[int, "Port for the tcp transport's data. 0 takes a free one."] = 0
+    kv_port: Annotated[int, "Port for transfer metadata, or the first of one a rank. 0 takes a free one."] = 0
+    kv_data_port: Annotated[int, "The same for the tcp transport's data."] = 0
     metrics_port: Annotated[int, "Port for /metrics, /health and /ready. 0 takes a free one."] = 0
 
     @property
@@ -77,6 +77,15 @@ class WorkerConfig:
         if not 1 <= self.tensor_parallel_size <= MAX_RANKS:
             raise SetupError(
                 f"--tensor-parallel-size must be from 1 to {MAX_RANKS}, not {self.tensor_parallel_size}"
+            )
+        if (
+            self.kv_port
+            and self.kv_data_port
+            and abs(self.kv_port - self.kv_data_port) < self.tensor_parallel_size
+        ):
+            raise SetupError(
+                f"--kv-port and --kv-data-port must be at least {self.tensor_parallel_size} apart, "
+                "since each rank takes the next of both"
             )
         if self.block_size < 8 or self.block_size.bit_count() != 1:
             raise SetupError(f"--block-size must be a power of two from 8, not {self.block_size}")

@@ -80,7 +80,8 @@ class Worker:
         self._control = Control(
             self._membership, self._heartbeat, lambda: followers.responsive, self._inbox.put
         )
-        self._handoffs = Handoffs(transfers, followers.tell if followers.meeting else None, self._inbox.put)
+        tell = followers.tell if config.tensor_parallel_size > 1 else None
+        self._handoffs = Handoffs(transfers, tell, self._inbox.put)
         self._loop = StepLoop(
             self._scheduler, runner, self._handoffs, grammars, self._inbox, self._control.report
         )

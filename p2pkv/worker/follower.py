@@ -54,9 +54,8 @@ class Follower:
         except SetupError as error:
             self._send(RankFailed(str(error)))
         except Exception as error:
-            time.sleep(
-                HEARTBEAT_INTERVAL_S
-            )  # if another rank's death is the cause, that is all there is to say
+            # If another rank's death is the cause, the worker ends meanwhile, without this noise.
+            time.sleep(HEARTBEAT_INTERVAL_S)
             log.exception("rank %d met a fault", number)
             self._send(RankFailed(repr(error)))
 

@@ -1,14 +1,18 @@
 """The leader's hold on the other ranks: starts them, passes on orders, and ends the worker if one fails."""
 
+import ctypes
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+
+from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
 from p2pkv.net.addresses import listen
 from p2pkv.protocol.codec import encode
@@ -19,6 +23,9 @@ from p2pkv.worker.orders import LegEvent, Order, RankFailed, RankStatus, decode_
 from p2pkv.worker.rank import LOOPBACK
 
 log = logging.getLogger(__name__)
+
+START_TIMEOUT_S = 60  # for a rank to open its device and its ports
+PR_SET_PDEATHSIG = 1
 
 
 class Followers:
@@ -33,7 +40,7 @@ class Followers:
         self._lines: list[Connection] = []
         self._pids: list[int] = []
         self._heard: dict[int, tuple[float, RankStatus]] = {}
-        self._ending = threading.Lock()  # taken once and kept
+        self._ending = threading.Lock()  # never released: one thread ends the worker, and the others wait
         for rank in ranks:
             ours, theirs = Pipe()
             self._lines.append(ours)
@@ -72,22 +79,25 @@ class Followers:
 
     def _follow(self, leader: Connection, worker: str, rank: int, model: str, config: WorkerConfig) -> None:
         try:
+            if sys.platform == "linux":  # a frozen rank cannot see its pipe close
+                ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
             for line in self._lines:  # or a pipe would outlive the leader
                 line.close()
             for number in signal.SIGINT, signal.SIGTERM:  # sent to all ranks, they are the leader's to act on
                 signal.signal(number, signal.SIG_IGN)
-            logging.getLogger("p2pkv.worker.loading").setLevel(logging.ERROR)  # the leader says the same
+            for package in "p2pkv.models", "p2pkv.runner", "p2pkv.worker.loading":
+                logging.getLogger(package).setLevel(logging.ERROR)  # the leader says the same
+            disable_progress_bars()
             assert self.meeting
             Follower(leader).run(worker, rank, model, config, self.meeting)
         finally:
             os._exit(1)
 
     def _listen(self, rank: int) -> None:
-        why = f"it has been silent for longer than --step-timeout, {self._timeout_s:g} s"
         line, silent_s = self._lines[rank - 1], 0.0
         try:
             # Intervals are counted, not timed, so that a rank is not blamed for a pause of the whole worker.
-            while silent_s <= self._timeout_s or rank not in self._heard:
+            while silent_s <= (self._timeout_s if rank in self._heard else START_TIMEOUT_S):
                 if not line.poll(HEARTBEAT_INTERVAL_S):
                     silent_s += HEARTBEAT_INTERVAL_S
                     continue
@@ -99,6 +109,8 @@ class Followers:
                     self._heard[rank] = time.monotonic(), news
                 else:
                     self._emit(news)
+            else:
+                why = f"it has been silent for {silent_s:g} s"
         except (EOFError, OSError):
             why = "its process has ended"
         if not self._ending.locked():

@@ -101,12 +101,12 @@ class Handoffs:
             tally.withdrawn.add(event.ranks)
         else:
             tally.ended.add(event.ranks)
-            tally.note, first_error = tally.note or event.note, not tally.error and event.error
-            tally.error = tally.error or event.error
+            tally.note = tally.note or event.note
+            if event.error and not tally.error:
+                tally.error = event.error
+                self._order(CancelKv(request, event.error))
             if len(tally.ended) == tally.legs:
                 return self._end(request)
-            if first_error:
-                self._order(CancelKv(request, first_error))
         if tally.withdrawn and len(tally.withdrawn | tally.ended) == tally.legs and not tally.error:
             tally.withdrawn.clear()
             if not tally.ended:

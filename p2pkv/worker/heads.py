@@ -18,6 +18,10 @@ class Leg(NamedTuple):
     receiver: int
     heads: range
 
+    @property
+    def ranks(self) -> tuple[int, int]:
+        return self.sender, self.receiver
+
 
 @cache
 def legs(kv_heads: int, senders: int, receivers: int) -> tuple[Leg, ...]:

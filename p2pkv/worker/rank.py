@@ -39,6 +39,8 @@ class Rank:
         self.device = self._devices[rank]
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+            if not rank and (gpus := [each.index for each in self._devices]) != sorted(set(gpus)):
+                log.warning("too few GPUs follow --device, so the ranks take %s", gpus)
         self.cores = Cores() if self.device.type == "cpu" else None
         self.engine = TransferEngine(  # a colocated worker has one too, for drains
             engine_name(worker, rank),
@@ -80,9 +82,6 @@ class Rank:
         if self.device.type == "cuda":
             options = {"backend": "nccl", "device_id": self.device}
             if crowded := len(set(self._devices)) < size:
-                log.warning(
-                    "%d ranks share %d GPUs, which is slower than one rank", size, len(set(self._devices))
-                )
                 # Each needs its own, so one that was given to the whole worker is only a prefix.
                 os.environ["NCCL_HOSTID"] = f"{os.environ.get('NCCL_HOSTID') or uuid.uuid4().hex}-{rank}"
             nccl.configure(self._config.advertised_host, shares_gpu=crowded)

@@ -106,9 +106,9 @@ class Transfers:
             last = chunk.stop == transfer.tokens
             for outgoing, spans in transfer.outgoing.items():
                 for index, span in enumerate(spans):
-                    if span.pool is states:
-                        complete += [(outgoing, index)] * last
-                    elif heads and (self._streaming or last):
+                    if span.pool is states and last:
+                        complete.append((outgoing, index))
+                    elif span.pool is not states and heads and (self._streaming or last):
                         streamed = self._streaming and outgoing.layers_per_piece(len(chunk.tokens), index)
                         stride = streamed or heads.layers
                         for count in (*range(stride, heads.layers, stride), heads.layers):
@@ -127,12 +127,12 @@ class Transfers:
             outgoing.advance(states.block_size, span=index)
 
     def _set_peers(self, order: SetPeers) -> None:
-        addresses, receivers = {}, set()
+        addresses, receivers = dict[str, str](), set[str]()
         for peer, ranks in order.addresses.items():
-            for sending in True, False:
-                for _, rank in self._ours(len(ranks), sending):
-                    addresses[engine_name(peer, rank)] = ranks[rank]
-                    receivers |= {engine_name(peer, rank)} if sending and peer in order.receivers else set()
+            targets, sources = (self._ours(len(ranks), sending) for sending in (True, False))
+            addresses |= {engine_name(peer, rank): ranks[rank] for _, rank in targets + sources}
+            if peer in order.receivers:
+                receivers |= {engine_name(peer, rank) for _, rank in targets}
             if self._holding.heads:
                 self._holding.heads.pool_for(len(ranks))  # a link that opens later maps it in advance
         for gone in sorted(self._engines - addresses.keys()):
@@ -145,15 +145,15 @@ class Transfers:
                 continue
             if name in receivers:
                 self._engine.open_link(name)
-        self._engines, self.sizes = (
-            set(addresses),
-            {peer: len(each) for peer, each in order.addresses.items()},
-        )
+        self._engines = set(addresses)
+        self.sizes = {peer: len(ranks) for peer, ranks in order.addresses.items()}
 
     def _ours(self, peer_size: int, sending: bool) -> list[tuple[Leg, int]]:
         """This rank's legs, each with the peer's rank."""
-        ends = ((leg, *(leg[:2] if sending else leg[1::-1])) for leg in self.legs(peer_size, sending))
-        return [(leg, theirs) for leg, ours, theirs in ends if ours == self._holding.rank]
+        everyones, rank = self.legs(peer_size, sending), self._holding.rank
+        if sending:
+            return [(leg, leg.receiver) for leg in everyones if leg.sender == rank]
+        return [(leg, leg.sender) for leg in everyones if leg.receiver == rank]
 
     def _begin(self, order: OfferKv | ExpectKv) -> None:
         transfer = self._transfers[order.request] = _Transfer(self.sizes[order.peer])
@@ -165,7 +165,7 @@ class Transfers:
                 else:
                     done = self._expect(order, peer, leg, transfer).done
             except (TransferError, ValueError) as error:  # a peer that we cannot reach, or a replayed id
-                self._emit(LegEnded(order.request, leg[:2], error=str(error)))
+                self._emit(LegEnded(order.request, leg.ranks, error=str(error)))
             else:
                 done.add_done_callback(partial(self._ended, order.request, leg))
 
@@ -182,7 +182,7 @@ class Transfers:
     def _expect(self, order: ExpectKv, peer: str, leg: Leg, transfer: _Transfer) -> Incoming:
         incoming = self._engine.expect(peer, order.request)
         transfer.incoming[incoming] = leg
-        if leg[:2] == (0, 0):
+        if leg.ranks == (0, 0):
             incoming.offered.add_done_callback(partial(self._offered, incoming))
         return incoming
 
@@ -200,10 +200,10 @@ class Transfers:
             incoming.cancel(str(error))
 
     def _withdrawn(self, request: str, leg: Leg, _: Future[bool]) -> None:
-        self._emit(LegWithdrawn(request, leg[:2]))
+        self._emit(LegWithdrawn(request, leg.ranks))
 
     def _ended(self, request: str, leg: Leg, done: Future[bytes]) -> None:
         try:
-            self._emit(LegEnded(request, leg[:2], done.result()))
+            self._emit(LegEnded(request, leg.ranks, done.result()))
         except TransferError as error:
-            self._emit(LegEnded(request, leg[:2], error=str(error)))
+            self._emit(LegEnded(request, leg.ranks, error=str(error)))

@@ -114,7 +114,7 @@ def test_a_worker_that_would_answer_differently_is_refused(tiny, tmp_path):
             ("weights differs", {"model": other}),
             ("dtype differs: bfloat16 on the worker, float32 in the fleet", {"dtype": "bfloat16"}),
             ("tokenizer differs", {"tokenizer": checkpoints.SMOLLM}),
-            ("protocol differs: 2 here, 1 at the peer", {"fault": "other_protocol"}),
+            ("protocol differs: 3 here, 2 at the peer", {"fault": "other_protocol"}),
         ):
             worker = cluster.start_worker("decode", **flags)
             assert worker.wait() == 1

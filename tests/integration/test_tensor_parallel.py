@@ -77,18 +77,16 @@ def test_shares_that_overlap_in_part_with_biases_or_fused_and_tied_weights(tmp_p
 def test_a_token_in_any_ranks_share_is_no_dead_end(tmp_path, tokenizer):
     """At size 4, the shares of 331 ids are 88, 88, 88 and 67."""
     model, prompt = checkpoints.make("qwen3", tmp_path, vocab_size=331), random_prompt(20, 0, vocab=331)
-    letters = {tokenizer.encode(letter)[0]: letter for letter in "Az"}
-    assert [token // 88 for token in letters] == [0, 1]
+    letters = {tokenizer.encode(letter)[0]: letter for letter in "Az "}
+    assert [token // 88 for token in letters] == [0, 1, 2]
     only = [{"structured_outputs": {"choice": [letter]}} for letter in letters.values()]
-    only += [{"logit_bias": {str(each): -100 for each in range(331) if each != kept}} for kept in (200, 330)]
-    doomed = {"structured_outputs": {"choice": ["z"]}, "logit_bias": {str(max(letters)): -100}}
+    only += [{"logit_bias": dict.fromkeys(map(str, range(330)), -100)}]  # the last id has no spelling
+    doomed = {"structured_outputs": {"choice": [" "]}, "logit_bias": {str(max(letters)): -100}}
     with Cluster(model, tensor_parallel_size=4) as cluster:
         cluster.start(0, 0, colocated=1)
         bodies = [cluster.body(prompt, max_tokens=1, **fields) for fields in (*only, doomed)]
         *alive, dead = at_once(lambda body: cluster.http.post("/v1/completions", json=body), bodies)
-        assert [each.json()["choices"][0]["token_ids"] for each in alive] == [
-            [t] for t in (*letters, 200, 330)
-        ]
+        assert [each.json()["choices"][0]["token_ids"] for each in alive] == [[t] for t in (*letters, 330)]
         assert dead.status_code == 400 and "no token is allowed" in dead.json()["error"]["message"]
         assert cluster.total("colocated", "dead_ends") == 1
 
@@ -131,6 +129,7 @@ def test_ranks_drain_freeze_and_die_as_one_worker_and_no_request_is_lost(tiny, c
         orphaned = cluster.start_worker("decode", tensor_parallel_size=2)
         cluster.ready()
         (orphan,) = ranks_of(orphaned)
+        orphan.suspend()
         cluster.end(orphaned)
         wait_for(lambda: ended(orphan), "the follower to end")
 

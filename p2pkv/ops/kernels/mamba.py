@@ -50,9 +50,8 @@ def _convolve(
     window, sound = _slot(windows, table, row, num_slots, SLOT_STRIDE)
     window += channels
 
-    total = tl.zeros([TOKENS, WIDTH], tl.float32) + tl.where(
-        sound > 0, 0.0, float("nan")
-    )  # the scan passes it on
+    # The scan passes a NaN on.
+    total = tl.zeros([TOKENS, WIDTH], tl.float32) + tl.where(sound > 0, 0.0, float("nan"))
     if BIAS:
         total += tl.load(bias + channels, inside)
     for tap in tl.static_range(TAPS):
