@@ -1,0 +1,77 @@
+"""The servers that tickets and claims have named. No registry reports their deaths, so we watch for them."""
+
+import threading
+from dataclasses import dataclass
+
+import zmq
+
+from p2pkv.integrations.vllm.tickets import Claim, Endpoint
+from p2pkv.net import sockets
+from p2pkv.net.keys import Keys
+from p2pkv.transfer import TransferEngine, TransferError
+
+# A live peer that is dropped and added again looks restarted, and loses a transfer. So we are slow to drop.
+FORGET_AFTER_S = 60
+
+
+@dataclass
+class _Peer:
+    endpoint: Endpoint
+    probe: sockets.Socket  # sends nothing; it is connected while the peer's engine listens
+    claims: sockets.Socket | None = None
+    missing_since: float | None = None
+
+
+class Peers:
+    """Thread-safe."""
+
+    def __init__(self, engine: TransferEngine, keys: Keys | None) -> None:
+        self._engine, self._keys = engine, keys
+        self._lock = threading.Lock()
+        self._by_address: dict[str, _Peer] = {}
+
+    def meet(self, endpoint: Endpoint) -> None:
+        with self._lock:
+            self._meet(endpoint)
+
+    def send(self, claim: Claim) -> None:
+        with self._lock:
+            holder = claim.ticket.holder
+            assert holder.claims
+            peer = self._meet(holder)
+            peer.claims = peer.claims or sockets.connect(zmq.PUSH, holder.claims, self._keys)
+            sockets.send(peer.claims, claim)
+
+    def sweep(self, now: float) -> None:
+        with self._lock:
+            for peer in list(self._by_address.values()):
+                if sockets.is_connected(peer.probe):
+                    peer.missing_since = None
+                elif peer.missing_since is None:
+                    peer.missing_since = now
+                elif now - peer.missing_since > FORGET_AFTER_S:
+                    self._drop(peer)
+
+    def close(self) -> None:
+        with self._lock:
+            for peer in list(self._by_address.values()):
+                self._drop(peer)
+
+    def _meet(self, endpoint: Endpoint) -> _Peer:
+        if known := self._by_address.get(endpoint.address):
+            if known.endpoint.name == endpoint.name:
+                return known
+            if known.endpoint.started_at > endpoint.started_at:
+                raise TransferError(f"the server at {endpoint.address} was restarted")
+            self._drop(known)
+        self._engine.add_peer(endpoint.name, endpoint.address)
+        probe = sockets.connect(zmq.PUSH, endpoint.address, self._keys, identity=self._engine.name.encode())
+        peer = self._by_address[endpoint.address] = _Peer(endpoint, probe)
+        return peer
+
+    def _drop(self, peer: _Peer) -> None:
+        del self._by_address[peer.endpoint.address]
+        self._engine.remove_peer(peer.endpoint.name)
+        peer.probe.close()
+        if peer.claims:
+            peer.claims.close()
