@@ -36,7 +36,7 @@ class Plan:
 @dataclass
 class _Arrival:
     ticket: Ticket | None = None  # until it is claimed or released
-    refused: bool = False
+    refusal: str | None = None
     follows: str | None = None  # the sample of the same request that loads for all
     loading: bool = False
 
@@ -69,8 +69,7 @@ class Planner:
                 raise Refused("do_remote_prefill was sent to a server whose kv_role is kv_producer")
             self._admit(request, arrival, now)
         except Refused as error:
-            arrival.refused = True
-            log.warning("refused to load KV for %r: %s", request.request_id, error)
+            arrival.refusal = str(error)
         self._arrivals[request.request_id] = arrival
 
     def tokens_to_load(self, request: Any, cached_tokens: int) -> int | None:
@@ -78,7 +77,7 @@ class Planner:
         arrival = self._arrivals.get(request.request_id)
         if arrival is None or arrival.loading:
             return 0
-        if arrival.refused:
+        if arrival.refusal:
             return 1  # a connector can fail a request only by failing a load
         if arrival.follows:
             return None if arrival.follows in self._arrivals else 0  # by then the prefix cache has the blocks
@@ -87,11 +86,14 @@ class Planner:
     def allocated(self, request: Any, blocks: list[int], tokens_to_load: int) -> None:
         """vLLM calls this before a load, and again with no tokens when the request starts to run."""
         arrival = self._arrivals.get(request.request_id)
+        if arrival and arrival.refusal and not arrival.loading:
+            # Not on arrival: vLLM reports a rejected request as one with a dummy prompt, and aborts that.
+            log.warning("refused to load KV for %r: %s", request.request_id, arrival.refusal)
         if arrival is None or not tokens_to_load:
             self._forget(request.request_id)
             return
         arrival.loading = True
-        if arrival.refused:
+        if arrival.refusal:
             self._plan.refusals.append(request.request_id)
             return
         ticket, arrival.ticket = arrival.ticket, None
