@@ -169,7 +169,7 @@ def _traits(config: VllmConfig, layer: Tensor) -> dict[str, str]:
     traits = {
         "the vLLM version": vllm.__version__.partition("+")[0],
         "the model": model.model_weights or model.model,
-        "the revision": getattr(model.hf_config, "_commit_hash", None) or model.revision,
+        "the revision": getattr(model.revision, "resolved", model.revision),  # a hub branch's commit
         "the use of dummy weights": config.load_config.load_format == "dummy",
         "the dtype": model.dtype,
         "the quantization": model.quantization,
