@@ -1,36 +1,49 @@
-"""Real daemons under steady mixed traffic, while things go wrong. `make chaos-test` runs the long one."""
+"""Real daemons under steady mixed traffic, while things go wrong. `make chaos-test` runs the long ones."""
 
 import random
 import signal
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import cycle
 
 import httpx
 import pytest
 
+from tests.support import checkpoints
 from tests.support.cluster import PATHS, Cluster, wait_for
-from tests.support.traffic import Clients
+from tests.support.traffic import Clients, catalogue
 
 FAULTS = ["kill", "freeze", "drain", "pause"]
+LONG = [pytest.mark.load, pytest.mark.timeout(3600)]
 
 
 @pytest.mark.parametrize(
-    ("path", "requests", "faults"),
+    ("path", "family", "sizes", "requests", "faults"),
     [
-        *(pytest.param(*path.values, 60, 4, id=path.id, marks=path.marks) for path in PATHS[:3]),
-        pytest.param(
-            ("cpu", "tcp"), 2000, 50, id="long", marks=[pytest.mark.load, pytest.mark.timeout(3600)]
-        ),
+        *(pytest.param(*path.values, None, [1], 60, 4, id=path.id, marks=path.marks) for path in PATHS[:3]),
+        pytest.param(("cpu", "tcp"), None, [1], 2000, 50, id="long", marks=LONG),
+        pytest.param(("cpu", "tcp"), "granitemoehybrid", [1], 300, 16, id="hybrid", marks=LONG),
+        pytest.param(("cpu", "tcp"), None, [2, 1, 2], 300, 16, id="ranks", marks=LONG),
     ],
 )
-def test_no_token_is_wrong_no_request_lost_and_no_block_leaked(tiny, cases, path, requests, faults):
+def test_no_token_is_wrong_no_request_lost_and_no_block_leaked(
+    tiny, cases, allowed, decode, tmp_path, path, family, sizes, requests, faults
+):
     chance, done, flags = random.Random(faults), Counter(), {"num_blocks": 64, "max_num_batched_tokens": 64}
-    with Cluster(tiny, device=path[0], transport=path[1], **flags) as cluster:
+    model, sizes = checkpoints.make(family, tmp_path) if family else tiny, cycle(sizes)
+    cases = catalogue(model, allowed, decode) if family else cases
+    with Cluster(model, device=path[0], transport=path[1], **flags) as cluster:
+
+        def start(role):
+            cluster.start_worker(
+                role, fault="slow_steps" * (role == "decode"), tensor_parallel_size=next(sizes)
+            )
+
         # Faults come every second or so, and one request can meet many.
         cluster.start_proxy(heartbeat_timeout=2, max_attempts=20)
         for role in ["prefill", "decode"] * 2:
-            cluster.start_worker(role, fault="slow_steps" * (role == "decode"))
+            start(role)
         cluster.ready()
         with Clients(lambda: cluster, cases, count=12, at_least=requests) as clients:
             for number in range(faults):
@@ -47,7 +60,7 @@ def test_no_token_is_wrong_no_request_lost_and_no_block_leaked(tiny, cases, path
                     victim.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
                     assert victim.wait() == (-signal.SIGKILL if fault == "kill" else 0)
                     cluster.workers.remove(victim)
-                    cluster.start_worker(role, fault="slow_steps" * (role == "decode"))
+                    start(role)
                 cluster.ready()
                 done[f"{fault} {role}"] += 1
         counts = {name: cluster.metric(f"p2pkv_{name}_total") for name in ("failovers", "moves")}
