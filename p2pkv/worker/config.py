@@ -52,7 +52,7 @@ class WorkerConfig:
     host: Annotated[str | None, "Address to listen on. Default: --advertise-host, or 127.0.0.1."] = None
     advertise_host: Annotated[str | None, "Address that peers reach this worker at. Default: --host."] = None
     insecure: Annotated[bool, "Listen beyond loopback without P2PKV_CLUSTER_KEY."] = False
-    kv_port: Annotated[int, "Port for transfer metadata, or the first of one a rank. 0 takes a free one."] = 0
+    kv_port: Annotated[int, "Port for transfer metadata; each rank takes the next. 0 takes a free one."] = 0
     kv_data_port: Annotated[int, "The same for the tcp transport's data."] = 0
     metrics_port: Annotated[int, "Port for /metrics, /health and /ready. 0 takes a free one."] = 0
 

@@ -29,7 +29,7 @@ PR_SET_PDEATHSIG = 1
 
 
 class Followers:
-    """Forks, which saves each rank its imports. So it must come before any socket, ZMQ or CUDA."""
+    """Forks, which saves each rank its imports. So it must come before any use of ZMQ or CUDA."""
 
     def __init__(
         self, worker: str, model: str, config: WorkerConfig, emit: Callable[[LegEvent], None]
