@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec import structs
 
 from p2pkv.integrations.vllm.mover import Mover
 from p2pkv.integrations.vllm.peers import FORGET_AFTER_S
@@ -211,7 +212,7 @@ def test_a_holder_frees_the_blocks_of_a_loader_that_died_after_claiming(start):
     assert until(prefill.step) == ["failed"]
 
 
-def test_a_restarted_holder_replaces_the_old_one_and_honours_none_of_its_tickets(start):
+def test_a_restarted_holder_replaces_the_old_one_and_honours_none_of_its_tickets(start, monkeypatch):
     port, claim_port = free_ports(2)
     old, decode = start(sends=True, port=port, claim_port=claim_port), start(sends=False)
     early, late = issue(old.planner), issue(old.planner)
@@ -229,6 +230,32 @@ def test_a_restarted_holder_replaces_the_old_one_and_honours_none_of_its_tickets
     admit(decode.planner, request(late))
     assert decode.step() == ["failed"]
     assert decode.mover.engine.peers() == [new.mover.endpoint.name]
+
+    monkeypatch.setattr("p2pkv.integrations.vllm.peers.STRAGGLERS_S", 0)
+    decode.mover.peers.meet(structs.replace(new.mover.endpoint, name="set back", started_at=0))
+    assert decode.mover.engine.peers() == ["set back"]
+
+
+def test_later_prompts_of_a_list_hold_nothing_and_leave_the_ticket_to_the_first():
+    issuer, admitter, names = planner(), planner(), [f"cmpl-7-{index}-12345678" for index in (0, 1)]
+    params, later = (
+        issue(issuer, request_id=names[0]),
+        request({"do_remote_decode": True}, request_id=names[1]),
+    )
+    assert issuer.finish(later, THEIRS, True, now=0) == (False, None)
+    assert list(issuer.take_plan().holds) == names[:1]
+    for name in reversed(names):
+        admit(admitter, request(params, request_id=name))
+    plan = admitter.take_plan()
+    assert (list(plan.loads), plan.refusals, plan.releases) == (names[:1], names[1:], [])
+
+
+def test_a_ticket_with_too_few_blocks_or_replayed_under_the_same_id_is_refused():
+    issuer, admitter = planner(), planner()
+    short, params = admit(admitter, request(issue(issuer, blocks=[7]))), issue(issuer)
+    for _ in range(2):
+        admit(admitter, request(params, request_id="0_same"))
+    assert admitter.take_plan().refusals == [short, "0_same"]
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,14 @@ def test_the_samples_of_a_request_share_one_transfer(fleet, counted):
     assert counted(fleet.prefill, "p2pkv_holds_total/expired", 0)
 
 
+def test_a_list_of_prompts_is_refused_and_only_its_first_is_held(fleet, counted):
+    prompts = [prompt_of(30, seed=f"listed {index}") for index in range(3)]
+    assert fleet.router.post(prompts).status_code == 500
+    assert "only the first has a ticket" in fleet.decode.log()
+    wait_for(fleet.prefill.is_idle, "the prefill pool to be idle")
+    assert counted(fleet.prefill, "p2pkv_holds_total/expired", 0)
+
+
 def test_a_ticket_works_once_and_only_unaltered(fleet, counted):
     prompt = prompt_of(50, seed="once")
     params = fleet.prefill.prefill(prompt)

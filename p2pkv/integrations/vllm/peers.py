@@ -1,7 +1,8 @@
 """The servers that tickets and claims have named. No registry reports their deaths, so we watch for them."""
 
 import threading
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 import zmq
 
@@ -12,6 +13,8 @@ from p2pkv.transfer import TransferEngine, TransferError
 
 # A live peer that is dropped and added again looks restarted, and loses a transfer. So we are slow to drop.
 FORGET_AFTER_S = 60
+# An earlier start's tickets stop soon after we meet the next. After that, a clock was set back.
+STRAGGLERS_S = 300
 
 
 @dataclass
@@ -20,6 +23,7 @@ class _Peer:
     probe: sockets.Socket  # sends nothing; it is connected while the peer's engine listens
     claims: sockets.Socket | None = None
     missing_since: float | None = None
+    met_at: float = field(default_factory=time.monotonic)
 
 
 class Peers:
@@ -61,7 +65,10 @@ class Peers:
         if known := self._by_address.get(endpoint.address):
             if known.endpoint.name == endpoint.name:
                 return known
-            if known.endpoint.started_at > endpoint.started_at:
+            if (
+                known.endpoint.started_at > endpoint.started_at
+                and time.monotonic() - known.met_at < STRAGGLERS_S
+            ):
                 raise TransferError(f"the server at {endpoint.address} was restarted")
             self._drop(known)
         self._engine.add_peer(endpoint.name, endpoint.address)

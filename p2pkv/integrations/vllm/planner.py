@@ -108,7 +108,9 @@ class Planner:
         self._forget(request.request_id)
         if not (completed and self._settings.sends and _asks(request, "do_remote_decode")):
             return False, None
-        # A response has room for one ticket, so the samples of a request share the first one's.
+        # A response has room for one ticket. It is the first prompt's, and that prompt's samples share it.
+        if _is_later_prompt(request.request_id):
+            return False, None
         _drop_expired(self._shared, now)
         parent, prompt = _parent(request.request_id), prompt_digest(request)
         if shared := self._shared.get((parent, prompt)):
@@ -117,7 +119,7 @@ class Planner:
         ticket = Ticket(
             holder=self._own,
             number=self._issued,
-            blocks=blocks[: -(-_moved_tokens(request) // self._block_size)],
+            blocks=blocks[: self._moved_blocks(request)],
             prompt=prompt,
             traits=self._traits,
             expires_at=now + self._settings.options.hold_timeout,
@@ -132,6 +134,8 @@ class Planner:
         return plan
 
     def _admit(self, request: Any, arrival: _Arrival, now: float) -> None:
+        if _is_later_prompt(request.request_id):
+            raise Refused("of a list of prompts, only the first has a ticket")
         ticket = self._signer.verify(request.kv_transfer_params.get(TICKET))
         if now >= ticket.expires_at:
             raise Refused(f"the ticket expired {now - ticket.expires_at:.1f} s ago, by this machine's clock")
@@ -145,9 +149,15 @@ class Planner:
                 raise Refused(f"{name} differs: {ours} here, {theirs} on the prefill server")
         if ticket.prompt != prompt_digest(request):
             raise Refused("the ticket is for another prompt, cache salt or adapter")
+        if len(ticket.blocks) != self._moved_blocks(request):
+            raise Refused(f"the ticket has {len(ticket.blocks)} blocks, which do not hold this prompt")
         if first is not use:
             parent = _parent(request.request_id)
-            if parent is None or parent != _parent(first.request_id):
+            if (
+                parent is None
+                or parent != _parent(first.request_id)
+                or request.request_id == first.request_id
+            ):
                 raise Refused("the ticket was already used")
             arrival.follows = first.request_id
 
@@ -155,6 +165,9 @@ class Planner:
         """The one way out: a full cache hit, a refusal and an abort all release the holder here."""
         if (arrival := self._arrivals.pop(request_id, None)) and arrival.ticket:
             self._plan.releases.append(arrival.ticket)
+
+    def _moved_blocks(self, request: Any) -> int:
+        return -(-_moved_tokens(request) // self._block_size)
 
     def _params(self, ticket: Ticket) -> dict[str, Any]:
         return {"do_remote_prefill": True, "do_remote_decode": False, TICKET: self._signer.sign(ticket)}
@@ -172,6 +185,11 @@ def _moved_tokens(request: Any) -> int:
 def _parent(request_id: str) -> str | None:
     """vLLM splits a request with n > 1 into samples named `INDEX_PARENT`, each with the same params."""
     return match[1] if (match := re.fullmatch(r"\d+_(.+)", request_id, re.DOTALL)) else None
+
+
+def _is_later_prompt(request_id: str) -> bool:
+    """vLLM splits a list of prompts into requests named `cmpl-ID-INDEX-RANDOM`."""
+    return bool(re.fullmatch(r"(\d+_)?cmpl-.*-[1-9]\d*-[0-9a-f]{8}", request_id, re.DOTALL))
 
 
 def _drop_expired(uses: OrderedDict[object, _Use], now: float) -> None:
