@@ -48,10 +48,12 @@ class Placement:
     environment: dict[str, str]
 
 
-def place(counts: dict[Role, int], config: WorkerConfig, devices: list[torch.device]) -> list[Placement]:
-    """Deal the workers out over the devices. Those that share one divide its memory."""
+def place(
+    counts: dict[Role, int], config: WorkerConfig, devices: list[torch.device], gpus: int
+) -> list[Placement]:
+    """Deal the workers out over the devices, of `gpus` in all. Those that share one divide its memory."""
     workers = [(role, number) for role, count in counts.items() for number in range(count)]
-    size, gpus = config.tensor_parallel_size, torch.cuda.device_count()
+    size = config.tensor_parallel_size
     dealt = [spread(devices[index * size % len(devices)], size, gpus) for index in range(len(workers))]
     holders = Counter(device for ranks in dealt for device in set(ranks))
     placements = []
@@ -87,7 +89,7 @@ class Deployment:
         if worker.advertise_host is None or worker.host == LOOPBACK:
             worker = replace(worker, host=worker.advertise_host or LOOPBACK)
         self._model, self._counts, self._worker = model, counts, worker
-        self._placements = place(counts, worker, choose_devices(worker.device))
+        self._placements = place(counts, worker, choose_devices(worker.device), torch.cuda.device_count())
         self._children: list[Child] = []
         self._signals: list[int] = []
 

@@ -8,8 +8,10 @@ import httpx
 import psutil
 import pytest
 import zmq
+from msgspec import msgpack
 from prometheus_client.parser import text_string_to_metric_families
 
+from p2pkv.protocol.codec import PROTOCOL_VERSION
 from tests.support.checkpoints import CONTEXT, greedy, random_prompt
 from tests.support.cluster import Cluster, wait_for
 
@@ -243,7 +245,7 @@ def test_daemons_listen_on_loopback_and_drop_what_is_no_message(cluster):
     for daemon in cluster.daemons:
         listeners = [each for each in psutil.Process(daemon.pid).net_connections() if each.status == "LISTEN"]
         assert {listener.laddr.ip for listener in listeners} == {"127.0.0.1"}
-    junk = [b"\x93garbage", pickle.dumps(7), b"\x92\x01\x81\xa4kind\xa6report"]
+    junk = [b"\x93garbage", pickle.dumps(7), msgpack.encode([PROTOCOL_VERSION, {"kind": "report"}])]
     targets = {
         zmq.DEALER: f"127.0.0.1:{cluster.control_port}",
         zmq.PUSH: cluster.status("decode")[0]["kv_address"],

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from p2pkv.protocol.codec import WrongVersion, encode
+from p2pkv.protocol.codec import PROTOCOL_VERSION, WrongVersion, encode
 from p2pkv.protocol.control import Submit, decode_to_worker
 from p2pkv.protocol.peers import Accept, Offer, Piece, Receipt, Region, Seal, Segment
 from p2pkv.protocol.receiver import Land, Receiver
@@ -24,8 +24,8 @@ def test_a_message_survives_the_wire():
 
 
 def test_another_protocol_version_is_named():
-    with pytest.raises(WrongVersion, match="1 here, 2 at the peer"):
-        decode_to_worker(msgpack.encode([2, {"kind": "anything"}]))
+    with pytest.raises(WrongVersion, match=f"{PROTOCOL_VERSION} here, 99 at the peer"):
+        decode_to_worker(msgpack.encode([99, {"kind": "anything"}]))
 
 
 @given(st.integers(1, 9), st.integers(1, 30), st.integers(1, 100))

@@ -57,20 +57,22 @@ def test_a_mixed_install_names_the_extra_to_use(cuda, right, wrong):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "expected"),
+    ("gpus", "size", "firsts", "shares"),
     [
-        (4, [("cuda:0", 0.9, False), ("cuda:1", 0.9, False), ("cuda:2", 0.9, False)]),
-        (2, [("cuda:0", 0.45, True), ("cuda:1", 0.9, False), ("cuda:0", 0.45, True)]),
-        (1, [("cuda:0", 0.3, True)] * 3),
+        (3, 1, [0, 1, 2], [0.9] * 3),
+        (2, 1, [0, 1, 0], [0.45, 0.9, 0.45]),
+        (8, 2, [0, 2, 4], [0.9] * 3),
+        (4, 2, [0, 2, 0], [0.45, 0.9, 0.45]),
+        (1, 2, [0, 0, 0], [0.3] * 3),
     ],
 )
-def test_serve_gives_each_worker_a_gpu_or_a_share_of_one(gpus, expected):
-    devices = [torch.device("cuda", index) for index in range(gpus)]
-    placed = place({"prefill": 1, "decode": 2}, WorkerConfig(transport="nccl", kv_port=21000), devices)
-    assert [
-        (each.config.device, each.config.gpu_memory_utilization, "NCCL_HOSTID" in each.environment)
-        for each in placed
-    ] == expected
-    assert [(each.config.kv_port, each.config.metrics_port) for each in placed] == [
-        (21000 + n, 0) for n in range(3)
-    ]
+def test_serve_gives_each_rank_its_ports_and_a_gpu_or_a_share_of_one(gpus, size, firsts, shares):
+    config = WorkerConfig(tensor_parallel_size=size, transport="nccl", kv_port=7000, metrics_port=9000)
+    placed = place(
+        {"prefill": 1, "decode": 2}, config, [torch.device("cuda", at) for at in range(gpus)], gpus
+    )
+    assert [each.config.device for each in placed] == [f"cuda:{first}" for first in firsts]
+    assert [each.config.gpu_memory_utilization for each in placed] == pytest.approx(shares)
+    assert ["NCCL_HOSTID" in each.environment for each in placed] == [share < 0.9 for share in shares]
+    ports = [(each.config.kv_port, each.config.kv_data_port, each.config.metrics_port) for each in placed]
+    assert ports == [(7000 + at * size, 0, 9000 + at) for at in range(3)]
