@@ -51,6 +51,8 @@ class _Handle:
         self.done = promise(bytes)
         self._machine, self._turn, self._device = machine, turn, device
         self._spans: list[Span] = []
+        # Cleared within the turn that ends the transfer. A restarted peer may then use its key for another.
+        self._current = True
 
     def wait(self, timeout: float | None = None) -> bytes:
         """Wait for `done`. After a `TimeoutError` the transfer goes on."""
@@ -61,7 +63,8 @@ class _Handle:
         if not isinstance(reason, str) or not reason:
             raise ValueError("the reason must be a string, and not empty")
         with self._turn():
-            self._machine.cancel(self.key, reason[:1000].encode(errors="replace").decode())
+            if self._current:
+                self._machine.cancel(self.key, reason[:1000].encode(errors="replace").decode())
 
 
 def conclude(handle: _Handle, ended: Ended) -> None:
@@ -86,7 +89,8 @@ class Outgoing(_Handle):
             raise ValueError(f"token {stop} in layer {layers} is beyond the span")
         written = fence(self._device)
         with self._turn():
-            self._machine.advance(self.key, span, stop, layers, written)
+            if self._current:
+                self._machine.advance(self.key, span, stop, layers, written)
 
     def layers_per_piece(self, tokens: int, span: int = 0) -> int:
         """How many layers of this many tokens make a worthwhile message: the useful step for `advance`."""
@@ -97,7 +101,8 @@ class Outgoing(_Handle):
         check_size("note", note)
         written = fence(self._device)
         with self._turn():
-            self._machine.seal(self.key, note, written)
+            if self._current:
+                self._machine.seal(self.key, note, written)
 
 
 class Incoming(_Handle):
@@ -115,12 +120,14 @@ class Incoming(_Handle):
         """Name the memory to fill, a span for each of the sender's. One may start later, to skip tokens."""
         spans, free = check_spans(spans, self._device), fence(self._device)
         with self._turn():
-            self._machine.accept(self.key, [span.segment() for span in spans])
-            self._spans, self._free = spans, free
+            if self._current:
+                self._machine.accept(self.key, [span.segment() for span in spans])
+                self._spans, self._free = spans, free
 
     def withdraw(self) -> Future[bool]:
         """Take the memory back, to `accept` again later. It is free at this future's end or at `done`."""
         with self._turn():
             self._withdrawn = withdrawn = promise(bool)
-            self._machine.withdraw(self.key)
+            if self._current:
+                self._machine.withdraw(self.key)
         return withdrawn

@@ -154,6 +154,7 @@ class Inbound:
                     channel.callbacks.append(partial(self._handles[key]._withdrawn.set_result, True))
                 case Ended(key, error):
                     handle = self._handles.pop(key)
+                    handle._current = False
                     if not handle._offer_seen:
                         channel.callbacks.append(partial(handle.offered.set_exception, TransferError(error)))
                     channel.callbacks.append(partial(conclude, handle, action))

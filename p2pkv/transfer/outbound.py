@@ -165,6 +165,8 @@ class Outbound:
                 span = self._handles[action.key]._spans[action.region.segment]
                 self.link.send(SendJob(action.key, action.round, action.region, span, action.fence))
             elif isinstance(action, Ended):
-                self._channel.callbacks.append(partial(conclude, self._handles.pop(action.key), action))
+                handle = self._handles.pop(action.key)
+                handle._current = False
+                self._channel.callbacks.append(partial(conclude, handle, action))
             else:
                 self._channel.outbox.append(action)

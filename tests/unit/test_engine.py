@@ -12,7 +12,7 @@ from p2pkv.net.addresses import free_ports
 from p2pkv.protocol.peers import Receipt
 from p2pkv.protocol.sender import Sender
 from p2pkv.protocol.transfers import MAX_REMEMBERED
-from p2pkv.transfer import SetupError, Span, TensorExchange, TransferEngine, TransferError
+from p2pkv.transfer import PagedPool, SetupError, Span, TensorExchange, TransferEngine, TransferError
 from p2pkv.transfer.channel import Channel
 from p2pkv.transfer.handles import MAX_NOTE_BYTES
 from tests.support.cluster import wait_for
@@ -118,6 +118,28 @@ def test_a_send_from_the_callback_that_reports_a_restart_reaches_the_new_process
     b.remove_peer("a")
     b.add_peer("a", a.address)
     assert b.receive("a", "again", []).wait(30) == b"retry"
+
+
+def test_the_handle_of_an_ended_transfer_cannot_touch_a_later_one_with_its_key(engines):
+    a, b = engines
+    source, stale, target = (torch.full((1, 1, 8, 4), value) for value in (1.0, 2.0, 3.0))
+    spans = [[Span(PagedPool(each), [0], 0, 8)] for each in (source, stale, target)]
+    old_outgoing, old_incoming = a.offer("b", "key", spans[1]), a.expect("b", "back")
+    b.expect("a", "key").offered.result(30)
+    b._peers["a"].channel.close()  # no farewell, as if it had died
+    b.remove_peer("a")
+    b.add_peer("a", a.address)
+    incoming, back = b.receive("a", "key", spans[2]), b.send("a", "back", spans[0])
+    ours = a._peers["b"]
+    wait_for(lambda: old_outgoing.done.done() and old_incoming.done.done(), "the old transfers to end")
+    wait_for(lambda: ours.outbound.sender._live and ours.inbound.receiver._live, "their keys to come back")
+
+    old_outgoing.advance(8), old_outgoing.seal(b"stale"), old_outgoing.cancel()
+    old_incoming.accept(spans[1]), old_incoming.withdraw(), old_incoming.cancel()
+    a.send("b", "key", spans[0], note=b"fresh")
+    assert incoming.wait(30) == b"fresh" and torch.equal(target, source)
+    a.receive("b", "back", spans[2]).wait(30)
+    assert back.wait(30) == b"" and (stale == 2).all()
 
 
 def test_a_port_is_free_as_soon_as_its_listener_is_closed():
