@@ -19,7 +19,7 @@ from p2pkv.cli.flags import as_environment
 from p2pkv.cli.process import GRACE_S
 from p2pkv.models.checkpoint import locate
 from p2pkv.models.families import read_supported
-from p2pkv.net.addresses import free_ports, is_wildcard, join_address, listen
+from p2pkv.net.addresses import LOOPBACK, free_ports, is_wildcard, join_address, listen
 from p2pkv.protocol.control import Role
 from p2pkv.protocol.errors import SetupError
 from p2pkv.transfer.wires.nccl import SHARED_GPU_BUFFERS
@@ -29,7 +29,6 @@ from p2pkv_proxy.app.config import ProxyConfig
 
 log = logging.getLogger(__name__)
 
-LOOPBACK = "127.0.0.1"
 POLL_S = 0.2
 
 

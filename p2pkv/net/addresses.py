@@ -11,6 +11,7 @@ import psutil
 
 from p2pkv.protocol.errors import SetupError
 
+LOOPBACK = "127.0.0.1"
 _HOST = re.compile(r"\w[\w.-]*|\[[0-9a-fA-F:.]+\]", re.ASCII)
 
 

@@ -1,4 +1,4 @@
-"""The ranks of one worker, and the collectives between them. For a worker of one rank, each does nothing."""
+"""The ranks of one worker, and the collectives between them. One rank alone needs no process group."""
 
 from dataclasses import dataclass
 

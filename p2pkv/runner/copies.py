@@ -12,6 +12,7 @@ from p2pkv.ops.batch import OWN, SOURCE
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
 from p2pkv.runner.host import upload
 from p2pkv.scheduling.plan import Plan
+from p2pkv.transfer import PagedPool
 
 
 class Launch(NamedTuple):
@@ -32,7 +33,7 @@ class Launch(NamedTuple):
 class Copies:
     def __init__(self, ops: Ops, cache: Tensor, states: Tensor, state_table: Tensor) -> None:
         self._ops, self._state_table = ops, state_table
-        self._cache = cache.flatten(3).view(torch.int32) if len(cache) else None
+        self._cache = PagedPool(cache).words if len(cache) else None
         self._states = states.flatten(2).view(torch.int32) if len(states) else None
 
     def before(self, plan: Plan) -> list[Launch]:

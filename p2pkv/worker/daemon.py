@@ -1,11 +1,9 @@
 """Puts a worker together, and runs it until it is told to stop."""
 
-import gc
 import logging
 import os
 import secrets
 import signal
-import sys
 import time
 from dataclasses import astuple, replace
 
@@ -27,7 +25,7 @@ from p2pkv.worker.handoffs import Handoffs
 from p2pkv.worker.loading import identity, load_grammars, load_tokenizer
 from p2pkv.worker.loop import Inbox, StepLoop
 from p2pkv.worker.monitor import Monitor
-from p2pkv.worker.rank import Rank
+from p2pkv.worker.rank import Rank, tune_interpreter
 from p2pkv.worker.watchdog import watch
 
 log = logging.getLogger(__name__)
@@ -108,8 +106,7 @@ class Worker:
     def run(self) -> None:
         signal.signal(signal.SIGINT, lambda *_: self._inbox.put(Stop()))
         signal.signal(signal.SIGTERM, lambda *_: setattr(self._control, "leaving", True))
-        gc.freeze()  # a full collection over torch and transformers would stall a step by 100 ms
-        sys.setswitchinterval(0.0005)  # link threads should not wait 5 ms for a busy step loop
+        tune_interpreter()
         self._control.start()
         watch(self._loop, self._engine.device, self._config.step_timeout)
         try:

@@ -1,11 +1,9 @@
 """A rank beyond the first. It runs the leader's forward passes and its own legs, and decides nothing."""
 
-import gc
 import logging
 import os
 import queue
 import socket
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -21,7 +19,7 @@ from p2pkv.scheduling.plan import Chunk
 from p2pkv.transfer.cuda import spawn
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.orders import Feed, Forward, News, Order, RankFailed, RankStatus, decode_order
-from p2pkv.worker.rank import Rank
+from p2pkv.worker.rank import Rank, tune_interpreter
 from p2pkv.worker.watchdog import check_device
 
 log = logging.getLogger(__name__)
@@ -44,8 +42,7 @@ class Follower:
             spawn(partial(self._beat, rank), rank.device, "p2pkv-status")
             runner, transfers = rank.load(model, meeting, self._send)
             self._loaded = True
-            gc.freeze()
-            sys.setswitchinterval(0.0005)
+            tune_interpreter()
             while True:
                 if isinstance(order := self._next(rank), Forward):
                     transfers.launch([chunk_of(feed) for feed in order.feeds], runner.forward)

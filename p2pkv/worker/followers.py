@@ -14,13 +14,12 @@ from multiprocessing.connection import Connection
 
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-from p2pkv.net.addresses import listen
+from p2pkv.net.addresses import LOOPBACK, listen
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.follower import Follower
 from p2pkv.worker.orders import LegEvent, Order, RankFailed, RankStatus, decode_news
-from p2pkv.worker.rank import LOOPBACK
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,10 @@
 """What every rank of a worker has: a device, a transfer engine, and its share of the model."""
 
+import gc
 import logging
 import os
 import socket
+import sys
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from p2pkv.net.addresses import interface_of
+from p2pkv.net.addresses import LOOPBACK, interface_of
 from p2pkv.net.keys import cluster_key
 from p2pkv.ops.group import Group
 from p2pkv.runner.runner import Runner
@@ -27,7 +29,11 @@ from p2pkv.worker.transfers import Holding, Transfers
 
 log = logging.getLogger(__name__)
 
-LOOPBACK = "127.0.0.1"
+
+def tune_interpreter() -> None:
+    """Once a rank has loaded everything."""
+    gc.freeze()  # a full collection over torch and transformers would stall a step by 100 ms
+    sys.setswitchinterval(0.0005)  # link threads should not wait 5 ms for a busy step loop
 
 
 class Rank:

@@ -62,7 +62,6 @@ class Transfers:
     ) -> None:
         self.sizes: dict[str, int] = {}  # of the peers
         self._engine, self._holding, self._streaming, self._emit = engine, holding, streaming, emit
-        self._engines: set[str] = set()
         self._transfers: dict[str, _Transfer] = {}
 
     def legs(self, peer_size: int, sending: bool) -> tuple[Leg, ...]:
@@ -135,7 +134,7 @@ class Transfers:
                 receivers |= {engine_name(peer, rank) for _, rank in targets}
             if self._holding.heads:
                 self._holding.heads.pool_for(len(ranks))  # a link that opens later maps it in advance
-        for gone in sorted(self._engines - addresses.keys()):
+        for gone in sorted(self._engine.peers() - addresses.keys()):
             self._engine.remove_peer(gone)
         for name, address in addresses.items():
             try:
@@ -145,7 +144,6 @@ class Transfers:
                 continue
             if name in receivers:
                 self._engine.open_link(name)
-        self._engines = set(addresses)
         self.sizes = {peer: len(ranks) for peer, ranks in order.addresses.items()}
 
     def _ours(self, peer_size: int, sending: bool) -> list[tuple[Leg, int]]:
