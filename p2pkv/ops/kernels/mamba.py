@@ -185,10 +185,10 @@ def scan(xbc: Tensor, dt: Tensor, dynamics: Dynamics, matrices: Tensor, batch: B
     shape = dt.stride(0), matrices.stride(0), heads, head_dim, groups, size, padded_size, HEAD_TILE
     programs = heads * triton.cdiv(head_dim, HEAD_TILE)
     if batch.decodes:
-        _step[programs, batch.decodes](*arguments, *shape)
+        _step[programs, batch.decodes](*arguments, *shape, num_warps=8)
     if chunks := len(batch.states.runs) - batch.decodes:
         # Without tensor cores, float32 products are unrolled, and larger tiles only spill registers.
-        tokens, stages = (16, 1) if xbc.dtype == torch.float32 else (64, 2)
+        tokens, stages = (16, 1) if xbc.dtype == torch.float32 else (64, 3)
         _scan[programs, chunks](
             *arguments, batch.states.runs, batch.decodes, *shape, tokens, num_stages=stages
         )
