@@ -46,7 +46,7 @@ def build(config: type[T], flags: Mapping[str, Any]) -> T:
     return config(**{field.name: flags[field.name] for field in fields(config)})  # type: ignore[arg-type]
 
 
-def as_environment(config: Any) -> dict[str, str]:
-    """A config as the variables that give it to a child. Unlike arguments, `ps` does not show them."""
-    values = {field.name: getattr(config, field.name) for field in fields(config)}
+def as_environment(*configs: Any) -> dict[str, str]:
+    """Configs as the variables that give them to a child. Unlike arguments, `ps` does not show them."""
+    values = {field.name: getattr(config, field.name) for config in configs for field in fields(config)}
     return {variable(name): str(value) for name, value in values.items() if value is not None}

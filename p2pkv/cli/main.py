@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from p2pkv.cli import bench, operate, process
+from p2pkv.cli import bench, logs, operate, process
 from p2pkv.cli.flags import build, option, with_flags
+from p2pkv.cli.logs import LogConfig
 from p2pkv.protocol.control import Role
 from p2pkv.protocol.errors import SetupError
 from p2pkv.worker.config import WorkerConfig
@@ -29,7 +30,7 @@ app = typer.Typer(
 
 
 @app.command()
-@with_flags(ProxyConfig, WorkerConfig)
+@with_flags(ProxyConfig, WorkerConfig, LogConfig)
 def serve(
     model: Model = DEFAULT_MODEL,
     prefill: Annotated[
@@ -47,7 +48,7 @@ def serve(
     """Start a proxy and its workers on this machine."""
     from p2pkv.cli.serve import Deployment, usual_control_port
 
-    process.set_up("serve")
+    process.set_up("serve", log_config := build(LogConfig, flags))
     pairs = int(not colocated or bool(prefill or decode))
     counts: dict[Role, int] = {
         "prefill": pairs if prefill is None else prefill,
@@ -55,14 +56,14 @@ def serve(
         "colocated": colocated,
     }
     flags["control_port"] = usual_control_port() if control_port is None else control_port
-    Deployment(model, counts, build(ProxyConfig, flags), build(WorkerConfig, flags)).run()
+    Deployment(model, counts, build(ProxyConfig, flags), build(WorkerConfig, flags), log_config).run()
 
 
 @app.command()
-@with_flags(ProxyConfig)
+@with_flags(ProxyConfig, LogConfig)
 def proxy(model: Model, **flags: Any) -> None:
     """Serve OpenAI's API, and route requests over the workers that register."""
-    process.set_up("proxy")
+    process.set_up("proxy", build(LogConfig, flags))
     config = build(ProxyConfig, flags)
     config.check_exposure()
     from p2pkv.models.checkpoint import locate, locate_tokenizer
@@ -75,7 +76,7 @@ def proxy(model: Model, **flags: Any) -> None:
 
 def _add_worker_command(role: Role, text: str) -> None:
     @app.command(role, help=text)
-    @with_flags(WorkerConfig)
+    @with_flags(WorkerConfig, LogConfig)
     def worker(
         model: Model,
         proxy: Annotated[
@@ -83,7 +84,7 @@ def _add_worker_command(role: Role, text: str) -> None:
         ] = operate.USUAL_PROXY,
         **flags: Any,
     ) -> None:
-        process.set_up(role)
+        process.set_up(role, build(LogConfig, flags))
         config = build(WorkerConfig, flags)
         from p2pkv.worker.daemon import Worker
 
@@ -104,7 +105,7 @@ def main() -> None:
     try:
         app(prog_name="p2pkv")
     except SetupError as error:
-        print(f"error: {error}", file=sys.stderr)
+        logging.critical("%s", error) if logs.is_json() else print(f"error: {error}", file=sys.stderr)
         process.leave(1)
     except Exception:
         logging.exception("stopping after an unexpected error")

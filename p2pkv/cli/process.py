@@ -1,12 +1,13 @@
 """How each daemon's process starts and ends."""
 
-import logging
 import os
 import signal
 import sys
 import threading
 import time
 from typing import NoReturn
+
+from p2pkv.cli import logs
 
 # Set by `serve` for its children: their name in the log. Their standard input is then a pipe from it.
 CHILD_NAME = "P2PKV_CHILD_NAME"
@@ -21,16 +22,14 @@ ENVIRONMENT = {
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
     "LRU_CACHE_CAPACITY": "64",
     "TOKENIZERS_PARALLELISM": "false",
+    "PROMETHEUS_DISABLE_CREATED_SERIES": "true",
 }
 
 
-def set_up(name: str) -> None:
+def set_up(name: str, log_config: logs.LogConfig | None = None) -> None:
     for variable, value in ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
-    label = os.environ.get(CHILD_NAME, name)
-    logging.basicConfig(format=f"%(asctime)s {label:<11} %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
-    for package in "p2pkv", "p2pkv_proxy":
-        logging.getLogger(package).setLevel(logging.INFO)
+    logs.start(os.environ.get(CHILD_NAME, name), log_config or logs.LogConfig())
     if CHILD_NAME in os.environ:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is up, a child that is stopped just ends
         threading.Thread(target=_follow_parent, daemon=True).start()

@@ -16,6 +16,7 @@ import torch
 
 from p2pkv.cli.children import Child, stop
 from p2pkv.cli.flags import as_environment
+from p2pkv.cli.logs import LogConfig
 from p2pkv.cli.process import GRACE_S
 from p2pkv.models.checkpoint import locate
 from p2pkv.models.families import read_supported
@@ -79,7 +80,9 @@ def place(
 
 
 class Deployment:
-    def __init__(self, model: str, counts: dict[Role, int], proxy: ProxyConfig, worker: WorkerConfig) -> None:
+    def __init__(
+        self, model: str, counts: dict[Role, int], proxy: ProxyConfig, worker: WorkerConfig, logs: LogConfig
+    ) -> None:
         if bool(counts["prefill"]) != bool(counts["decode"]) or not any(counts.values()):
             raise SetupError("a deployment needs both prefill and decode workers, or colocated ones")
         # --host opens the HTTP API alone. The workers are on this machine, so the rest stays on loopback.
@@ -87,7 +90,7 @@ class Deployment:
         self._proxy.check_exposure()
         if worker.advertise_host is None or worker.host == LOOPBACK:
             worker = replace(worker, host=worker.advertise_host or LOOPBACK)
-        self._model, self._counts, self._worker = model, counts, worker
+        self._model, self._counts, self._worker, self._logs = model, counts, worker, logs
         self._placements = place(counts, worker, choose_devices(worker.device), torch.cuda.device_count())
         self._children: list[Child] = []
         self._signals: list[int] = []
@@ -115,10 +118,10 @@ class Deployment:
     def _start(self) -> None:
         proxy = self._proxy
         control = join_address(_reachable(proxy.control_host or LOOPBACK), proxy.control_port)
-        self._children.append(Child("proxy", ["proxy", self._model], as_environment(proxy)))
+        self._children.append(Child("proxy", ["proxy", self._model], as_environment(proxy, self._logs)))
         for each in self._placements:
             log.info("starting %s on %s", each.name, each.config.device)
-            environment = as_environment(each.config) | {
+            environment = as_environment(each.config, self._logs) | {
                 name: os.environ.get(name, value) for name, value in each.environment.items()
             }
             self._children.append(Child(each.name, [each.role, self._model, "--proxy", control], environment))

@@ -22,6 +22,17 @@ MAX_RANKS = 16  # of one worker
 UPLINK = b">"
 
 
+def attempt_name(proxy: str, request: str, number: int) -> str:
+    """What workers call one attempt at a request."""
+    return f"{proxy}/{request}.{number}"
+
+
+def attempt_fields(name: str) -> dict[str, object]:
+    """For a log line, which then carries the id that the client was given."""
+    request, _, number = name.partition("/")[2].rpartition(".")
+    return {"request": request, "attempt": number}
+
+
 def owner_of(name: str) -> str:
     """The proxy process that minted a request id or a registration."""
     return name.partition("/")[0]
@@ -62,16 +73,22 @@ class LinkStatus(Message):
     state: LinkState
     reason: str
     transport: Name | None = None
+    # Totals of all links that there have been to this peer.
+    sent_bytes: Count = 0
+    busy_seconds: float = 0  # with a piece under way
+    breaks: Count = 0
 
 
 class WorkerStats(Message):
     running: Count = 0
     waiting: Count = 0
     blocks_in_use: Count = 0
+    blocks_cached: Count = 0  # in use or not
     blocks_wanted: Count = 0  # by the prompts of those that wait
     state_slots_in_use: Count = 0
     sequences: Count = 0  # of the requests that stay here, waiting or not
     queued_prompt_tokens: Count = 0
+    steps: Count = 0
     prompt_tokens_computed: Count = 0
     tokens_recomputed: Count = 0
     tokens_generated: Count = 0

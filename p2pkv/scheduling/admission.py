@@ -2,6 +2,7 @@
 
 import itertools
 from collections import OrderedDict
+from collections.abc import Callable
 
 from p2pkv.scheduling.blocks import BlockPool
 from p2pkv.scheduling.job import Job, Phase
@@ -15,8 +16,10 @@ _QUEUED = Phase.WAITING, Phase.OFFERED, Phase.EXPECTED
 
 
 class Admission:
-    def __init__(self, limits: Limits, counters: Counters, actions: list[Action]) -> None:
-        self._limits, self._counters, self._actions = limits, counters, actions
+    def __init__(
+        self, limits: Limits, counters: Counters, actions: list[Action], on_stage: Callable[[Job], None]
+    ) -> None:
+        self._limits, self._counters, self._actions, self._on_stage = limits, counters, actions, on_stage
         self.pool = BlockPool(limits.num_blocks)
         self.states = States(limits) if limits.num_state_slots else None
         self._numbers = itertools.count()
@@ -31,6 +34,12 @@ class Admission:
         del self.queues[job.phase][job]
         job.phase = phase
         self.queues[phase][job] = None
+        self.time(job)
+
+    def time(self, job: Job) -> None:
+        if job.stage != job.timed or job.phase is Phase.ENDED:
+            job.timed = job.stage
+            self._on_stage(job)
 
     # Coming in.
 

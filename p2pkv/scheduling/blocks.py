@@ -33,6 +33,10 @@ class BlockPool:
     def in_use(self) -> int:
         return self.size - self.free
 
+    @property
+    def cached(self) -> int:
+        return len(self._by_hash)
+
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached blocks of the longest prefix."""
         blocks = []

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from p2pkv.protocol.control import Move
 from p2pkv.protocol.requests import BeamScores, ChoiceState, Handoff, Output, Request
+from p2pkv.protocol.stages import WorkerStage
 from p2pkv.scheduling.beams import BeamSearch, ended
 from p2pkv.scheduling.blocks import block_hash, root_hash
 from p2pkv.scheduling.choice import Choice
@@ -28,6 +29,19 @@ class Phase(Enum):
     ENDED = auto()  # is forgotten once they have
 
 
+_STAGES: dict[Phase, WorkerStage] = {
+    Phase.EXPECTED: "expect",
+    Phase.AWAITED: "expect",
+    Phase.RESERVED: "expect",
+    Phase.OFFERED: "room",
+    Phase.RECEIVING: "receive",
+    Phase.WAITING: "queue",
+    Phase.EVICTED: "queue",
+    Phase.SENDING: "send",
+    Phase.MOVING: "move",
+}
+
+
 class Job:
     """The first sequence leads: it computes or receives the prompt, and the others fork from it."""
 
@@ -46,6 +60,7 @@ class Job:
         self.resume = resume  # what an earlier attempt gave the client
         self.move: Move | None = None
         self.width = request.width
+        self.timed: WorkerStage | None = None  # the stage that was last passed on
         self.number = 0  # in the order of arrival
         self.choices: list[Choice] = []  # the samples; beams are their search's
         self.search: BeamSearch | None = None
@@ -65,12 +80,21 @@ class Job:
         # Forks write to blocks that they have shared, so those must stay out of the cache.
         self.cacheable = len(request.prompt) + (request.max_tokens if self.width == 1 else 0)
         self._hashes: list[bytes] = []
-        self._announced = False
+        self._announced = False  # the proxy has had an output from here
 
     @property
     def key(self) -> str:
         """Its transfer's name."""
         return self.move.attempt if self.move else self.request.id
+
+    @property
+    def stage(self) -> WorkerStage | None:
+        """Its phase as an operator knows it."""
+        if self.phase is Phase.RUNNING:
+            return "decode" if self._announced else "prefill"
+        if self.phase is Phase.COMPILING:
+            return "grammar"
+        return _STAGES.get(self.phase)
 
     @property
     def samples_prompt(self) -> bool:

@@ -45,6 +45,7 @@ class Limits:
 
 @dataclass
 class Counters:
+    steps: int = 0
     prompt_tokens_computed: int = 0
     tokens_recomputed: int = 0
     tokens_generated: int = 0

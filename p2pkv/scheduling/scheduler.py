@@ -4,6 +4,7 @@
 """
 
 from collections import deque
+from collections.abc import Callable
 
 from p2pkv.protocol.control import Move, WorkerStats, owner_of
 from p2pkv.protocol.requests import ChoiceState, Failure, Handoff, Request
@@ -29,11 +30,13 @@ from p2pkv.scheduling.sequence import Sequence
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, spell: Spell | None = None) -> None:
+    def __init__(
+        self, limits: Limits, spell: Spell | None = None, on_stage: Callable[[Job], None] = lambda _: None
+    ) -> None:
         self.limits, self._spell = limits, spell
         self.counters = Counters()
         self._actions: list[Action] = []
-        self._admission = Admission(limits, self.counters, self._actions)
+        self._admission = Admission(limits, self.counters, self._actions, on_stage)
         self._moves = Moves(self._admission, self._actions)
         self.pool, self._jobs = self._admission.pool, self._admission.jobs
         self._states = self._admission.states
@@ -52,6 +55,7 @@ class Scheduler:
             running=len(jobs) - waiting,
             waiting=waiting,
             blocks_in_use=self.pool.in_use,
+            blocks_cached=self.pool.cached,
             state_slots_in_use=self._states.in_use if self._states else 0,
             blocks_wanted=blocks,
             sequences=sequences,
@@ -181,6 +185,7 @@ class Scheduler:
     def commit(self, plan: Plan, results: Results) -> None:
         """Apply a finished step."""
         owners, row, scored = self._launched.popleft(), 0, 0
+        self.counters.steps += 1
         self.counters.copy_violations += results.copy_violations
         for place, why in results.spoiled.items():
             self._end(owners[place][0], f"a copy was refused: {why}")
@@ -280,6 +285,8 @@ class Scheduler:
             self._admission.move(job, Phase.SENDING)
         elif job.finished:
             self._admission.move(job, Phase.ENDED)
+        elif job.timed == "prefill":
+            self._admission.time(job)
 
     # Arriving and leaving.
 
@@ -296,6 +303,7 @@ class Scheduler:
             self._end(job, "stop strings need a tokenizer, and this worker has none", refused=True)
         elif request.grammar:
             self._actions.append(CompileGrammar(request.id, request.grammar))
+            self._admission.time(job)
         else:
             self._begin(job, None)
 

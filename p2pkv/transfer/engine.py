@@ -124,8 +124,9 @@ class TransferEngine:
             known.outbound.want_link()
 
     def links(self) -> list[LinkStatus]:
-        """For each peer that we send to: the transport, and why it was chosen or why there is none."""
-        return [status for peer in self._peers.values() if (status := peer.outbound.status)]
+        """For each peer that we send to: the transport and its totals, and why that one or why none."""
+        senders = (peer.outbound for peer in self._peers.values())
+        return [each.totals(status) for each in senders if (status := each.status)]
 
     def stats(self) -> TransferStats:
         with self._site.lock:

@@ -4,6 +4,8 @@ import logging
 import time
 from functools import partial
 
+from msgspec import structs
+
 from p2pkv.protocol.control import LinkState, LinkStatus
 from p2pkv.protocol.peers import Accept, Close, Landed, Opened, PeerMessage, Piece, Receipt, Transport
 from p2pkv.protocol.sender import Sender, Transmit
@@ -41,8 +43,16 @@ class Outbound:
         self._untried: list[tuple[Transport, str]] = []
         self._notes: list[str] = []  # why this transport, and what the ones before it said
         self._retry_at = 0.0
+        self._sent_bytes = self._breaks = 0
+        self._busy_s = self._busy_since = 0.0
         self.turn = channel.turn
         channel.actors.append(self._act)
+
+    def totals(self, status: LinkStatus) -> LinkStatus:
+        """This alone needs no turn."""
+        return structs.replace(
+            status, sent_bytes=self._sent_bytes, busy_seconds=self._busy_s, breaks=self._breaks
+        )
 
     def want_link(self) -> None:
         if self.status is None:
@@ -71,7 +81,10 @@ class Outbound:
         elif isinstance(message, Opened):
             link.submit(message)
         elif link.under_way and link.is_open:
-            self._stats.bytes_sent += link.progressed()
+            nbytes = link.progressed()
+            self._stats.bytes_sent += nbytes
+            self._sent_bytes += nbytes
+            self._busy_s, self._busy_since = self._busy_s + max(0, now - self._busy_since), now
             self.sender.landed()
         elif link.under_way:
             link.progressed()
@@ -95,6 +108,7 @@ class Outbound:
         self._channel.outbox.append(Close(link=link.id, reason=reason))
         if was_open:
             self._stats.links_broken += 1
+            self._breaks += 1
             self.sender.link_broke(reason)
             self._report("opening", None, f"the {link.transport} link broke: {reason}")
             return
@@ -114,6 +128,8 @@ class Outbound:
     def post(self, message: PeerMessage) -> None:
         assert self.link
         if isinstance(message, Piece):
+            if not self.link.under_way:
+                self._busy_since = time.monotonic()
             self.link.announced(message)
         self._channel.outbox.append(message)
 

@@ -24,8 +24,10 @@ from p2pkv.worker.followers import Followers
 from p2pkv.worker.handoffs import Handoffs
 from p2pkv.worker.loading import identity, load_grammars, load_tokenizer
 from p2pkv.worker.loop import Inbox, StepLoop
+from p2pkv.worker.metrics import WorkerMetrics
 from p2pkv.worker.monitor import Monitor
 from p2pkv.worker.rank import Rank, tune_interpreter
+from p2pkv.worker.stages import Stages
 from p2pkv.worker.watchdog import watch
 
 log = logging.getLogger(__name__)
@@ -74,7 +76,7 @@ class Worker:
         if (tokenizer := load_tokenizer(model, config)) is not None:
             spell, grammars = Spelling(tokenizer.backend_tokenizer).spell, load_grammars(tokenizer, limits)
 
-        self._scheduler = Scheduler(limits, spell)
+        self._scheduler = Scheduler(limits, spell, Stages(monitor.registry).enter)
         self._control = Control(
             self._membership, self._heartbeat, lambda: followers.responsive, self._inbox.put
         )
@@ -100,7 +102,7 @@ class Worker:
             state_slots_total=runner.states.shape[1],
             follower_addresses=tuple(each.address for each in followers.statuses()),
         )
-        monitor.export(self._stats, self._info)
+        monitor.registry.register(WorkerMetrics(self._heartbeat, self._membership))
         log.info("%s is up for %s on %s after %.1f s", self._id, role, device, time.monotonic() - started)
 
     def run(self) -> None:

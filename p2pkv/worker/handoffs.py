@@ -127,7 +127,16 @@ class Handoffs:
                 ours.append(LinkStatus(peer, "opening", "waiting for the other ranks"))
             worst = min(ours, key=lambda leg: ("failed", "opening", "open").index(leg.state))
             transports = "+".join(sorted({leg.transport for leg in ours if leg.transport}))
-            links.append(structs.replace(worst, peer=peer, transport=worst.transport and transports))
+            links.append(
+                structs.replace(
+                    worst,
+                    peer=peer,
+                    transport=worst.transport and transports,
+                    sent_bytes=sum(leg.sent_bytes for leg in ours),
+                    busy_seconds=max(leg.busy_seconds for leg in ours),  # they run side by side
+                    breaks=sum(leg.breaks for leg in ours),
+                )
+            )
         return links
 
     def _end(self, request: str) -> KvEnded:

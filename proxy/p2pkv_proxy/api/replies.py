@@ -31,7 +31,7 @@ class Reply:
     def __init__(
         self, body: Generation, request: str, model: str, prompt_tokens: int, describe: Describe
     ) -> None:
-        self.stream = body.stream
+        self.request, self.stream = request, body.stream
         self._chat, self._token_ids = isinstance(body, ChatBody), body.return_token_ids
         self._options, self._prompt_tokens, self._describe = body.stream_options, prompt_tokens, describe
         self._started: set[int] = set()

@@ -48,6 +48,7 @@ class Answer(Response):
         self._collector, self._writers, self._reply, self._release = collector, writers, reply, release
         self._prompt_only = prompt_only  # `max_tokens: 0`, for which a worker still samples a token
         self._keep_alive_s, self._generated = keep_alive_s, 0
+        self._id_header = b"x-request-id", reply.request.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         helpers = [asyncio.create_task(self._watch(receive))]
@@ -58,7 +59,9 @@ class Answer(Response):
                 if self._reply.stream:
                     await self._stream(send)
                 else:
-                    await (await self._whole())(scope, receive, send)
+                    response = await self._whole()
+                    response.raw_headers.append(self._id_header)
+                    await response(scope, receive, send)
         finally:
             for helper in helpers:
                 helper.cancel()
@@ -109,7 +112,9 @@ class Answer(Response):
             choices = (self._choice(index, delta) for index, delta in deltas.items())
             return b"".join([_event(reply.event(choice, self._generated, cached)) for choice in choices])
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send(
+            {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS, self._id_header]}
+        )
         try:
             while True:
                 deltas, ended = await collector.get(), not collector.unfinished

@@ -64,22 +64,26 @@ class Generator:
         _check_tokens(template, routes(dispatcher.fleet)[0].prefill.info.vocab_size)
         _check_repeats(body, options, prompts, grammar)
         dispatcher.require_room(len(prompts))
-        collector, submitted = Collector(len(prompts), body.n), list[str]()
+        name, collector, submitted = uuid.uuid4().hex, Collector(len(prompts), body.n), list[str]()
 
         def release() -> None:
             for request in submitted:
                 dispatcher.release(request)
 
         try:
-            for prompt in prompts:  # one at a time, so that each sees the load that the others add
+            for index, prompt in enumerate(
+                prompts
+            ):  # one at a time, so that each sees the load that the others add
                 draft = structs.replace(
-                    template, prompt=prompt.tokens, max_tokens=options.max_tokens or 1, grammar=grammar
+                    template,
+                    id=f"{name}-{index}" if index else name,
+                    prompt=prompt.tokens,
+                    max_tokens=options.max_tokens or 1,
+                    grammar=grammar,
                 )
                 route = dispatcher.router.choose(draft, time.monotonic())
                 request = _request(body, draft, options.max_tokens, route)
-                dispatcher.submit(
-                    request, route, options.max_tokens is None, collector, len(submitted), arrived_at
-                )
+                dispatcher.submit(request, route, options.max_tokens is None, collector, index, arrived_at)
                 submitted.append(request.id)
         except ApiError:
             release()
@@ -96,7 +100,7 @@ class Generator:
             for _ in range(body.n)
         ]
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        reply = Reply(body, submitted[0], self.model, prompt_tokens, self._tokenizer.describe)
+        reply = Reply(body, name, self.model, prompt_tokens, self._tokenizer.describe)
         return Answer(
             collector, writers, reply, release, self._keep_alive_s, prompt_only=options.max_tokens == 0
         )
@@ -160,7 +164,7 @@ def _request(body: Body, template: Request, max_tokens: int | None, route: Route
             raise ApiError(400, message, "logprobs")
     seed = secrets.randbits(64) if body.seed is None else body.seed % (1 << 64)
     sampling = structs.replace(template.sampling, seed=seed)
-    return structs.replace(template, id=uuid.uuid4().hex, max_tokens=max(max_tokens, 1), sampling=sampling)
+    return structs.replace(template, max_tokens=max(max_tokens, 1), sampling=sampling)
 
 
 def _check_repeats(body: Body, options: Options, prompts: list[Prompt], grammar: str | None) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct, structs
 
-from p2pkv.protocol.control import Cancel, Move, Order, Report, Reserve, Submit, ToWorker
+from p2pkv.protocol.control import Cancel, Move, Order, Report, Reserve, Submit, ToWorker, attempt_name
 from p2pkv.protocol.requests import Failure, Output, Request
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.fleet import Worker
@@ -153,7 +153,7 @@ class Ledger:
 
     def _renamed(self, entry: _Entry, request: Request, route: Route) -> Request:
         entry.minted += 1
-        name = f"{self._proxy_id}/{entry.request.id}.{entry.minted}"
+        name = attempt_name(self._proxy_id, entry.request.id, entry.minted)
         max_tokens = min(request.max_tokens, route.room(len(request.prompt), request.width))
         return structs.replace(request, id=name, max_tokens=max_tokens)
 
@@ -228,7 +228,7 @@ class Ledger:
         if entry.failures >= self._policy.max_attempts:  # it may be the request that kills its workers
             message = f"the request failed {entry.failures} times; the last cause: {cause}"
             return self.give_up(entry.request.id, ApiError(500, message, code="attempts_exhausted"))
-        log.warning("request %s fails over: %r", entry.request.id, cause)
+        log.warning("failing over: %r", cause, extra={"fields": {"request": entry.request.id}})
         self.counts["failovers"] += 1
         self._retry(entry, now)
 

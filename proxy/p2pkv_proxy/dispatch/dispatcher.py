@@ -41,8 +41,11 @@ MAX_BACKLOG = 4096  # and before silence is judged
 class _Client:
     collector: Collector
     prompt: int  # its place among the HTTP request's prompts
+    prompt_tokens: int
     arrived_at: float
-    last_token_at: float | None = None
+    first_token_at: float | None = None
+    last_token_at: float = 0
+    tokens: int = 0
 
 
 class Dispatcher:
@@ -76,9 +79,10 @@ class Dispatcher:
         prompt: int,
         arrived_at: float,
     ) -> None:
-        self._clients[request.id] = _Client(collector, prompt, arrived_at)
+        self._clients[request.id] = _Client(collector, prompt, len(request.prompt), arrived_at)
         self.metrics.prompt_tokens.inc(len(request.prompt))
         self._ledger.open(request, route, elastic)
+        self.metrics.tokenize.observe(time.monotonic() - arrived_at)
         self._read()
 
     def fail_all(self, error: ApiError) -> None:
@@ -96,8 +100,8 @@ class Dispatcher:
 
     def release(self, request: str) -> None:
         """The client is done with a request. If that has not ended, its workers let go of it."""
-        if self._clients.pop(request, None):
-            self.metrics.requests.labels("cancelled").inc()
+        if request in self._clients:
+            self._end(request, "cancelled", time.monotonic())
             self._ledger.close(request)
             self._read()
 
@@ -146,25 +150,40 @@ class Dispatcher:
                     if not sockets.send(self._socket, action.message, to=action.worker.id.encode()):
                         self._hub.disconnected(action.worker, now)
                 else:
-                    log.warning("request %s failed: %r", action.request, action.error.message)
-                    self.metrics.requests.labels("error").inc()
-                    self._clients.pop(action.request).collector.fail(action.error)
+                    self._fail(action.request, action.error, now)
 
     def _deliver(self, request: str, output: Output, now: float) -> None:
         client, metrics = self._clients[request], self.metrics
         client.collector.put(output, client.prompt)
         metrics.generated_tokens.inc(len(output.tokens))
-        if client.last_token_at is None:
+        client.tokens += len(output.tokens)
+        if client.first_token_at is None:
             metrics.first_token.observe(now - client.arrived_at)
             metrics.cached_tokens.inc(output.cached_tokens)
-            client.last_token_at = now
+            client.first_token_at = client.last_token_at = now
         elif output.position and not output.choice:  # the other choices keep the same pace
             metrics.next_token.observe(now - client.last_token_at)
             client.last_token_at = now
         if output.last:
             metrics.duration.observe(now - client.arrived_at)
-            metrics.requests.labels(output.finish_reason).inc()
-            del self._clients[request]
+            self._end(request, str(output.finish_reason), now)
+
+    def _fail(self, request: str, error: ApiError, now: float) -> None:
+        self._clients[request].collector.fail(error)
+        ours = error.status >= 500
+        if ours:  # the other messages may quote the client's text
+            log.warning("giving up: %r", error.message, extra={"fields": {"request": request}})
+        self._end(request, "error" if ours else "rejected", now)
+
+    def _end(self, request: str, outcome: str, now: float) -> None:
+        client = self._clients.pop(request)
+        self.metrics.requests.labels(outcome).inc()
+        fields: dict[str, object] = {"request": request, "outcome": outcome}
+        fields |= {"prompt_tokens": client.prompt_tokens, "output_tokens": client.tokens}
+        for name, moment in ("first_token_ms", client.first_token_at), ("total_ms", now):
+            if moment is not None:
+                fields[name] = round(1000 * (moment - client.arrived_at), 1)
+        log.info("ended", extra={"fields": fields})
 
 
 @lru_cache(1024)  # a refused worker may ask again at every heartbeat

@@ -1,6 +1,7 @@
 """The proxy's Prometheus metrics. No label takes a value that a client chose."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -8,10 +9,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from p2pkv.protocol.control import Role
+from p2pkv.protocol.stages import BUCKETS_S, STAGE_METRIC
+from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.fleet import Fleet
+from p2pkv_proxy.core.routing import routes
 
-_MILLISECONDS = (1, 2.5, 5, 7.5, 10, 15, 25, 50, 100, 250, 500)
-_SECONDS = (*(each / 1000 for each in _MILLISECONDS), 1, 2.5, 5, 10, 30, 60, 300)
+_OUTCOMES = "stop", "length", "cancelled", "rejected", "error"
+_REFUSALS = 400, 401, 404, 405, 413, 429, 503
 _COUNTS = {
     "workers_lost": "Workers that disconnected, fell silent or lost messages.",
     "failovers": "Attempts that failed and were made again.",
@@ -34,6 +38,10 @@ class _Decisions(Collector):
         for role in get_args(Role):
             workers.add_metric([role], roles.count(role))
         yield workers
+        paths = 0
+        with suppress(ApiError):
+            paths = len(routes(self._fleet))
+        yield GaugeMetricFamily("p2pkv_paths", "Pairs with an open link, and colocated workers.", paths)
 
 
 class Metrics:
@@ -43,7 +51,7 @@ class Metrics:
         ProcessCollector(registry=registry)
 
         def seconds(name: str, text: str) -> Histogram:
-            return Histogram(f"p2pkv_{name}_seconds", text, buckets=_SECONDS, registry=registry)
+            return Histogram(f"p2pkv_{name}_seconds", text, buckets=BUCKETS_S, registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"p2pkv_{name}", text, labels, registry=registry)
@@ -53,12 +61,18 @@ class Metrics:
             "inter_token_latency", "Between a request's tokens, as they reach the proxy."
         )
         self.duration = seconds("request_duration", "From a request's arrival to its last token.")
+        stages = Histogram(*STAGE_METRIC, ["stage"], buckets=BUCKETS_S, registry=registry)
+        self.tokenize = stages.labels("tokenize")
         self.requests = counter("requests", "Routed requests, by how they ended.", "outcome")
         self.refusals = counter("refusals", "Requests refused before routing, by HTTP status.", "status")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of routed requests.")
         self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens found in prefill's cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens that workers returned.")
         self.bad_frames = counter("bad_frames", "Control frames that were dropped as malformed.")
+        # A series must exist before its first event, or no rate or alert sees that one.
+        for family, values in (self.requests, _OUTCOMES), (self.refusals, _REFUSALS):
+            for value in values:
+                family.labels(value)
         self.in_flight = Gauge(
             "p2pkv_requests_in_flight", "Requests routed and not ended.", registry=registry
         )

@@ -1,0 +1,52 @@
+"""A daemon's log, as text or as JSON lines. A record's `fields` become keys in both."""
+
+import json
+import logging
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogConfig:
+    log_format: Annotated[Literal["text", "json"], "json writes one object a line."] = "text"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], "info has a line a request."] = "info"
+
+
+class _Text(logging.Formatter):
+    def __init__(self, daemon: str) -> None:
+        super().__init__(f"%(asctime)s {daemon:<11} %(levelname)-7s %(message)s", "%H:%M:%S")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = (f" {name}={value}" for name, value in getattr(record, "fields", {}).items())
+        return super().formatMessage(record) + "".join(fields)
+
+
+class _Json(logging.Formatter):
+    def __init__(self, daemon: str) -> None:
+        super().__init__()
+        self._daemon = daemon
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "daemon": self._daemon,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line | getattr(record, "fields", {}))
+
+
+def start(daemon: str, config: LogConfig) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter((_Json if config.log_format == "json" else _Text)(daemon))
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    for package in "p2pkv", "p2pkv_proxy":
+        logging.getLogger(package).setLevel(config.log_level.upper())
+
+
+def is_json() -> bool:
+    return any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers)
