@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from p2pkv.bench.serve.config import LoadConfig, PromptsConfig, RequestConfig, ResultConfig, ServerConfig
 from p2pkv.cli import process
+from p2pkv.cli.flags import Greedy, build, with_flags
 from p2pkv.protocol.errors import SetupError
 
 if TYPE_CHECKING:
@@ -14,7 +16,9 @@ if TYPE_CHECKING:
 
     from p2pkv.bench.report import Row
 
-app = typer.Typer(help="Measure p2pkv beside the hardware's limits.", no_args_is_help=True)
+app = typer.Typer(
+    help="Load-test a server, or measure p2pkv beside the hardware's limits.", no_args_is_help=True
+)
 
 Device = Annotated[str, typer.Option(help="auto (a GPU if there is one), cpu, cuda or cuda:N.")]
 JsonPath = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also save the figures here.")]
@@ -34,6 +38,24 @@ def _measure(device: str, json: Path | None, run: "Callable[[torch.device], list
 @app.callback()
 def _set_up() -> None:
     process.set_up("bench")
+
+
+# A daemon's variables are no flags here: P2PKV_INSECURE, for one, means something else.
+@app.command(cls=Greedy)
+@with_flags(ServerConfig, PromptsConfig, RequestConfig, LoadConfig, ResultConfig, from_environment=False)
+def serve(**flags: Any) -> None:
+    """Load-test any OpenAI-compatible server. Exits 1 if a request fails or a canary is garbled."""
+    import uvloop
+
+    from p2pkv.bench.serve.run import run
+
+    target, dataset, request = (
+        build(ServerConfig, flags),
+        build(PromptsConfig, flags),
+        build(RequestConfig, flags),
+    )
+    if not uvloop.run(run(target, dataset, request, build(LoadConfig, flags), build(ResultConfig, flags))):
+        raise typer.Exit(1)
 
 
 @app.command()

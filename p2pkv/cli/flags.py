@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Annotated, Any, TypeVar, get_args
 
 import typer
+from typer.core import TyperCommand
 
 T = TypeVar("T")
 Command = Callable[..., None]
@@ -15,12 +16,13 @@ def variable(name: str) -> str:
     return f"P2PKV_{name.upper()}"
 
 
-def option(name: str, text: str, **settings: Any) -> Any:
+def option(name: str, text: str, from_environment: bool = True, **settings: Any) -> Any:
     limits: dict[str, Any] = {"min": 0, "max": 65535} if name.endswith("port") else {}
-    return typer.Option(envvar=variable(name), help=text, show_envvar=False, **limits, **settings)
+    envvar = variable(name) if from_environment else None
+    return typer.Option(envvar=envvar, help=text, show_envvar=False, **limits, **settings)
 
 
-def with_flags(*configs: type[Any]) -> Callable[[Command], Command]:
+def with_flags(*configs: type[Any], from_environment: bool = True) -> Callable[[Command], Command]:
     """Fill a command's `**flags` with the fields of these configs. Of two with one name, the first counts."""
 
     def decorate(command: Command) -> Command:
@@ -30,7 +32,8 @@ def with_flags(*configs: type[Any]) -> Callable[[Command], Command]:
             panel = config.__name__.removesuffix("Config")
             for field in fields(config):
                 kind, text = get_args(field.type)
-                annotation = Annotated[kind, option(field.name, text, rich_help_panel=panel)]  # type: ignore[valid-type]
+                flag = option(field.name, text, from_environment, rich_help_panel=panel)
+                annotation = Annotated[kind, flag]  # type: ignore[valid-type]
                 parameter = inspect.Parameter(
                     field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
                 )
@@ -40,6 +43,21 @@ def with_flags(*configs: type[Any]) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+class Greedy(TyperCommand):
+    """A repeatable flag also takes all the words that follow it, as argparse lets vLLM's do."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        repeatable = {name for each in self.params if each.multiple for name in each.opts}
+        spelled, flag = list[str](), ""
+        for word in args:
+            if word.startswith("--"):
+                flag = word.partition("=")[0]
+            elif flag in repeatable and spelled[-1] != flag:
+                spelled.append(flag)
+            spelled.append(word)
+        return super().parse_args(ctx, spelled)
 
 
 def build(config: type[T], flags: Mapping[str, Any]) -> T:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from p2pkv.cli import bench, logs, operate, process
+from p2pkv.cli import bench, doctor, logs, operate, process
 from p2pkv.cli.flags import build, option, with_flags
 from p2pkv.cli.logs import LogConfig
 from p2pkv.protocol.control import Role
@@ -98,6 +98,7 @@ _add_worker_command(
 _add_worker_command("decode", "Run a worker that continues the requests that prefill workers hand it.")
 _add_worker_command("colocated", "Run a worker that does both phases itself.")
 app.add_typer(operate.app)
+app.add_typer(doctor.app)
 app.add_typer(bench.app, name="bench")
 
 

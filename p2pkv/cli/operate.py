@@ -2,22 +2,26 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from typing import Annotated
 
 import typer
 import zmq
-from rich.console import Console
-from rich.markup import escape
-from rich.table import Table
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.text import Text
 
 from p2pkv.cli.flags import option
+from p2pkv.cli.fleet_table import fleet_table
 from p2pkv.net import keys, sockets
 from p2pkv.protocol.codec import WrongVersion
 from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Command, Heartbeat, Role, Survey, decode_to_operator
 from p2pkv.protocol.errors import SetupError
 
 ANSWER_TIMEOUT_S = 5
+RATE_WINDOW = 5  # surveys; each is up to a heartbeat old, which would make a one-second rate jump
 
 app = typer.Typer()
 
@@ -68,19 +72,45 @@ class _Line:
 def status(
     proxy: Proxy = USUAL_PROXY,
     as_json: Annotated[bool, typer.Option("--json", help="Print all that /status gives.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Update each second, with rates, until Ctrl-C.")
+    ] = False,
 ) -> None:
     """List the fleet's workers."""
-    beats = _Line(proxy).ask(Command()).values()
-    if as_json:
-        print(json.dumps({"workers": [beat.describe() for beat in beats]}, indent=2))
+    line, console = _Line(proxy), Console()
+    if not console.is_terminal:
+        console.width = 200
+    beats = line.ask(Command())
+    if not watch:
+        print(_as_json(beats, indent=2)) if as_json else console.print(fleet_table(beats))
         return
-    table = Table("id", "role", "state", "pid", "device", "running", "waiting", "blocks", "links", box=None)
-    for beat in beats:
-        row = beat.describe()
-        row["blocks"] = f"{row['blocks_in_use']}/{row['blocks_total']}"
-        row["links"] = " ".join(link.transport or link.state for link in beat.links)
-        table.add_row(*(escape(str(row[str(column.header)])) for column in table.columns))
-    Console(width=200).print(table)
+    screen = Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else None
+    with suppress(KeyboardInterrupt), screen or nullcontext():
+        for view in _views(line, beats, as_json):
+            if screen:
+                screen.update(view, refresh=True)
+            else:
+                print(view, flush=True) if as_json else console.print(view)
+
+
+def _views(line: _Line, beats: dict[str, Heartbeat], as_json: bool) -> Iterator[RenderableType]:
+    """One a second, for ever. A proxy that restarts does not end them."""
+    history = deque([(time.monotonic(), beats)], RATE_WINDOW)
+    while True:
+        (then, before), (now, beats) = history[0], history[-1]
+        yield _as_json(beats) if as_json else fleet_table(beats, before if now > then else {}, now - then)
+        while True:
+            time.sleep(1)
+            try:
+                beats = line.ask(Command())
+                break
+            except SetupError as error:
+                yield json.dumps({"error": str(error)}) if as_json else Text(str(error), "red")
+        history.append((time.monotonic(), beats))
+
+
+def _as_json(beats: dict[str, Heartbeat], indent: int | None = None) -> str:
+    return json.dumps({"workers": [beat.describe() for beat in beats.values()]}, indent=indent)
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""`p2pkv bench serve`: a load tester for any OpenAI-compatible server."""

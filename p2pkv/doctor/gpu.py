@@ -1,0 +1,93 @@
+"""The GPU, and the libraries that a worker needs for it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from p2pkv.doctor.finding import Finding
+from p2pkv.protocol.errors import SetupError
+from p2pkv.transfer.cuda import check_cupy, installed_cupy
+
+GIB = 1 << 30
+
+
+def driver_release() -> int | None:
+    """The newest major CUDA release that NVIDIA's driver runs. None without a working driver."""
+    try:
+        said = subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return int(found[1]) if (found := re.search(r"CUDA Version: (\d+)", said)) else None
+
+
+def explain_absence(driver: int | None, torch_cuda: str | None, required: bool) -> Finding:
+    """Why torch sees no GPU."""
+    if driver is None:
+        fix = "If it has one, install NVIDIA's driver; a container also needs `--gpus all`."
+        if required:
+            return Finding("fail", "GPU", "nvidia-smi finds no GPU", fix)
+        return Finding("warn", "GPU", "there is none, so workers will run on the CPU", fix)
+    install = f'pip install ".[cuda{min(driver, 13)}]"'
+    if driver < 12:
+        return Finding(
+            "fail", "GPU", f"the driver is for CUDA {driver}", "Update it to one for CUDA 12 or 13."
+        )
+    if torch_cuda is None or int(torch_cuda.partition(".")[0]) > driver:
+        built = f"CUDA {torch_cuda}" if torch_cuda else "the CPU"
+        fact = f"torch is built for {built}, and the driver runs CUDA {driver}"
+        return Finding("fail", "GPU", fact, f"Uninstall torch, and run {install} in the clone.")
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        fact = f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU"
+        return Finding("fail", "GPU", fact, "Unset it, or pass --device cpu.")
+    fix = "Check that this user may open /dev/nvidia*, and restart after a driver update."
+    return Finding("fail", "GPU", "the driver has a GPU, but torch cannot open it", fix)
+
+
+def check_gpu(device: torch.device) -> Finding:
+    try:
+        name, (free, total) = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        fix = "See that nvidia-smi shows it healthy and not full, and that this torch supports it."
+        return Finding("fail", str(device), str(error).partition("\n")[0], fix)
+    fact = f"{name}, {free / GIB:.0f} of {total / GIB:.0f} GiB free"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return Finding("warn", str(device), f"{fact}; it has no bfloat16", "Pass --dtype float16.")
+    if free < 0.9 * total:
+        fix = "End what nvidia-smi lists on it, or lower --gpu-memory-utilization."
+        return Finding("warn", str(device), fact, fix)
+    return Finding("ok", str(device), fact)
+
+
+def check_libraries() -> Iterator[Finding]:
+    compiler = shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")
+    if compiler and Path(sysconfig.get_path("include"), "Python.h").exists():
+        yield Finding("ok", "Compiler", compiler)
+    else:
+        fact = "Triton needs a C compiler and Python's headers"
+        yield Finding("fail", "Compiler", fact, "On Debian or Ubuntu: apt install gcc python3-dev")
+
+    release = torch.version.cuda or ""
+    fix = f'Uninstall any CuPy, and run pip install ".[cuda{release.partition(".")[0]}]" in the clone.'
+    try:
+        check_cupy(installed_cupy(), release)
+        import cupy
+    except (SetupError, ImportError) as error:
+        yield Finding("fail", "CuPy", str(error).strip().partition("\n")[0], fix)
+        return
+    yield Finding("ok", "CuPy", f"{cupy.__version__}, beside torch for CUDA {release}")
+    try:
+        from cupy.cuda import nccl
+
+        version = nccl.get_version()
+    except Exception as error:  # CuPy's loader has several ways to miss a library
+        fix = "NCCL comes with torch's CUDA build from PyPI; install torch again."
+        yield Finding("fail", "NCCL", f"CuPy cannot load it: {error}", fix)
+    else:
+        yield Finding("ok", "NCCL", f"{version // 10000}.{version // 100 % 100}.{version % 100}")
