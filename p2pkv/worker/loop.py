@@ -4,10 +4,11 @@ import itertools
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 
 from p2pkv.grammar.grammars import GrammarError, GrammarMatcher, Grammars
-from p2pkv.protocol.control import Cancel, Move, Reserve, Submit
+from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Cancel, Move, Reserve, Submit
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.membership import ControlEvent, Orphaned, Peers, Stop
 from p2pkv.protocol.requests import Failure, Left, Output
@@ -55,7 +56,13 @@ class StepLoop:
                 if cores:
                     cores.release()
                 self.turn = 0
-                self._handle(self._inbox.get())
+                self._handle(self._wait())
+
+    def _wait(self) -> Event:
+        """Python runs signal handlers on this thread, and not every signal interrupts a wait."""
+        while True:
+            with suppress(queue.Empty):
+                return self._inbox.get(timeout=HEARTBEAT_INTERVAL_S)
 
     def step(self) -> bool:
         """Launch step n+1, then read step n, so that the device never waits for us. False if idle."""

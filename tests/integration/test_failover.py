@@ -1,7 +1,9 @@
 """Workers that die, freeze or get stuck. Their clients cannot tell."""
 
+import os
 import signal
 
+import psutil
 import pytest
 
 from tests.support.checkpoints import greedy, random_prompt
@@ -119,6 +121,14 @@ def test_a_fatal_cuda_error_ends_even_an_idle_worker(tiny):
         cluster.ready()
         worker.send_signal(signal.SIGUSR1)
         assert worker.wait(30) == 1
+
+
+def test_an_idle_worker_hears_a_signal_that_does_not_interrupt_its_wait(tiny):
+    with Cluster(tiny) as cluster:
+        cluster.start(0, 0, colocated=1).idle()
+        (worker,) = cluster.workers
+        os.kill(psutil.Process(worker.pid).threads()[-1].id, signal.SIGTERM)  # Linux prefers that thread
+        assert worker.wait(20) == 0
 
 
 def test_a_departed_decode_worker_is_forgotten(tiny):

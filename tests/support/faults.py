@@ -112,6 +112,7 @@ def break_cuda():
     """On SIGUSR1, read out of bounds on a side stream and survive the error, as a link's thread would."""
 
     def misread(*_):
+        print("reading out of bounds", flush=True)
         with torch.cuda.stream(stream := torch.cuda.Stream()), suppress(RuntimeError):
             torch.zeros(4, device="cuda")[torch.tensor([9, 9], device="cuda")]
             stream.synchronize()
