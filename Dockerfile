@@ -1,22 +1,50 @@
-# docker build -t p2pkv .                              for CUDA 13 drivers
-# docker build -t p2pkv --build-arg EXTRA=cuda12 .     for CUDA 12 drivers
-# The CUDA libraries come with torch. Without a GPU, the same image runs on the CPU.
-FROM python:3.12-slim
+# docker build -t p2pkv:cuda .                                  for CUDA 13 drivers
+# docker build -t p2pkv:cuda --build-arg EXTRA=cuda12 .         for CUDA 12 drivers
+# docker build -t p2pkv:cpu --target cpu .
+ARG TORCH=2.13.0
 
-# Triton compiles a small launcher for each kernel.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+FROM python:3.11-slim-bookworm AS base
 
-ARG EXTRA=cuda13
-COPY pyproject.toml README.md /src/
-COPY p2pkv /src/p2pkv
-COPY proxy /src/proxy
-RUN pip install --no-cache-dir "/src[${EXTRA}]" && rm -r /src
+# Process 1 ignores signals that it has no handler for, so a daemon that is still loading could not be stopped.
+RUN apt-get update && apt-get install -y --no-install-recommends tini && rm -rf /var/lib/apt/lists/*
 
-RUN useradd --create-home p2pkv && install -d -o p2pkv /home/p2pkv/.cache
-USER p2pkv
-ENV TRITON_CACHE_DIR=/home/p2pkv/.cache/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Models and compiled kernels are all cached under HOME, so one volume keeps them.
+RUN useradd --uid 10001 --user-group --create-home --home-dir /cache p2pkv
+ENV PIP_NO_CACHE_DIR=1
+
+# An empty project brings the dependencies, in a layer that a change to the code leaves alone.
+COPY pyproject.toml /src/
+RUN mkdir -p /src/p2pkv /src/proxy/p2pkv_proxy && touch /src/README.md
 
 EXPOSE 10001
-ENTRYPOINT ["p2pkv"]
+ENTRYPOINT ["tini", "-s", "--", "p2pkv"]
 # Only the HTTP port leaves the container's loopback, and `docker run -p` decides who reaches it.
 CMD ["serve", "--host", "0.0.0.0", "--insecure"]
+
+
+FROM base AS cpu
+ARG TORCH
+# The default build of torch brings gigabytes of CUDA libraries.
+RUN pip install --index-url https://download.pytorch.org/whl/cpu "torch==${TORCH}" && pip install /src
+COPY . /src
+RUN pip install --no-deps --force-reinstall /src
+USER 10001:10001
+ENV HOME=/cache
+
+
+FROM base AS cuda
+# Triton compiles a launcher for each kernel, and NCCL loads libibverbs for RDMA. CUDA itself comes with torch.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
+ARG EXTRA=cuda13
+ARG TORCH
+# The cuda12 extra pins a torch of its own.
+RUN case "${EXTRA}" in \
+      cuda13) pip install "/src[cuda13]" "torch==${TORCH}" ;; \
+      cuda12) pip install "/src[cuda12]" ;; \
+      *) echo "EXTRA must be cuda13 or cuda12" >&2; exit 1 ;; \
+    esac
+COPY . /src
+RUN pip install --no-deps --force-reinstall /src
+USER 10001:10001
+ENV HOME=/cache NVIDIA_DRIVER_CAPABILITIES=compute,utility
