@@ -1,39 +1,87 @@
-# 1P1D on the two first GPUs of one machine: docker compose -f deploy/compose.yaml up
-# The daemons share the host's network, so every listener stays on its loopback.
-x-daemon: &daemon
-  build: ..
-  image: p2pkv
-  network_mode: host
-  restart: unless-stopped
-  stop_grace_period: 70s # longer than --drain-timeout
-  environment:
-    P2PKV_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-    HF_TOKEN:
-  volumes:
-    - cache:/home/p2pkv/.cache
+# PREFILL prefill workers, DECODE decode workers, a proxy, Prometheus and Grafana, on the CPU.
+# compose.gpu.yaml puts the workers on GPUs. Settings go in .env, beside this file: see docs/deployment.md.
+name: p2pkv
 
-# NCCL uses NVLink only if each worker sees both GPUs and they share memory segments.
+x-environment: &environment
+  P2PKV_CLUSTER_KEY: ${P2PKV_CLUSTER_KEY:?put one in deploy/.env, from `openssl rand -hex 32`}
+  P2PKV_MODEL: ${P2PKV_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+  P2PKV_PROXY: proxy:30001
+  P2PKV_DRAIN_TIMEOUT: ${P2PKV_DRAIN_TIMEOUT:-60}
+  P2PKV_API_KEY:
+  HF_TOKEN:
+
+x-daemon: &daemon
+  image: p2pkv:cpu
+  env_file: [{ path: .env, required: false }]
+  volumes: [cache:/cache]
+  restart: unless-stopped
+  stop_grace_period: ${P2PKV_DRAIN_TIMEOUT:-60}s15s # the parts of a duration add up
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges:true]
+
+x-healthcheck: &healthcheck
+  start_period: 30m # for a first download
+  interval: 5s
+
 x-worker: &worker
   <<: *daemon
-  ipc: host
-  ulimits:
-    memlock: -1
-  deploy:
-    resources:
-      reservations:
-        devices:
-          - { driver: nvidia, count: all, capabilities: [gpu] }
+  pull_policy: never # the proxy's build makes the image
+  depends_on: [proxy] # so workers stop first, while a proxy is there to drain them
+  init: true
+  entrypoint: [sh, -c, 'exec p2pkv "$$@" --advertise-host "$$(hostname -i)"', worker]
+  environment:
+    <<: *environment
+    P2PKV_KV_PORT: 21001
+    P2PKV_KV_DATA_PORT: 22001
+    P2PKV_METRICS_PORT: 9400
+    TMPDIR: /cache # CPU workers divide the cores through a lock file there
+  healthcheck:
+    <<: *healthcheck
+    test: python -c "import urllib.request as r; r.urlopen('http://$$(hostname -i):9400/ready')"
 
 services:
   proxy:
     <<: *daemon
-    command: proxy
+    build: { context: .., target: cpu }
+    command: proxy --host 0.0.0.0 --port 10001 --control-port 30001
+    environment: *environment
+    ports: ["${API_ADDRESS:-127.0.0.1:10001}:10001"]
+    healthcheck:
+      <<: *healthcheck
+      test: python -c "import urllib.request as r; r.urlopen('http://127.0.0.1:10001/ready')"
+
   prefill:
     <<: *worker
-    command: prefill --device cuda:0
+    command: prefill
+    scale: ${PREFILL:-1}
+
   decode:
     <<: *worker
-    command: decode --device cuda:1
+    command: decode
+    scale: ${DECODE:-1}
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    command: --config.file=/etc/p2pkv/prometheus.yaml --storage.tsdb.path=/prometheus
+    volumes: [./monitoring:/etc/p2pkv:ro, prometheus:/prometheus]
+    ports: ["${PROMETHEUS_ADDRESS:-127.0.0.1:9090}:9090"]
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.3.1
+    environment:
+      # Whoever reaches the port may look. There is no account, and so no default password.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/p2pkv/dashboard.json
+    volumes:
+      - ./monitoring:/etc/p2pkv:ro
+      - ./monitoring/grafana-datasource.yaml:/etc/grafana/provisioning/datasources/p2pkv.yaml:ro
+      - ./monitoring/grafana-dashboards.yaml:/etc/grafana/provisioning/dashboards/p2pkv.yaml:ro
+    ports: ["${GRAFANA_ADDRESS:-127.0.0.1:3000}:3000"]
+    restart: unless-stopped
 
 volumes:
   cache:
+  prometheus:
