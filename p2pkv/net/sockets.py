@@ -2,8 +2,11 @@
 
 import logging
 import math
+import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
+from ipaddress import ip_address
 from typing import Generic, TypeVar
 
 import zmq
@@ -20,14 +23,30 @@ T = TypeVar("T")
 # Messages queued for one peer. A live peer never comes close; a frozen one is dropped long before.
 MAX_QUEUED = 100_000
 UNLISTEN_TIMEOUT_MS = 2000
+NAME_CONTEXTS = 16  # further host names share them
+_names: dict[str, int] = {}
 
 # As plain integers, since arithmetic on pyzmq's enums costs more than the calls that take them.
 _NOW, _MORE, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
 _PATIENCE = int(zmq.RCVTIMEO)
 
 
+def _context(host: str) -> zmq.Context[Socket]:
+    """ZMQ looks a name up on its I/O thread, where a silent name server would hold up every other socket."""
+    try:
+        ip_address(host)
+    except ValueError:
+        return _own_context(_names.setdefault(host, len(_names) % NAME_CONTEXTS), os.getpid())
+    return zmq.Context.instance()
+
+
+@cache
+def _own_context(number: int, process: int) -> zmq.Context[Socket]:
+    return zmq.Context()
+
+
 def _socket(kind: int, host: str) -> Socket:
-    socket: Socket = zmq.Context.instance().socket(kind)
+    socket: Socket = _context(host).socket(kind)
     socket.linger = 200
     socket.maxmsgsize = MAX_FRAME_BYTES
     socket.sndhwm = MAX_QUEUED
@@ -40,7 +59,7 @@ def _socket(kind: int, host: str) -> Socket:
 
 def bind(kind: int, host: str, port: int, purpose: str, keys: Keys | None) -> tuple[Socket, int]:
     """A listening socket and its port. Port 0 takes a free one."""
-    socket = _socket(kind, host)
+    socket = _socket(kind, resolve(host))
     if keys:
         socket.curve_secretkey, socket.curve_server = keys.secret, True
     try:

@@ -19,14 +19,41 @@ def shell(commands):
     subprocess.run(["sh", "-ec", commands], check=True)
 
 
+def require_namespaces():
+    needs = ["unshare", "-rnm", "ip", "link", "add", "type", "veth"]
+    if not shutil.which("unshare") or subprocess.run(needs, capture_output=True).returncode:
+        pytest.skip("needs user namespaces, veth and iproute2")
+
+
+SILENT_NAME_SERVER = """
+import socket, zmq
+from p2pkv.net import sockets
+server = socket.socket(type=socket.SOCK_DGRAM)
+server.bind(("127.0.0.1", 53))
+stuck = sockets.connect(zmq.PUSH, "gone.test:1", None)
+server.recv(512)
+listener, port = sockets.bind(zmq.PULL, "localhost", 0, "a test", None)
+for host in "127.0.0.1", "localhost":
+    (other := sockets.connect(zmq.PUSH, f"{host}:{port}", None)).send(b"")
+    print(bool(listener.poll(20_000) and listener.recv() == b""), flush=True)
+__import__("os")._exit(0)
+"""
+
+
+def test_a_name_that_gets_no_answer_holds_up_no_other_socket(tmp_path):
+    require_namespaces()
+    (tmp_path / "resolv.conf").write_text("nameserver 127.0.0.1\noptions timeout:30 attempts:5\n")
+    script = f'ip link set lo up; mount --bind {tmp_path}/resolv.conf /etc/resolv.conf; exec "$0" -c "$1"'
+    command = ["unshare", "-rnm", "sh", "-ec", script, sys.executable, SILENT_NAME_SERVER]
+    assert subprocess.check_output(command, text=True, timeout=90).split() == ["True", "True"]
+
+
 def test_two_hosts_through_a_partition_and_a_heal(request):
     if "IN_NAMESPACE" in os.environ:
         with subprocess.Popen(["unshare", "-n", "sh", "-c", "echo; exec cat"], stdin=-1, stdout=-1) as other:
             other.stdout.readline()
             return two_hosts(other.pid, request.getfixturevalue("tiny"), request.getfixturevalue("cases"))
-    needs = ["unshare", "-rn", "ip", "link", "add", "type", "veth"]
-    if not shutil.which("unshare") or subprocess.run(needs, capture_output=True).returncode:
-        pytest.skip("needs user namespaces, veth and iproute2")
+    require_namespaces()
     command = ["unshare", "-rn", sys.executable, "-m", "pytest", "-q", request.node.nodeid]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"IN_NAMESPACE": "1"}, check=True)
 
