@@ -1,0 +1,123 @@
+"""What an operator sees of a running fleet: logs, metrics and `status --watch`."""
+
+import json
+import re
+import signal
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.checkpoints import random_prompt
+from tests.support.cluster import Cluster, Daemon, wait_for
+from tests.support.monitoring import alerts, dashboard_queries
+
+SECRET = "zanzibar"
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny):
+    with Cluster(tiny, {"P2PKV_LOG_FORMAT": "json", "P2PKV_LOG_LEVEL": "debug"}) as cluster:
+        cluster.start_proxy()
+        for role in "prefill", "decode":
+            cluster.start_worker(role)
+        yield cluster.ready()
+
+
+def lines(daemon, request):
+    return [
+        line
+        for line in map(json.loads, daemon.log.splitlines())
+        if line.get("request", "").startswith(request)
+    ]
+
+
+def samples(cluster):
+    """Each daemon's, by its role."""
+    addresses = {"proxy": f"127.0.0.1:{cluster.port}"} | {
+        each["role"]: each["metrics_address"] for each in cluster.idle()
+    }
+    return {
+        role: {
+            (sample.name, *sample.labels.values()): sample.value
+            for family in text_string_to_metric_families(httpx.get(f"http://{address}/metrics").text)
+            for sample in family.samples
+        }
+        for role, address in addresses.items()
+    }
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_every_daemon_logs_a_request_under_the_id_that_its_client_got(cluster, stream):
+    body = cluster.body([f"{SECRET} one", f"{SECRET} two"], max_tokens=3, ignore_eos=True, stream=stream)
+    response = cluster.http.post("/v1/completions", json=body)
+    request = response.headers["x-request-id"]
+    assert f'"cmpl-{request}"' in response.text
+    cluster.idle()
+    proxy, prefill, decode = (lines(daemon, request) for daemon in cluster.daemons)
+    assert [(line["outcome"], line["output_tokens"]) for line in proxy] == [("length", 3)] * 2
+    assert [{"queue_ms", "prefill_ms", "send_ms"} <= line.keys() for line in prefill] == [True] * 2
+    assert [("decode_ms" in line, "prefill_ms" in line) for line in decode] == [(True, False)] * 2
+
+
+def test_no_log_holds_a_client_s_text(cluster):
+    dead_end = {"structured_outputs": {"regex": SECRET}, "min_tokens": 30, "max_tokens": 30}
+    for fields in dead_end, {"structured_outputs": {"regex": f"({SECRET}"}}, {SECRET: 1}, {"model": SECRET}:
+        response = cluster.http.post("/v1/completions", json=cluster.body(SECRET, **fields))
+        assert response.status_code in (400, 404)
+    cluster.idle()
+    assert '"outcome": "rejected"' in cluster.proxy.log
+    assert not any(SECRET in daemon.log for daemon in cluster.daemons)
+
+
+def test_the_metrics_count_each_stage_and_link_and_have_all_that_is_queried(cluster):
+    before = samples(cluster)
+    cluster.tokens(random_prompt(50, 1), max_tokens=4, structured_outputs={"regex": "[a-z]{20}"})
+    after = samples(cluster)
+    gains = {role: {key: value - before[role][key] for key, value in after[role].items()} for role in after}
+    stages = {
+        role: {
+            key[1]
+            for key, gain in each.items()
+            if key[0] == "p2pkv_stage_duration_seconds_count" and gain == 1
+        }
+        for role, each in gains.items()
+    }
+    assert stages["proxy"] == {"tokenize"} and stages["prefill"] == {"grammar", "queue", "prefill", "send"}
+    assert stages["decode"] - {"room"} == {"grammar", "expect", "receive", "decode"}
+
+    peer = cluster.status("decode")[0]["id"]
+    assert gains["prefill"]["p2pkv_link_sent_bytes_total", peer] == 50 * 3 * 2 * 2 * 16 * 4
+    assert gains["prefill"]["p2pkv_link_busy_seconds_total", peer] > 0
+    assert gains["decode"]["p2pkv_worker_steps_total",] == 3
+    queried = set(re.findall(r"p2pkv_\w+", " ".join([*dashboard_queries(), *alerts().values()])))
+    assert queried <= {key[0] for each in after.values() for key in each}
+
+
+def test_status_watches_the_fleet_until_it_is_interrupted(cluster):
+    watch = ["status", "--watch", "--proxy", f"127.0.0.1:{cluster.control_port}"]
+    table, as_json = Daemon(*watch), Daemon(*watch, "--json")
+    try:
+        wait_for(lambda: "output/s" in table.log, "the first table")
+        cluster.tokens([5, 6], max_tokens=40, ignore_eos=True)
+        wait_for(lambda: re.search(r"decode .* \d+/512 +0 +[1-9]\d* ", table.log), "a rate of tokens")
+        wait_for(lambda: as_json.log.count("\n") > 1, "two lines")
+    finally:
+        for daemon in table, as_json:
+            daemon.send_signal(signal.SIGINT)
+    assert (table.wait(), as_json.wait()) == (0, 0)
+    assert {len(json.loads(line)["workers"]) for line in as_json.log.splitlines()} == {2}
+
+
+def test_a_colocated_worker_times_the_prompt_apart_and_text_logs_have_the_id(tiny):
+    with Cluster(tiny) as cluster:
+        request = cluster.start(0, 0, colocated=1).complete([5, 6], max_tokens=3, ignore_eos=True)["id"][5:]
+        cluster.idle()
+        pattern = rf"released request={request} attempt=1 queue_ms=\S+ prefill_ms=\S+ decode_ms=\S+\n"
+        assert re.search(pattern, cluster.workers[0].log)
+
+
+def test_a_fatal_error_is_json_too(tiny):
+    daemon = Daemon("decode", tiny, "--log-format", "json", "--block-size", 12)
+    assert daemon.wait() == 1
+    assert "power of two" in json.loads(daemon.log)["message"]
