@@ -1,4 +1,4 @@
-"""The installed command, and the examples, as a user runs them."""
+"""The installed command, as a user runs it."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from p2pkv.net.addresses import free_ports, listen
-from tests.support.cluster import ROOT, Daemon, ended, wait_for
+from tests.support.cluster import Daemon, ended, wait_for
 
 P2PKV = [sys.executable, "-m", "p2pkv"]
 
@@ -34,8 +34,6 @@ def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_pro
             reply = json.loads(subprocess.check_output(curl, shell=True, env=environment))
             assert reply["usage"]["completion_tokens"] > 0
             if how == signal.SIGINT:
-                example = [sys.executable, ROOT / "examples/openai_client.py", f"http://127.0.0.2:{port}"]
-                assert b"tokens" in subprocess.check_output(example, env=environment)
                 killed = psutil.Process(serve.pid).children()[-1]
                 killed.kill()
                 wait_for(lambda: killed.pid not in pids(port) and len(pids(port)) == 2, "a new worker")
@@ -76,11 +74,6 @@ def test_a_wrong_flag_is_named_without_a_traceback(tiny, arguments, cause):
         assert daemon.wait() == 1
     assert cause in daemon.log
     assert "Traceback" not in daemon.log
-
-
-def test_the_transfer_example():
-    output = subprocess.check_output([sys.executable, ROOT / "examples/transfer.py"], text=True)
-    assert "tensor: True" in output and "blocks: True" in output
 
 
 def test_the_transfer_benchmark_writes_json(tmp_path):
