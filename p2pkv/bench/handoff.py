@@ -17,16 +17,7 @@ def run(device: torch.device, tokens: int, repeats: int) -> list[Row]:
     for transport in ("cuda-ipc", "nccl") if device.type == "cuda" else ("tcp",):
         setups[transport] = ["--transport", transport]
     setups[f"{transport}, no streaming"] = [*setups[transport], "--no-kv-streaming"]
-    flags = [
-        "--device",
-        device,
-        "--load-format",
-        "dummy",
-        "--max-num-seqs",
-        2,
-        "--num-blocks",
-        tokens // 8 + 8,
-    ]
+    flags = f"--device {device} --load-format dummy --max-num-seqs 2 --num-blocks {tokens // 8 + 8}".split()
     rows: list[Row] = []
     with models.made_up(**{} if device.type == "cuda" else models.TINY) as model:
         for name, setup in setups.items():

@@ -49,12 +49,9 @@ def serve(**flags: Any) -> None:
 
     from p2pkv.bench.serve.run import run
 
-    target, dataset, request = (
-        build(ServerConfig, flags),
-        build(PromptsConfig, flags),
-        build(RequestConfig, flags),
-    )
-    if not uvloop.run(run(target, dataset, request, build(LoadConfig, flags), build(ResultConfig, flags))):
+    target, dataset = build(ServerConfig, flags), build(PromptsConfig, flags)
+    request, load = build(RequestConfig, flags), build(LoadConfig, flags)
+    if not uvloop.run(run(target, dataset, request, load, build(ResultConfig, flags))):
         raise typer.Exit(1)
 
 

@@ -1,4 +1,4 @@
-"""An 8B-shaped model under vLLM's client, with a canary throughout. `make load-test` runs it."""
+"""An 8B-shaped model under vLLM's client and ours, with a canary throughout. `make load-test` runs it."""
 
 import os
 import threading
@@ -18,11 +18,11 @@ TOKENIZER = os.environ.get("LOAD_TEST_TOKENIZER", checkpoints.SMOLLM)
 CANARY = checkpoints.random_prompt(96, seed=0, vocab=128000)  # six blocks
 # Batch shape changes bf16 results, so a canary may take a near-best token. A garbled one is far behind.
 MAX_GAP = 1.0
+LOAD = {"prompt": 1024, "output": 1024, "rate": 1}
 
 
-@pytest.mark.parametrize("transport", ["nccl", "cuda-ipc"])
-def test_no_canary_is_garbled_under_load_and_one_damaged_block_would_show(transport):
-    flags = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "transport": transport}
+def test_both_clients_agree_no_canary_is_garbled_and_one_damaged_block_would_show():
+    flags = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "transport": "nccl"}
     flags |= {"num_blocks": 4096, "max_num_seqs": None}
     with Cluster(LLAMA_8B, **flags) as cluster:
         cluster.start_proxy(tokenizer=TOKENIZER, served_model_name="base_model")
@@ -39,14 +39,13 @@ def test_no_canary_is_garbled_under_load_and_one_damaged_block_would_show(transp
         with ThreadPoolExecutor(1) as pool:
             flying = pool.submit(lambda: [canary() for _ in iter(lambda: finished.wait(0.75), True)])
             try:
-                vllm_client.bench(cluster, TOKENIZER, requests=60, prompt=1024, output=1024, rate=1)
+                theirs = vllm_client.bench(cluster, TOKENIZER, requests=60, **LOAD)
+                ours = vllm_client.bench(cluster, TOKENIZER, requests=300, **LOAD, ours=True)
             finally:
                 finished.set()
         canaries, damaged = flying.result(), canary("damage")
-        assert (
-            cluster.total("decode", "prompt_tokens_computed")
-            == cluster.total("decode", "tokens_recomputed")
-            == 0
+        assert not any(
+            cluster.total("decode", each) for each in ("prompt_tokens_computed", "tokens_recomputed")
         )
 
     reference = checkpoints.with_dummy_weights(LLAMA_8B, torch.bfloat16, "cuda")
@@ -57,3 +56,5 @@ def test_no_canary_is_garbled_under_load_and_one_damaged_block_would_show(transp
     print(f"{len(canaries)} canaries, worst log-prob gap {worst:.3f}; with one damaged block {damage:.3f}")
     assert len(canaries) >= 20
     assert worst < MAX_GAP < damage
+    for median in (f"median_{latency}_ms" for latency in ("ttft", "tpot", "itl", "e2el")):
+        assert ours[median] == pytest.approx(theirs[median], rel=0.05), median

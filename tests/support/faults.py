@@ -63,18 +63,26 @@ def late_results():
     Runner.finished = lambda self: False
 
 
-def damage_block():
+def damage_block(lasts=False):
     """For requests salted `damage...`, replace the second block with other tokens' valid KV."""
 
-    runners = []
+    runners, broken = [], False
     _before(Runner, "__init__", lambda self, *_: runners.__setitem__(slice(None), [self]))
 
     def damage(self, job, handoff):
-        if job.request.cache_salt.startswith("damage"):
-            blocks = job.sequences[0].blocks
+        nonlocal broken
+        blocks = job.sequences[0].blocks
+        if len(blocks) > 2 and (broken or job.request.cache_salt.startswith("damage")):
+            broken = lasts
             runners[0].cache[:, blocks[1]] = runners[0].cache[:, blocks[2]]
 
     _before(Scheduler, "_receive", damage)
+
+
+def lasting_damage():
+    """The same for every request after such a one."""
+
+    damage_block(lasts=True)
 
 
 def wrong_slot():

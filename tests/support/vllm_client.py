@@ -3,7 +3,9 @@
 import json
 import os
 import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -13,16 +15,17 @@ needs_client = pytest.mark.skipif(
 )
 
 
-def bench(cluster, tokenizer, requests, prompt, output, rate):
-    """Run it, check that every token arrived (it takes a cut stream for a success), and give its results."""
+def bench(cluster, tokenizer, requests, prompt, output, rate, ours=False):
+    """Run it, or p2pkv's with the same flags. Check the totals, since it takes a cut stream for a success."""
+    client = [sys.executable, "-m", "p2pkv"] if ours else [os.environ["VLLM_RS"]]
     with tempfile.TemporaryDirectory() as folder:
         command = f"""bench serve --backend vllm --model base_model --tokenizer {tokenizer}
             --host 127.0.0.1 --port {cluster.port} --dataset-name random --ignore-eos --burstiness 100
             --random-input-len {prompt} --random-output-len {output}
             --percentile-metrics ttft,tpot,itl,e2el --metric-percentiles 90,95,99
-            --seed 1 --request-rate {rate} --num-prompts {requests} --disable-tqdm
-            --save-result --result-dir {folder} --result-filename result.json"""
-        subprocess.run([os.environ["VLLM_RS"], *command.split()], check=True)
+            --seed {int(time.time())} --trust-remote-code --request-rate {rate} --num-prompts {requests}
+            --disable-tqdm --save-result --result-dir {folder} --result-filename result.json"""
+        subprocess.run([*client, *command.split()], check=True)
         result = json.loads(Path(folder, "result.json").read_bytes())
     assert (result["completed"], result["failed"]) == (requests, 0)
     assert result["total_output_tokens"] == requests * output

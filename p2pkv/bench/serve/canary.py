@@ -7,6 +7,7 @@ A token that was far behind is not, and nor is a log-prob that has moved far.
 import asyncio
 import logging
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -71,15 +72,16 @@ class Canary:
             log.warning("the server refuses cache_salt or ignore_eos, so a cache may answer for the canary")
 
     async def fly(self, landed: asyncio.Event) -> Tally:
-        tally = Tally()
-        while not (tally.sent and landed.is_set()):
+        """The last one follows the load, and shows damage that outlasts it."""
+        tally, last = Tally(), False
+        while not last:
+            with suppress(TimeoutError):
+                last = await asyncio.wait_for(landed.wait(), INTERVAL_S)
             tally.sent += 1
             try:
                 self._judge(await self._ask(), tally)
             except Failed as error:
                 tally.failed.append(str(error))
-            await asyncio.wait([waiting := asyncio.ensure_future(landed.wait())], timeout=INTERVAL_S)
-            waiting.cancel()
         return tally
 
     def _judge(self, loaded: list[Step], tally: Tally) -> None:

@@ -50,6 +50,7 @@ class Figures:
             "total_output_tokens": outputs,
             "request_throughput": completed / seconds,
             "request_goodput": self._good / seconds if self._limits_ms else None,
+            "input_throughput": inputs / seconds,
             "output_throughput": outputs / seconds,
             "total_token_throughput": (inputs + outputs) / seconds,
             **self._peaks(),

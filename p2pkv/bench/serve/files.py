@@ -52,10 +52,9 @@ def read_custom(path: Path) -> list[Record]:
 
 def _turn(path: Path, place: str, turn: object) -> tuple[str, str]:
     match turn:
-        case {"from": str(speaker), "value": text} | {"role": str(speaker), "content": text} if isinstance(
-            text, str | None
-        ):
-            return speaker, text or ""
+        case {"from": str(speaker), "value": text} | {"role": str(speaker), "content": text}:
+            if isinstance(text, str | None):
+                return speaker, text or ""
     _refuse(path, place, 'has a turn that is neither {"from", "value"} nor {"role", "content"} with a text')
 
 

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from p2pkv.bench.serve.canary import Canary, Tally
 from p2pkv.bench.serve.config import LoadConfig
@@ -46,13 +46,11 @@ class Load:
     async def run(self, prompts: list[Prompt], rate: float) -> Run:
         due = schedule(len(prompts), rate, self._config.burstiness, self._chance)
         landed, sends, failures = asyncio.Event(), [], 0
-        columns = (
-            *Progress.get_default_columns()[:2],
-            MofNCompleteColumn(),
-            *Progress.get_default_columns()[3:],
-        )
         progress = Progress(
-            *columns,
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
             TextColumn("{task.fields[failed]} failed"),
             console=Console(stderr=True),
             refresh_per_second=2,  # drawing takes turns with the clock readings

@@ -78,15 +78,12 @@ class Prompts:
         config, ratio = self._config, self._config.random_range_ratio
 
         def about(length: int) -> int:
-            return self._chance.randint(
-                max(1, math.floor(length * (1 - ratio))), math.ceil(length * (1 + ratio))
-            )
+            least, most = math.floor(length * (1 - ratio)), math.ceil(length * (1 + ratio))
+            return self._chance.randint(max(1, least), most)
 
         own = max(1, (config.input_len or config.random_input_len) - self._special)
-        prefix, output = (
-            self.words.text(config.random_prefix_len),
-            config.output_len or config.random_output_len,
-        )
+        prefix = self.words.text(config.random_prefix_len)
+        output = config.output_len or config.random_output_len
         return [
             self._made_up(config.random_prefix_len + about(own), prefix, about(output)) for _ in range(count)
         ]

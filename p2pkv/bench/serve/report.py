@@ -40,17 +40,13 @@ class Report:
     """Checks that it can save before the run begins."""
 
     def __init__(self, config: ResultConfig, head: Json, sweep: bool) -> None:
-        self._config, self._console = (
-            config,
-            Console(highlight=False, markup=False, emoji=False, soft_wrap=True),
-        )
+        self._config = config
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._head = {"date": (date := f"{datetime.now():%Y%m%d-%H%M%S}"), **head, "label": config.label}
         self._head |= config.notes
         seats = f"-concurrency{head['max_concurrency']}" if head["max_concurrency"] else ""
-        load, model = (
-            "sweep" if sweep else f"{head['request_rate']}qps",
-            head["model_id"].rstrip("/").split("/")[-1],
-        )
+        load = "sweep" if sweep else f"{head['request_rate']}qps"
+        model = head["model_id"].rstrip("/").split("/")[-1]
         name = re.sub(r"[^\w.+=-]", "_", f"{config.label or head['backend']}-{load}{seats}-{model}-{date}")
         self.path = (config.result_dir or Path()) / (config.result_filename or f"{name}.json")
         if config.saves or sweep:

@@ -153,9 +153,8 @@ class Server:
         return reply
 
     async def _stream(self, reply: Reply, options: Json) -> None:
-        body: Json = (
-            self._body(reply.prompt) | {"stream": True, "stream_options": {"include_usage": True}} | options
-        )
+        streamed: Json = {"stream": True, "stream_options": {"include_usage": True}}
+        body = self._body(reply.prompt) | streamed | options
         prefix, pending = self._config.request_id_prefix, b""
         headers = {} if prefix is None else {"X-Request-Id": f"{prefix}{next(self._numbers)}"}
         try:
@@ -177,9 +176,8 @@ class Server:
         return "max_completion_tokens" if self.chat else "max_tokens"
 
     def _body(self, prompt: Prompt) -> Json:
-        text = (
-            {"messages": [{"role": "user", "content": prompt.text}]} if self.chat else {"prompt": prompt.text}
-        )
+        messages = [{"role": "user", "content": prompt.text}]
+        text = {"messages": messages} if self.chat else {"prompt": prompt.text}
         return {"model": self._name, **text, self._length_field: prompt.output_tokens}
 
     async def _choose_model(self) -> None:

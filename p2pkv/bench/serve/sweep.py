@@ -26,10 +26,8 @@ def plot(
     from matplotlib.figure import Figure  # takes a second, which other runs need not wait for
     from matplotlib.ticker import FuncFormatter
 
-    points, names = (
-        sorted(points, key=lambda point: point.run.rate),
-        list(dict.fromkeys(("ttft", "tpot", *limits_ms))),
-    )
+    points = sorted(points, key=lambda point: point.run.rate)
+    names = list(dict.fromkeys(("ttft", "tpot", *limits_ms)))
     rates = [point.run.rate for point in points]
     figure = Figure(figsize=(4.6 * len(names), 3.6), dpi=120, layout="constrained")
     figure.suptitle(title, parse_math=False)

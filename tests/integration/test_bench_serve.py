@@ -1,0 +1,157 @@
+"""`p2pkv bench serve`, against real daemons and against a server that misbehaves."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support import vllm_client
+from tests.support.cluster import Cluster, Daemon
+from tests.support.mock_server import mock_server
+
+SMALL = "--random-input-len 40 --random-output-len 6 --num-prompts 4"
+# What vLLM 0.35 saves for the command in the test below.
+VLLM_KEYS = {
+    *("date", "endpoint_type", "backend", "label", "model_id", "tokenizer_id", "num_prompts", "request_rate"),
+    *("burstiness", "max_concurrency", "duration", "completed", "failed", "total_input_tokens", "rtfx"),
+    *("total_output_tokens", "request_throughput", "request_goodput", "output_throughput"),
+    *("total_token_throughput", "max_output_tokens_per_s", "max_concurrent_requests"),
+    *(
+        f"{figure}_{latency}_ms"
+        for figure in ("mean", "median", "std", "p90", "p95", "p99")
+        for latency in ("ttft", "tpot", "itl", "e2el")
+    ),
+}
+
+
+@pytest.fixture
+def bench(tiny, tmp_path):
+    def run(port, flags, *more, environment=()):
+        path = tmp_path / "new" / "result.json"
+        saving = "--result-dir", path.parent, "--result-filename", path.name
+        arguments = "--port", port, "--tokenizer", tiny, *saving, *flags.split(), *more
+        command = Daemon("bench", "serve", *arguments, environment=environment)
+        status = command.wait()
+        assert "Traceback" not in command.log, command.log
+        return status, command.log, json.loads(path.read_bytes()) if path.exists() else None
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny):
+    with Cluster(tiny) as cluster:
+        cluster.http.headers["Authorization"] = "Bearer key"
+        cluster.start_proxy(served_model_name="base_model", api_key="key")
+        cluster.start_worker("prefill")
+        cluster.start_worker("decode")
+        yield cluster.ready()
+
+
+def test_vllm_s_command_gives_vllm_s_keys_and_exact_totals(cluster, bench):
+    flags = """--backend vllm --model base_model --dataset-name random --host 127.0.0.1 --random-input-len 100
+        --random-output-len 8 --ignore-eos --burstiness 100 --percentile-metrics ttft,tpot,itl,e2el
+        --metric-percentiles 90,95,99 --seed 1798290000 --trust-remote-code
+        --request-rate 20 --num-prompts 6"""
+    status, log, result = bench(cluster.port, flags, environment={"OPENAI_API_KEY": "key"})
+    assert status == 0 and "6/6" in log
+    assert result.keys() >= VLLM_KEYS
+    assert [result[f"total_{each}_tokens"] for each in ("input", "output")] == [600, 48]
+    assert (result["completed"], result["cache_hit_rate"]) == (6, 0)
+
+
+def test_shared_prefixes_show_in_the_hit_rate_and_a_sound_canary_passes(cluster, bench):
+    flags = f"{SMALL} --api-key key --random-prefix-len 70 --max-concurrency 1 --canary --backend vllm"
+    status, _, result = bench(cluster.port, flags)
+    assert (status, result["cache_hit_rate"]) == (0, 3 * 64 / (4 * 110))
+    assert result["canaries"] > 0 and result["canary_worst_gap"] < 1e-3
+
+
+@pytest.mark.parametrize("backend", ["vllm", "openai-chat"])
+def test_a_canary_finds_one_damaged_block(tiny, bench, backend):
+    damage = json.dumps({"cache_salt": "damage"})
+    flags = f"--backend {backend} --input-len 60 --output-len 4 --num-prompts 2 --canary"
+    flags += " --canary-tolerance 0.1"  # this model is in float32, and sure of no token
+    with Cluster(tiny) as cluster:
+        cluster.start_proxy()
+        cluster.start_worker("prefill")
+        cluster.start_worker("decode", fault="lasting_damage")
+        status, log, result = bench(cluster.ready().port, flags, "--extra-body", damage)
+    assert (status, result["failed"]) == (1, 0), log
+    assert result["canaries_garbled"] > 0 and "A canary was garbled: token" in log
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("", "--api-key"),
+        ("--api-key key --model other", "--served-model-name"),
+        ("--api-key key --top-p 7", "top_p"),
+        ("--goodput ttft:5 itl:9", "not 'itl'"),
+        ("--sweep --request-rate 1", "needs --goodput"),
+        ("--dataset-name sharegpt --dataset-path x --random-input-len 9", "is for --dataset-name random"),
+        ("--api-key key --result-dir /dev/null/x", "cannot save"),
+    ],
+)
+def test_a_mistake_is_named_before_any_load(cluster, bench, flags, cause):
+    status, log, result = bench(cluster.port, flags)
+    assert (status, result) == (1, None) and cause in log
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("cut", "without a finish reason"),
+        ("short", "5 of 6 tokens"),
+        ("error", "it broke"),
+        ("busy", "HTTP 429: 'too [busy]'"),
+        ("garbage", "DecodeError"),
+    ],
+)
+def test_a_stream_that_is_not_whole_is_a_failure(bench, kind, cause):
+    with mock_server() as server:
+        status, log, result = bench(server.server_port, f"{SMALL} --model {kind} --save-detailed")
+    assert (status, result["completed"], result["failed"], result["total_output_tokens"]) == (1, 2, 2, 12)
+    assert cause in log and sorted(result["output_lens"]) == [0, 0, 6, 6]
+
+
+def test_the_flags_reach_another_server_which_need_not_give_usage(tiny, bench):
+    flags = f"{SMALL} --max-concurrency 2 --header A=1 B=2 --temperature 0.5 --goodput ttft:1 e2el:90000"
+    with mock_server() as server:
+        status, log, result = bench(
+            server.server_port, flags, "--model", "no usage", "--metadata", "gpu=none"
+        )
+    answer = AutoTokenizer.from_pretrained(tiny).encode(" the" * 6, add_special_tokens=False)
+    assert (status, result["total_input_tokens"], result["total_output_tokens"]) == (0, 160, 4 * len(answer))
+    assert (result["request_goodput"], result["gpu"], result["cache_hit_rate"]) == (0, "none", None)
+    assert "not reported" in log and server.peak <= 2
+    _, headers, body = server.requests[-1]
+    assert (headers["A"], headers["B"], body["temperature"], body["ignore_eos"]) == ("1", "2", 0.5, True)
+
+
+def test_a_sweep_has_fresh_prompts_at_each_point_and_draws_a_plot(bench, tmp_path):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"prompt": f"question {each}"}) + "\n" for each in range(8)))
+    flags = (
+        "--model sound --dataset-name custom --custom-output-len 2 --num-prompts 2 --request-rate 20 --sweep"
+    )
+    with mock_server() as server:
+        more = "--dataset-path", prompts, "--goodput", "ttft:90000", "--sweep-points", 3
+        status, log, result = bench(server.server_port, flags, *more)
+    assert (status, result["best_request_rate"]) == (0, 80) and "may be higher" in log
+    assert {each["request_rate"]: each["completed"] for each in result["points"]} == {20: 2, 40: 4, 80: 8}
+    assert len({body["prompt"] for _, _, body in server.requests[1:]}) == 14
+    assert (tmp_path / "new/result.png").read_bytes().startswith(b"\x89PNG")
+
+
+@vllm_client.needs_client
+def test_it_writes_every_key_that_vllm_s_client_does(tiny, bench):
+    with Cluster(tiny) as cluster:
+        cluster.start_proxy(served_model_name="base_model")
+        cluster.start_worker("colocated")
+        theirs = vllm_client.bench(cluster.ready(), tiny, requests=2, prompt=100, output=4, rate=10)
+        flags = (
+            f"{SMALL} --percentile-metrics ttft,tpot,itl,e2el --metric-percentiles 90,95,99 --save-detailed"
+        )
+        missing = theirs.keys() - bench(cluster.port, flags)[2].keys()
+    assert missing <= {"steady_state", "max_model_len"}  # of options that only its standalone build has

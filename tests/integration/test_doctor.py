@@ -1,0 +1,51 @@
+"""`p2pkv doctor` on this machine, and on described ones."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from p2pkv.doctor.gpu import explain_absence
+from p2pkv.net.addresses import free_ports, listen
+
+
+def doctor(*flags, **environment):
+    command = [sys.executable, "-m", "p2pkv", "doctor", *map(str, flags)]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment)
+    lines = [line.split(maxsplit=2) for line in done.stdout.splitlines()]
+    return done.returncode, {line[1]: line[0] for line in lines if len(line) == 3}, done.stdout
+
+
+def test_it_names_what_is_wrong_and_still_moves_data():
+    with listen("127.0.0.1", 0, "a test") as busy:
+        flags = "--device", "cpu", "--port", busy.getsockname()[1], "--control-port", *free_ports(1)
+        status, verdicts, output = doctor(*flags, P2PKV_CLUSTER_KEY="short")
+    assert (
+        verdicts.items() >= {"--port": "fail", "--control-port": "ok", "Cluster": "fail", "tcp": "ok"}.items()
+    )
+    assert status == 1 and f"process {os.getpid()}" in output and "choose another --port" in output
+
+
+@pytest.mark.gpu
+def test_it_moves_data_over_each_transport():
+    status, verdicts, output = doctor("--port", 0, "--control-port", 0)
+    assert status == 0, output
+    assert {verdicts[each] for each in ("CuPy", "NCCL", "cuda-ipc", "nccl", "tcp")} == {"ok"}, output
+
+
+@pytest.mark.parametrize(
+    ("driver", "torch_cuda", "required", "verdict", "advice"),
+    [
+        (None, "13.0", False, "warn", "--gpus all"),
+        (None, "13.0", True, "fail", "--gpus all"),
+        (13, None, False, "fail", "[cuda13]"),
+        (12, "13.0", False, "fail", "[cuda12]"),
+        (11, "12.8", False, "fail", "Update"),
+        (13, "13.0", False, "fail", "Unset it"),
+    ],
+)
+def test_it_says_why_torch_sees_no_gpu(monkeypatch, driver, torch_cuda, required, verdict, advice):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    finding = explain_absence(driver, torch_cuda, required)
+    assert finding.verdict == verdict and advice in finding.fix
