@@ -6,6 +6,7 @@ import re
 import resource
 import socket
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
@@ -13,6 +14,19 @@ from p2pkv.protocol.errors import SetupError
 
 LOOPBACK = "127.0.0.1"
 _HOST = re.compile(r"\w[\w.-]*|\[[0-9a-fA-F:.]+\]", re.ASCII)
+
+
+class Hosts(NamedTuple):
+    """Where a daemon listens, and where its peers reach it."""
+
+    listening: str
+    advertised: str
+
+    @classmethod
+    def given(cls, host: str | None, advertise_host: str | None) -> "Hosts":
+        """Each defaults to the other, and with neither, the daemon stays on loopback."""
+        listening = host or advertise_host or LOOPBACK
+        return cls(listening, advertise_host or listening)
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -77,7 +91,7 @@ def free_ports(count: int) -> list[int]:
     """Loopback ports for processes yet to start. They lie below those that the kernel gives out unasked."""
     ports = []
     for port in random.SystemRandom().sample(range(12000, 30000), 1000):
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        with suppress(OSError), socket.create_server((LOOPBACK, port)):
             ports.append(port)
         if len(ports) == count:
             return ports

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from p2pkv.net.addresses import Hosts
 from p2pkv.protocol.control import MAX_RANKS
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.peers import TransportChoice
@@ -57,12 +58,8 @@ class WorkerConfig:
     metrics_port: Annotated[int, "Port for /metrics, /health and /ready. 0 takes a free one."] = 0
 
     @property
-    def listening_host(self) -> str:
-        return self.host or self.advertise_host or "127.0.0.1"
-
-    @property
-    def advertised_host(self) -> str:
-        return self.advertise_host or self.listening_host
+    def hosts(self) -> Hosts:
+        return Hosts.given(self.host, self.advertise_host)
 
     def __post_init__(self) -> None:
         counts = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_blocks", "num_state_slots")

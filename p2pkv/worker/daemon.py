@@ -38,7 +38,7 @@ def _check_addresses(proxies: list[str], config: WorkerConfig) -> None:
         split_address(proxy)
         if proxies.count(proxy) > 1:
             raise SetupError(f"--proxy {proxy} is given twice")
-    host, advertised = config.listening_host, config.advertised_host
+    host, advertised = config.hosts
     try:
         split_address(join_address(advertised, 1))
     except SetupError:
@@ -70,7 +70,7 @@ class Worker:
                 "or accept the slow --transport tcp"
             )
         self._membership = Membership(self._id, role, proxies, config.drain_timeout)
-        monitor = Monitor(config.listening_host, config.metrics_port, lambda: self._membership.ready)
+        monitor = Monitor(config.hosts.listening, config.metrics_port, lambda: self._membership.ready)
         runner, transfers = rank.load(model, followers.meeting, self._inbox.put)
         limits, spell, grammars = runner.limits, None, None
         if (tokenizer := load_tokenizer(model, config)) is not None:
@@ -91,7 +91,7 @@ class Worker:
             pid=os.getpid(),
             device=str(device),
             kv_address=self._engine.address,
-            metrics_address=join_address(config.advertised_host, monitor.port),
+            metrics_address=join_address(config.hosts.advertised, monitor.port),
             identity=identity(model, config, runner, tokenizer),
             vocab_size=limits.vocab_size,
             max_model_len=limits.max_model_len,

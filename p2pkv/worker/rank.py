@@ -51,8 +51,8 @@ class Rank:
         self.engine = TransferEngine(  # a colocated worker has one too, for drains
             engine_name(worker, rank),
             device=self.device,
-            host=config.listening_host,
-            advertise_host=config.advertise_host,
+            host=config.hosts.listening,
+            advertise_host=config.hosts.advertised,
             port=config.kv_port and config.kv_port + rank,
             data_port=config.kv_data_port and config.kv_data_port + rank,
             transport=config.transport,
@@ -90,7 +90,7 @@ class Rank:
             if crowded := len(set(self._devices)) < size:
                 # Each needs its own, so one that was given to the whole worker is only a prefix.
                 os.environ["NCCL_HOSTID"] = f"{os.environ.get('NCCL_HOSTID') or uuid.uuid4().hex}-{rank}"
-            nccl.configure(self._config.advertised_host, shares_gpu=crowded)
+            nccl.configure(self._config.hosts.advertised, shares_gpu=crowded)
         with meeting:
             listener = None if rank else meeting.detach()
         store = dist.TCPStore(LOOPBACK, port, size, not rank, master_listen_fd=listener)  # type: ignore[attr-defined]

@@ -357,7 +357,7 @@ def transfer_config(**changes):
 )
 def test_bad_settings_are_refused(extra, key, message, monkeypatch):
     monkeypatch.setenv("P2PKV_CLUSTER_KEY", KEY)
-    assert read_settings(transfer_config()).host == "127.0.0.1"
+    assert read_settings(transfer_config()).hosts == ("127.0.0.1", "127.0.0.1")
     monkeypatch.setenv("P2PKV_CLUSTER_KEY", key)
     with pytest.raises(SetupError, match=message):
         read_settings(transfer_config(kv_connector_extra_config=extra))

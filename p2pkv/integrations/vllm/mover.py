@@ -40,12 +40,12 @@ class Mover:
     """Times are the monotonic clock's."""
 
     def __init__(self, settings: Settings, layers: Collection[Tensor], num_blocks: int) -> None:
-        options, keys = settings.options, derive(settings.cluster_key)
+        options, hosts, keys = settings.options, settings.hosts, derive(settings.cluster_key)
         self.engine = engine = TransferEngine(
             f"vllm-{uuid.uuid4().hex}",
             device=next(iter(layers)).device,
-            host=settings.host,
-            advertise_host=settings.advertised_host,
+            host=hosts.listening,
+            advertise_host=hosts.advertised,
             port=settings.port,
             data_port=options.data_port,
             transport=options.transport,
@@ -60,9 +60,9 @@ class Mover:
             pages = Pages(engine, layers, num_blocks)
             if settings.sends:
                 self._claims, port = sockets.bind(
-                    zmq.PULL, settings.host, options.claim_port, "claims (claim_port)", keys
+                    zmq.PULL, hosts.listening, options.claim_port, "claims (claim_port)", keys
                 )
-                claims_address = join_address(settings.advertised_host, port)
+                claims_address = join_address(hosts.advertised, port)
         except (SetupError, ValueError):
             engine.close()
             raise

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from p2pkv.net import keys
-from p2pkv.net.addresses import is_wildcard, join_address, split_address
+from p2pkv.net.addresses import Hosts, is_wildcard, join_address, split_address
 from p2pkv.protocol.peers import TransportChoice
 from p2pkv.transfer import SetupError
 
@@ -35,12 +35,8 @@ class Settings(Struct, frozen=True):
     loads: bool
 
     @property
-    def host(self) -> str:
-        return self.options.host or self.options.advertise_host or "127.0.0.1"
-
-    @property
-    def advertised_host(self) -> str:
-        return self.options.advertise_host or self.host
+    def hosts(self) -> Hosts:
+        return Hosts.given(self.options.host, self.options.advertise_host)
 
 
 def read_settings(transfer: Any) -> Settings:
@@ -59,9 +55,10 @@ def read_settings(transfer: Any) -> Settings:
         raise SetupError(f"set {keys.VARIABLE} to one secret on every server; try `openssl rand -hex 32`")
     keys.derive(key)  # refuses a short one
     settings = Settings(options, key, transfer.kv_port, transfer.is_kv_producer, transfer.is_kv_consumer)
-    split_address(join_address(settings.advertised_host, 1))
-    if is_wildcard(settings.advertised_host):
-        raise SetupError(f"peers cannot reach {settings.advertised_host}; set advertise_host")
+    advertised = settings.hosts.advertised
+    split_address(join_address(advertised, 1))
+    if is_wildcard(advertised):
+        raise SetupError(f"peers cannot reach {advertised}; set advertise_host")
     return settings
 
 
