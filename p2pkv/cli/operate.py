@@ -16,9 +16,11 @@ from rich.text import Text
 from p2pkv.cli.flags import option
 from p2pkv.cli.fleet_table import fleet_table
 from p2pkv.net import keys, sockets
+from p2pkv.net.addresses import join_address
 from p2pkv.protocol.codec import WrongVersion
 from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Command, Heartbeat, Role, Survey, decode_to_operator
 from p2pkv.protocol.errors import SetupError
+from p2pkv_proxy.app.config import ProxyConfig
 
 ANSWER_TIMEOUT_S = 5
 RATE_WINDOW = 5  # surveys; each is up to a heartbeat old, which would make a one-second rate jump
@@ -29,7 +31,7 @@ Proxy = Annotated[
     list[str], option("proxy", "A proxy's control port, as HOST:PORT. Of several, the first that answers.")
 ]
 WorkerId = Annotated[str, typer.Argument(help="The worker's id, as `p2pkv status` shows it.")]
-USUAL_PROXY = ["127.0.0.1:30001"]
+USUAL_PROXY = [join_address(ProxyConfig.host, ProxyConfig.control_port)]
 
 
 class _Line:

@@ -20,6 +20,7 @@ from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.peers import Envelope, TransportChoice, decode_envelope
 from p2pkv.transfer.cuda import Streams, fence, spawn
 from p2pkv.transfer.handles import Incoming, Outgoing, TransferError, check_size, check_spans
+from p2pkv.transfer.link import ReceiveLink, SendLink
 from p2pkv.transfer.peer import Peer
 from p2pkv.transfer.pool import PagedPool, Span
 from p2pkv.transfer.site import Site, TransferStats
@@ -130,8 +131,7 @@ class TransferEngine:
 
     def stats(self) -> TransferStats:
         with self._site.lock:
-            links = [side.link for peer in self._peers.values() for side in (peer.outbound, peer.inbound)]
-            staged = sum(sum(link.under_way) for link in links if link and link.transport != "cuda-ipc")
+            staged = sum(sum(link.under_way) for link in self._all_links() if link.transport != "cuda-ipc")
             return replace(self._site.stats, staging_bytes=staged, bad_frames=self._reader.bad_frames)
 
     def offer(self, peer: str, key: str, spans: Sequence[Span], label: bytes = b"") -> Outgoing:
@@ -179,12 +179,12 @@ class TransferEngine:
         """Fail what is unfinished and release links and ports. A link whose abort hangs is left behind."""
         with self._site.lock:
             self._closed = True
-        links = [side.link for peer in self._peers.values() for side in (peer.outbound, peer.inbound)]
+        links = self._all_links()
         for name in self._peers:
             self.remove_peer(name)
         self._site.data_port.close()
         deadline = time.monotonic() + CLOSE_TIMEOUT_S
-        for thread in self._thread, *(link.thread for link in links if link):
+        for thread in self._thread, *(link.thread for link in links):
             thread.join(max(0, deadline - time.monotonic()))
 
     def __enter__(self) -> Self:
@@ -197,6 +197,10 @@ class TransferEngine:
         if peer := self._peers.get(name):
             return peer
         raise TransferError(f"{name!r} is not a peer of {self.name!r}")
+
+    def _all_links(self) -> list[SendLink | ReceiveLink]:
+        peers = self._peers.values()
+        return [link for peer in peers for link in (peer.outbound.link, peer.inbound.link) if link]
 
     def _run(self) -> None:
         next_tick = 0.0

@@ -31,7 +31,9 @@ class ProxyConfig:
     routing: Annotated[Routing, "load weighs queued prompts, free blocks and cached prefixes."] = (
         Policy.routing
     )
-    local_prefill_tokens: Annotated[int, "Decode workers compute prompts up to this long themselves."] = 0
+    local_prefill_tokens: Annotated[int, "Decode workers compute prompts up to this long themselves."] = (
+        Policy.local_prefill_tokens
+    )
     keep_alive: Annotated[float, "Most seconds that a stream stays silent before it gets a comment."] = 10
     shutdown_delay: Annotated[
         float, "Seconds after SIGTERM in which /ready fails but requests are taken."
