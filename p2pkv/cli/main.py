@@ -106,7 +106,10 @@ def main() -> None:
     try:
         app(prog_name="p2pkv")
     except SetupError as error:
-        logging.critical("%s", error) if logs.is_json() else print(f"error: {error}", file=sys.stderr)
+        if logs.is_json():
+            logging.critical("%s", error)
+        else:
+            print(f"error: {error}", file=sys.stderr)
         process.leave(1)
     except Exception:
         logging.exception("stopping after an unexpected error")

@@ -84,15 +84,20 @@ def status(
         console.width = 200
     beats = line.ask(Command())
     if not watch:
-        print(_as_json(beats, indent=2)) if as_json else console.print(fleet_table(beats))
+        if as_json:
+            print(_as_json(beats, indent=2))
+        else:
+            console.print(fleet_table(beats))
         return
     screen = Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else None
     with suppress(KeyboardInterrupt), screen or nullcontext():
         for view in _views(line, beats, as_json):
             if screen:
                 screen.update(view, refresh=True)
+            elif as_json:
+                print(view, flush=True)
             else:
-                print(view, flush=True) if as_json else console.print(view)
+                console.print(view)
 
 
 def _views(line: _Line, beats: dict[str, Heartbeat], as_json: bool) -> Iterator[RenderableType]:

@@ -117,11 +117,10 @@ class Heartbeat(Message, tag=True):
 
     def describe(self) -> dict[str, Any]:
         """A worker as `/status` shows it."""
-        state = {"state": "draining" if self.drain else "ready"}
         return {
             **structs.asdict(self.info),
             "tensor_parallel_size": len(self.info.kv_addresses),
-            **state,
+            "state": "draining" if self.drain else "ready",
             **structs.asdict(self.stats),
             "links": [structs.asdict(link) for link in self.links],
         }

@@ -87,7 +87,10 @@ class Membership:
             self._on_rejection(session, message.reason, now)
         elif session.roster:
             session.orders += 1
-            self.drain(message, now) if isinstance(message, Drain) else self.events.append(message)
+            if isinstance(message, Drain):
+                self.drain(message, now)
+            else:
+                self.events.append(message)
 
     def drain(self, goal: Drain, now: float) -> None:
         if self._goal is None and goal.role != self.role:

@@ -30,6 +30,7 @@ class Phase(Enum):
 
 
 _STAGES: dict[Phase, WorkerStage] = {
+    Phase.COMPILING: "grammar",
     Phase.EXPECTED: "expect",
     Phase.AWAITED: "expect",
     Phase.RESERVED: "expect",
@@ -92,8 +93,6 @@ class Job:
         """Its phase as an operator knows it."""
         if self.phase is Phase.RUNNING:
             return "decode" if self._announced else "prefill"
-        if self.phase is Phase.COMPILING:
-            return "grammar"
         return _STAGES.get(self.phase)
 
     @property

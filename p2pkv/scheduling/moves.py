@@ -39,7 +39,10 @@ class Moves:
 
     def call_off(self, attempt: str) -> None:
         if (job := self.job_of(attempt)) and job.phase is Phase.MOVING:
-            self._actions.append(CancelKv(attempt)) if job.transferring else self.stay(job, "cancelled")
+            if job.transferring:
+                self._actions.append(CancelKv(attempt))
+            else:
+                self.stay(job, "cancelled")
 
     def stay(self, job: Job, why: str) -> None:
         """The proxy hears this before any further token, so it never follows both workers."""

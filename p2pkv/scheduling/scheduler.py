@@ -97,7 +97,10 @@ class Scheduler:
     def compiled(self, request: str, matcher: Matcher | None, error: str | None = None) -> None:
         job = self._jobs.get(request)
         if job and job.phase is Phase.COMPILING:
-            self._begin(job, matcher) if matcher else self._end(job, error, refused=True)
+            if matcher:
+                self._begin(job, matcher)
+            else:
+                self._end(job, error, refused=True)
 
     # From the transfer engine.
 
@@ -123,9 +126,11 @@ class Scheduler:
         """A transfer has let go: sent, received with its `handoff`, or failed with an `error`."""
         job = self._moves.job_of(request) or self._jobs[request]
         job.transferring = job.lent = False
-        if job.phase is Phase.MOVING:
-            self.counters.requests_moved += not error
-            self._moves.stay(job, error) if error else self._moves.leave(job)
+        if job.phase is Phase.MOVING and error:
+            self._moves.stay(job, error)
+        elif job.phase is Phase.MOVING:
+            self.counters.requests_moved += 1
+            self._moves.leave(job)
         elif handoff and job.phase is not Phase.ENDED:
             self._receive(job, handoff)
         else:
@@ -273,7 +278,9 @@ class Scheduler:
                 if not job.decode:
                     self._admission.reorder(job, [job.sequence(beam) for beam in search.live], sources)
                 advanced[job] = search
-        for job, over in zip(advanced, ended(list(advanced.values())) if advanced else [], strict=True):
+        if not advanced:
+            return
+        for job, over in zip(advanced, ended(list(advanced.values())), strict=True):
             job.finished = over
             self._actions += job.outputs()
             self._move_on(job)

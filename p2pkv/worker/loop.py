@@ -74,8 +74,10 @@ class StepLoop:
             self._handle(self._inbox.get())
         plan = scheduler.plan()
         self._act()
-        if plan:
-            self._handoffs.launch(plan, runner.forward) if self._handoffs else runner.forward(plan)
+        if plan and self._handoffs:
+            self._handoffs.launch(plan, runner.forward)
+        elif plan:
+            runner.forward(plan)
         if self._launched:
             self._collect()
         if plan:

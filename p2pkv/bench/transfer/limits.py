@@ -60,7 +60,10 @@ class RawNccl:
         def stop_and_wait() -> None:
             for layer in data.chunk(layers):
                 self._move(layer)
-                pipe.recv() if self._duet.sends else pipe.send(None)
+                if self._duet.sends:
+                    pipe.recv()
+                else:
+                    pipe.send(None)
 
         return self._duet.median_ms(stop_and_wait, stop_and_wait)
 

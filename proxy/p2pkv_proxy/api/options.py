@@ -79,8 +79,10 @@ def _beams(body: Body) -> Beams | None:
     width = body.best_of or body.n
     if not body.use_beam_search:
         asked = [name for name in BEAM_FIELDS if getattr(body, name) != type(body).model_fields[name].default]
-        for name in asked + ["best_of"] * (width != body.n):
-            raise ApiError(400, f"{name} needs use_beam_search", name)
+        if width != body.n:
+            asked.append("best_of")
+        if asked:
+            raise ApiError(400, f"{asked[0]} needs use_beam_search", asked[0])
         return None
     if width < body.n:
         raise ApiError(

@@ -29,7 +29,9 @@ class Hub:
         elif worker:
             news = (beat.drain, beat.info.role) != (worker.beat.drain, worker.info.role)
             worker.hear(beat, now)
-            return self._send_rosters() if news else None
+            if news:
+                self._send_rosters()
+            return
         self.fleet.register(beat, now)
         log.info("%r joined for %s on %r", beat.info.id, beat.info.role, beat.info.device)
         self._send_rosters()
