@@ -51,12 +51,13 @@ class Job:
         request: Request,
         *,
         sender: str | None = None,
-        midstream: bool = False,
+        moving_in: bool = False,
         decode: str | None = None,
         resume: list[ChoiceState] | None = None,
     ) -> None:
         self.request, self.phase = request, Phase.COMPILING
-        self.sender, self.midstream = sender, midstream  # the worker that it comes from, and when
+        self.sender = sender  # the worker that it comes from
+        self.moving_in = moving_in  # in mid-stream, from a worker that drains
         self.decode = decode  # the worker that it goes to after its prompt
         self.resume = resume  # what an earlier attempt gave the client
         self.move: Move | None = None

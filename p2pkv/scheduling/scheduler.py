@@ -75,8 +75,8 @@ class Scheduler:
     ) -> None:
         self._add(Job(request, decode=decode, resume=resume))
 
-    def reserve(self, request: Request, sender: str, midstream: bool = False) -> None:
-        self._add(Job(request, sender=sender, midstream=midstream))
+    def reserve(self, request: Request, sender: str, moving: bool = False) -> None:
+        self._add(Job(request, sender=sender, moving_in=moving))
 
     def move(self, order: Move) -> None:
         self._moves.begin(order)
@@ -319,7 +319,7 @@ class Scheduler:
         job.begin(Choice.first(Rules(job.request, eos_ids, self._spell), matcher))
         if job.sender:
             job.transferring = True
-            self._admission.move(job, Phase.AWAITED if job.midstream else Phase.EXPECTED)
+            self._admission.move(job, Phase.AWAITED if job.moving_in else Phase.EXPECTED)
             self._actions.append(ExpectKv(job.key, job.sender))
         elif job.resume and not job.decode:
             self._receive(job, job.handoff())

@@ -151,7 +151,7 @@ def test_a_move_with_the_wrong_kv_or_no_room_is_refused(lengths, cause):
     scheduler, request = Worker(blocks=10).scheduler, Request(id="r", prompt=[1, 2, 3], max_tokens=35)
     scheduler.submit(Request(id="other", prompt=[1] * 20, max_tokens=1))
     scheduler.plan()
-    scheduler.reserve(request, "decode", midstream=True)
+    scheduler.reserve(request, "decode", moving=True)
     scheduler.offered("r", lengths)
     scheduler.transfer_ended("r", Handoff(request, [ChoiceState([5, 6])], cached_tokens=0))
     (failure,) = (action for action in scheduler.take_actions() if isinstance(action, Failure))
