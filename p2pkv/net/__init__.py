@@ -1,1 +1,1 @@
-"""ZMQ sockets and addresses."""
+"""ZMQ sockets, addresses and the cluster key."""

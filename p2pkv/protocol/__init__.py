@@ -1,1 +1,1 @@
-"""What processes say to each other, and the state machines of a transfer. No I/O happens here."""
+"""What processes say to each other, and the state machines of membership and transfers. It does no I/O."""

@@ -37,6 +37,7 @@ class Admission:
         self.time(job)
 
     def time(self, job: Job) -> None:
+        """Pass on a change of the job's stage to whoever has a clock."""
         if job.stage != job.timed or job.phase is Phase.ENDED:
             job.timed = job.stage
             self._on_stage(job)

@@ -1,4 +1,4 @@
-"""The block pool's bookkeeping, which is also the prefix cache."""
+"""The block pool's bookkeeping, which is also the prefix cache. `states` counts its slots with it too."""
 
 import hashlib
 from array import array

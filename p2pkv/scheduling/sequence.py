@@ -15,7 +15,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     slot: int | None = None  # where its recurrent state is; forks share one until they write
     computed: int = 0  # tokens whose KV is written, or will be by a launched step
-    lost: int = 0  # tokens whose KV a preemption threw away
+    lost: int = 0  # tokens whose KV has existed before, so that a preemption or a failover recomputes them
     unread: int = 0  # tokens that launched steps sample, and that the choice does not have yet
     sample_index: int = 0  # the latest one's place among its step's samples
     continuations: Continuations | None = None  # a beam's, while it waits for the other beams
@@ -26,7 +26,7 @@ class Sequence:
 
     @property
     def uncomputed(self) -> int:
-        """Tokens to run before the next sample. None once the last sample due here is launched."""
+        """Tokens to run before the next sample. It is 0 once the last sample due here is launched."""
         output = len(self.choice.tokens) + self.unread
         if output >= self.due or self.choice.finish_reason or not self.blocks:
             return 0

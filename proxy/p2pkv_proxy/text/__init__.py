@@ -1,1 +1,1 @@
-"""Text to token ids and back. Workers see only ids."""
+"""Text to token ids and back, and the trial of grammars. Workers take and give ids."""
