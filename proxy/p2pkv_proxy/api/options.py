@@ -85,9 +85,8 @@ def _beams(body: Body) -> Beams | None:
             raise ApiError(400, f"{asked[0]} needs use_beam_search", asked[0])
         return None
     if width < body.n:
-        raise ApiError(
-            400, f"best_of ({width}) is the beam width, and must be at least n ({body.n})", "best_of"
-        )
+        message = f"best_of ({width}) is the beam width, and must be at least n ({body.n})"
+        raise ApiError(400, message, "best_of")
     if body.temperature not in (0, 1):
         raise ApiError(400, "beam search scores raw log-probs, so temperature must be 0 or 1", "temperature")
     for name, used in ("top_p", body.top_p != 1), ("top_k", body.top_k > 0), ("min_p", body.min_p > 0):

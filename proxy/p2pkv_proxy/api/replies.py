@@ -20,9 +20,8 @@ def error_body(error: ApiError) -> Json:
 
 
 def error_response(error: ApiError) -> JSONResponse:
-    return JSONResponse(
-        error_body(error), error.status, {"Retry-After": "1"} if error.status in (429, 503) else None
-    )
+    headers = {"Retry-After": "1"} if error.status in (429, 503) else None
+    return JSONResponse(error_body(error), error.status, headers)
 
 
 class Reply:

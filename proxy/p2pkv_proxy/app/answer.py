@@ -112,9 +112,8 @@ class Answer(Response):
             choices = (self._choice(index, delta) for index, delta in deltas.items())
             return b"".join([_event(reply.event(choice, self._generated, cached)) for choice in choices])
 
-        await send(
-            {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS, self._id_header]}
-        )
+        headers = [*_STREAM_HEADERS, self._id_header]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             while True:
                 deltas, ended = await collector.get(), not collector.unfinished

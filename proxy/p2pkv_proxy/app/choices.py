@@ -47,7 +47,6 @@ class ChoiceWriter:
         text, scored = "".join(pieces), Scored(delta.tokens, list(delta.logprobs), offsets)
         if echo := self._echo:
             self._echo, text = None, echo.text + text
-            scored = Scored(
-                echo.tokens + delta.tokens, [None, *prompt_logprobs, *delta.logprobs], echo.offsets + offsets
-            )
+            records = [None, *prompt_logprobs, *delta.logprobs]
+            scored = Scored(echo.tokens + delta.tokens, records, echo.offsets + offsets)
         return text, scored if self._scored else None

@@ -39,18 +39,21 @@ class Prompt:
 
 class Generator:
     def __init__(self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, keep_alive_s: float) -> None:
-        self._keep_alive_s = keep_alive_s
         self.model, self._tokenizer, self._dispatcher = model, tokenizer, dispatcher
+        self._keep_alive_s = keep_alive_s
         self._threads = ThreadPoolExecutor(max_workers=4, thread_name_prefix="tokenizer")
 
     def context(self) -> int:
         return max(route.decode.context for route in routes(self._dispatcher.fleet))
 
+    def _vocab_size(self) -> int:
+        return routes(self._dispatcher.fleet)[0].prefill.info.vocab_size
+
     async def tokenize(self, body: Body, body_bytes: int) -> list[Prompt]:
         if body.model not in (None, self.model):
             message = f"the model {body.model[:256]!r} does not exist; this server has {self.model!r}"
             raise ApiError(404, message, "model", "model_not_found")
-        limits = self.context(), routes(self._dispatcher.fleet)[0].prefill.info.vocab_size
+        limits = self.context(), self._vocab_size()
         only_ids = isinstance(body, CompletionBody) and not body.echo and _is_ids(body.prompt)
         if only_ids or body_bytes <= INLINE_BYTES:
             return self._prompts(body, *limits)
@@ -61,7 +64,7 @@ class Generator:
         options = read_options(body)
         prompts, grammar = await self.tokenize(body, body_bytes), await self._grammar(body)
         template, dispatcher = options.template, self._dispatcher
-        _check_tokens(template, routes(dispatcher.fleet)[0].prefill.info.vocab_size)
+        _check_tokens(template, self._vocab_size())
         _check_repeats(body, options, prompts, grammar)
         dispatcher.require_room(len(prompts))
         name, collector, submitted = uuid.uuid4().hex, Collector(len(prompts), body.n), list[str]()
@@ -71,9 +74,8 @@ class Generator:
                 dispatcher.release(request)
 
         try:
-            for index, prompt in enumerate(
-                prompts
-            ):  # one at a time, so that each sees the load that the others add
+            # One at a time, so that each sees the load that the others add.
+            for index, prompt in enumerate(prompts):
                 draft = structs.replace(
                     template,
                     id=f"{name}-{index}" if index else name,
@@ -191,6 +193,5 @@ def _check_tokens(request: Request, vocab_size: int) -> None:
 def _check_ids(tokens: list[int], vocab_size: int, field: str) -> None:
     for token in min(tokens, default=0), max(tokens, default=0):
         if not 0 <= token < vocab_size:
-            raise ApiError(
-                400, f"{field}: the token id {token} is outside the vocabulary of {vocab_size}", field
-            )
+            message = f"{field}: the token id {token} is outside the vocabulary of {vocab_size}"
+            raise ApiError(400, message, field)

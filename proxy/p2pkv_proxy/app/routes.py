@@ -70,9 +70,8 @@ def _api(generator: Generator, dispatcher: Dispatcher) -> APIRouter:
 
     @api.get("/status")
     async def status() -> Response:
-        return JSONResponse(
-            {"workers": [worker.beat.describe() for worker in dispatcher.fleet.workers.values()]}
-        )
+        workers = [worker.beat.describe() for worker in dispatcher.fleet.workers.values()]
+        return JSONResponse({"workers": workers})
 
     return api
 

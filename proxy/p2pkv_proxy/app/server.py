@@ -26,11 +26,8 @@ class _Server(uvicorn.Server):
 
     def __init__(self, settings: uvicorn.Config, dispatcher: Dispatcher, config: ProxyConfig) -> None:
         super().__init__(settings)
-        self._dispatcher, self._delay_s, self._timeout_s = (
-            dispatcher,
-            config.shutdown_delay,
-            config.drain_timeout,
-        )
+        self._dispatcher = dispatcher
+        self._delay_s, self._timeout_s = config.shutdown_delay, config.drain_timeout
         self._told_at = math.inf
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

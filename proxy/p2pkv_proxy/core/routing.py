@@ -92,10 +92,9 @@ class Router:
     def refuge(self, source: Worker, request: Request, tokens: int) -> Worker | None:
         """The emptiest peer of a draining worker that has room now for a request with this many tokens."""
         peers = [self._fleet.workers[name] for name in source.reaches if name in self._fleet.workers]
+        candidates = [Route(peer, peer) for peer in peers if peer.generates and not peer.draining]
         try:
-            fitting = _fitting(
-                [Route(peer, peer) for peer in peers if peer.generates and not peer.draining], request
-            )
+            fitting = _fitting(candidates, request)
         except ApiError:
             return None
         peer = min((route.decode for route in fitting), key=lambda peer: peer.fullness(tokens, request.width))
@@ -118,11 +117,10 @@ def _fitting(candidates: list[Route], request: Request) -> list[Route]:
     context = max(route.decode.context for route in able)
     longest = min(context - 1, max(route.prefill.context for route in able))
     room = max(route.room(prompt, width) for route in able)
-    raise ApiError(
-        400,
+    message = (
         f"the maximum context length is {context} tokens, with at most {longest} in the prompt; "
         f"this request has {prompt} in the prompt and asks for {request.max_tokens} more"
-        + f" in each of {width} sequences, and there is room for {room} in each"
-        * (width > 1),
-        code="context_length_exceeded",
     )
+    if width > 1:
+        message += f" in each of {width} sequences, and there is room for {room} in each"
+    raise ApiError(400, message, code="context_length_exceeded")

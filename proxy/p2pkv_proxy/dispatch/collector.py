@@ -46,11 +46,8 @@ class Collector:
         if output.logprobs:
             unread.logprobs += output.logprobs
         if output.finish_reason:
-            unread.finish_reason, unread.stop, unread.scores = (
-                output.finish_reason,
-                output.stop,
-                output.scores,
-            )
+            unread.finish_reason = output.finish_reason
+            unread.stop, unread.scores = output.stop, output.scores
             self.unfinished -= output.last
         self._wake()
 

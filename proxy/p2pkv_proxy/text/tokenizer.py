@@ -41,9 +41,7 @@ class Tokenizer:
         self.encode("", add_special_tokens=False, context=1)
 
     def encode(self, text: str, add_special_tokens: bool, context: int) -> list[int]:
-        if (
-            len(text) > context * self._longest_token
-        ):  # refused without the seconds that tokenizing would take
+        if len(text) > context * self._longest_token:  # tokenizing it first would take seconds
             message = (
                 f"a prompt of {len(text)} characters exceeds the maximum context length, {context} tokens"
             )
