@@ -154,13 +154,10 @@ class Deployment:
 
     def _status(self) -> list[dict[str, Any]]:
         proxy = self._proxy
+        host, headers = _reachable(proxy.host), {"Authorization": f"Bearer {proxy.api_key}".encode()}
         try:
-            with closing(
-                http.client.HTTPConnection(_reachable(proxy.host), proxy.port, timeout=2)
-            ) as connection:
-                connection.request(
-                    "GET", "/status", headers={"Authorization": f"Bearer {proxy.api_key}".encode()}
-                )
+            with closing(http.client.HTTPConnection(host, proxy.port, timeout=2)) as connection:
+                connection.request("GET", "/status", headers=headers)
                 return list(json.load(connection.getresponse())["workers"])
         except OSError:
             return []

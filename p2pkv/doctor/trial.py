@@ -38,10 +38,8 @@ def _move(duet: Duet, transport: Transport, devices: tuple[torch.device, ...], h
     with TransferEngine(
         name, device=device, host=host, transport=transport, queue_timeout=TIMEOUT_S
     ) as engine:
-        spans, keys = (
-            [Span(engine.register(cache), range(SHAPE[1]), 0, SHAPE[1] * SHAPE[2])],
-            map(str, count()),
-        )
+        spans = [Span(engine.register(cache), range(SHAPE[1]), 0, SHAPE[1] * SHAPE[2])]
+        keys = map(str, count())
         engine.add_peer(peer, duet.swap(engine.address))
         try:
             ms = duet.median_ms(

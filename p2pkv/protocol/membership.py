@@ -167,9 +167,8 @@ class Membership:
         self._renounce(session, "it refuses us")
         news, session.rejection = reason != session.rejection, reason
         self._refused_at = now if self._refused_at is None else self._refused_at
-        hopeless = (
-            all(each.rejection for each in self._sessions.values()) or now - self._refused_at > SETTLE_S
-        )
+        all_refuse = all(each.rejection for each in self._sessions.values())
+        hopeless = all_refuse or now - self._refused_at > SETTLE_S
         if hopeless and self._registered_at is None:
             self.events.append(Stop(f"the proxy at {session.address} refused this worker: {reason}"))
         elif news:

@@ -122,7 +122,8 @@ class Job:
 
     def output(self, choice: Choice, count: int, last: bool = False) -> Output:
         """A choice's last `count` tokens."""
-        position, first, self._announced = len(choice.tokens) - count, not self._announced, True
+        position = len(choice.tokens) - count
+        first, self._announced = not self._announced, True
         scores = None
         if self.search and choice.finish_reason:
             score = self.search.beam_score(choice)

@@ -35,10 +35,8 @@ class Limits:
             return f"{request.width} sequences of {prompt + output} tokens can never fit on this worker"
         if request.width > self.max_num_seqs:
             return f"{request.width} sequences exceed this worker's --max-num-seqs"
-        if (
-            max([max(request.prompt), *request.biased_tokens, *(request.stop_tokens or [])])
-            >= self.vocab_size
-        ):
+        highest = max([max(request.prompt), *request.biased_tokens, *(request.stop_tokens or [])])
+        if highest >= self.vocab_size:
             return "the request holds a token beyond the vocabulary"
         return None
 

@@ -44,7 +44,8 @@ class Scheduler:
 
     def stats(self) -> WorkerStats:
         """Another thread may ask while the loop runs, so the figures may be a moment apart."""
-        jobs, waiting, prompt_tokens, sequences, blocks = list(self._jobs.values()), 0, 0, 0, 0
+        jobs = list(self._jobs.values())
+        waiting = prompt_tokens = sequences = blocks = 0
         for job in jobs:
             leader, prompt = next(iter(job.sequences), None), len(job.request.prompt)
             if not (leader and leader.blocks):
@@ -332,16 +333,13 @@ class Scheduler:
         if job.received:
             self._actions += job.outputs()  # the sender may have died before its own copy reached the proxy
             self._admission.share_prompt(job)
-        self._admission.move(
-            job, Phase.ENDED if job.finished else Phase.RUNNING if job.received else Phase.WAITING
-        )
+        phase = Phase.ENDED if job.finished else Phase.RUNNING if job.received else Phase.WAITING
+        self._admission.move(job, phase)
         self._admission.settle(job)
 
     def _dead_end(self, job: Job, choices: list[Choice]) -> None:
-        errors = [each.matcher.error() for each in choices if each.matcher]
-        cause = next(
-            filter(None, errors), "logit_bias, min_tokens and any grammar together rule out each one"
-        )
+        errors = filter(None, (each.matcher.error() for each in choices if each.matcher))
+        cause = next(errors, "logit_bias, min_tokens and any grammar together rule out each one")
         self._end(job, f"no token is allowed after {len(choices[0].tokens)} of output: {cause}", refused=True)
 
     def _end(self, job: Job, error: str | None = None, refused: bool = False) -> None:

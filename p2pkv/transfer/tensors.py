@@ -199,9 +199,8 @@ class TensorExchange:
     def _house(self) -> None:
         while self._homeless:
             parcel = self._homeless[0]
-            parcel.arena = next(
-                (each for each in self._inboxes if len(each.free) >= parcel.label.pages), None
-            )
+            roomy = (each for each in self._inboxes if len(each.free) >= parcel.label.pages)
+            parcel.arena = next(roomy, None)
             if parcel.arena is None:
                 return
             self._homeless.popleft()

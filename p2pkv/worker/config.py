@@ -75,11 +75,8 @@ class WorkerConfig:
             raise SetupError(
                 f"--tensor-parallel-size must be from 1 to {MAX_RANKS}, not {self.tensor_parallel_size}"
             )
-        if (
-            self.kv_port
-            and self.kv_data_port
-            and abs(self.kv_port - self.kv_data_port) < self.tensor_parallel_size
-        ):
+        ports_overlap = abs(self.kv_port - self.kv_data_port) < self.tensor_parallel_size
+        if self.kv_port and self.kv_data_port and ports_overlap:
             raise SetupError(
                 f"--kv-port and --kv-data-port must be at least {self.tensor_parallel_size} apart, "
                 "since each rank takes the next of both"

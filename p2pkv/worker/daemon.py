@@ -59,12 +59,8 @@ class Worker:
         self._followers = followers = Followers(self._id, model, config, self._inbox.put)
         self._rank = rank = Rank(self._id, 0, config)
         self._engine, device = rank.engine, rank.device
-        if (
-            role != "colocated"
-            and device.type == "cuda"
-            and config.transport == "auto"
-            and not installed_cupy()
-        ):
+        needs_cupy = role != "colocated" and device.type == "cuda" and config.transport == "auto"
+        if needs_cupy and not installed_cupy():
             raise SetupError(
                 "moving KV between GPUs needs CuPy: install p2pkv with its cuda12 or cuda13 extra, "
                 "or accept the slow --transport tcp"

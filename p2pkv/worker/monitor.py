@@ -24,10 +24,10 @@ class Monitor:
                 match self.path.partition("?")[0]:
                     case "/health":
                         status, body = 200, b"ok\n"
+                    case "/ready" if ready():
+                        status, body = 200, b"ready\n"
                     case "/ready":
-                        status, body = (
-                            (200, b"ready\n") if ready() else (503, b"loading, draining or with no proxy\n")
-                        )
+                        status, body = 503, b"loading, draining or with no proxy\n"
                     case "/metrics":
                         status, kind, body = 200, CONTENT_TYPE_LATEST, generate_latest(registry)
                 self.send_response(status)

@@ -66,7 +66,7 @@ class Rank:
         self, model: str, meeting: socket.socket | None, emit: Callable[[LegEvent], None]
     ) -> tuple[Runner, Transfers]:
         """All ranks call this together. `meeting` is a listener that they share."""
-        config, (rank, size) = self._config, (self._group.rank, self._group.size)
+        config, rank, size = self._config, self._group.rank, self._group.size
         if meeting:
             self._join(meeting)
         share = config.gpu_memory_utilization / self._devices.count(self.device)
@@ -76,9 +76,8 @@ class Rank:
         )
         kv_heads = runner.model.config.kv_heads
         heads = Heads(self.engine, cache, kv_heads, rank, size) if cache else None
-        return runner, Transfers(
-            self.engine, Holding(rank, size, kv_heads, heads, states), config.kv_streaming, emit
-        )
+        holding = Holding(rank, size, kv_heads, heads, states)
+        return runner, Transfers(self.engine, holding, config.kv_streaming, emit)
 
     def _join(self, meeting: socket.socket) -> None:
         """Form torch's process group. The ranks are on one machine, so they meet on loopback."""

@@ -26,7 +26,8 @@ def watch(loop: StepLoop, device: torch.device, step_timeout_s: float) -> None:
         try:
             while waited_s <= step_timeout_s:
                 time.sleep(INTERVAL_S)
-                turn, waited_s = loop.turn, waited_s + INTERVAL_S if 0 < turn == loop.turn else 0
+                before, turn = turn, loop.turn
+                waited_s = waited_s + INTERVAL_S if 0 < before == turn else 0
                 check_device(device)
             log.critical("exiting: a step has taken longer than --step-timeout, %g s", step_timeout_s)
         except RuntimeError as error:

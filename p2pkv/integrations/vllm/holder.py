@@ -55,9 +55,8 @@ class Holder:
                 hold.claimed = True
             elif receiver:
                 # An offer that is never advanced reads nothing. It only carries the reason.
-                self._engine.offer(receiver.name, key, spans).cancel(
-                    "the ticket was already used, or expired"
-                )
+                refusal = self._engine.offer(receiver.name, key, spans)
+                refusal.cancel("the ticket was already used, or expired")
 
     def poll(self, now: float) -> dict[str, str]:
         """The requests whose blocks are free again, each with its outcome."""

@@ -16,13 +16,8 @@ class Loader:
     def __init__(
         self, engine: TransferEngine, pages: Pages, peers: Peers, own: Endpoint, answer_s: float
     ) -> None:
-        self._engine, self._pages, self._peers, self._own, self._answer_s = (
-            engine,
-            pages,
-            peers,
-            own,
-            answer_s,
-        )
+        self._engine, self._pages, self._peers = engine, pages, peers
+        self._own, self._answer_s = own, answer_s
         self._loads: dict[str, tuple[Incoming, float]] = {}  # with the deadline for the holder's answer
         self._ended: dict[str, str] = {}
 

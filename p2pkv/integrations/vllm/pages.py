@@ -25,10 +25,8 @@ def _as_pool(layers: Iterable[Tensor], num_blocks: int) -> Tensor:
     """
     views = sorted({view.data_ptr(): view for view in layers}.items())  # layers may share their KV
     first, last = views[0][1], views[-1][1]
-    if (
-        len({(view.untyped_storage().data_ptr(), view.shape, view.stride(), view.dtype) for _, view in views})
-        > 1
-    ):
+    kinds = {(view.untyped_storage().data_ptr(), view.shape, view.stride(), view.dtype) for _, view in views}
+    if len(kinds) > 1:
         raise SetupError("p2pkv's connector needs KV layers of one shape and dtype, in one allocation")
     # A kernel may see each of the scheduler's blocks as several smaller ones.
     split, odd_blocks = divmod(first.shape[0], num_blocks)

@@ -153,11 +153,8 @@ class Planner:
             raise Refused(f"the ticket has {len(ticket.blocks)} blocks, which do not hold this prompt")
         if first is not use:
             parent = _parent(request.request_id)
-            if (
-                parent is None
-                or parent != _parent(first.request_id)
-                or request.request_id == first.request_id
-            ):
+            same_parent = parent is not None and parent == _parent(first.request_id)
+            if not same_parent or request.request_id == first.request_id:
                 raise Refused("the ticket was already used")
             arrival.follows = first.request_id
 

@@ -59,9 +59,8 @@ def attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     _, heads, head_dim = q.shape
     kv_heads = cache.shape[1]
     for tokens, slots, mask in batch.contexts:
-        k, v = (
-            cache.index_select(0, slots.flatten()).view(*slots.shape, kv_heads, 2, -1).permute(3, 0, 2, 1, 4)
-        )
+        gathered = cache.index_select(0, slots.flatten()).view(*slots.shape, kv_heads, 2, -1)
+        k, v = gathered.permute(3, 0, 2, 1, 4)
         # The query heads that share a KV head become more rows of one product.
         rows = q[tokens].view(*tokens.shape, kv_heads, -1, head_dim).transpose(1, 2)
         seen = mask.repeat_interleave(heads // kv_heads, dim=1)[:, None]
