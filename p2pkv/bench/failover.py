@@ -20,18 +20,8 @@ EVENTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGT
 
 
 def run(device: torch.device, repeats: int) -> list[Row]:
-    flags = [
-        "--device",
-        device,
-        "--load-format",
-        "dummy",
-        "--decode",
-        2,
-        "--max-num-seqs",
-        2,
-        "--num-blocks",
-        256,
-    ]
+    flags = ["--device", device, "--load-format", "dummy"]
+    flags += ["--decode", 2, "--max-num-seqs", 2, "--num-blocks", 256]
     shape = {} if device.type == "cuda" else models.TINY | {"num_hidden_layers": 16}
     rows: list[Row] = []
     with models.made_up(**shape) as model, daemons.running("serve", model, *flags) as port:

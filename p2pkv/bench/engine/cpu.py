@@ -31,12 +31,5 @@ def measure() -> list[Row]:
             model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
             theirs.append(time.monotonic() - start)
     rate, their_rate = (REQUESTS * OUTPUT / statistics.median(times[1:]) for times in (ours, theirs))
-    return [
-        against(
-            f"CPU, {REQUESTS} requests, {PROMPT} in, {OUTPUT} out",
-            rate,
-            "transformers",
-            their_rate,
-            "tokens/s",
-        )
-    ]
+    work = f"CPU, {REQUESTS} requests, {PROMPT} in, {OUTPUT} out"
+    return [against(work, rate, "transformers", their_rate, "tokens/s")]

@@ -27,17 +27,13 @@ class Floors:
             self._randn(1, heads, tokens, config.head_dim) for heads in (config.heads, *[config.kv_heads] * 2)
         )
 
+        def attend_four_times() -> list[torch.Tensor]:
+            attend = F.scaled_dot_product_attention
+            return [attend(q, k, v, is_causal=True, enable_gqa=True) for _ in range(4)]
+
         def attention_ms(backend: SDPBackend) -> float:
             with sdpa_kernel(backend):
-                return (
-                    graph_ms(
-                        lambda: [
-                            F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-                            for _ in range(4)
-                        ]
-                    )
-                    / 4
-                )
+                return graph_ms(attend_four_times) / 4
 
         fastest = min(map(attention_ms, (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)))
         return self._products_ms(tokens, 1) + layers * fastest

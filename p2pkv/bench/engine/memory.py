@@ -41,7 +41,5 @@ async def _load(port: int, requests: int) -> None:
 
 def _resident_mib(port: int) -> float:
     families = text_string_to_metric_families(daemons.get(port, "/metrics")[1].decode())
-    return (
-        next(each for each in families if each.name == "process_resident_memory_bytes").samples[0].value
-        / 2**20
-    )
+    resident = next(each for each in families if each.name == "process_resident_memory_bytes")
+    return resident.samples[0].value / 2**20

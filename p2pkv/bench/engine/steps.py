@@ -119,11 +119,8 @@ def measure(device: torch.device) -> Steps:
     loop, floors, rows, decodes, prefills = Loop(runner, grammars), Floors(runner.model), [], {}, {}
     for batch, context in (1, CONTEXT), (64, CONTEXT), (128, CONTEXT), (8, 16384):
         decodes[batch] = ms = loop.decode_ms(batch, context)
-        rows.append(
-            against(
-                f"decode, batch {batch}, context {context}", ms, "floor", floors.decode_ms(batch, context)
-            )
-        )
+        floor = floors.decode_ms(batch, context)
+        rows.append(against(f"decode, batch {batch}, context {context}", ms, "floor", floor))
     for name, (batch, options) in OPTIONS.items():
         rows.append(against(name, loop.decode_ms(batch, CONTEXT, **options), "greedy", decodes[64]))
     for tokens in 1024, 8192:
