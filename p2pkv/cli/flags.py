@@ -17,7 +17,8 @@ def variable(name: str) -> str:
 
 
 def option(name: str, text: str, from_environment: bool = True, **settings: Any) -> Any:
-    limits: dict[str, Any] = {"min": 0, "max": 65535} if name.endswith("port") else {}
+    is_port = name.split("_")[-1] == "port"
+    limits: dict[str, Any] = {"min": 0, "max": 65535} if is_port else {}
     envvar = variable(name) if from_environment else None
     return typer.Option(envvar=envvar, help=text, show_envvar=False, **limits, **settings)
 
