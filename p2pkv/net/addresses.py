@@ -28,6 +28,14 @@ class Hosts(NamedTuple):
         listening = host or advertise_host or LOOPBACK
         return cls(listening, advertise_host or listening)
 
+    def check(self, setting: str) -> None:
+        """`setting` is where users give the advertised host. It may be a name that only peers can resolve."""
+        listening, advertised = self
+        if not _HOST.fullmatch(join_address(advertised, 0).removesuffix(":0")):
+            raise SetupError(f"{advertised!r} is no host name or IP address")
+        if advertised in ("0.0.0.0", "::") or (advertised == listening and is_wildcard(listening)):
+            raise SetupError(f"peers cannot reach {advertised}; set {setting}")
+
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")

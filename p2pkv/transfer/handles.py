@@ -94,7 +94,7 @@ class Outgoing(_Handle):
 
     def layers_per_piece(self, tokens: int, span: int = 0) -> int:
         """How many layers of this many tokens make a worthwhile message: the useful step for `advance`."""
-        return max(1, self._stream_bytes // (tokens * self._spans[span].pool.row_bytes))
+        return max(1, self._stream_bytes // (max(1, tokens) * self._spans[span].pool.row_bytes))
 
     def seal(self, note: bytes = b"") -> None:
         """Let all the rest leave. The receiver gets the note once it has all the data."""

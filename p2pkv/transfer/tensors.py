@@ -93,9 +93,10 @@ class TensorExchange:
 
     def put(self, peer: str, name: str, tensor: Tensor, timeout: float | None = None) -> None:
         """Send a tensor, and wait until the peer holds it. After a `TimeoutError` it is withdrawn."""
+        started = time.monotonic()
         transfer = self.put_async(peer, name, tensor, timeout)
         try:
-            transfer.wait(timeout)
+            transfer.wait(timeout and max(0, started + timeout - time.monotonic()))
         except TimeoutError:
             transfer.cancel("the sender stopped waiting")
             raise TimeoutError(f"{peer} did not take {name!r} within {timeout} s") from None

@@ -81,6 +81,8 @@ class WorkerConfig:
                 f"--kv-port and --kv-data-port must be at least {self.tensor_parallel_size} apart, "
                 "since each rank takes the next of both"
             )
+        if max(self.kv_port, self.kv_data_port) + self.tensor_parallel_size > 1 << 16:
+            raise SetupError("each rank takes the next --kv-port and --kv-data-port, and ports end at 65535")
         if self.block_size < 8 or self.block_size.bit_count() != 1:
             raise SetupError(f"--block-size must be a power of two from 8, not {self.block_size}")
         if not 0 < self.gpu_memory_utilization <= 1:

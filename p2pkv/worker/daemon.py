@@ -9,7 +9,7 @@ from dataclasses import astuple, replace
 
 from msgspec import structs
 
-from p2pkv.net.addresses import is_wildcard, join_address, split_address
+from p2pkv.net.addresses import join_address, split_address
 from p2pkv.net.keys import require_key
 from p2pkv.protocol.control import Heartbeat, Role, WorkerInfo, WorkerStats
 from p2pkv.protocol.errors import SetupError
@@ -38,14 +38,8 @@ def _check_addresses(proxies: list[str], config: WorkerConfig) -> None:
         split_address(proxy)
         if proxies.count(proxy) > 1:
             raise SetupError(f"--proxy {proxy} is given twice")
-    host, advertised = config.hosts
-    try:
-        split_address(join_address(advertised, 1))
-    except SetupError:
-        raise SetupError(f"{advertised!r} is no host name or IP address") from None
-    if advertised in ("0.0.0.0", "::") or (advertised == host and is_wildcard(host)):
-        raise SetupError(f"--advertise-host must say where peers find this worker, and {advertised} does not")
-    require_key(host, config.insecure)
+    config.hosts.check("--advertise-host")
+    require_key(config.hosts.listening, config.insecure)
 
 
 class Worker:

@@ -55,6 +55,7 @@ def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_pro
         ("prefill {model} --device cpu --transport nccl", "nccl cannot work: a pool is on the CPU"),
         ("prefill {model} --block-size 12", "power of two"),
         ("decode {model} --device cuda:99", "not available"),
+        ("decode {model} --kv-data-port 65535 --tensor-parallel-size 2", "ports end at 65535"),
         ("decode {model} --proxy localhost", "HOST:PORT"),
         ("decode {model} --host 0.0.0.0", "--advertise-host"),
         ("decode {model} --host ::0", "--advertise-host"),

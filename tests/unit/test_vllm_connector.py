@@ -363,6 +363,13 @@ def test_bad_settings_are_refused(extra, key, message, monkeypatch):
         read_settings(transfer_config(kv_connector_extra_config=extra))
 
 
+def test_an_advertised_name_need_not_resolve_here(monkeypatch):
+    monkeypatch.setenv("P2PKV_CLUSTER_KEY", KEY)
+    monkeypatch.delattr("socket.gethostbyname")
+    extra = {"host": "127.0.0.1", "advertise_host": "peers-only.test"}
+    assert read_settings(transfer_config(kv_connector_extra_config=extra)).hosts == tuple(extra.values())
+
+
 def test_what_is_not_supported_is_named():
     sizes = {f"{kind}_parallel_size": 1 for kind in ("tensor", "pipeline", "prefill_context", "data")}
     features = ["is_hybrid", "is_attention_free", "enable_prompt_embeds", "enable_sleep_mode"]

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from p2pkv.net import keys
-from p2pkv.net.addresses import Hosts, is_wildcard, join_address, split_address
+from p2pkv.net.addresses import Hosts
 from p2pkv.protocol.peers import TransportChoice
 from p2pkv.transfer import SetupError
 
@@ -55,10 +55,7 @@ def read_settings(transfer: Any) -> Settings:
         raise SetupError(f"set {keys.VARIABLE} to one secret on every server; try `openssl rand -hex 32`")
     keys.derive(key)  # refuses a short one
     settings = Settings(options, key, transfer.kv_port, transfer.is_kv_producer, transfer.is_kv_consumer)
-    advertised = settings.hosts.advertised
-    split_address(join_address(advertised, 1))
-    if is_wildcard(advertised):
-        raise SetupError(f"peers cannot reach {advertised}; set advertise_host")
+    settings.hosts.check("advertise_host")
     return settings
 
 
