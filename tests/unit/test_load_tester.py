@@ -99,13 +99,13 @@ def test_a_bad_prompt_file_is_refused_with_its_cause(tmp_path, content, cause):
     assert cause in str(error.value)
 
 
-def test_sharegpt_gives_each_first_question_that_fits_and_the_length_of_its_answer(tiny, tmp_path):
+def test_sharegpt_gives_each_first_question_that_fits_and_the_length_of_its_answer(tiny, tmp_path, caplog):
     def talk(*turns):
         return {"conversations": [{"from": speaker, "value": text} for speaker, text in turns]}
 
     answer = "an answer of some length"
     talks = [
-        talk(("system", "be brief"), ("human", "first question"), ("gpt", answer), ("human", "later")),
+        talk(("system", "be brief"), (" Human", "first question"), ("gpt", answer), ("human", "later")),
         talk(("human", "never answered")),
         talk(("human", "too long " * 1000), ("gpt", answer)),
         {
@@ -119,6 +119,7 @@ def test_sharegpt_gives_each_first_question_that_fits_and_the_length_of_its_answ
     config = PromptsConfig(dataset_name="sharegpt", dataset_path=path, disable_shuffle=True)
     prompts = Prompts(config, str(tiny), False, random.Random(0)).batch(3)
     assert [each.text for each in prompts] == ["first question", "second question", "first question"]
+    assert "left out 1 conversations" in caplog.text
     assert {each.output_tokens for each in prompts} == {
         len(AutoTokenizer.from_pretrained(tiny).encode(answer))
     }

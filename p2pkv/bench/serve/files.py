@@ -1,12 +1,15 @@
 """Prompt files. Either kind may be a JSON array or JSON Lines."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from p2pkv.protocol.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 _VALUE = re.compile(r"\S")
 _ASKERS = "human", "user"
@@ -20,17 +23,21 @@ class Record(NamedTuple):
 
 def read_sharegpt(path: Path) -> list[Record]:
     """Each conversation's first question, and the answer to it. One that has no such pair is left out."""
-    records = []
+    records, unanswered = [], 0
     for place, entry in _entries(path):
         turns = entry.get("conversations", entry.get("messages"))
         if not isinstance(turns, list):
             _refuse(path, place, 'has no list of "conversations"; is it for --dataset-name custom?')
         said = [_turn(path, place, turn) for turn in turns]
-        asked = next((at for at, (speaker, _) in enumerate(said[:-1]) if speaker.lower() in _ASKERS), None)
-        if asked is not None:
+        asked = next((at for at, (speaker, _) in enumerate(said[:-1]) if speaker in _ASKERS), None)
+        if asked is None:
+            unanswered += 1
+        else:
             records.append(Record(said[asked][1], said[asked + 1][1]))
     if not records:
         raise SetupError(f"{path} has no conversation in which a human or user is answered")
+    if unanswered:
+        log.warning("left out %d conversations in which no human or user is answered", unanswered)
     return records
 
 
@@ -54,7 +61,7 @@ def _turn(path: Path, place: str, turn: object) -> tuple[str, str]:
     match turn:
         case {"from": str(speaker), "value": text} | {"role": str(speaker), "content": text}:
             if isinstance(text, str | None):
-                return speaker, text or ""
+                return speaker.strip().lower(), text or ""
     _refuse(path, place, 'has a turn that is neither {"from", "value"} nor {"role", "content"} with a text')
 
 
