@@ -99,6 +99,13 @@ def test_a_bad_prompt_file_is_refused_with_its_cause(tmp_path, content, cause):
     assert cause in str(error.value)
 
 
+def test_half_an_emoji_becomes_a_question_mark(tmp_path):
+    turns = [{"from": speaker, "value": "cut \ud83d"} for speaker in ("human", "gpt")]
+    (path := tmp_path / "prompts").write_text(json.dumps({"prompt": "cut \ud83d", "conversations": turns}))
+    assert files.read_custom(path) == [("cut ?", "", None)]
+    assert files.read_sharegpt(path) == [("cut ?", "cut ?", None)]
+
+
 def test_sharegpt_gives_each_first_question_that_fits_and_the_length_of_its_answer(tiny, tmp_path, caplog):
     def talk(*turns):
         return {"conversations": [{"from": speaker, "value": text} for speaker, text in turns]}

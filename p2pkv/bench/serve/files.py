@@ -51,7 +51,7 @@ def read_custom(path: Path) -> list[Record]:
         whole = re.fullmatch(r"\s*([1-9]\d{0,8})(\.0*)?\s*", str(length))
         if length not in (None, "") and not whole:
             _refuse(path, place, f'has "output_tokens": {length!r:.40}, which is no positive whole number')
-        records.append(Record(prompt, output_tokens=int(whole[1]) if whole else None))
+        records.append(Record(_encodable(prompt), output_tokens=int(whole[1]) if whole else None))
     if not records:
         raise SetupError(f"{path} holds no prompt")
     return records
@@ -61,8 +61,13 @@ def _turn(path: Path, place: str, turn: object) -> tuple[str, str]:
     match turn:
         case {"from": str(speaker), "value": text} | {"role": str(speaker), "content": text}:
             if isinstance(text, str | None):
-                return speaker.strip().lower(), text or ""
+                return speaker.strip().lower(), _encodable(text or "")
     _refuse(path, place, 'has a turn that is neither {"from", "value"} nor {"role", "content"} with a text')
+
+
+def _encodable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, as in a cut emoji, and no tokenizer takes that."""
+    return text.encode(errors="replace").decode()
 
 
 def _entries(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
