@@ -16,7 +16,7 @@ from p2pkv.bench.serve.figures import Figures
 from p2pkv.bench.serve.load import Run, schedule
 from p2pkv.bench.serve.prompts import Prompt, Prompts
 from p2pkv.bench.serve.server import Reply, Usage
-from p2pkv.bench.serve.sweep import next_rate
+from p2pkv.bench.serve.sweep import is_hopeless, next_rate
 from p2pkv.protocol.errors import SetupError
 
 RECORDS = [{"prompt": "héllo\u2028there", "output_tokens": 12}, {"prompt": "two"}]
@@ -53,6 +53,12 @@ def test_the_sweep_ends_within_a_tenth_of_the_capacity(capacity):
         passed[rate] = rate <= capacity
         rate = next_rate(passed)
     assert capacity / 1.1 <= max(rate for rate in passed if passed[rate]) <= capacity and len(passed) <= 10
+
+
+def test_the_sweep_goes_lower_while_queueing_can_explain_the_misses():
+    assert not is_hopeless(shortfall=0.07, in_flight=0.3)
+    assert not is_hopeless(shortfall=0.9, in_flight=0.6)
+    assert is_hopeless(shortfall=0.9, in_flight=0.3)
 
 
 def test_a_canary_may_win_a_tie_and_no_more():

@@ -18,7 +18,6 @@ from p2pkv.net.addresses import raise_descriptor_limit
 
 log = logging.getLogger(__name__)
 
-ALONE = 0.5  # with fewer requests in flight they hardly meet, and a lower rate would be no faster
 LATE_S = 0.1  # a request that leaves this long after it was due shows that the client is the bottleneck
 
 
@@ -95,7 +94,9 @@ class _Test:
             passed = {point.run.rate: point.attainment >= config.sweep_attainment for point in points}
             if (rate := sweep.next_rate(passed)) is None or len(points) == config.sweep_points:
                 break
-            if not any(passed.values()) and points[-1].mean_in_flight < ALONE:
+            shortfall = config.sweep_attainment - points[-1].attainment
+            if not any(passed.values()) and sweep.is_hopeless(shortfall, points[-1].mean_in_flight):
+                report.say("Too few requests overlap for a lower rate to help.")
                 break
             # No point is shorter than the first: a queue needs time to show that it grows.
             count = math.ceil(config.num_prompts * max(1, rate / config.request_rate))

@@ -8,6 +8,7 @@ import numpy as np
 from p2pkv.bench.serve.figures import Figures
 
 CLOSE_ENOUGH = 1.1  # between a rate that passes and one that fails
+ALONE = 0.5  # with fewer requests in flight, most meet no other
 _NAMES = {"ttft": "Time to first token", "tpot": "Time per output token", "e2el": "Whole request"}
 
 
@@ -18,6 +19,11 @@ def next_rate(passed: dict[float, bool]) -> float | None:
     if fails is None or passes is None:
         return 2 * max(passed) if fails is None else fails / 2
     return math.sqrt(passes * fails) if fails / passes > CLOSE_ENOUGH else None
+
+
+def is_hopeless(shortfall: float, in_flight: float) -> bool:
+    """A lower rate helps only the requests that met another, and their share is about the mean in flight."""
+    return in_flight < min(ALONE, shortfall)
 
 
 def plot(
