@@ -5,6 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+from p2pkv.net.addresses import free_ports
 from tests.support import vllm_client
 from tests.support.cluster import Cluster, Daemon
 from tests.support.mock_server import mock_server
@@ -96,6 +97,17 @@ def test_a_canary_finds_one_damaged_block(tiny, bench, backend):
 def test_a_mistake_is_named_before_any_load(cluster, bench, flags, cause):
     status, log, result = bench(cluster.port, flags)
     assert (status, result) == (1, None) and cause in log
+
+
+def test_only_a_server_that_is_not_reached_is_suspected_of_being_down(cluster, bench):
+    assert "Is the server up" in bench(*free_ports(1), SMALL)[1]
+    status, log, _ = bench(cluster.port, '--api-key key --extra-body {"stream":false}')
+    assert status == 1 and "Is the server up" not in log
+
+
+def test_the_extra_body_may_leave_the_length_to_the_server(cluster, bench):
+    status, _, result = bench(cluster.port, f"{SMALL} --api-key key", "--extra-body", '{"max_tokens": null}')
+    assert (status, result["total_output_tokens"]) == (0, 4 * 16)
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,8 @@ class Server:
                 return
             except Failed as error:
                 if time.monotonic() >= deadline or 400 <= (error.status or 500) < 500:
-                    hint = _HINTS.get(error.status, "")
+                    unreached = isinstance(error.__cause__, OSError)
+                    hint = _UNREACHED if unreached else _HINTS.get(error.status, "")
                     raise SetupError(f"a first request to {self._url} failed: {error}{hint}") from error
             await asyncio.sleep(0.5)
 
@@ -169,7 +170,8 @@ class Server:
                         raise Failed(f"an event is larger than {MAX_EVENT_BYTES >> 20} MiB")
         except _TROUBLE as error:
             raise Failed(("the stream was cut: " if reply.arrivals else "") + _describe(error)) from error
-        reply.check(body[self._length_field], bool(body.get("ignore_eos")))
+        wanted = body[self._length_field]  # --extra-body may have put anything there
+        reply.check(wanted if isinstance(wanted, int) else 0, bool(body.get("ignore_eos")))
 
     @property
     def _length_field(self) -> str:
@@ -196,8 +198,8 @@ class Server:
             raise Failed(_describe(error)) from error
 
 
+_UNREACHED = ". Is the server up at that address? --ready-check-timeout-sec waits for one."
 _HINTS: dict[int | None, str] = {
-    None: ". Is the server up at that address? --ready-check-timeout-sec waits for one.",
     401: ". Give the server's key with --api-key.",
     404: ". --model must be the name that it serves; `p2pkv serve` takes --served-model-name.",
     503: ". --ready-check-timeout-sec waits for a server that is starting.",
