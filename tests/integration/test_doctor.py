@@ -1,13 +1,17 @@
 """`p2pkv doctor` on this machine, and on described ones."""
 
 import os
+import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 from p2pkv.doctor.gpu import explain_absence
 from p2pkv.net.addresses import free_ports, listen
+from tests.support.cluster import wait_for
 
 
 def doctor(*flags, **environment):
@@ -25,6 +29,21 @@ def test_it_names_what_is_wrong_and_still_moves_data():
         verdicts.items() >= {"--port": "fail", "--control-port": "ok", "Cluster": "fail", "tcp": "ok"}.items()
     )
     assert status == 1 and f"process {os.getpid()}" in output and "choose another --port" in output
+
+
+def test_ctrl_c_during_the_transfer_ends_it_quietly():
+    command = [sys.executable, "-m", "p2pkv", "doctor", "--device", "cpu"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        parent = psutil.Process(process.pid)
+        wait_for(lambda: len(parent.children()) == 3, "both ends, and multiprocessing's tracker")
+        ends = parent.children()
+        wait_for(lambda: sum("libtorch" in str(each.memory_maps()) for each in ends) == 2, "their imports")
+        for each in ends:
+            each.send_signal(signal.SIGINT)
+        time.sleep(0.5)  # on a busy machine the parent may well be last
+        parent.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate()[1]
+    assert process.returncode == 130
 
 
 @pytest.mark.gpu

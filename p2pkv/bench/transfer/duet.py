@@ -1,11 +1,13 @@
 """Two processes that run the same function, one as sender and one as receiver."""
 
 import multiprocessing
+import signal
 import statistics
 import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from p2pkv.protocol.errors import SetupError
@@ -58,6 +60,15 @@ def _play(
         result.send(RuntimeError(traceback.format_exc()))
 
 
+def _start_deaf(process: BaseProcess) -> None:
+    """Ctrl-C reaches children too, and each would print a traceback. Their parent ends them."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # which they inherit
+    try:
+        process.start()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def perform(repeats: int, part: Callable[..., T], *arguments: Any) -> T:
     """Run `part(duet, *arguments)` in two fresh processes, and return the sender's result."""
     context = multiprocessing.get_context("spawn")
@@ -69,7 +80,7 @@ def perform(repeats: int, part: Callable[..., T], *arguments: Any) -> T:
     values: dict[object, T] = {}
     try:
         for process, (_, result) in zip(processes, results, strict=True):
-            process.start()
+            _start_deaf(process)
             result.close()  # a crash then shows as the end of its pipe
         while waiting := [reader for reader, _ in results if reader not in values]:
             reader: Any = wait(waiting)[0]
