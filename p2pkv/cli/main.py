@@ -46,9 +46,9 @@ def serve(
     **flags: Any,
 ) -> None:
     """Start a proxy and its workers on this machine."""
+    process.set_up("serve", log_config := build(LogConfig, flags))
     from p2pkv.cli.serve import Deployment, usual_control_port
 
-    process.set_up("serve", log_config := build(LogConfig, flags))
     pairs = int(not colocated or bool(prefill or decode))
     counts: dict[Role, int] = {
         "prefill": pairs if prefill is None else prefill,

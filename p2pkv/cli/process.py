@@ -29,6 +29,8 @@ ENVIRONMENT = {
 def set_up(name: str, log_config: logs.LogConfig | None = None) -> None:
     for variable, value in ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
+    if log_config and log_config.log_format == "json":  # the bars would go between the lines
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logs.start(os.environ.get(CHILD_NAME, name), log_config or logs.LogConfig())
     if CHILD_NAME in os.environ:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is up, a child that is stopped just ends

@@ -3,6 +3,8 @@
 import json
 import re
 import signal
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -121,3 +123,15 @@ def test_a_fatal_error_is_json_too(tiny):
     daemon = Daemon("decode", tiny, "--log-format", "json", "--block-size", 12)
     assert daemon.wait() == 1
     assert "power of two" in json.loads(daemon.log)["message"]
+
+
+def test_json_logs_switch_off_the_hub_s_progress_bars():
+    script = """
+from p2pkv.cli.main import app
+try:
+    app(["serve", "--log-format", "json", "--block-size", "12"])
+finally:
+    from huggingface_hub.utils import are_progress_bars_disabled
+    print(are_progress_bars_disabled())
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "True\n"
