@@ -13,16 +13,26 @@ _RATES = {
     "output/s": (("tokens_generated",), 1),
     "KV MB/s": (("kv_bytes_sent", "kv_bytes_received"), 1e6),
 }
+WIDE = 120  # columns of a terminal that holds everything
+_SHORT = {"running": "run", "waiting": "wait"}
 
 
 def fleet_table(
-    now: dict[str, Heartbeat], before: dict[str, Heartbeat] | None = None, seconds: float = 0
+    width: int, now: dict[str, Heartbeat], before: dict[str, Heartbeat] | None = None, seconds: float = 0
 ) -> Table:
     rates = {} if before is None else _RATES
     numbers = "pid", "running", "waiting", "blocks", *rates
-    table = Table("id", "role", "state", "device", *numbers, "links", box=None, pad_edge=False)
-    for column in table.columns:
-        column.justify, column.overflow = "right" if column.header in numbers else "left", "fold"
+    names, narrow = ["id", "role", "state", "device", *numbers, "links"], width < WIDE
+    if narrow and rates:  # a row's colour still shows a drain
+        names = [name for name in names if name not in ("state", "device", "pid")]
+    table = Table(box=None, pad_edge=False, collapse_padding=narrow)
+    for name in names:
+        table.add_column(
+            _SHORT.get(name, name) if narrow else name,
+            justify="right" if name in numbers else "left",
+            overflow="fold",
+            no_wrap=name not in ("KV MB/s", "links"),
+        )
     for beat in sorted(
         now.values(), key=lambda beat: (beat.info.role != "prefill", beat.info.role, beat.info.id)
     ):
@@ -37,7 +47,7 @@ def fleet_table(
                 gain = sum(getattr(beat.stats, each) - getattr(earlier.stats, each) for each in counters)
                 row[name] = f"{gain / unit / seconds:.{int(unit > 1)}f}"
         style = "red" if "failed" in links else "yellow" if beat.drain or "opening" in links else None
-        table.add_row(*(Text(str(row[str(column.header)])) for column in table.columns), style=style)
+        table.add_row(*(Text(str(row[name])) for name in names), style=style)
     if not now:
         table.caption = "No worker has joined."
     return table

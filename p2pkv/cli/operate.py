@@ -87,11 +87,11 @@ def status(
         if as_json:
             print(_as_json(beats, indent=2))
         else:
-            console.print(fleet_table(beats))
+            console.print(fleet_table(console.width, beats))
         return
     screen = Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else None
     with suppress(KeyboardInterrupt), screen or nullcontext():
-        for view in _views(line, beats, as_json):
+        for view in _views(line, beats, as_json, console):
             if screen:
                 screen.update(view, refresh=True)
             elif as_json:
@@ -100,12 +100,15 @@ def status(
                 console.print(view)
 
 
-def _views(line: _Line, beats: dict[str, Heartbeat], as_json: bool) -> Iterator[RenderableType]:
+def _views(
+    line: _Line, beats: dict[str, Heartbeat], as_json: bool, console: Console
+) -> Iterator[RenderableType]:
     """One a second, for ever. A proxy that restarts does not end them."""
     history = deque([(time.monotonic(), beats)], RATE_WINDOW)
     while True:
         (then, before), (now, beats) = history[0], history[-1]
-        yield _as_json(beats) if as_json else fleet_table(beats, before if now > then else {}, now - then)
+        before = before if now > then else {}
+        yield _as_json(beats) if as_json else fleet_table(console.width, beats, before, now - then)
         while True:
             time.sleep(1)
             try:

@@ -111,6 +111,20 @@ def test_status_watches_the_fleet_until_it_is_interrupted(cluster):
     assert {len(json.loads(line)["workers"]) for line in as_json.log.splitlines()} == {2}
 
 
+@pytest.mark.parametrize("flags", [[], ["--watch"]])
+def test_status_fits_a_terminal_of_80_columns(cluster, flags):
+    terminal = {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "80"}
+    status = Daemon("status", *flags, "--proxy", f"127.0.0.1:{cluster.control_port}", environment=terminal)
+    try:
+        for worker in cluster.idle():
+            row = rf"{worker['id']} +{worker['role']} .* 0/512 "
+            wait_for(lambda row=row: re.search(row, status.log), "a row in one piece", timeout=20)
+    finally:
+        if flags:
+            status.send_signal(signal.SIGINT)
+        status.wait()
+
+
 def test_a_colocated_worker_times_the_prompt_apart_and_text_logs_have_the_id(tiny):
     with Cluster(tiny) as cluster:
         request = cluster.start(0, 0, colocated=1).complete([5, 6], max_tokens=3, ignore_eos=True)["id"][5:]
