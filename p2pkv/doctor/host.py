@@ -17,7 +17,17 @@ LEAST_SHARED_BYTES = 1 << 30
 LEAST_DESCRIPTORS = 8192  # twice the streams of a full proxy
 
 
-def check_port(host: str, port: int, flag: str) -> Finding:
+def check_ports(host: str, ports: dict[str, int]) -> Iterator[Finding]:
+    """`ports` are by their flags."""
+    owners: dict[int, str] = {}
+    for flag, port in ports.items():
+        if (owner := owners.setdefault(port, flag)) == flag:
+            yield _check_port(host, port, flag)
+        else:
+            yield Finding("fail", flag, f"{owner} is {port} too", f"Choose another {flag}.")
+
+
+def _check_port(host: str, port: int, flag: str) -> Finding:
     try:
         listen(host, port, flag).close()
     except SetupError as error:

@@ -23,7 +23,7 @@ def examine(device: str, address: str, ports: dict[str, int]) -> Iterator[Findin
     yield from needs
     yield from host.check_limits(bool(gpus))
     yield host.check_key(address)
-    listeners = [host.check_port(address, port, flag) for flag, port in ports.items()]
+    listeners = list(host.check_ports(address, ports))
     yield from listeners
 
     # NCCL then uses the interface that a worker's would.

@@ -23,8 +23,10 @@ def doctor(*flags, **environment):
 
 def test_it_names_what_is_wrong_and_still_moves_data():
     with listen("127.0.0.1", 0, "a test") as busy:
-        flags = "--device", "cpu", "--port", busy.getsockname()[1], "--control-port", *free_ports(1)
+        [free] = free_ports(1)
+        flags = "--device", "cpu", "--port", busy.getsockname()[1], "--control-port", free, "--kv-port", free
         status, verdicts, output = doctor(*flags, P2PKV_CLUSTER_KEY="short")
+    assert verdicts["--kv-port"] == "fail" and f"--control-port is {free} too" in output
     assert (
         verdicts.items() >= {"--port": "fail", "--control-port": "ok", "Cluster": "fail", "tcp": "ok"}.items()
     )
