@@ -12,13 +12,13 @@ from openai import OpenAI
 url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:10001"
 client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("P2PKV_API_KEY", "none"))
 
-completion = client.completions.create(
+completion = client.chat.completions.create(
     model=client.models.list().data[0].id,
-    prompt="The best thing about mornings is",
+    messages=[{"role": "user", "content": "What is the best thing about mornings?"}],
     n=4,
-    max_tokens=16,
+    max_completion_tokens=24,
     stop=["."],
     extra_body={"use_beam_search": True, "length_penalty": 1.0},
 )
 for beam in completion.choices:  # the best comes first
-    print(f"{beam.beam_score:7.3f}  {beam.finish_reason:<6}  {beam.text!r}")
+    print(f"{beam.beam_score:7.3f}  {beam.finish_reason:<6}  {beam.message.content!r}")
