@@ -5,16 +5,18 @@ import math
 import random
 import statistics
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
 from p2pkv.bench.serve import files
 from p2pkv.bench.serve.canary import Step, gap
-from p2pkv.bench.serve.config import PromptsConfig
+from p2pkv.bench.serve.config import PromptsConfig, ResultConfig
 from p2pkv.bench.serve.figures import Figures
 from p2pkv.bench.serve.load import Run, schedule
 from p2pkv.bench.serve.prompts import Prompt, Prompts
+from p2pkv.bench.serve.report import Report
 from p2pkv.bench.serve.server import Reply, Usage
 from p2pkv.bench.serve.sweep import is_hopeless, next_rate
 from p2pkv.protocol.errors import SetupError
@@ -146,3 +148,11 @@ def test_made_up_prompts_have_their_exact_length_and_share_just_their_prefixes(t
     ids = [tuple(tokenizer.encode(each.text)) for each in prompts.batch(20) + prompts.batch(20)]
     assert {len(each) for each in ids} == {80}
     assert (len({each[:45] for each in ids}), len(set(ids))) == (6, 40)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_named():
+    head = {"backend": "vllm", "model_id": "model", "request_rate": 1, "max_concurrency": None}
+    report = Report(ResultConfig(result_dir=Path("/dev"), result_filename="full"), head, sweep=False)
+    with pytest.raises(SetupError, match="cannot save to /dev/full: No space"):
+        report.save({})

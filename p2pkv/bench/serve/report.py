@@ -3,6 +3,8 @@
 import json
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
@@ -84,20 +86,26 @@ class Report:
 
     def save(self, result: Json) -> None:
         if self._config.saves:
-            with self.path.open("a" if self._config.append_result else "w") as file:
+            with writing(self.path), self.path.open("a" if self._config.append_result else "w") as file:
                 # vLLM ends its files without a newline, and may have written this one.
                 file.write("\n" * bool(file.tell()) + json.dumps(self._head | result))
             self.say(f"Saved {self.path}")
 
     def _check_path(self) -> None:
-        try:
+        with writing(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             existed = self.path.exists()
             self.path.open("a").close()
             if not existed:
                 self.path.unlink()
-        except OSError as error:
-            raise SetupError(f"cannot save to {self.path}: {error.strerror}") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"cannot save to {path}: {error.strerror}") from error
 
 
 def rate_entry(rate: float) -> float | str:

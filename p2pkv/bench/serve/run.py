@@ -12,7 +12,7 @@ from p2pkv.bench.serve.config import LoadConfig, PromptsConfig, RequestConfig, R
 from p2pkv.bench.serve.figures import Figures
 from p2pkv.bench.serve.load import Load
 from p2pkv.bench.serve.prompts import Prompt, Prompts
-from p2pkv.bench.serve.report import Report, rate_entry
+from p2pkv.bench.serve.report import Report, rate_entry, writing
 from p2pkv.bench.serve.server import Json, Server
 from p2pkv.net.addresses import raise_descriptor_limit
 
@@ -110,6 +110,7 @@ class _Test:
         )
         report.say(found + ("; none failed, so the limit may be higher." if all(passed.values()) else "."))
         report.save({"best_request_rate": best, "points": [report.summary(point) for point in points]})
-        sweep.plot(points, config.limits_ms, best, model, picture := report.path.with_suffix(".png"))
+        with writing(picture := report.path.with_suffix(".png")):
+            sweep.plot(points, config.limits_ms, best, model, picture)
         report.say(f"Saved {picture}")
         return best is not None and all(_sound(point, not passed[point.run.rate]) for point in points)

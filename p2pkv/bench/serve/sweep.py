@@ -34,6 +34,8 @@ def plot(
 
     points = sorted(points, key=lambda point: point.run.rate)
     names = list(dict.fromkeys(("ttft", "tpot", *limits_ms)))
+    if not any(point.values_ms("tpot") for point in points):  # answers of one token
+        names.remove("tpot")
     rates = [point.run.rate for point in points]
     figure = Figure(figsize=(4.6 * len(names), 3.6), dpi=120, layout="constrained")
     figure.suptitle(title, parse_math=False)
