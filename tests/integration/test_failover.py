@@ -119,7 +119,7 @@ def test_a_fatal_cuda_error_ends_even_an_idle_worker(tiny):
         cluster.start_proxy()
         worker = cluster.start_worker("colocated", fault="break_cuda")
         cluster.ready()
-        worker.send_signal(signal.SIGUSR1)
+        worker.send_signal(signal.SIGALRM)
         assert worker.wait(30) == 1
 
 

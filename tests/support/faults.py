@@ -117,7 +117,7 @@ def poison():
 
 
 def break_cuda():
-    """On SIGUSR1, read out of bounds on a side stream and survive the error, as a link's thread would."""
+    """On SIGALRM, read out of bounds on a side stream and survive the error, as a link's thread would."""
 
     def misread(*_):
         print("reading out of bounds", flush=True)
@@ -125,7 +125,7 @@ def break_cuda():
             torch.zeros(4, device="cuda")[torch.tensor([9, 9], device="cuda")]
             stream.synchronize()
 
-    signal.signal(signal.SIGUSR1, misread)
+    signal.signal(signal.SIGALRM, misread)  # Triton's compiler takes SIGUSR1 for itself
 
 
 def other_host():
