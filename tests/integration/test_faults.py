@@ -11,6 +11,7 @@ import pytest
 
 from p2pkv.bench import client
 from p2pkv.net.addresses import raise_descriptor_limit
+from p2pkv.protocol.codec import PROTOCOL_VERSION
 from tests.support import checkpoints
 from tests.support.checkpoints import greedy, random_prompt
 from tests.support.cluster import PATHS, Cluster, at_once, wait_for
@@ -114,7 +115,10 @@ def test_a_worker_that_would_answer_differently_is_refused(tiny, tmp_path):
             ("weights differs", {"model": other}),
             ("dtype differs: bfloat16 on the worker, float32 in the fleet", {"dtype": "bfloat16"}),
             ("tokenizer differs", {"tokenizer": checkpoints.SMOLLM}),
-            ("protocol differs: 3 here, 2 at the peer", {"fault": "other_protocol"}),
+            (
+                f"protocol differs: {PROTOCOL_VERSION + 1} here, {PROTOCOL_VERSION} at the peer",
+                {"fault": "other_protocol"},
+            ),
         ):
             worker = cluster.start_worker("decode", **flags)
             assert worker.wait() == 1
