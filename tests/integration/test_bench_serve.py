@@ -141,12 +141,12 @@ def test_the_flags_reach_another_server_which_need_not_give_usage(tiny, bench):
     assert (headers["A"], headers["B"], body["temperature"], body["ignore_eos"]) == ("1", "2", 0.5, True)
 
 
-def test_a_sweep_has_fresh_prompts_at_each_point_and_draws_a_plot(bench, tmp_path):
+@pytest.mark.parametrize("tokens", [1, 2])  # one token has no TPOT to plot
+def test_a_sweep_has_fresh_prompts_at_each_point_and_draws_a_plot(bench, tmp_path, tokens):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text("".join(json.dumps({"prompt": f"question {each}"}) + "\n" for each in range(8)))
-    flags = (
-        "--model sound --dataset-name custom --custom-output-len 2 --num-prompts 2 --request-rate 20 --sweep"
-    )
+    flags = f"--model sound --dataset-name custom --custom-output-len {tokens} --num-prompts 2"
+    flags += " --request-rate 20 --sweep"
     with mock_server() as server:
         more = "--dataset-path", prompts, "--goodput", "ttft:90000", "--sweep-points", 3
         status, log, result = bench(server.server_port, flags, *more)

@@ -39,7 +39,7 @@ def plot(
     rates = [point.run.rate for point in points]
     figure = Figure(figsize=(4.6 * len(names), 3.6), dpi=120, layout="constrained")
     figure.suptitle(title, parse_math=False)
-    for axes, name in zip(figure.subplots(1, len(names)), names, strict=True):
+    for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         for label, share in ("median", 50), ("p90", 90), ("p99", 99):
             values = [np.percentile(point.values_ms(name) or [np.nan], share) for point in points]
             axes.plot(rates, values, "o-", markersize=4, label=label)
