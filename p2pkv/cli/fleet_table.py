@@ -13,7 +13,7 @@ _RATES = {
     "output/s": (("tokens_generated",), 1),
     "KV MB/s": (("kv_bytes_sent", "kv_bytes_received"), 1e6),
 }
-WIDE = 120  # columns of a terminal that holds everything
+WIDE = 140  # columns of a terminal that holds everything
 _SHORT = {"running": "run", "waiting": "wait"}
 
 
