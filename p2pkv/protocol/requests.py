@@ -1,11 +1,12 @@
 """A request, what comes out of it, and the handoff that lets another worker continue it."""
 
+import hashlib
 from itertools import pairwise
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive
+from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive, encode
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS, Record
 
 MAX_WIDTH = 128  # samples or beams of one prompt
@@ -73,6 +74,9 @@ class Request(Message):
     def biased_tokens(self) -> list[int]:
         return [bias.token for bias in self.penalties.biases] if self.penalties else []
 
+    def digest(self) -> bytes:
+        return hashlib.sha256(encode(self)).digest()
+
 
 class ChoiceState(Message):
     """A sample or a beam. Its grammar, penalties and stop matching are rebuilt from the tokens."""
@@ -86,12 +90,13 @@ class ChoiceState(Message):
 
 
 class Handoff(Message):
-    """All that is needed to continue a request.
+    """All that is needed to continue a request, besides the request itself, which the proxy gave both ends.
 
     The KV beside it covers the prompt, or every token but the last of each choice that goes on.
     """
 
-    request: Request
+    request: Name
+    digest: bytes  # of the request: sending a long prompt again would delay the next token by a millisecond
     choices: list[ChoiceState]  # every sample, or the live beams
     cached_tokens: Count
     pool: list[ChoiceState] | None = None  # the finished beams, best first

@@ -42,14 +42,17 @@ class Inputs:
         self._hosts = [
             torch.zeros(end, dtype=torch.int32, pin_memory=device.type == "cuda") for _ in range(2)
         ]
+        self._host_views = [
+            {name: host.numpy()[place] for name, place in self._places.items()} for host in self._hosts
+        ]
         self.state_table = self._on_device["state_table"].view(seqs * self._recurrent, STATE_COLUMNS)
         self.tokens = self.decodes = self.tiles = self.samples = self._long_chunks = 0
 
     def load(self, plan: Plan, padded: int = 0) -> None:
         """Send a plan to the device, filled up to `padded` tokens."""
         self._hosts.reverse()
-        array = self._hosts[0].numpy()
-        host = {name: array[place] for name, place in self._places.items()}
+        self._host_views.reverse()
+        host = self._host_views[0]
         table_end = self._place_tokens(plan, host)
         self._place_samples(plan, host)
         if self._recurrent:

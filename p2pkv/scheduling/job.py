@@ -56,6 +56,7 @@ class Job:
         resume: list[ChoiceState] | None = None,
     ) -> None:
         self.request, self.phase = request, Phase.COMPILING
+        self._digest = request.digest()
         self.sender = sender  # the worker that it comes from
         self.moving_in = moving_in  # in mid-stream, from a worker that drains
         self.decode = decode  # the worker that it goes to after its prompt
@@ -159,16 +160,16 @@ class Job:
     # To another worker.
 
     def handoff(self) -> Handoff:
-        request, pool = self.request, None
+        digest, pool = self._digest, None
         if self.move:
-            request = structs.replace(request, id=self.key, max_tokens=self.move.max_tokens)
+            digest = structs.replace(self.request, id=self.key, max_tokens=self.move.max_tokens).digest()
         if self.search:
             states, pool = ([beam.state() for beam in each] for each in (self.search.live, self.search.pool))
         elif self.move:
             states = list(map(Choice.state, self.choices, self.move.delivered))
         else:
             states = self.resume or [choice.state() for choice in self.choices]
-        return Handoff(request, states, self.cached_tokens, pool, self.prompt_logprobs or None)
+        return Handoff(self.key, digest, states, self.cached_tokens, pool, self.prompt_logprobs or None)
 
     def restore(self, handoff: Handoff, vocab_size: int) -> str | None:
         """Continue where the handoff left off, or say why not. The sequences hold what was `received`."""
@@ -199,7 +200,7 @@ class Job:
     def _objection(self, handoff: Handoff, states: list[ChoiceState], vocab_size: int) -> str | None:
         sizes = len(handoff.choices), len(handoff.pool or [])
         fits = sum(sizes) > 0 and max(sizes) <= self.width if self.search else sizes == (self.width, 0)
-        if handoff.request != self.request or not fits:
+        if handoff.digest != self._digest or not fits:
             return "the handoff is not for the request that was reserved"
         if max(max(state.tokens) for state in states) >= vocab_size:
             return "the handoff holds a token beyond the vocabulary"

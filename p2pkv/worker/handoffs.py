@@ -84,10 +84,10 @@ class Handoffs:
                 self._tallies[request] = _Tally(len(legs), incoming)
                 self._order(action)
             case SendHandoff(handoff):
-                if handoff.request.id in self._tallies:
-                    self._own.perform(SealKv(handoff.request.id, encode(handoff)))
+                if handoff.request in self._tallies:
+                    self._own.perform(SealKv(handoff.request, encode(handoff)))
                     if self._tell:
-                        self._tell(SealKv(handoff.request.id))
+                        self._tell(SealKv(handoff.request))
             case _ if tally := self._tallies.get(action.request):
                 tally.accepted = action if isinstance(action, AcceptKv) else tally.accepted
                 self._order(action)

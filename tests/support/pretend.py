@@ -150,7 +150,7 @@ class Pair:
         elif isinstance(action, Failure):
             self.failed.add(action.request)
         else:
-            key = action.handoff.request.id if isinstance(action, SendHandoff) else action.request
+            key = action.handoff.request if isinstance(action, SendHandoff) else action.request
             self.transfers[key][type(action)] = action
 
     def move(self, key, transfer):

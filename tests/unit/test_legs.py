@@ -8,7 +8,7 @@ import pytest
 from p2pkv.models.shards import Cut
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.control import LinkStatus
-from p2pkv.protocol.requests import ChoiceState, Handoff, Request
+from p2pkv.protocol.requests import ChoiceState, Handoff
 from p2pkv.scheduling.plan import AcceptKv, CancelKv, ExpectKv, Stretch, WithdrawKv
 from p2pkv.worker.handoffs import Handoffs, KvEnded, KvWithdrawn
 from p2pkv.worker.heads import legs
@@ -60,7 +60,7 @@ def test_blocks_are_withdrawn_only_when_every_leg_has_let_go(receiving):
 
 
 def test_a_withdrawal_that_one_leg_has_outrun_is_undone(receiving):
-    (handoffs, orders), handoff = receiving, Handoff(Request("r", [1], 5), [ChoiceState([2])], 0)
+    (handoffs, orders), handoff = receiving, Handoff("r", b"", [ChoiceState([2])], 0)
     handoffs.perform(WithdrawKv("r"))
     assert handoffs.hear(LegWithdrawn("r", SECOND)) is None
     assert handoffs.hear(LegEnded("r", FIRST, encode(handoff))) is None

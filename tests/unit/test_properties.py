@@ -35,7 +35,7 @@ MESSAGES = [
         peers.decode_envelope,
         peers.Envelope("w", "i", 0, [peers.Ping(peers.Card("m")), PIECE, peers.Seal("k", b"n")]),
     ),
-    (requests.decode_handoff, requests.Handoff(REQUEST, [STATE], 0, [STATE])),
+    (requests.decode_handoff, requests.Handoff("r", REQUEST.digest(), [STATE], 0, [STATE])),
 ]
 
 scalars = (

@@ -132,7 +132,7 @@ def test_a_handoff_that_is_not_what_was_reserved_is_refused(prompt, outputs, cau
     scheduler.plan()
     altered = structs.replace(request, prompt=prompt)
     choices = [ChoiceState(tokens=tokens) for tokens in outputs]
-    scheduler.transfer_ended("r", Handoff(request=altered, choices=choices, cached_tokens=0))
+    scheduler.transfer_ended("r", Handoff("r", altered.digest(), choices, cached_tokens=0))
     failure = scheduler.take_actions()[-1]
     assert isinstance(failure, Failure) and cause in failure.reason
     assert (scheduler.plan(), scheduler.pool.free) == ([], 4)
@@ -153,7 +153,7 @@ def test_a_move_with_the_wrong_kv_or_no_room_is_refused(lengths, cause):
     scheduler.plan()
     scheduler.reserve(request, "decode", moving=True)
     scheduler.offered("r", lengths)
-    scheduler.transfer_ended("r", Handoff(request, [ChoiceState([5, 6])], cached_tokens=0))
+    scheduler.transfer_ended("r", Handoff("r", request.digest(), [ChoiceState([5, 6])], cached_tokens=0))
     (failure,) = (action for action in scheduler.take_actions() if isinstance(action, Failure))
     assert cause in failure.reason and scheduler.pool.free == 5
 
