@@ -163,14 +163,17 @@ class Reader(Generic[T]):
             except zmq.Again:
                 return
             waits = False
-            try:
-                yield sender, self._decoder(frame)
-            except BadFrame as error:
-                self.bad_frames += 1
-                if self.bad_frames.bit_count() == 1:  # a flood must not fill the log
-                    log.warning("dropped bad frame number %d: %s", self.bad_frames, error)
-                if isinstance(error, WrongVersion):
-                    yield sender, error
+            if (message := self.decode(frame)) is not None:
+                yield sender, message
+
+    def decode(self, frame: bytes) -> T | WrongVersion | None:
+        try:
+            return self._decoder(frame)
+        except BadFrame as error:
+            self.bad_frames += 1
+            if self.bad_frames.bit_count() == 1:  # a flood must not fill the log
+                log.warning("dropped bad frame number %d: %s", self.bad_frames, error)
+            return error if isinstance(error, WrongVersion) else None
 
     def _addressed(self) -> tuple[bytes, bytes]:
         sender, *_, self._last = self._socket.recv_multipart(copy=False)

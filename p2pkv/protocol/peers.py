@@ -21,6 +21,7 @@ class Card(Message):
     transport: TransportChoice = "auto"
     verify: bool = False
     data_port: Annotated[int, Meta(ge=0, lt=1 << 16)] = 0
+    shortcut: Name | None = None  # a Unix socket that takes envelopes too
 
 
 class Segment(Message):
@@ -153,6 +154,7 @@ class Envelope(Message):
     number: Count  # of earlier messages to that incarnation but pings; a gap shows that some were lost
     messages: list[PeerMessage]
     to: Name | None = None  # the incarnation that it is meant for, once one is known
+    posted: Count = 0  # envelopes sent by ZMQ so far, this one included if it is one
 
 
 decode_envelope = Decoder[Envelope](Envelope)

@@ -8,6 +8,8 @@ import zmq
 
 from p2pkv.net import sockets
 from p2pkv.net.addresses import split_address
+from p2pkv.net.shortcuts import MAX_FRAME_BYTES, Shortcut
+from p2pkv.protocol.codec import encode
 from p2pkv.protocol.peers import Card, Envelope, Offer, PeerMessage, Ping, Seal
 from p2pkv.transfer.handles import MAX_NOTE_BYTES, TransferError
 from p2pkv.transfer.site import Site
@@ -29,6 +31,8 @@ class Channel:
         self.actors: list[Callable[[], None]] = []  # carry out what their state machines have decided
         self._socket = sockets.connect(zmq.PUSH, address, site.keys)
         self.sent = 0  # messages, without the pings
+        self._posted = 0  # envelopes, by ZMQ
+        self._shortcut: Shortcut | None = None
 
     def turn(self) -> "Channel":
         """Any thread may take a turn: it changes state, runs the callbacks, and sends one frame.
@@ -67,8 +71,16 @@ class Channel:
         if not self._socket.closed:
             sockets.redial(self._socket, self.address)
 
+    def meet(self, card: Card) -> None:
+        self.card, ours = card, self.site.card
+        name = card.shortcut if ours.shortcut and card.machine == ours.machine else None
+        if name != (self._shortcut and self._shortcut.name):  # frames on a second one could pass the first's
+            self._close_shortcut()
+            self._shortcut = Shortcut(name) if name else None
+
     def ping(self) -> None:
-        self._send([Ping(card=self.site.card)])
+        """Always by ZMQ, so that silence shows when that fails."""
+        self._post([Ping(card=self.site.card)])
 
     def pair(self) -> Pair:
         site, (peer_host, _) = self.site, split_address(self.address)
@@ -77,6 +89,11 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+        self._close_shortcut()
+
+    def _close_shortcut(self) -> None:
+        if self._shortcut:
+            self._shortcut.close()
 
     def _flush(self) -> None:
         """One frame, unless notes and labels have piled up to more than a frame may hold."""
@@ -84,17 +101,25 @@ class Channel:
         frame: list[PeerMessage] = []
         for message in messages:
             if size > MAX_NOTE_BYTES:
-                self._send(frame)
-                self.sent += len(frame)
+                self._send(frame, size)
                 frame, size = [], 0
             frame.append(message)
             if isinstance(message, (Seal, Offer)):
                 size += len(message.note if isinstance(message, Seal) else message.label)
-        self._send(frame)
-        self.sent += len(frame)
+        self._send(frame, size)
 
-    def _send(self, messages: list[PeerMessage]) -> None:
+    def _send(self, messages: list[PeerMessage], size: int) -> None:
+        shortcut = self._shortcut if size < MAX_FRAME_BYTES else None
+        if not (shortcut and shortcut.send(encode(self._envelope(messages)))):
+            self._post(messages)
+        self.sent += len(messages)
+
+    def _post(self, messages: list[PeerMessage]) -> None:
         if not self._socket.closed:
-            site = self.site
-            envelope = Envelope(site.name, self.own_incarnation, self.sent, messages, self.incarnation)
-            sockets.send(self._socket, envelope)
+            self._posted += 1
+            sockets.send(self._socket, self._envelope(messages))
+
+    def _envelope(self, messages: list[PeerMessage]) -> Envelope:
+        return Envelope(
+            self.site.name, self.own_incarnation, self.sent, messages, self.incarnation, self._posted
+        )

@@ -7,9 +7,9 @@ from msgspec import Struct
 from torch import Tensor
 
 from p2pkv.ops.backend import ops_for
+from p2pkv.ops.driver import Mirror, synchronize
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
 from p2pkv.protocol.peers import Region
-from p2pkv.transfer.driver import Mirror, synchronize
 
 
 class Place(Struct, frozen=True):

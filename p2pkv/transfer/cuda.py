@@ -2,7 +2,8 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import metadata
 
 import torch
@@ -48,16 +49,16 @@ def fence(device: torch.device) -> Fence:
     return event
 
 
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """Within it, this thread may call CUDA's driver for the device."""
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        fence(device)  # a thread gets its context at its first real call
+        yield
+
+
 def spawn(target: Callable[[], None], device: torch.device, name: str) -> threading.Thread:
-    """Start a thread that may call CUDA's driver for this device."""
-
-    def on_device() -> None:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            fence(device)  # a thread gets its context at its first real call
-        target()
-
-    thread = threading.Thread(target=on_device, name=name, daemon=True)
+    thread = threading.Thread(target=on_device(device)(target), name=name, daemon=True)
     thread.start()
     return thread
 

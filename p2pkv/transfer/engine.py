@@ -1,26 +1,24 @@
 """The transfer engine: one per process and device, with any number of peers."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Self, get_args
 
 import torch
-import zmq
 from msgspec import structs
 from torch import Tensor
 
-from p2pkv.net import sockets
 from p2pkv.net.addresses import join_address
 from p2pkv.net.keys import derive
 from p2pkv.protocol.control import LinkStatus
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.peers import Envelope, TransportChoice, decode_envelope
+from p2pkv.protocol.peers import Envelope, TransportChoice
 from p2pkv.transfer.cuda import Streams, fence, spawn
 from p2pkv.transfer.handles import Incoming, Outgoing, TransferError, check_size, check_spans
 from p2pkv.transfer.link import ReceiveLink, SendLink
+from p2pkv.transfer.mailbox import Mailbox
 from p2pkv.transfer.peer import Peer
 from p2pkv.transfer.pool import PagedPool, Span
 from p2pkv.transfer.site import Site, TransferStats
@@ -64,26 +62,27 @@ class TransferEngine:
         self.name = name
         self.device = torch.empty(0, device=device).device  # with its index, if it has one
         card, keys = own_card(self.device, transport, verify), derive(cluster_key)
-        self._socket, self.port = sockets.bind(zmq.PULL, host, port, "KV control (--kv-port)", keys)
+        mailbox = Mailbox(host, port, keys, self.device, self._deliver)
+        self.port = mailbox.port
         self.address = join_address(advertise_host or host, self.port)
         try:
             data = DataPort(host, data_port)
         except SetupError:
-            sockets.unlisten(self._socket)
+            mailbox.close()
             raise
-        card = structs.replace(card, data_port=data.port)
+        card = structs.replace(card, data_port=data.port, shortcut=mailbox.shortcut)
         self._site = Site(
             name,
             advertise_host or host,
             keys,
             self.device,
             card,
+            mailbox,
             data,
             Streams(self.device),
             timeout,
             queue_timeout,
         )
-        self._reader = sockets.Reader(self._socket, decode_envelope)
         self._peers: dict[str, Peer] = {}
         self._closed = False
         self._thread = spawn(self._run, self.device, "p2pkv-engine")
@@ -132,7 +131,7 @@ class TransferEngine:
     def stats(self) -> TransferStats:
         with self._site.lock:
             staged = sum(sum(link.under_way) for link in self._all_links() if link.transport != "cuda-ipc")
-            return replace(self._site.stats, staging_bytes=staged, bad_frames=self._reader.bad_frames)
+            return replace(self._site.stats, staging_bytes=staged, bad_frames=self._site.mailbox.bad_frames)
 
     def offer(self, peer: str, key: str, spans: Sequence[Span], label: bytes = b"") -> Outgoing:
         """Begin a transfer of memory that is still being written. A key is used once per peer."""
@@ -206,28 +205,19 @@ class TransferEngine:
         next_tick = 0.0
         while not self._closed:
             try:
-                self._read(until=next_tick)  # before judging silence: it may be we who were frozen
+                # Before judging silence, since it may be we who were frozen; but our pings must not be late.
+                self._site.mailbox.read(wait_s=next_tick - time.monotonic(), most_s=TICK_S)
                 if (now := time.monotonic()) >= next_tick:
                     next_tick = now + TICK_S
                     for peer in self._peers.values():
                         peer.tick(now)
             except Exception:  # every deadline depends on this thread
                 log.exception("the transfer engine met a fault")
-        sockets.unlisten(self._socket)
+        self._site.mailbox.close()
 
-    def _read(self, until: float) -> None:
-        """Wait for a message, and read all there are, but not for so long that our own pings are late."""
-        enough = math.inf
-        for _, envelope in self._reader.drain(until - time.monotonic()):
-            enough = min(enough, time.monotonic() + TICK_S)
-            if isinstance(envelope, Envelope):
-                self._deliver(envelope)
-            if time.monotonic() > enough:
-                return
-
-    def _deliver(self, envelope: Envelope) -> None:
+    def _deliver(self, envelope: Envelope, by_shortcut: bool) -> None:
         if peer := self._peers.get(envelope.sender):
-            peer.deliver(envelope, time.monotonic())
+            peer.hear(envelope, by_shortcut, time.monotonic())
 
 
 def _check_name(what: str, name: str) -> None:

@@ -1,6 +1,7 @@
 """The handles that callers hold on their transfers. No method waits for the peer, except `wait`."""
 
 import operator
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -18,6 +19,7 @@ Turn = Callable[[], AbstractContextManager[None]]  # takes the engine's lock, an
 T = TypeVar("T")
 
 MAX_NOTE_BYTES = 16 << 20
+POLL_S = 0.003  # as long as it takes CUDA IPC to move a few GiB
 
 
 class TransferError(Exception):
@@ -53,9 +55,14 @@ class _Handle:
         self._spans: list[Span] = []
         # Cleared within the turn that ends the transfer. A restarted peer may then use its key for another.
         self._current = True
+        self._poll: Callable[[Future[bytes], float], None] | None = None
 
     def wait(self, timeout: float | None = None) -> bytes:
         """Wait for `done`. After a `TimeoutError` the transfer goes on."""
+        if self._poll:
+            started = time.monotonic()
+            self._poll(self.done, POLL_S if timeout is None else min(POLL_S, timeout))
+            timeout = timeout and max(0, started + timeout - time.monotonic())
         return self.done.result(timeout)
 
     def cancel(self, reason: str = "cancelled") -> None:

@@ -37,6 +37,8 @@ class Inbound:
         self._channel.require_open()
         self.receiver.expect(key, time.monotonic())
         handle = self._handles[key] = Incoming(key, self.receiver, self.turn, self._channel.site.device)
+        if self.link and self.link.end.worth_polling:
+            handle._poll = self._channel.site.mailbox.poll
         return handle
 
     def handle(self, message: Offer | Seal | Abandon | Open | Piece | Close, now: float) -> None:

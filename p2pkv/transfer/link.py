@@ -239,10 +239,10 @@ class ReceiveLink(Link[ReceiveEnd, ReceiveJob, ReceiveOwner]):
         super().__init__(invitation.link, invitation.transport, end, pair, owner)
 
     def take(self, job: ReceiveJob) -> None:
-        """After a turn, on the engine's thread. A piece with nothing to wait for lands right here."""
+        """After a turn, on the mailbox's reader. A piece with nothing to wait for lands right here."""
         try:
             next_in_line = self._given == self._through and (not job.fence or job.fence.query())
-            # This thread keeps the deadlines, so it must never wait behind a call that only they can end.
+            # The deadlines wait for this thread, so it must never wait behind a call that only they can end.
             if next_in_line and not self._pair.streams.had_wire and (arrival := self.end.at_hand(job.piece)):
                 self._land(job, arrival)
             else:
@@ -262,7 +262,8 @@ class ReceiveLink(Link[ReceiveEnd, ReceiveJob, ReceiveOwner]):
                 continue
             with suppress(queue.Empty):
                 if job := self._jobs.get(timeout=POLL_S if posted else None):
-                    posted.append((job, self.end.receive(job.piece)))
+                    last = job.span is None or job.span.ends_with(job.piece.region)
+                    posted.append((job, self.end.receive(job.piece, last)))
 
     def _land(self, job: ReceiveJob, arrival: Arrival) -> None:
         piece, outcome = job.piece, None

@@ -65,7 +65,9 @@ class Outbound:
         self.sender.offer(key, [span.segment() for span in spans], label, time.monotonic())
         handle = self._handles[key] = Outgoing(key, self.sender, self.turn, self._channel.site.device)
         handle._spans = spans
-        handle._stream_bytes = self.link.end.stream_bytes if self.link else 0
+        if self.link:
+            handle._stream_bytes = self.link.end.stream_bytes
+            handle._poll = self._channel.site.mailbox.poll if self.link.end.worth_polling else None
         if self.status and self.status.state == "failed":
             self.sender.cancel(key, self.status.reason)
         return handle

@@ -2,6 +2,7 @@
 
 import logging
 
+from p2pkv.protocol.lanes import Lanes
 from p2pkv.protocol.peers import Accept, Close, Envelope, Landed, Opened, Ping, Receipt, Reset
 from p2pkv.transfer.channel import Channel
 from p2pkv.transfer.inbound import Inbound
@@ -18,11 +19,21 @@ class Peer:
         self._heard_at: float | None = None
         self._dialed_at = now  # or last answered
         self._due = 0  # the number of its next message
+        self._lanes = Lanes()
+
+    def hear(self, envelope: Envelope, by_shortcut: bool, now: float) -> None:
+        if envelope.to not in (None, self.channel.own_incarnation):
+            return
+        try:
+            for each in (self._lanes.by_shortcut if by_shortcut else self._lanes.by_zmq)(envelope):
+                self.deliver(each, now)
+        except BaseException:  # as by Ctrl-C on a caller's thread: a piece may be announced and not copied
+            with self.channel.turn():
+                self._reset(f"the reading of a message from {self.channel.peer} was cut short")
+            raise
 
     def deliver(self, envelope: Envelope, now: float) -> None:
         channel = self.channel
-        if envelope.to not in (None, channel.own_incarnation):
-            return
         with channel.turn():
             if channel.removed:
                 return
@@ -30,8 +41,7 @@ class Peer:
                 self._meet(envelope.incarnation)
             if envelope.to:
                 if envelope.number != self._due:
-                    self._lose(f"messages from {channel.peer} were lost")
-                    channel.outbox.append(Reset())
+                    self._reset(f"messages from {channel.peer} were lost")
                 self._due = envelope.number + sum(type(each) is not Ping for each in envelope.messages)
                 channel.answered, self._dialed_at = True, now
             self._heard_at = now
@@ -79,10 +89,14 @@ class Peer:
 
     def _greet(self, ping: Ping, now: float) -> None:
         if self.channel.card is None:
-            self.channel.card = ping.card
+            self.channel.meet(ping.card)
             self.channel.ping()  # at once, since it holds back its messages until we answer
             self.outbound.tick(now)
             self.inbound.tick(now)
+
+    def _reset(self, reason: str) -> None:
+        self._lose(reason)
+        self.channel.outbox.append(Reset())
 
     def _lose(self, reason: str) -> None:
         if self.channel.card and not self.channel.removed:

@@ -62,6 +62,10 @@ class Span:
             layers=self.pool.layers, row_bytes=self.pool.row_bytes, start=self.start, stop=self.stop
         )
 
+    def ends_with(self, region: Region) -> bool:
+        corner = region.first_layer + region.layers, region.start + region.tokens
+        return corner == (self.pool.layers, self.stop)
+
     def blocks_of(self, region: Region) -> bytes:
         """As 32-bit words, the blocks from the one with the region's first token to the one with its last."""
         size = self.pool.block_size

@@ -9,6 +9,7 @@ import torch
 from p2pkv.net.keys import Keys
 from p2pkv.protocol.peers import Card
 from p2pkv.transfer.cuda import Streams
+from p2pkv.transfer.mailbox import Mailbox
 from p2pkv.transfer.pool import PagedPool
 from p2pkv.transfer.wires.tcp import DataPort
 
@@ -31,6 +32,7 @@ class Site:
     keys: Keys | None
     device: torch.device
     card: Card
+    mailbox: Mailbox
     data_port: DataPort
     streams: Streams
     timeout_s: float

@@ -2,11 +2,12 @@
 
 import threading
 import time
+import uuid
 
 import pytest
 import torch
 
-from p2pkv.transfer import TransferError
+from p2pkv.transfer import TransferError, handles
 from p2pkv.transfer.wires import ipc, nccl
 from tests.support.cluster import wait_for
 from tests.support.nodes import Node, move
@@ -121,6 +122,38 @@ def test_a_receiver_that_reads_after_the_deadline_commits_nothing():
         receiver.run(go)
         with pytest.raises(TransferError, match="gave up its blocks"):
             receiver.wait("late")
+
+
+def receive_on_a_new_thread(local, key, table):
+    """That thread has never called CUDA, and polls for as long as it takes."""
+    handles.POLL_S, local.landed_on = 60, []
+    local.begin("receive", "a", key, table, 0, 16)
+    local.transfers[key].done.add_done_callback(
+        lambda _: local.landed_on.append(threading.current_thread().name)
+    )
+    threading.Thread(target=local.wait, args=(key,), name="caller", daemon=True).start()
+
+
+def landed_on(local):
+    return local.landed_on
+
+
+def test_any_thread_that_waits_can_launch_the_copy():
+    with Node("a", device="cuda") as sender, Node("b", device="cuda") as receiver:
+        assert sender.link_to(receiver).transport == "cuda-ipc"
+        sender.fill(3, [5], 16)
+
+        def caller_came_first():  # the engine's own thread reads too, and may be the one
+            key = uuid.uuid4().hex
+            receiver.poison()
+            receiver.run(receive_on_a_new_thread, key, [7])
+            time.sleep(0.05)  # for its accept, and for the thread to start
+            sender.begin("send", "b", key, [5], 0, 16)
+            sender.wait(key)
+            assert receiver.holds_exactly(3, [7], 0, 16)
+            return receiver.run(landed_on) == ["caller"]
+
+        wait_for(caller_came_first, "a copy on the caller's thread")
 
 
 def watch_mappings(local):

@@ -27,12 +27,12 @@ class Engine(TransferEngine):
     def __init__(self, process, rank, timeout_s):
         self.address = f"{process.address.partition(':')[0]}:{1 + rank}"
         self.name, self.device, self._peers, self._closed = engine_name(process.address, rank), CPU, {}, False
+        mailbox = SimpleNamespace(bad_frames=0)
         # No queue timeout: nothing may depend on it to get unstuck.
-        self._site = Site(self.name, "sim", None, CPU, Card("sim"), None, None, timeout_s, 1e9)
-        self._reader = SimpleNamespace(bad_frames=0)
+        self._site = Site(self.name, "sim", None, CPU, Card("sim"), mailbox, None, None, timeout_s, 1e9)
 
     def receive_frame(self, frame):
-        self._deliver(decode_envelope(frame))
+        self._deliver(decode_envelope(frame), by_shortcut=False)
 
     def tick(self, now):
         for peer in self._peers.values():
@@ -47,6 +47,7 @@ class Engine(TransferEngine):
 class _End:
     piece_bytes = stream_bytes = 12 * ROW_BYTES
     window = 3
+    worth_polling = False
 
     def __init__(self, *_):
         self.revoked, self.pieces = False, deque()

@@ -4,13 +4,13 @@ Each kernel compiles once for all pools, so the probe that opens a link warms wh
 """
 
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from p2pkv.ops.driver import Launcher
 from p2pkv.ops.kernels.guards import look_up, record_faults
 from p2pkv.ops.rows import Rows
 
@@ -51,9 +51,9 @@ _SIDE = ["paged", "row", "first_layer", "start", "num_blocks", "block_shift"]
 
 @triton.jit(do_not_specialize=_SHAPE + _SIDE + [f"to_{name}" for name in _SIDE])
 def _copy(
-    table, faults, table_rows, table_columns, tokens, quads,
-    pool, paged, row, first_layer, start, num_blocks, block_shift,
-    to_pool, to_paged, to_row, to_first_layer, to_start, to_num_blocks, to_block_shift,
+    table, faults, pool, to_pool, table_rows, table_columns, tokens, quads,
+    paged, row, first_layer, start, num_blocks, block_shift,
+    to_paged, to_row, to_first_layer, to_start, to_num_blocks, to_block_shift,
 ):  # fmt: skip
     index, live, words, in_row, counts_faults = _tile(tokens, quads)
     read, readable = _slots(
@@ -71,8 +71,8 @@ def _copy(
 
 @triton.jit(do_not_specialize=_SHAPE + _SIDE)
 def _checksum(
-    table, faults, table_rows, table_columns, tokens, quads,
-    pool, paged, row, first_layer, start, num_blocks, block_shift, total,
+    table, faults, pool, total, table_rows, table_columns, tokens, quads,
+    paged, row, first_layer, start, num_blocks, block_shift,
 ):  # fmt: skip
     index, live, words, in_row, counts_faults = _tile(tokens, quads)
     read, readable = _slots(
@@ -84,13 +84,13 @@ def _checksum(
     tl.atomic_add(total, tl.sum(data.to(tl.int64) * (2 * places + 1)), sem="relaxed")
 
 
-_compiled_copy: dict[int, Any] = {}
+_launchers: dict[int, Launcher] = {}  # by device
 
 
-def _side(rows: Rows) -> tuple[Tensor | int, ...]:
+def _side(rows: Rows) -> tuple[int, ...]:
     _, num_blocks, block_size, _ = rows.pool.shape
     paged, block_shift = int(rows.row is not None), block_size.bit_length() - 1
-    return rows.pool, paged, rows.row or 0, rows.first_layer, rows.start, num_blocks, block_shift
+    return paged, rows.row or 0, rows.first_layer, rows.start, num_blocks, block_shift
 
 
 def _grid(layers: int, tokens: int, words: int) -> tuple[int, int, int]:
@@ -99,16 +99,21 @@ def _grid(layers: int, tokens: int, words: int) -> tuple[int, int, int]:
 
 def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor, stream: int = 0) -> None:
     layers, tokens, words = target.shape_shared_with(source)
-    arguments = table, faults, *table.shape, tokens, words // 4, *_side(source), *_side(target)
+    tensors = table, faults, source.pool, target.pool
+    numbers = *table.shape, tokens, words // 4, *_side(source), *_side(target)
     grid, device = _grid(layers, tokens, words), table.get_device()
-    # Triton's search for the right variant takes longer than a short copy, and we know there is one.
-    if kernel := _compiled_copy.get(device):
-        kernel[grid](*arguments, stream=stream or None)
+    # Triton's own launch takes longer than a short copy. It looks for the right variant, and there is one.
+    if launcher := _launchers.get(device):
+        stream = stream or torch.cuda.current_stream(device).cuda_stream
+        if tokens and layers:
+            launcher.launch(grid, stream, *map(Tensor.data_ptr, tensors), *numbers)
         return
     with torch.cuda.stream(torch.cuda.ExternalStream(stream)) if stream else nullcontext():
-        _compiled_copy[device] = _copy[grid](*arguments)  # None in Triton's interpreter
+        if kernel := _copy[grid](*tensors, *numbers):  # None in Triton's interpreter
+            _launchers[device] = Launcher(kernel, "P" * len(tensors) + "i" * len(numbers))
 
 
 def checksum_rows(rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:
     _, tokens, words = rows.shape
-    _checksum[_grid(*rows.shape)](table, faults, *table.shape, tokens, words // 4, *_side(rows), total)
+    numbers = *table.shape, tokens, words // 4, *_side(rows)
+    _checksum[_grid(*rows.shape)](table, faults, rows.pool, total, *numbers)

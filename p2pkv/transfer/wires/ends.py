@@ -43,6 +43,7 @@ class End(ABC):
     piece_bytes: int  # the largest message
     stream_bytes: int  # the smallest that is worth sending while the rest is still computed
     window: int  # messages under way at once
+    worth_polling = False  # whether a transfer can take less time than waking the threads for it
 
     @abstractmethod
     def connect(self, invitation: Open) -> None:
@@ -81,7 +82,8 @@ class SendEnd(End):
 
 class ReceiveEnd(End):
     @abstractmethod
-    def receive(self, piece: Piece) -> Arrival: ...
+    def receive(self, piece: Piece, last: bool) -> Arrival:
+        """`last` is for the piece that completes a span, which someone is likely to be waiting for."""
 
     def at_hand(self, piece: Piece) -> Arrival | None:
         """From any thread: a piece's arrival, if it can be read with no wait and no set-up."""

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from p2pkv.ops.driver import Mirror, allocation
 from p2pkv.protocol.peers import Export, Open, Piece
 from p2pkv.transfer.copier import Place
-from p2pkv.transfer.driver import Mirror, allocation
 from p2pkv.transfer.pool import PagedPool
 from p2pkv.transfer.wires.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
 
@@ -33,6 +33,7 @@ class _IpcEnd(End):
     # Nothing is staged. On a shared GPU each piece interrupts the sender's kernels, so there are few.
     piece_bytes = stream_bytes = 1 << 30
     window = 64
+    worth_polling = True
 
     def __init__(self, pair: Pair) -> None:
         self._device = pair.device
@@ -99,7 +100,7 @@ class IpcReceive(_IpcEnd, ReceiveEnd):
         for pool in invitation.pools or []:
             self._pool(pool)  # this takes milliseconds, which no transfer should pay
 
-    def receive(self, piece: Piece) -> Arrival:
+    def receive(self, piece: Piece, last: bool) -> Arrival:
         if piece.pool is None or piece.blocks is None:
             raise LinkError("the sender did not say where to read")
         return Arrival(Place(self._pool(piece.pool), piece.blocks))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from p2pkv.net.addresses import interface_of, is_loopback
+from p2pkv.ops.driver import pause
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.peers import Open, Piece
 from p2pkv.transfer.copier import Place
@@ -25,7 +26,9 @@ SENDER, RECEIVER = 0, 1
 # Several times the default rate over sockets, and no effect on NVLink or RDMA. RAS would listen on a port.
 DEFAULTS = {"NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "2", "NCCL_RAS_ENABLE": "0"}
 # Two ranks on one GPU take turns, and each turn moves at most a buffer. Both ends must agree on these.
-SHARED_GPU_BUFFERS = {"NCCL_BUFFSIZE": str(32 << 20), "NCCL_P2P_NET_CHUNKSIZE": str(2 << 20)}
+SHARED_GPU_BUFFERS = {"NCCL_BUFFSIZE": str(32 << 20), "NCCL_P2P_NET_CHUNKSIZE": str(4 << 20)}
+BUFFERED_BYTES = 64 << 20  # in host memory: two channels with a buffer each
+SOCKET_BYTES_PER_S = 8e9  # over loopback, roughly
 
 _first_use = threading.Lock()  # taken once and kept: NCCL reads its environment once a process
 _configured = threading.Event()
@@ -153,8 +156,12 @@ class NcclReceive(_NcclEnd, ReceiveEnd):
     def connect(self, invitation: Open) -> None:
         self._join(invitation.nccl_id, RECEIVER)
 
-    def receive(self, piece: Piece) -> Arrival:
+    def receive(self, piece: Piece, last: bool) -> Arrival:
         staging, received = self._staging(), torch.cuda.Event()
+        if not last and piece.nbytes <= BUFFERED_BYTES and share_a_gpu(self._pair.card, self._pair.peer_card):
+            # NCCL's threads fill its buffers from the moment of the call. Its kernel would only spin
+            # meanwhile, and take every other turn on the GPU from a sender that is still computing.
+            pause(self._stream.cuda_stream, piece.nbytes / SOCKET_BYTES_PER_S)
         with self._using() as communicator:
             communicator.recv(staging.data_ptr(), piece.nbytes, self._uint8, SENDER, self._stream.cuda_stream)
         received.record(self._stream)

@@ -101,7 +101,7 @@ class TcpReceive(_TcpEnd, ReceiveEnd):
             raise LinkError("the sender never connected")
         self._adopt(connection)
 
-    def receive(self, piece: Piece) -> Arrival:
+    def receive(self, piece: Piece, last: bool) -> Arrival:
         assert self._socket
         rest = self._bytes[: piece.nbytes]
         while rest:
