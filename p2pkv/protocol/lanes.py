@@ -3,9 +3,10 @@
 from collections import deque
 
 from p2pkv.protocol.peers import Envelope
+from p2pkv.protocol.transfers import MAX_REMEMBERED
 
-# Reached only if ZMQ stalls for good. The oldest are then dropped, and count as lost like any others.
-MAX_HELD = 4096
+# Several for each transfer that may wait. Beyond that the oldest are dropped, and count as lost.
+MAX_HELD = 8 * MAX_REMEMBERED
 
 
 class Lanes:

@@ -75,6 +75,7 @@ class Request(Message):
         return [bias.token for bias in self.penalties.biases] if self.penalties else []
 
     def digest(self) -> bytes:
+        """Alike for all who decoded one request. Equal ones that were built apart may encode otherwise."""
         return hashlib.sha256(encode(self)).digest()
 
 

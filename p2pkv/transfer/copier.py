@@ -82,7 +82,9 @@ class Copier:
         """Zeros on the device, and on the host. Without a GPU they are one tensor."""
         with self._current():
             tensor = torch.zeros(shape, dtype=dtype, device=self._device)
-        return tensor, torch.zeros(shape, dtype=dtype, pin_memory=True) if self._stream else tensor
+        return tensor, torch.zeros(
+            shape, dtype=dtype, device="cpu", pin_memory=True
+        ) if self._stream else tensor
 
 
 def _rows(place: Place, row: int, region: Region, words: int) -> Rows:

@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from importlib import metadata
 
 import torch
@@ -52,8 +52,11 @@ def fence(device: torch.device) -> Fence:
 @contextmanager
 def on_device(device: torch.device) -> Iterator[None]:
     """Within it, this thread may call CUDA's driver for the device."""
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        fence(device)  # a thread gets its context at its first real call
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device):
+        torch.accelerator.current_stream(device.index).query()  # a thread's first real call gets its context
         yield
 
 

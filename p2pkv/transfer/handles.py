@@ -49,19 +49,19 @@ def check_spans(spans: Sequence[Span], device: torch.device) -> list[Span]:
 class _Handle:
     def __init__(self, key: str, machine: Transfers[Any, Any], turn: Turn, device: torch.device) -> None:
         self.key = key
-        #: Gives the sender's note, or raises `TransferError`. Either way the memory is the caller's again.
+        #: Gives a receiver the note, or raises `TransferError`. Either way the memory is the caller's again.
         self.done = promise(bytes)
         self._machine, self._turn, self._device = machine, turn, device
         self._spans: list[Span] = []
         # Cleared within the turn that ends the transfer. A restarted peer may then use its key for another.
         self._current = True
-        self._poll: Callable[[Future[bytes], float], None] | None = None
+        self._poll: Callable[[Callable[[], bool], float], None] | None = None
 
     def wait(self, timeout: float | None = None) -> bytes:
         """Wait for `done`. After a `TimeoutError` the transfer goes on."""
         if self._poll:
             started = time.monotonic()
-            self._poll(self.done, POLL_S if timeout is None else min(POLL_S, timeout))
+            self._poll(lambda: self._current, POLL_S if timeout is None else min(POLL_S, timeout))
             timeout = timeout and max(0, started + timeout - time.monotonic())
         return self.done.result(timeout)
 

@@ -1,11 +1,12 @@
 """Where an engine's control messages arrive. Its thread reads them, and so may a caller who waits anyway."""
 
+import logging
 import math
+import signal
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import zmq
@@ -15,7 +16,25 @@ from p2pkv.net.keys import Keys
 from p2pkv.protocol.peers import Envelope, decode_envelope
 from p2pkv.transfer.cuda import on_device
 
+log = logging.getLogger(__name__)
+
 Deliver = Callable[[Envelope, bool], None]  # with whether it came by a shortcut
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """An interrupt could leave one of the engine's locks held, or a message half acted on."""
+    handler, frames = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if frames:
+            handler(signal.SIGINT, frames[0])
 
 
 class Mailbox:
@@ -52,23 +71,24 @@ class Mailbox:
             while time.monotonic() < enough and self._read_shortcut():
                 pass
 
-    def poll(self, done: Future[Any], seconds: float) -> None:
-        """On a caller's thread: read the shortcuts without sleeping, until `done` or for this long.
+    def poll(self, pending: Callable[[], bool], seconds: float) -> None:
+        """On a caller's thread: read the shortcuts without sleeping, while `pending`, for at most this long.
 
         A core that has slept wakes with cold caches, and then takes longer over a copy than the GPU does.
         """
-        if self._listener is None or done.done():
+        if self._listener is None or not pending():
             return
         has_news, enough = self._listener.has_news, time.monotonic() + seconds
-        with on_device(self._device):
-            while not done.done() and time.monotonic() < enough:
+        with _ctrl_c_deferred(), on_device(self._device):
+            while pending() and time.monotonic() < enough:
                 if has_news():
-                    if not self._reading.acquire(blocking=False):
+                    if self._reading.locked():
                         return  # the other reader needs the GIL more than we do
                     try:
-                        self._read_shortcut()
-                    finally:
-                        self._reading.release()
+                        with self._reading:
+                            self._read_shortcut()
+                    except Exception:  # it may have nothing to do with this caller's transfer
+                        log.exception("the transfer engine met a fault")
 
     def close(self) -> None:
         if self._listener:

@@ -1,6 +1,7 @@
 """One other engine: whether it is alive, and which direction each of its messages is for."""
 
 import logging
+from collections import deque
 
 from p2pkv.protocol.lanes import Lanes
 from p2pkv.protocol.peers import Accept, Close, Envelope, Landed, Opened, Ping, Receipt, Reset
@@ -11,6 +12,8 @@ from p2pkv.transfer.site import Site
 
 log = logging.getLogger(__name__)
 
+ALIVE_S = 1  # four pings
+
 
 class Peer:
     def __init__(self, site: Site, name: str, address: str, now: float) -> None:
@@ -20,14 +23,17 @@ class Peer:
         self._dialed_at = now  # or last answered
         self._due = 0  # the number of its next message
         self._lanes = Lanes()
+        self._former = deque[str](maxlen=8)  # incarnations
 
     def hear(self, envelope: Envelope, by_shortcut: bool, now: float) -> None:
         if envelope.to not in (None, self.channel.own_incarnation):
             return
+        if envelope.incarnation in self._former and now - (self._heard_at or 0) < ALIVE_S:
+            return  # it came by another connection than its successor's, and may have waited there
         try:
             for each in (self._lanes.by_shortcut if by_shortcut else self._lanes.by_zmq)(envelope):
                 self.deliver(each, now)
-        except BaseException:  # as by Ctrl-C on a caller's thread: a piece may be announced and not copied
+        except BaseException:  # a piece may now be announced and never copied
             with self.channel.turn():
                 self._reset(f"the reading of a message from {self.channel.peer} was cut short")
             raise
@@ -85,6 +91,9 @@ class Peer:
             self.inbound.receiver.forget_peer()
             channel.act()
             channel.outbox.clear()  # farewells to a process that is gone; the new one may use their keys
+            self._former.append(channel.incarnation)
+        if incarnation in self._former:  # what seemed its successor has fallen silent
+            self._former.remove(incarnation)
         channel.incarnation, channel.answered, channel.sent, self._due = incarnation, False, 0, 0
 
     def _greet(self, ping: Ping, now: float) -> None:

@@ -1,6 +1,7 @@
 """Control messages between engines of one machine: their order over two lanes, and who reads them."""
 
 import os
+import signal
 import threading
 import time
 
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 
 from p2pkv.net import shortcuts
 from p2pkv.protocol.lanes import Lanes
-from p2pkv.protocol.peers import Envelope
+from p2pkv.protocol.peers import Envelope, Ping
+from p2pkv.protocol.transfers import MAX_REMEMBERED
 from p2pkv.transfer import TransferEngine, TransferError, handles
 from p2pkv.transfer.inbound import Inbound
 from p2pkv.transfer.wires.ends import End
@@ -31,6 +33,14 @@ def test_envelopes_come_out_as_they_were_sent_however_late_zmq_is(ways, random):
         unread.remove(chosen := random.choice([unread[0], *passing]))
         heard += (lanes.by_zmq if chosen[0] == "zmq" else lanes.by_shortcut)(chosen[1])
     assert heard == [envelope for _, envelope in sent]
+
+
+def test_all_the_transfers_that_may_wait_can_do_so_behind_one_zmq_frame():
+    lanes, late = Lanes(), Envelope("a", "i", 0, [], posted=2)
+    lanes.by_zmq(Envelope("a", "i", 0, [], posted=1))
+    burst = [Envelope("a", "i", number, [], posted=2) for number in range(4 * MAX_REMEMBERED)]
+    assert not any(map(lanes.by_shortcut, burst))
+    assert lanes.by_zmq(late) == [late, *burst]
 
 
 def test_the_shortcut_carries_nothing_of_a_former_incarnation():
@@ -91,6 +101,29 @@ def test_small_and_large_notes_keep_their_order_on_two_lanes(engines):
     assert {key: b.receive("a", key, []).wait(30) for key in notes} == notes
 
 
+def test_the_late_pings_of_a_former_incarnation_fail_nothing(engines):
+    """An engine that was frozen wakes to the frames of both, in any order."""
+    a, b = engines
+    late = a._peers["b"].channel._envelope([Ping(card=a._site.card)])
+    a.remove_peer("b")
+    a.add_peer("b", b.address)
+    wait_for(lambda: a._peers["b"].channel.answered, "the new incarnation")
+    incoming = b.receive("a", "key", [])
+    with b._site.mailbox._reading:
+        b._deliver(late, False)
+    a.send("b", "key", [], b"note")
+    assert incoming.wait(30) == b"note"
+
+
+def test_a_live_incarnation_is_heard_again_after_the_late_ping_of_one_never_met(engines):
+    a, b = engines
+    channel = a._peers["b"].channel
+    with b._site.mailbox._reading:
+        b._deliver(Envelope("a", "short-lived", 0, [Ping(card=a._site.card)]), False)
+        assert b._peers["a"].channel.incarnation == "short-lived"
+    wait_for(lambda: b._peers["a"].channel.incarnation == channel.own_incarnation, "the live one")
+
+
 @pytest.fixture
 def caller_reads(engines, monkeypatch):
     """As over CUDA IPC, a waiting caller polls. Here the receiving engine's own thread reads no more."""
@@ -115,15 +148,25 @@ def test_a_waiting_caller_reads_its_own_messages_and_keeps_its_timeout(caller_re
     assert incoming.wait(30) == b"note" and threads == [threading.current_thread()]
 
 
-def test_an_interrupt_in_mid_message_fails_the_transfers_on_both_sides(caller_reads, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+def test_ctrl_c_in_mid_message_comes_after_it_and_fails_nothing(caller_reads, monkeypatch):
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        handle(*arguments)
 
+    (a, b), handle = caller_reads, Inbound.handle
+    incoming, outgoing = b.receive("a", "key", []), a.send("b", "key", [], b"note")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Inbound, "handle", interrupted)
+        incoming.wait(30)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert incoming.wait(30) == b"note" and outgoing.done.exception(30) is None
+
+
+def test_a_fault_in_mid_message_fails_the_transfers_on_both_sides(caller_reads, monkeypatch):
     a, b = caller_reads
     incoming, outgoing = b.receive("a", "key", []), a.send("b", "key", [])
-    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(Inbound, "handle", interrupt)
-        incoming.wait(30)
+    monkeypatch.setattr(b._peers["a"].inbound, "handle", lambda *_: 1 / 0)
     for handle in incoming, outgoing:
         with pytest.raises(TransferError, match="cut short"):
             handle.wait(30)
