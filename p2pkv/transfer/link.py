@@ -116,9 +116,13 @@ class Link(ABC, Generic[E, J, W]):
     def _revoke(self) -> None:
         pass
 
+    def _runs(self, span: Span | None, region: Region, verify: bool) -> list[memoryview] | None:
+        """A piece's memory, if the transport can use it in place. Checksums and bad ids need the copier."""
+        return span.runs_of(region) if span and not verify and self.end.reaches(span.pool) else None
+
     @contextmanager
     def _touching_pool(self) -> Iterator[None]:
-        """Around every use of a pool. Nothing inside waits on the peer."""
+        """Around every use of a pool. Only `move` waits on the peer inside, and closing ends that."""
         with self._gate:
             if self.closed:
                 raise LinkError("closed")
@@ -201,6 +205,11 @@ class SendLink(Link[SendEnd, SendJob | Opened, SendOwner]):
         place, staging, checksum = Place(pool.words, job.span.blocks_of(job.region)), self.end.staging(), None
         if job.fence:
             job.fence.synchronize()
+        if runs := self._runs(job.span, job.region, verify):
+            self._post(self._piece(job, place, None))
+            with self._touching_pool():
+                self.end.move(runs)
+            return
         if staging is not None or verify:
             with self._touching_pool():
                 target = None if staging is None else Place(staging)
@@ -261,9 +270,22 @@ class ReceiveLink(Link[ReceiveEnd, ReceiveJob, ReceiveOwner]):
                 self._through += 1
                 continue
             with suppress(queue.Empty):
-                if job := self._jobs.get(timeout=POLL_S if posted else None):
+                if not (job := self._jobs.get(timeout=POLL_S if posted else None)):
+                    continue
+                if not posted and (
+                    runs := self._runs(job.span, job.piece.region, job.piece.checksum is not None)
+                ):
+                    self._land_in_place(job.piece, runs)
+                    self._through += 1
+                else:
                     last = job.span is None or job.span.ends_with(job.piece.region)
                     posted.append((job, self.end.receive(job.piece, last)))
+
+    def _land_in_place(self, piece: Piece, runs: list[memoryview]) -> None:
+        with self._touching_pool():
+            self.end.move(runs)
+        with self._turn() as owner:
+            owner.landed(piece, Outcome(violations=0, error=None, checksum=0))
 
     def _land(self, job: ReceiveJob, arrival: Arrival) -> None:
         piece, outcome = job.piece, None

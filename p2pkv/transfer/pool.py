@@ -70,3 +70,16 @@ class Span:
         """As 32-bit words, the blocks from the one with the region's first token to the one with its last."""
         size = self.pool.block_size
         return self._packed[region.start // size * 4 : (region.start + region.tokens - 1) // size * 4 + 4]
+
+    def runs_of(self, region: Region) -> list[memoryview] | None:
+        """The region's bytes in a host pool, in the wire's order. None if a block is out of bounds."""
+        pool, blocks = self.pool, array("i", self.blocks_of(region))
+        if min(blocks) < 0 or max(blocks) >= pool.num_blocks:
+            return None
+        memory, size = pool.words.numpy().data.cast("B"), pool.block_size * pool.row_bytes
+        bounds = [[block * size, (block + 1) * size] for block in blocks]
+        bounds[0][0] += region.start % pool.block_size * pool.row_bytes
+        bounds[-1][1] -= -(region.start + region.tokens) % pool.block_size * pool.row_bytes
+        layers = range(region.first_layer, region.first_layer + region.layers)
+        bases = [layer * pool.num_blocks * size for layer in layers]
+        return [memory[base + start : base + stop] for base in bases for start, stop in bounds]

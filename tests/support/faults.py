@@ -46,9 +46,10 @@ def flip_bit(times=1):
 
 
 def slow_landing(seconds=0.3):
-    """Hold each piece between its arrival and the pool."""
+    """Hold each piece back from the pool."""
 
     _before(ReceiveLink, "_land", lambda self, job, arrival: time.sleep(seconds * bool(job.piece.number)))
+    _before(ReceiveLink, "_land_in_place", lambda *_: time.sleep(seconds))
 
 
 def slow_steps():

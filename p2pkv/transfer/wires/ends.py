@@ -49,6 +49,14 @@ class End(ABC):
     def connect(self, invitation: Open) -> None:
         """Join the other end. This may wait for it."""
 
+    def reaches(self, pool: PagedPool) -> bool:
+        """Whether this pool's bytes should skip the staging buffer, by `move`."""
+        return False
+
+    def move(self, runs: list[memoryview]) -> None:
+        """Send a piece from its pool, or receive it there. `interrupt` must end this without fail."""
+        raise NotImplementedError
+
     def interrupt(self) -> None:  # noqa: B027
         """From another thread: make any call that waits for the peer return."""
 

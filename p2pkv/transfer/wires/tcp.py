@@ -1,8 +1,12 @@
-"""TCP: one connection a link, and one staging buffer at each end, pinned when the pool is on a GPU."""
+"""TCP: one connection a link, and one staging buffer at each end, pinned when the pool is on a GPU.
+
+The socket reads and writes a CPU's pool itself. The bytes are the same either way, so each end chooses alone.
+"""
 
 import contextlib
 import socket
 import threading
+from abc import abstractmethod
 from concurrent.futures import Future
 
 import torch
@@ -11,10 +15,13 @@ from torch import Tensor
 from p2pkv.net.addresses import listen
 from p2pkv.protocol.peers import Open, Piece
 from p2pkv.transfer.copier import Place
+from p2pkv.transfer.pool import PagedPool
 from p2pkv.transfer.wires.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
 
 LINK_ID_BYTES = 32
 GREETING_TIMEOUT_S = 5
+MIN_RUN_BYTES = 4096  # to list a shorter block for the socket costs more than to copy it
+MAX_RUNS = 1024  # in one system call
 
 
 class DataPort:
@@ -48,8 +55,7 @@ class DataPort:
 
 
 class _TcpEnd(End):
-    # Small enough to be still in the CPU's cache between the socket's copy and ours.
-    piece_bytes = stream_bytes = 4 << 20
+    piece_bytes, stream_bytes = 16 << 20, 4 << 20
     window = 8
     _socket: socket.socket | None = None
 
@@ -63,6 +69,23 @@ class _TcpEnd(End):
         pinned = self._pair.device.type == "cuda"  # the copy kernels then reach it directly
         self._buffer = torch.empty(self.piece_bytes // 4, dtype=torch.int32, pin_memory=pinned)
         self._bytes = self._buffer.numpy().data.cast("B")
+
+    def reaches(self, pool: PagedPool) -> bool:
+        return self._pair.device.type == "cpu" and pool.block_size * pool.row_bytes >= MIN_RUN_BYTES
+
+    def move(self, runs: list[memoryview]) -> None:
+        assert self._socket
+        at = 0
+        while at < len(runs):
+            if not (count := self._move_some(self._socket, runs[at : at + MAX_RUNS])):
+                raise LinkError("the sender closed the connection")
+            while at < len(runs) and count >= len(runs[at]):
+                count, at = count - len(runs[at]), at + 1
+            if count:
+                runs[at] = runs[at][count:]
+
+    @abstractmethod
+    def _move_some(self, connection: socket.socket, runs: list[memoryview]) -> int: ...
 
     def interrupt(self) -> None:
         if self._socket:
@@ -85,8 +108,10 @@ class TcpSend(_TcpEnd, SendEnd):
         return self._buffer
 
     def send(self, staging: Tensor, nbytes: int) -> None:
-        assert self._socket
-        self._socket.sendall(self._bytes[:nbytes])
+        self.move([self._bytes[:nbytes]])
+
+    def _move_some(self, connection: socket.socket, runs: list[memoryview]) -> int:
+        return connection.sendmsg(runs)
 
 
 class TcpReceive(_TcpEnd, ReceiveEnd):
@@ -102,14 +127,11 @@ class TcpReceive(_TcpEnd, ReceiveEnd):
         self._adopt(connection)
 
     def receive(self, piece: Piece, last: bool) -> Arrival:
-        assert self._socket
-        rest = self._bytes[: piece.nbytes]
-        while rest:
-            count = self._socket.recv_into(rest, 0, socket.MSG_WAITALL)
-            if not count:
-                raise LinkError("the sender closed the connection")
-            rest = rest[count:]
+        self.move([self._bytes[: piece.nbytes]])
         return Arrival(Place(self._buffer))
+
+    def _move_some(self, connection: socket.socket, runs: list[memoryview]) -> int:
+        return connection.recvmsg_into(runs, 0, socket.MSG_WAITALL)[0]
 
     def interrupt(self) -> None:
         if waiter := self._port.due.pop(self._link, None):
