@@ -66,6 +66,24 @@ def test_layers_leave_before_the_transfer_is_sealed(pair):
     assert receiver.holds_exactly(5, target, 0, 100)
 
 
+def test_a_run_of_streamed_pieces_lands_whole_while_another_transfer_stalls(pair):
+    sender, receiver = pair
+    source, target, before = sender.table(1, 400), receiver.table(2, 400), receiver.stats().bytes_received
+    sender.fill(7, source, 400)
+    receiver.poison()
+    for key, start, stop in ("stalled", 0, 96), ("running", 96, 400):
+        sender.begin("offer", "b", key, source, start, stop)
+        receiver.begin("receive", "a", key, target, start, stop)
+    sender.on_transfer("stalled", "advance", 50)
+    wait_for(lambda: receiver.stats().bytes_received > before, "the first piece")
+    for stop in range(100, 400, 20):  # more than a window holds
+        sender.on_transfer("running", "advance", stop)
+    for key in "running", "stalled":
+        sender.on_transfer(key, "seal", key.encode())
+        assert receiver.wait(key) == key.encode()
+    assert receiver.holds_exactly(7, target, 0, 400)
+
+
 def test_withdrawn_memory_is_left_alone_and_a_later_accept_gets_everything(pair):
     sender, receiver = pair
     source, first, second = sender.table(1, 90), receiver.table(2, 90), receiver.table(3, 90)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ DEFAULTS = {"NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "2", "NCCL_RAS
 SHARED_GPU_BUFFERS = {"NCCL_BUFFSIZE": str(32 << 20), "NCCL_P2P_NET_CHUNKSIZE": str(4 << 20)}
 BUFFERED_BYTES = 64 << 20  # in host memory: two channels with a buffer each
 SOCKET_BYTES_PER_S = 8e9  # over loopback, roughly
+NEXT_TURN_S = 0.04  # how long a streamed message waits for the next one's turn on a shared GPU
 
 _first_use = threading.Lock()  # taken once and kept: NCCL reads its environment once a process
 _configured = threading.Event()
@@ -152,27 +154,37 @@ class NcclReceive(_NcclEnd, ReceiveEnd):
         # Refuse before the sender joins: nothing can call off a rank that waits for the other.
         _check_settings(pair, _configure(pair), invitation.nccl_settings or {})
         super().__init__(pair)
+        self._begun: deque[torch.cuda.Event] = deque()  # one for each receive that is not yet ready
 
     def connect(self, invitation: Open) -> None:
         self._join(invitation.nccl_id, RECEIVER)
 
     def receive(self, piece: Piece, last: bool) -> Arrival:
-        staging, received = self._staging(), torch.cuda.Event()
+        staging, begun, received = self._staging(), torch.cuda.Event(), torch.cuda.Event()
+        due = time.monotonic()
         if not last and piece.nbytes <= BUFFERED_BYTES and share_a_gpu(self._pair.card, self._pair.peer_card):
-            # NCCL's threads fill its buffers from the moment of the call. Its kernel would only spin
-            # meanwhile, and take every other turn on the GPU from a sender that is still computing.
+            # The sender is still computing, and each of our turns on the GPU stops it. NCCL's threads fill
+            # its buffers from the moment of the call, so its kernel can wait instead of spinning.
             pause(self._stream.cuda_stream, piece.nbytes / SOCKET_BYTES_PER_S)
+            due += NEXT_TURN_S  # and the scatter can share the turn of the next receive
+        begun.record(self._stream)
+        self._begun.append(begun)
         with self._using() as communicator:
             communicator.recv(staging.data_ptr(), piece.nbytes, self._uint8, SENDER, self._stream.cuda_stream)
         received.record(self._stream)
 
         def ready() -> bool:
-            done = bool(received.query())
+            done = received.query() and (time.monotonic() >= due or self._next_has_begun())
             with self._using() as communicator:
                 communicator.check_async_error()
-            return done
+            if done:
+                self._begun.popleft()
+            return bool(done)
 
         return Arrival(Place(staging), ready)
+
+    def _next_has_begun(self) -> bool:
+        return len(self._begun) > 1 and bool(self._begun[1].query())
 
     def _staging(self) -> Tensor:
         # torch reuses a freed tensor's memory at once, trusting that the next user runs on the same
