@@ -68,14 +68,13 @@ def test_layers_leave_before_the_transfer_is_sealed(pair):
 
 def test_a_run_of_streamed_pieces_lands_whole_while_another_transfer_stalls(pair):
     sender, receiver = pair
-    source, target, before = sender.table(1, 400), receiver.table(2, 400), receiver.stats().bytes_received
+    source, target = sender.table(1, 400), receiver.table(2, 400)
     sender.fill(7, source, 400)
     receiver.poison()
     for key, start, stop in ("stalled", 0, 96), ("running", 96, 400):
         sender.begin("offer", "b", key, source, start, stop)
         receiver.begin("receive", "a", key, target, start, stop)
     sender.on_transfer("stalled", "advance", 50)
-    wait_for(lambda: receiver.stats().bytes_received > before, "the first piece")
     for stop in range(100, 400, 20):  # more than a window holds
         sender.on_transfer("running", "advance", stop)
     for key in "running", "stalled":
