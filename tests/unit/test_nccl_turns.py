@@ -44,6 +44,26 @@ def test_each_streamed_piece_is_ready_once_the_next_receive_begins(wire):
     assert wire.pause.call_count == 2
 
 
+def test_pauses_stop_while_the_window_stays_full_and_resume_after(wire):
+    def pauses():
+        wire.pause.reset_mock()
+        pending.append(wire.receive())
+        return wire.pause.called
+
+    def land():
+        wire.stream.passed, wire.now = wire.stream.queued, wire.now + 1
+        assert pending.pop(0)()
+
+    pending = []
+    assert [pauses() for _ in range(nccl.NcclReceive.window)] == [True, True, True]
+    for _ in range(2):
+        land()
+        assert not pauses()
+    land()
+    land()
+    assert pauses()
+
+
 @pytest.mark.parametrize("received", [True, False])
 def test_with_no_next_receive_the_hold_ends_but_the_data_must_have_come(wire, received):
     ready = wire.receive()

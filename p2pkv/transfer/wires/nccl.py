@@ -29,7 +29,7 @@ DEFAULTS = {"NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "2", "NCCL_RAS
 # Two ranks on one GPU take turns, and each turn moves at most a buffer. Both ends must agree on these.
 SHARED_GPU_BUFFERS = {"NCCL_BUFFSIZE": str(32 << 20), "NCCL_P2P_NET_CHUNKSIZE": str(4 << 20)}
 BUFFERED_BYTES = 64 << 20  # in host memory: two channels with a buffer each
-SOCKET_BYTES_PER_S = 8e9  # over loopback, roughly
+SOCKET_BYTES_PER_S = 6e9  # over loopback, for one message on a slow host
 NEXT_TURN_S = 0.04  # how long a streamed message waits for the next one's turn on a shared GPU
 
 _first_use = threading.Lock()  # taken once and kept: NCCL reads its environment once a process
@@ -155,6 +155,7 @@ class NcclReceive(_NcclEnd, ReceiveEnd):
         _check_settings(pair, _configure(pair), invitation.nccl_settings or {})
         super().__init__(pair)
         self._begun: deque[torch.cuda.Event] = deque()  # one for each receive that is not yet ready
+        self._crowded = 0  # how many receives in a row have filled the window
 
     def connect(self, invitation: Open) -> None:
         self._join(invitation.nccl_id, RECEIVER)
@@ -162,7 +163,8 @@ class NcclReceive(_NcclEnd, ReceiveEnd):
     def receive(self, piece: Piece, last: bool) -> Arrival:
         staging, begun, received = self._staging(), torch.cuda.Event(), torch.cuda.Event()
         due = time.monotonic()
-        if not last and piece.nbytes <= BUFFERED_BYTES and share_a_gpu(self._pair.card, self._pair.peer_card):
+        self._crowded = self._crowded + 1 if len(self._begun) + 1 >= self.window else 0
+        if not last and self._can_wait(piece):
             # The sender is still computing, and each of our turns on the GPU stops it. NCCL's threads fill
             # its buffers from the moment of the call, so its kernel can wait instead of spinning.
             pause(self._stream.cuda_stream, piece.nbytes / SOCKET_BYTES_PER_S)
@@ -182,6 +184,11 @@ class NcclReceive(_NcclEnd, ReceiveEnd):
             return bool(done)
 
         return Arrival(Place(staging), ready)
+
+    def _can_wait(self, piece: Piece) -> bool:
+        """Not while the window stays full: the link lags, and pauses would add up. Once is jitter."""
+        shared = share_a_gpu(self._pair.card, self._pair.peer_card)
+        return shared and piece.nbytes <= BUFFERED_BYTES and self._crowded < 2
 
     def _next_has_begun(self) -> bool:
         return len(self._begun) > 1 and bool(self._begun[1].query())
