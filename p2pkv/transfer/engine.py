@@ -60,7 +60,10 @@ class TransferEngine:
             raise SetupError(f"the transfer timeout must be at least {4 * TICK_S:g} s")
         _check_name("an engine's name", name)
         self.name = name
-        self.device = torch.empty(0, device=device).device  # with its index, if it has one
+        try:
+            self.device = torch.empty(0, device=device).device  # with its index, if it has one
+        except (AssertionError, RuntimeError) as error:  # a torch without CUDA asserts
+            raise SetupError(f"cannot use the device {str(device)!r}: {error}") from error
         card, keys = own_card(self.device, transport, verify), derive(cluster_key)
         mailbox = Mailbox(host, port, keys, self.device, self._deliver)
         self.port = mailbox.port

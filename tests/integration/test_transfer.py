@@ -291,3 +291,9 @@ def test_a_stranger_on_the_data_port_takes_no_link():
 def test_a_forced_transport_that_cannot_work_is_an_error(transport):
     with pytest.raises(SetupError, match=f"{transport} cannot work: a pool is on the CPU"):
         TransferEngine("a", transport=transport)
+
+
+@pytest.mark.parametrize("name", ["cuda:99", "gpu"])
+def test_an_engine_names_a_device_that_it_cannot_use(name):
+    with pytest.raises(SetupError, match=f"cannot use the device '{name}'"):
+        TransferEngine("alone", device=name)
