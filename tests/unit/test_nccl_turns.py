@@ -21,7 +21,7 @@ class Event:
 def wire(monkeypatch):
     """A receive queues two events, one on each side of its kernel. `passed` says how many have fired."""
     stream = SimpleNamespace(queued=0, passed=0, cuda_stream=0)
-    wire = SimpleNamespace(stream=stream, now=0.0, shared=True, pause=Mock())
+    wire = SimpleNamespace(stream=stream, now=0.0, shared=True, pause=Mock(), communicator=Mock())
     monkeypatch.setattr(nccl.torch.cuda, "Event", Event)
     monkeypatch.setattr(nccl, "time", SimpleNamespace(monotonic=lambda: wire.now))
     monkeypatch.setattr(nccl, "share_a_gpu", lambda *_: wire.shared)
@@ -29,7 +29,7 @@ def wire(monkeypatch):
     monkeypatch.setattr(nccl, "_configure", Mock())
     monkeypatch.setattr(nccl, "_check_settings", Mock())
     end = nccl.NcclReceive(Mock(**{"streams.take.return_value": stream}), Mock())
-    end._communicator, end._uint8, end._staging = Mock(), 1, Mock()
+    end._communicator, end._uint8, end._staging = wire.communicator, 1, Mock()
     wire.receive = lambda last=False, nbytes=1 << 20: end.receive(Mock(nbytes=nbytes), last).ready
     return wire
 
@@ -42,6 +42,21 @@ def test_each_streamed_piece_is_ready_once_the_next_receive_begins(wire):
         wire.stream.passed = events
         assert ready()
     assert wire.pause.call_count == 2
+
+
+def test_the_largest_buffered_piece_pauses_for_its_time_on_the_socket_before_it_begins(wire):
+    events_before = []
+    wire.pause.side_effect = lambda *_: events_before.append(wire.stream.queued)
+    wire.receive(nbytes=nccl.BUFFERED_BYTES)
+    wire.pause.assert_called_once_with(0, nccl.BUFFERED_BYTES / nccl.SOCKET_BYTES_PER_S)
+    assert events_before == [0]
+
+
+def test_an_error_of_the_communicator_shows_while_a_piece_is_held(wire):
+    ready = wire.receive()
+    wire.communicator.check_async_error.side_effect = RuntimeError("the peer has gone")
+    with pytest.raises(RuntimeError, match="has gone"):
+        ready()
 
 
 def test_pauses_stop_while_the_window_stays_full_and_resume_after(wire):

@@ -30,7 +30,7 @@ DEFAULTS = {"NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "2", "NCCL_RAS
 SHARED_GPU_BUFFERS = {"NCCL_BUFFSIZE": str(32 << 20), "NCCL_P2P_NET_CHUNKSIZE": str(4 << 20)}
 BUFFERED_BYTES = 64 << 20  # in host memory: two channels with a buffer each
 SOCKET_BYTES_PER_S = 6e9  # over loopback, for one message on a slow host
-NEXT_TURN_S = 0.04  # how long a streamed message waits for the next one's turn on a shared GPU
+NEXT_TURN_S = 0.04  # the longest that a streamed message waits for the next one's turn, from its posting
 
 _first_use = threading.Lock()  # taken once and kept: NCCL reads its environment once a process
 _configured = threading.Event()
