@@ -11,6 +11,8 @@ import threading
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
+from p2pkv.protocol.grammar_limits import PARSER_LIMITS
+
 CPU_SECONDS = 5
 MEMORY_BYTES = 2 << 30
 STACK_BYTES = 2 << 20  # workers have more, so what passes here passes there
@@ -33,7 +35,8 @@ def translate(kind: str, text: str) -> str:
 
 def _compile(tokenizer: LLTokenizer, kind: str, text: str) -> str:
     grammar = translate(kind, text)
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    limits = LLParserLimits(precompute_large_lexemes=True, verbose_errors=False, **PARSER_LIMITS)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # finds a grammar that no text satisfies
     if faults := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
         raise ValueError(faults[0])
