@@ -1,6 +1,7 @@
 """Turns the fields of config dataclasses into flags and `P2PKV_*` variables, and values back into flags."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Annotated, Any, TypeVar, get_args
@@ -10,6 +11,10 @@ from typer.core import TyperCommand
 
 T = TypeVar("T")
 Command = Callable[..., None]
+
+# `serve` gives its children a repeated flag's values in one variable, with this control character between
+# them. No key or name that a user writes holds one, so a user's variable is always one value.
+_SEPARATOR = "\x1f"
 
 
 def variable(name: str) -> str:
@@ -23,6 +28,16 @@ def option(name: str, text: str, from_environment: bool = True, **settings: Any)
     return typer.Option(envvar=envvar, help=text, show_envvar=False, **limits, **settings)
 
 
+def _keep_spaces(
+    ctx: typer.Context, param: typer.CallbackParam, values: list[str] | None
+) -> list[str] | None:
+    """Read a repeatable flag's variable again, because typer has split it at its spaces."""
+    source = ctx.get_parameter_source(str(param.name))
+    if source and source.name == "ENVIRONMENT":
+        return os.environ[str(param.envvar)].split(_SEPARATOR)
+    return values
+
+
 def with_flags(*configs: type[Any], from_environment: bool = True) -> Callable[[Command], Command]:
     """Fill a command's `**flags` with the fields of these configs. Of two with one name, the first counts."""
 
@@ -33,7 +48,8 @@ def with_flags(*configs: type[Any], from_environment: bool = True) -> Callable[[
             panel = config.__name__.removesuffix("Config")
             for field in fields(config):
                 kind, text = get_args(field.type)
-                flag = option(field.name, text, from_environment, rich_help_panel=panel)
+                callback = _keep_spaces if kind == list[str] | None else None
+                flag = option(field.name, text, from_environment, rich_help_panel=panel, callback=callback)
                 annotation = Annotated[kind, flag]  # type: ignore[valid-type]
                 parameter = inspect.Parameter(
                     field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
@@ -68,4 +84,8 @@ def build(config: type[T], flags: Mapping[str, Any]) -> T:
 def as_environment(*configs: Any) -> dict[str, str]:
     """Configs as the variables that give them to a child. Unlike arguments, `ps` does not show them."""
     values = {field.name: getattr(config, field.name) for config in configs for field in fields(config)}
-    return {variable(name): str(value) for name, value in values.items() if value is not None}
+    return {
+        variable(name): _SEPARATOR.join(value) if isinstance(value, list) else str(value)
+        for name, value in values.items()
+        if value is not None
+    }

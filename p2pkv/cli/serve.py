@@ -154,7 +154,8 @@ class Deployment:
 
     def _status(self) -> list[dict[str, Any]]:
         proxy = self._proxy
-        host, headers = _reachable(proxy.host), {"Authorization": f"Bearer {proxy.api_key}".encode()}
+        host = _reachable(proxy.host)
+        headers = {"Authorization": f"Bearer {proxy.api_key[0]}".encode()} if proxy.api_key else {}
         try:
             with closing(http.client.HTTPConnection(host, proxy.port, timeout=2)) as connection:
                 connection.request("GET", "/status", headers=headers)
@@ -165,7 +166,7 @@ class Deployment:
     def _banner(self) -> str:
         proxy = self._proxy
         url = f"http://{join_address(_reachable(proxy.host), proxy.port)}"
-        body = {"model": proxy.served_model_name or self._model, "prompt": "The capital of France is"}
+        body = {"model": proxy.model_names(self._model)[0], "prompt": "The capital of France is"}
         key = ' -H "Authorization: Bearer $P2PKV_API_KEY"' if proxy.api_key else ""
         hint = "With your key in P2PKV_API_KEY, try" if key else "Try"
         workers = ", ".join(f"{count} {role}" for role, count in self._counts.items() if count)

@@ -1,5 +1,6 @@
 """Who may talk to the daemons, and what a client can make them do."""
 
+import signal
 import socket
 import threading
 import time
@@ -12,7 +13,7 @@ from p2pkv.net.addresses import listen
 from p2pkv.protocol.codec import MAX_FRAME_BYTES, encode
 from p2pkv.protocol.control import Command
 from tests.support.checkpoints import greedy
-from tests.support.cluster import Cluster, Daemon, wait_for
+from tests.support.cluster import Cluster, Daemon, as_flags, wait_for
 
 KEY = {"P2PKV_CLUSTER_KEY": "the key of this fleet\n"}  # as a file of secrets would give it
 OTHER_KEY = {"P2PKV_CLUSTER_KEY": "the key of another fleet"}
@@ -120,3 +121,36 @@ def test_workers_join_a_proxy_once_its_key_is_put_right(tiny, wrong):
 def test_a_short_key_is_refused():
     proxy = Daemon("status", environment={"P2PKV_CLUSTER_KEY": "short"})
     assert proxy.wait() == 1 and "at least 16 characters" in proxy.log
+
+
+def served_names(cluster, key):
+    """None if the key is refused."""
+    response = cluster.http.get("/v1/models", headers={"Authorization": f"Bearer {key}"})
+    return None if response.status_code == 401 else [model["id"] for model in response.json()["data"]]
+
+
+def test_serve_accepts_each_repeated_key_and_name(tiny):
+    cluster = Cluster(tiny)
+    flags = {"api_key": ["old key", "new key"], "served_model_name": ["my model", "alias"], "colocated": 1}
+    flags |= {"port": cluster.port, "control_port": cluster.control_port, "device": "cpu", "num_blocks": 64}
+    serve = Daemon("serve", tiny, *as_flags(flags))
+    try:
+        wait_for(lambda: "p2pkv is ready" in serve.log or serve.poll() is not None, "the banner", 200)
+        for key in "old key", "new key":
+            assert served_names(cluster, key) == ["my model", "alias"]
+        assert served_names(cluster, "old") is None
+        cluster.http.headers["Authorization"] = "Bearer old key"
+        names = [cluster.complete("a", model=name)["model"] for name in (None, "alias", "my model")]
+        assert names == ["my model", "alias", "my model"]
+    finally:
+        serve.send_signal(signal.SIGINT)
+        serve.wait()
+
+
+def test_a_variable_is_one_key_or_name_with_its_spaces(tiny):
+    with Cluster(tiny, {"P2PKV_API_KEY": "two  words", "P2PKV_SERVED_MODEL_NAME": "my model"}) as cluster:
+        cluster.http.headers["Authorization"] = "Bearer two  words"
+        cluster.start_proxy()
+        cluster.ready()
+        assert served_names(cluster, "two  words") == ["my model"]
+        assert served_names(cluster, "two") is None

@@ -16,8 +16,12 @@ class ProxyConfig:
     port: Annotated[int, "Port of the HTTP API."] = 10001
     control_host: Annotated[str | None, "Address that workers connect to. Default: --host."] = None
     control_port: Annotated[int, "Port that workers connect to."] = 30001
-    served_model_name: Annotated[str | None, "The model's name in the API. Default: MODEL."] = None
-    api_key: Annotated[str | None, "Bearer token for every route but /health, /ready and /metrics."] = None
+    served_model_name: Annotated[
+        list[str] | None, "The model's name in the API; repeatable. Default: MODEL."
+    ] = None
+    api_key: Annotated[
+        list[str] | None, "Bearer token for every route but /health, /ready and /metrics; repeatable."
+    ] = None
     insecure: Annotated[bool, "Listen beyond loopback without P2PKV_CLUSTER_KEY."] = False
     heartbeat_timeout: Annotated[float, "Seconds of silence after which a worker counts as dead."] = (
         Policy.heartbeat_timeout_s
@@ -50,6 +54,11 @@ class ProxyConfig:
             self.failover_timeout,
         )
 
+    def model_names(self, model: str) -> list[str]:
+        """The names that clients may ask for. The first one answers a request that names no model."""
+        names = [name or model for name in self.served_model_name or [model]]
+        return list(dict.fromkeys(names))
+
     def check_exposure(self) -> None:
         """An API key is enough for HTTP, but not for the port that workers and operators use."""
         require_key(self.control_host or self.host, self.insecure)
@@ -64,7 +73,7 @@ class ProxyConfig:
         for name in "failover_timeout", "local_prefill_tokens", "shutdown_delay":
             if not (value := getattr(self, name)) >= 0:
                 raise SetupError(f"--{name.replace('_', '-')} must be 0 or more, not {value}")
-        if self.api_key == "":
+        if "" in (self.api_key or []):
             raise SetupError("--api-key is empty; leave it out to serve without a key")
         if 0 in (self.port, self.control_port):
             raise SetupError("--port and --control-port cannot be 0: clients and workers must know them")

@@ -38,8 +38,12 @@ class Prompt:
 
 
 class Generator:
-    def __init__(self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, keep_alive_s: float) -> None:
-        self.model, self._tokenizer, self._dispatcher = model, tokenizer, dispatcher
+    def __init__(
+        self, model_names: list[str], tokenizer: Tokenizer, dispatcher: Dispatcher, keep_alive_s: float
+    ) -> None:
+        self.model_names = model_names
+        self._tokenizer = tokenizer
+        self._dispatcher = dispatcher
         self._keep_alive_s = keep_alive_s
         self._threads = ThreadPoolExecutor(max_workers=4, thread_name_prefix="tokenizer")
 
@@ -50,8 +54,9 @@ class Generator:
         return routes(self._dispatcher.fleet)[0].prefill.info.vocab_size
 
     async def tokenize(self, body: Body, body_bytes: int) -> list[Prompt]:
-        if body.model not in (None, self.model):
-            message = f"the model {body.model[:256]!r} does not exist; this server has {self.model!r}"
+        if body.model is not None and body.model not in self.model_names:
+            served = ", ".join(map(repr, self.model_names))
+            message = f"the model {body.model[:256]!r} does not exist; this server has {served}"
             raise ApiError(404, message, "model", "model_not_found")
         limits = self.context(), self._vocab_size()
         only_ids = isinstance(body, CompletionBody) and not body.echo and _is_ids(body.prompt)
@@ -102,7 +107,7 @@ class Generator:
             for _ in range(body.n)
         ]
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        reply = Reply(body, name, self.model, prompt_tokens, self._tokenizer.describe)
+        reply = Reply(body, name, body.model or self.model_names[0], prompt_tokens, self._tokenizer.describe)
         return Answer(
             collector, writers, reply, release, self._keep_alive_s, prompt_only=options.max_tokens == 0
         )

@@ -63,10 +63,11 @@ def _api(generator: Generator, dispatcher: Dispatcher) -> APIRouter:
 
     @api.get("/v1/models")
     async def models() -> Response:
-        model: Json = {"id": generator.model, "object": "model", "created": created, "owned_by": "p2pkv"}
+        model: Json = {"object": "model", "created": created, "owned_by": "p2pkv"}
         with suppress(ApiError):  # only workers know it
             model["max_model_len"] = generator.context()
-        return JSONResponse({"object": "list", "data": [model]})
+        data = [{"id": name, **model} for name in generator.model_names]
+        return JSONResponse({"object": "list", "data": data})
 
     @api.get("/status")
     async def status() -> Response:
@@ -100,7 +101,9 @@ def _probes(dispatcher: Dispatcher) -> APIRouter:
     return probes
 
 
-def create_app(generator: Generator, dispatcher: Dispatcher, api_key: str | None) -> FastAPI:
+def create_app(generator: Generator, dispatcher: Dispatcher, api_keys: list[str]) -> FastAPI:
+    accepted = [f"Bearer {key}".encode() for key in api_keys]
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         dispatcher.start()
@@ -108,7 +111,7 @@ def create_app(generator: Generator, dispatcher: Dispatcher, api_key: str | None
 
     async def authorize(request: Request) -> None:
         given = request.headers.get("authorization", "").encode("latin-1")
-        if not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
+        if not any(secrets.compare_digest(given, header) for header in accepted):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def refuse(_: Request, cause: Exception) -> Response:
@@ -119,7 +122,7 @@ def create_app(generator: Generator, dispatcher: Dispatcher, api_key: str | None
         return error_response(error)
 
     app = FastAPI(title="p2pkv", lifespan=lifespan, openapi_url=None)
-    app.include_router(_api(generator, dispatcher), dependencies=[Depends(authorize)] if api_key else None)
+    app.include_router(_api(generator, dispatcher), dependencies=[Depends(authorize)] if api_keys else None)
     app.include_router(_probes(dispatcher))
     for kind in ApiError, HTTPException, ClientDisconnect:
         app.add_exception_handler(kind, refuse)

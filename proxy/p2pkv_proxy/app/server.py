@@ -55,13 +55,13 @@ def run_proxy(model: str, shape: str, tokenizer_folder: Path, config: ProxyConfi
     tokenizer = Tokenizer(tokenizer_folder)
     identity, host = {"model": shape, "tokenizer": tokenizer.fingerprint}, config.control_host or config.host
     dispatcher = Dispatcher(host, config.control_port, identity, config.policy(), config.max_requests)
-    generator = Generator(config.served_model_name or model, tokenizer, dispatcher, config.keep_alive)
+    generator = Generator(config.model_names(model), tokenizer, dispatcher, config.keep_alive)
     listener = listen(config.host, config.port, "HTTP (--port)")
     raise_descriptor_limit()
     gc.freeze()  # a full collection over transformers would stall every stream
     gc.set_threshold(50_000)  # one report makes thousands of objects that die soon, and hardly a cycle
     settings = uvicorn.Config(
-        create_app(generator, dispatcher, config.api_key),
+        create_app(generator, dispatcher, config.api_key or []),
         loop="uvloop",
         http="httptools",
         backlog=4096,
