@@ -19,7 +19,7 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 class Readback:
-    """Brings all of a step's results, as int32 tensors, to the host in one copy."""
+    """Brings all of a step's results, as int32 tensors, to the host. One event follows their copies."""
 
     def __init__(self, device: torch.device) -> None:
         self._pinned = device.type == "cuda"
@@ -29,11 +29,15 @@ class Readback:
 
     def launch(self, tensors: dict[str, Tensor]) -> None:
         self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        parts = [tensor.flatten() for tensor in tensors.values()]
-        packed = torch.cat(parts) if len(parts) > 1 else parts[0]
-        if len(packed) > len(self._host):
-            self._host = torch.empty(2 * len(packed), dtype=torch.int32, pin_memory=self._pinned)
-        self._host[: len(packed)].copy_(packed, non_blocking=True)
+        total = sum(tensor.numel() for tensor in tensors.values())
+        if total > len(self._host):
+            self._host = torch.empty(2 * total, dtype=torch.int32, pin_memory=self._pinned)
+        # Joining them on the device would take a kernel that torch picks by their sizes and alignment.
+        start = 0
+        for tensor in tensors.values():
+            stop = start + tensor.numel()
+            self._host[start:stop].copy_(tensor.flatten(), non_blocking=True)
+            start = stop
         if self._event:
             self._event.record()
 

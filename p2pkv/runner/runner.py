@@ -29,11 +29,15 @@ class Runner:
         self._copies = Copies(model.ops, self.cache, self.states, self._inputs.state_table)
         self._logits = torch.empty(seqs, model.config.vocab_size, dtype=model.dtype, device=device)
         self._samples = torch.zeros(seqs, dtype=torch.int32, device=device)
+        # One value of each token's final hidden state. The norm before it spreads a NaN over the whole row.
+        most_tokens = max(limits.max_num_batched_tokens, seqs)
+        self._probes = torch.zeros(most_tokens, dtype=torch.float32, device=device)
         self._readback = Readback(device)
         self._plan: Plan = []
         self._results: dict[str, Tensor] = {}  # of the last `forward`, on the device
         self._copied: list[Launch] = []  # by the last `forward`
         self._unread: list[Launch] = []  # by the step that `collect` will read
+        self._unread_lengths: list[int] = []  # of that step's chunks
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def forward(self, plan: Plan, stored: Callable[[int], None] | None = None) -> None:
@@ -63,7 +67,9 @@ class Runner:
             choices = [choice for chunk in self._plan for choice in chunk.choices]
             rows = self._inputs.sample_rows()
             self._results |= sample(self.model.ops, self._logits[:count], rows, choices, masks, tokens)
+        self._results["probes"] = self._probes[: self._inputs.tokens].view(torch.int32)
         self._unread = self._copied
+        self._unread_lengths = [len(chunk.tokens) for chunk in self._plan]
         faults = {f"faults {at}": each.faults.view(torch.int32) for at, each in enumerate(self._unread)}
         self._readback.launch(self._results | faults)
 
@@ -80,6 +86,10 @@ class Runner:
             prompt_logprobs=arrays.get("prompt_logprobs"),
             candidates=arrays["candidates"].view(CANDIDATE)[..., 0] if "candidates" in arrays else None,
         )
+        finite = np.isfinite(arrays["probes"].view(np.float32))
+        if not finite.all():
+            last_tokens = np.cumsum(self._unread_lengths) - 1
+            results.not_finite = set(np.flatnonzero(~finite[last_tokens]).tolist())
         for at, launch in enumerate(self._unread):
             count, spoiled = launch.refusals(arrays[f"faults {at}"])
             results.copy_violations += count
@@ -117,4 +127,6 @@ class Runner:
         # Only rank 0 has the last step's samples.
         token_ids = self.model.group.leaders(self._inputs.token_ids(tokens, self._samples))
         batch = self._inputs.batch(tokens, decodes, tiles)
-        return self.model.forward(token_ids, batch, self.cache, self.states, stored)
+        hidden = self.model.forward(token_ids, batch, self.cache, self.states, stored)
+        self._probes[:tokens].copy_(hidden[:, 0])
+        return hidden

@@ -57,6 +57,7 @@ class Results:
     candidates: NDArray[np.void] | None = None  # [rows, count] of CANDIDATE, best first
     copy_violations: int = 0
     spoiled: dict[int, str] = field(default_factory=dict)  # why a chunk's copy was refused, by its place
+    not_finite: set[int] = field(default_factory=set)  # the places of chunks that ended in a NaN or infinity
 
     def record(self, row: int, alternatives: int | None) -> bytes | None:
         if alternatives is None:

@@ -181,11 +181,10 @@ class Scheduler:
         )
 
     def cache_ahead(self, plan: Plan) -> None:
-        """Do most of the prefix cache's work while the device runs, so that no token waits for it."""
+        """Hash the blocks that `commit` will cache while the device runs, so that no token waits for it."""
         (owners,), size = self._launched, self.limits.block_size
         for (job, sequence), chunk in zip(owners, plan, strict=True):
             if job.phase is Phase.RUNNING and self.limits.prefix_caching:
-                self._admission.publish(job, sequence, chunk.start)
                 job.hash_blocks(min(chunk.stop, sequence.length, job.cacheable) // size, size)
 
     def commit(self, plan: Plan, results: Results) -> None:
@@ -195,9 +194,15 @@ class Scheduler:
         self.counters.copy_violations += results.copy_violations
         for place, why in results.spoiled.items():
             self._end(owners[place][0], f"a copy was refused: {why}")
-        for (job, sequence), chunk in zip(owners, plan, strict=True):
+        for place, ((job, sequence), chunk) in enumerate(zip(owners, plan, strict=True)):
+            # Nothing enters a cache but here. An overflow spoils even the tokens before it in its chunk,
+            # because a masked weight of 0 times NaN is NaN. A chunk's last token reads all of its sequence,
+            # so if its output is finite, the state and all KV are sound, received KV included.
+            sound = job.phase is not Phase.ENDED and place not in results.not_finite
+            if sound:
+                self._admission.publish(job, sequence, chunk.stop)
             if self._states:
-                self._states.commit(job, chunk, sound=job.phase is not Phase.ENDED)
+                self._states.commit(job, chunk, sound)
             if job.phase is not Phase.ENDED:
                 self._commit_chunk(job, sequence, chunk, results, row, scored)
             row, scored = row + len(chunk.choices), scored + len(chunk.targets)
@@ -232,7 +237,6 @@ class Scheduler:
         if chunk.targets:
             records = results.prompt_records(scored, len(chunk.targets), job.request.logprobs or 0)
             job.prompt_logprobs[chunk.start : chunk.start + len(records)] = records
-        self._admission.publish(job, sequence, chunk.stop)
         if (
             job.width > 1
             and not job.decode
