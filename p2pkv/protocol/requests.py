@@ -60,9 +60,11 @@ class Request(Message):
     grammar: str | None = None  # as llguidance takes it
     ignore_eos: bool = False
     stop_strings: list[Annotated[str, Meta(min_length=1)]] | None = None
+    stop_special_texts: dict[TokenId, str] | None = None  # of the special tokens that a stop string names
     stop_tokens: list[TokenId] | None = None
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None  # how many alternatives
     score_prompt: bool = False  # log-probs for the prompt too
+    prompt_only: bool = False  # the proxy drops the one token that is sampled, so that token needs no room
     cache_salt: str = ""
 
     @property

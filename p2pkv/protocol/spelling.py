@@ -20,12 +20,12 @@ class Spelling:
         self._tokenizer = tokenizer
         # A text's first word loses its space, so each token is decoded after one that is a word.
         words = (token for token in range(tokenizer.get_vocab_size()) if tokenizer.decode([token]).isalnum())
-        self._anchor = [next(words, 0)]
-        self._anchor_length = len(tokenizer.decode(self._anchor))
+        self.word = next(words, 0)
+        self._word_length = len(tokenizer.decode([self.word]))
         self.spell = cache(self._spell)
 
     def _spell(self, token: int) -> bytes:
-        text: str = self._tokenizer.decode([*self._anchor, token])[self._anchor_length :]
+        text: str = self._tokenizer.decode([self.word, token])[self._word_length :]
         if "\ufffd" in text:  # part of a character, which only the vocabulary's own notation can show
             piece = self._tokenizer.id_to_token(token)
             if byte := _BYTE_PIECE.fullmatch(piece):

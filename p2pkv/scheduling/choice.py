@@ -31,6 +31,10 @@ class Rules:
         self.stop_tokens = frozenset(request.stop_tokens or ())
         self.end_ids = self.stop_tokens if request.ignore_eos else self.stop_tokens | eos_ids
         self.stop_strings = [text.encode() for text in request.stop_strings or ()]
+        # Special tokens have no text, unless a stop string names them.
+        self.special_texts = {
+            token: text.encode() for token, text in (request.stop_special_texts or {}).items()
+        }
         self.longest_stop = max(map(len, self.stop_strings), default=0)
         # How many continuations of each beam can matter: twice the width, however many of them end.
         self.candidates = 2 * request.width + len(self.end_ids) if request.beams else 0
@@ -80,7 +84,7 @@ class Choice:
 
         if token in rules.end_ids:
             self.finish_reason, self.stop = "stop", token if token in rules.stop_tokens else None
-        elif rules.spell and (found := self._spell(rules.spell(token))):
+        elif rules.spell and (found := self._spell(rules.special_texts.get(token) or rules.spell(token))):
             self.finish_reason, self.stop = "stop", found.decode()
         elif len(self.tokens) == request.max_tokens:
             self.finish_reason = "length"

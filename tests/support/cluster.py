@@ -147,13 +147,17 @@ class Cluster:
         )
         return command.wait(), command.log
 
-    def metric(self, name):
+    def metric(self, name, **labels):
         samples = (
             sample
             for family in text_string_to_metric_families(self.http.get("/metrics").text)
             for sample in family.samples
         )
-        return next(sample.value for sample in samples if sample.name == name)
+        return next(
+            sample.value
+            for sample in samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
 
     def ready(self):
         def settled():

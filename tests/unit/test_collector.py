@@ -1,14 +1,15 @@
 import asyncio
 
 import pytest
+from tokenizers import Tokenizer, decoders, models
 
-from p2pkv.protocol.requests import Output
+from p2pkv.protocol.requests import Output, Request
 from p2pkv_proxy.api.bodies import CompletionBody
 from p2pkv_proxy.api.replies import Reply
 from p2pkv_proxy.app.answer import Answer
 from p2pkv_proxy.app.choices import ChoiceWriter
 from p2pkv_proxy.dispatch.collector import Collector, Delta
-from p2pkv_proxy.text.detokenizer import Detokenizer
+from p2pkv_proxy.text.detokenizer import Detokenizer, Vocabulary
 
 
 def output(tokens, choice=0, finish_reason=None, last=False):
@@ -68,6 +69,10 @@ def test_an_error_replaces_the_slot_and_wakes_the_reader(unread):
 
 
 def test_a_stalled_client_holds_up_nobody_and_then_gets_one_merged_event():
+    tokenizer = Tokenizer(models.WordLevel({"x": 1}, "x"))
+    tokenizer.decoder = decoders.Fuse()
+    vocabulary = Vocabulary(tokenizer)
+
     def client(reading):
         collector, bodies = Collector(), []
 
@@ -76,8 +81,8 @@ def test_a_stalled_client_holds_up_nobody_and_then_gets_one_merged_event():
             await reading.wait()
 
         reply = Reply(CompletionBody(prompt="", stream=True), "r", "model", 1, None)
-        detokenizer = Detokenizer(lambda tokens: "x" * len(tokens), frozenset([1]), [])
-        answer = Answer(collector, [ChoiceWriter(detokenizer, None, False, None)], reply, lambda: None, 60)
+        writer = ChoiceWriter(Detokenizer(vocabulary), Request("r", [1], 500), None)
+        answer = Answer(collector, [writer], reply, lambda: None, None, 60)
         return collector, bodies, asyncio.create_task(answer({}, asyncio.Event().wait, send))
 
     async def scenario():

@@ -1,35 +1,103 @@
+"""A prompt's text and its output's add up to the tokenizer's decode of the whole sequence."""
+
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
 
-from p2pkv_proxy.text.detokenizer import Detokenizer
-from tests.support import checkpoints
+from p2pkv.protocol.logprobs import PAIR
+from p2pkv.protocol.requests import Request
+from p2pkv_proxy.api.logprobs import Scored, for_completion
+from p2pkv_proxy.app.choices import ChoiceWriter, Echo
+from p2pkv_proxy.dispatch.collector import Delta
+from p2pkv_proxy.text.tokenizer import Tokenizer
+from tests.support.tokenizer_styles import STYLES
 
-BYTE_LEVEL = checkpoints.tokenizer().backend_tokenizer
-PRINTABLE = frozenset(range(3, BYTE_LEVEL.get_vocab_size()))
-
-
-def in_groups(detokenizer, groups):
-    return [detokenizer.add(group, final=index == len(groups) - 1) for index, group in enumerate(groups)]
-
-
-@given(st.lists(st.lists(st.integers(0, 400), max_size=5), min_size=1, max_size=12))
-def test_any_tokens_in_any_groups_give_the_text_of_one_decode(groups):
-    pieces = in_groups(Detokenizer(BYTE_LEVEL.decode, PRINTABLE, []), groups)
-    assert "".join(pieces) == BYTE_LEVEL.decode([token for group in groups for token in group])
+SCORED = Request("r", [0], 1, logprobs=0)
+WORDS = ["The", " ", " blue", "\n", "é", "世界", "天空", "😀", "\ufffd", " .", "s", "<|start|>"]
 
 
-def test_a_character_is_held_back_until_it_is_whole():
-    groups = [[token] for token in BYTE_LEVEL.encode("😀!").ids]
-    assert in_groups(Detokenizer(BYTE_LEVEL.decode, PRINTABLE, []), groups) == ["", "", "", "😀", "!"]
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    """For each style, the proxy's tokenizer and the library's."""
+    pairs = {}
+    for style, make in STYLES.items():
+        folder, library = tmp_path_factory.mktemp(style), make()
+        library.save_pretrained(folder)
+        pairs[style] = Tokenizer(folder), library.backend_tokenizer
+    return pairs
 
 
-@pytest.mark.parametrize(("prompt", "text"), [([], "the worlds é the"), ([0], " the worlds é the")])
-def test_a_first_word_keeps_its_space_only_after_a_prompt(prompt, text):
-    pieces = ["▁the", "▁world", "s", "▁", "<0xC3>", "<0xA9>"]
-    tokenizer = Tokenizer(models.WordLevel({piece: token for token, piece in enumerate(pieces)}, "s"))
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    detokenizer = Detokenizer(tokenizer.decode, frozenset(range(6)), prompt)
-    assert "".join(in_groups(detokenizer, [[0], [1], [2], [3], [4], [5], [0]])) == text
+def write(tokenizer, prompt, groups, echo=None):
+    """The text of each group of tokens, and the offsets of all."""
+    (detokenizer,) = tokenizer.detokenizers(prompt, 1)
+    writer = ChoiceWriter(detokenizer, SCORED, echo)
+    pieces, offsets = [], []
+    for count, group in enumerate(groups, 1):
+        text, scored = writer.write(Delta(group, "length" if count == len(groups) else None), [])
+        pieces.append(text)
+        offsets += scored.offsets
+    return pieces, offsets
+
+
+@pytest.mark.parametrize("style", STYLES)
+@given(words=st.lists(st.sampled_from(WORDS), min_size=1, max_size=8))
+def test_any_split_of_a_text_adds_up_to_it_even_inside_a_character(tokenizers, style, words):
+    tokenizer, library = tokenizers[style]
+    tokens = library.encode("".join(words)).ids
+    whole = library.decode(tokens)
+    for split in range(1, len(tokens) + 1):
+        prompt, output = tokens[:split], tokens[split:]
+        # An echo prints special tokens, which the decode of the whole leaves out.
+        prompt_text, offsets = tokenizer.echo([token for token in prompt if token > 2], False)
+        pieces, _ = write(tokenizer, prompt, [output], Echo(prompt_text, prompt, offsets))
+        assert pieces == [whole]
+        if "\ufffd" not in library.decode(prompt):
+            assert library.decode(prompt) + write(tokenizer, prompt, [output])[0][0] == whole
+
+
+@pytest.mark.parametrize("style", STYLES)
+@given(data=st.data())
+def test_any_tokens_in_any_groups_give_the_text_of_one_decode(tokenizers, style, data):
+    tokenizer, library = tokenizers[style]
+    tokens = st.integers(0, library.get_vocab_size() + 5)
+    prompt = data.draw(st.lists(tokens, max_size=6))
+    groups = data.draw(st.lists(st.lists(tokens, min_size=1, max_size=5), min_size=1, max_size=8))
+    whole = library.decode(prompt + [token for group in groups for token in group])
+    prompt_text = library.decode(prompt)
+    # Bytes that are no text can spoil the characters next to them, on the other side of the split too.
+    assume(whole.startswith(prompt_text) and not prompt_text.endswith("\ufffd"))
+    assert prompt_text + "".join(write(tokenizer, prompt, groups)[0]) == whole
+
+
+def test_a_character_is_held_back_until_it_is_whole(tokenizers):
+    tokenizer, library = tokenizers["byte_level"]
+    groups = [[token] for token in library.encode("😀!").ids]
+    assert write(tokenizer, [], groups)[0] == ["", "", "", "😀", "!"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text"),
+    [("", "blue"), ("The", " blue"), ("The 天空", " blue"), ("The" + "<|start|>" * 9, " blue")],
+)
+def test_a_first_word_keeps_its_space_only_after_a_prompt(tokenizers, prompt, text):
+    tokenizer, library = tokenizers["llama2"]
+    assert write(tokenizer, library.encode(prompt).ids, [[library.token_to_id("▁blue")]])[0] == [text]
+
+
+def test_offsets_point_at_each_tokens_first_character(tokenizers):
+    tokenizer, library = tokenizers["llama2"]
+    encoding = library.encode("The天\n空 blue")
+    _, offsets = write(tokenizer, [], [[token] for token in encoding.ids])
+    assert offsets == [start for start, _ in encoding.offsets]
+
+
+def test_top_logprobs_with_the_same_text_are_all_listed(tokenizers):
+    tokenizer, library = tokenizers["llama2"]
+    letter, byte, other = map(library.token_to_id, ("a", "<0x61>", "s"))
+    likeliest = PAIR.pack(byte, -1) + PAIR.pack(letter, -2)
+    records = [PAIR.pack(letter, -2) + likeliest, PAIR.pack(other, -3) + likeliest]
+    logprobs = for_completion(Scored([letter, other], records, [0, 1]), tokenizer.describe)
+    assert list(logprobs["top_logprobs"]) == [
+        {f"token_id:{byte}": -1, "a": -2},
+        {"a": -1, f"token_id:{letter}": -2, "s": -3},
+    ]

@@ -1,5 +1,6 @@
 """Stop strings: the worker matches them on tokens' bytes, and the proxy keeps them out of the text."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
@@ -7,6 +8,11 @@ from tokenizers import Tokenizer, decoders, models
 from p2pkv.protocol.requests import Request
 from p2pkv.protocol.spelling import Spelling
 from p2pkv.scheduling.choice import Choice, Rules
+from p2pkv_proxy.api.bodies import CompletionBody
+from p2pkv_proxy.api.options import read_options
+from p2pkv_proxy.app.choices import ChoiceWriter
+from p2pkv_proxy.dispatch.collector import Delta
+from p2pkv_proxy.text.detokenizer import Detokenizer, Vocabulary
 from p2pkv_proxy.text.stops import StopFilter
 from tests.support import checkpoints
 
@@ -40,13 +46,42 @@ def test_the_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, st
     stop_filter, given_out = StopFilter(stops), ""
     for token, piece in enumerate(pieces):
         choice.commit(token, None)
+        stop_filter.add(piece)
         if choice.finish_reason:
-            given_out += stop_filter.end(piece, choice.stop)
+            given_out += stop_filter.end(choice.stop)
             break
-        given_out += stop_filter.add(piece)
+        given_out += stop_filter.release()
 
     texts = ["".join(pieces[: count + 1]) for count in range(len(pieces))]
     text = next((text for text in texts if any(stop in text for stop in stops)), texts[-1])
     starts = [text.find(stop) for stop in stops if stop in text]
     assert given_out == text[: min(starts, default=None)]
     assert choice.finish_reason == ("stop" if starts else "length")
+
+
+@pytest.mark.parametrize(
+    ("written", "stops", "text", "stop"),
+    [
+        ("one<|stop|>two", ["<|stop|>"], "one", "<|stop|>"),
+        ("one\n<|start|>user two", ["\n<|start|>user"], "one", "\n<|start|>user"),
+        ("one<|start|>used<|start|>user!", ["<|start|>user"], "oneused", "<|start|>user"),
+        ("one<|start|>us", ["<|start|>user"], "oneus", None),
+        # A special token that no stop string names has no text.
+        ("one<|stop|>two", ["stop", "<|"], "onetwo", None),
+        ("one<|stop|>two", ["et", "<|start|>"], "on", "et"),
+    ],
+)
+def test_a_stop_string_may_name_special_tokens(written, stops, text, stop):
+    vocabulary = Vocabulary(BYTE_LEVEL)
+    tokens = BYTE_LEVEL.encode(written).ids
+    body = CompletionBody(prompt="a", stop=stops, max_tokens=len(tokens))
+    request = read_options(body, vocabulary.special_texts).template
+    choice = Choice.first(Rules(request, frozenset(), SPELL))
+    writer = ChoiceWriter(Detokenizer(vocabulary), request, None)
+    given_out = ""
+    for token in tokens:
+        choice.commit(token, None)
+        given_out += writer.write(Delta([token], choice.finish_reason, stop=choice.stop), [])[0]
+        if choice.finish_reason:
+            break
+    assert (given_out, choice.stop) == (text, stop)

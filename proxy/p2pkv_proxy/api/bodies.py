@@ -1,5 +1,6 @@
 """Request bodies. A field is honoured, asks for nothing, or is refused by name; none is ignored."""
 
+from functools import partial
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -16,7 +17,8 @@ from pydantic_core import from_json
 
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
 from p2pkv.protocol.requests import MAX_WIDTH
-from p2pkv_proxy.api.formats import Object, ResponseFormat, StructuredOutputs
+from p2pkv_proxy.api.formats import Object, ResponseFormat, StructuredOutputs, at_most
+from p2pkv_proxy.api.json_limits import check_value_counts
 from p2pkv_proxy.core.errors import ApiError
 
 # Fields of OpenAI's and vLLM's APIs that a route may not implement, and the values that ask for nothing.
@@ -34,6 +36,10 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "parallel_tool_calls": (True, False),
 }
 
+MAX_MESSAGES = 1 << 15
+MAX_BIASES = 1 << 14
+
+# Every list has `max_length` or `fail_fast`. Otherwise pydantic builds an error for each bad item.
 StopString = Annotated[str, Field(max_length=1024)]
 Stop = Annotated[
     Annotated[StopString, Tag("text")] | Annotated[list[StopString], Field(max_length=64), Tag("list")],
@@ -42,6 +48,9 @@ Stop = Annotated[
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Length = Annotated[int, Field(ge=0, lt=1 << 64)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+Biases = Annotated[dict[str, Bias], BeforeValidator(partial(at_most, MAX_BIASES))]
 
 
 class StreamOptions(Object):
@@ -52,8 +61,8 @@ class StreamOptions(Object):
 
 class Generation(Object):
     model: str | None = None
-    max_tokens: int | None = Field(default=None, ge=0)
-    max_completion_tokens: int | None = Field(default=None, ge=0)
+    max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
     min_tokens: int = Field(default=0, ge=0, lt=1 << 31)
     n: Width = 1
     temperature: float = Field(default=1.0, ge=0, le=2)
@@ -61,7 +70,7 @@ class Generation(Object):
     top_k: int = Field(default=0, ge=-1, lt=1 << 31)
     min_p: float = Field(default=0.0, ge=0, le=1)
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 64)
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=1 << 14)
+    logit_bias: Biases = Field(default={})
     repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
@@ -102,10 +111,11 @@ def _prompt_kind(prompt: object) -> str:
     return "list" if prompt and isinstance(prompt[0], str | list) else "token ids"
 
 
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Prompt = Annotated[
     Annotated[str, Tag("text")]
-    | Annotated[list[int], Field(fail_fast=True), Tag("token ids")]
-    | Annotated[list[str | list[int]], Field(fail_fast=True), Tag("list")],
+    | Annotated[TokenIds, Tag("token ids")]
+    | Annotated[list[str | TokenIds], Field(fail_fast=True), Tag("list")],
     Discriminator(_prompt_kind),
 ]
 
@@ -151,7 +161,7 @@ class ChatMessage(Object):
 
 
 class ChatBody(Generation):
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     add_special_tokens: bool = False  # the template adds its own
@@ -165,6 +175,7 @@ B = TypeVar("B", bound=Generation)
 
 def read_fields(raw: bytes) -> dict[str, Any]:
     """A body's fields. A null is the same as leaving the field out."""
+    check_value_counts(raw)
     try:
         fields = from_json(raw)
     except ValueError as error:

@@ -2,19 +2,33 @@
 
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import to_json
 
 from p2pkv_proxy.core.errors import ApiError
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
+MAX_FIELDS = 256  # of one object
 ANY_OBJECT = {"type": "object"}
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 
 
+def at_most(limit: int, value: object) -> object:
+    """Refuse a long object before its entries are validated. pydantic's `max_length` comes after them."""
+    if isinstance(value, dict) and len(value) > limit:
+        raise ValueError(f"it may have at most {limit} entries, and has {len(value)}")
+    return value
+
+
 class Object(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_fields(cls, fields: object) -> object:
+        """pydantic would build an error for each unknown field."""
+        return at_most(MAX_FIELDS, fields)
 
 
 class JsonSchema(Object):

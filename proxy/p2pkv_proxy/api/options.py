@@ -1,5 +1,6 @@
 """From a body's fields to what workers take. Fields that contradict each other are refused here."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,12 +15,12 @@ BEAM_FIELDS = ("length_penalty", "early_stopping", "beam_search_diversity_rate",
 
 @dataclass(frozen=True)
 class Options:
-    template: Request  # all but the id, the prompt, the length, the seed and the grammar
+    template: Request  # all but the id, the prompt, the seed, the grammar and a length that was not given
     max_tokens: int | None
-    echo: bool
+    seed: int | None
 
 
-def read_options(body: Body) -> Options:
+def read_options(body: Body, special_texts: Mapping[int, str]) -> Options:
     echo = isinstance(body, CompletionBody) and body.echo
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     if max_tokens == 0 and not echo:
@@ -37,7 +38,7 @@ def read_options(body: Body) -> Options:
     template = Request(
         id="template",
         prompt=[0],
-        max_tokens=1,
+        max_tokens=max_tokens or 1,
         min_tokens=body.min_tokens,
         n=body.n,
         sampling=sampling,
@@ -45,12 +46,21 @@ def read_options(body: Body) -> Options:
         beams=beams,
         ignore_eos=body.ignore_eos,
         stop_strings=stop if body.stop else None,
+        stop_special_texts=_named_in(stop, special_texts),
         stop_tokens=body.stop_token_ids or None,
         logprobs=logprobs,
         score_prompt=echo and logprobs is not None,
+        prompt_only=max_tokens == 0,
         cache_salt=body.cache_salt,
     )
-    return Options(template, max_tokens, echo)
+    return Options(template, max_tokens, body.seed)
+
+
+def _named_in(stop: list[str], special_texts: Mapping[int, str]) -> dict[int, str] | None:
+    if not stop:
+        return None
+    joined = "\0".join(stop)
+    return {token: text for token, text in special_texts.items() if text in joined} or None
 
 
 def _logprobs(body: Body) -> int | None:

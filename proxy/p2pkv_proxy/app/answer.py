@@ -1,22 +1,29 @@
 """Writes one request's output to its client, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Executor
 from contextlib import suppress
 
 from msgspec import structs
 from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from p2pkv_proxy.api.json_pieces import json_pieces
 from p2pkv_proxy.api.replies import Json, Reply, error_body, error_response
 from p2pkv_proxy.app.choices import ChoiceWriter
+from p2pkv_proxy.app.intake import wait_for_hang_up
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.dispatch.collector import Collector, Delta
 
-INLINE_TOKENS = 512  # more are written out off the event loop, where they would stall every stream
+INLINE_WORK = 1024  # tokens and alternatives; more would stall every stream, and are written on a thread
+BLOCK_BYTES = 256 << 10  # what that thread writes for one reply before it turns to the next
 
 _COMMENT = b": waiting\n\n"
+_DONE = b"data: [DONE]\n\n"
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -24,12 +31,18 @@ _STREAM_HEADERS = [
 ]
 
 
-class _HungUp(Exception):
-    pass
-
-
 def _event(content: Json) -> bytes:
     return b"data: " + to_json(content) + b"\n\n"
+
+
+def _next_block(pieces: Iterator[bytes]) -> bytes:
+    """A block shorter than `BLOCK_BYTES` is the last."""
+    block = bytearray()
+    for piece in pieces:
+        block += piece
+        if len(block) >= BLOCK_BYTES:
+            break
+    return bytes(block)
 
 
 class Answer(Response):
@@ -41,13 +54,20 @@ class Answer(Response):
         writers: list[ChoiceWriter],
         reply: Reply,
         release: Callable[[], None],
+        threads: Executor,
         keep_alive_s: float,
         prompt_only: bool = False,
     ) -> None:
         super().__init__()
-        self._collector, self._writers, self._reply, self._release = collector, writers, reply, release
+        self._collector = collector
+        self._writers = writers
+        self._reply = reply
+        self._release = release
+        self._threads = threads
+        self._keep_alive_s = keep_alive_s
         self._prompt_only = prompt_only  # `max_tokens: 0`, for which a worker still samples a token
-        self._keep_alive_s, self._generated = keep_alive_s, 0
+        self._generated = 0
+        self._hung_up = False
         self._id_header = b"x-request-id", reply.request.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,22 +75,20 @@ class Answer(Response):
         if self._reply.stream:
             helpers.append(asyncio.create_task(self._keep_alive()))
         try:
-            with suppress(_HungUp):
+            with suppress(ClientDisconnect):
                 if self._reply.stream:
                     await self._stream(send)
                 else:
-                    response = await self._whole()
-                    response.raw_headers.append(self._id_header)
-                    await response(scope, receive, send)
+                    await self._whole(scope, receive, send)
         finally:
             for helper in helpers:
                 helper.cancel()
             self._release()
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._collector.fail(_HungUp())
+        await wait_for_hang_up(receive)
+        self._hung_up = True
+        self._collector.fail(ClientDisconnect())
 
     async def _keep_alive(self) -> None:
         """Load balancers close a stream that is silent for long, as one is while it queues or fails over."""
@@ -79,6 +97,79 @@ class Answer(Response):
             await asyncio.sleep(self._keep_alive_s / 2)
             if self._generated == before:
                 self._collector.nudge()
+
+    # Without a stream.
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            deltas = await self._collector.get(whole=True)
+        except ApiError as error:
+            response = error_response(error)
+            response.raw_headers.append(self._id_header)
+            return await response(scope, receive, send)
+
+        headers = [*_JSON_HEADERS, self._id_header]
+        blocks = None
+        if self._is_large(deltas):
+            blocks = self._in_blocks(self._whole_pieces(deltas))
+            body = await anext(blocks)
+        else:
+            body = to_json(self._whole_reply(deltas))
+        if blocks is None or len(body) < BLOCK_BYTES:
+            headers.append((b"content-length", b"%d" % len(body)))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if blocks:
+            async for following in blocks:
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+                body = following
+        await send({"type": "http.response.body", "body": body})
+
+    def _whole_reply(self, deltas: dict[int, Delta]) -> Json:
+        choices = [self._choice(index, deltas[index]) for index in sorted(deltas)]
+        return self._reply.whole(choices, self._generated, sum(self._collector.cached_tokens))
+
+    def _whole_pieces(self, deltas: dict[int, Delta]) -> Iterator[bytes]:
+        """A generator, so that the reply is built on the thread that reads the pieces."""
+        yield from json_pieces(self._whole_reply(deltas))
+
+    # With a stream.
+
+    async def _stream(self, send: Send) -> None:
+        collector = self._collector
+        headers = [*_STREAM_HEADERS, self._id_header]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            while True:
+                deltas = await collector.get()
+                ended = not collector.unfinished
+                if self._is_large(deltas):
+                    async for block in self._in_blocks(self._event_pieces(deltas)):
+                        await send({"type": "http.response.body", "body": block, "more_body": True})
+                    body = b""
+                else:
+                    body = b"".join(map(_event, self._events(deltas))) or _COMMENT
+                if ended:
+                    break
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            last_events = self._reply.last_events(self._generated, sum(collector.cached_tokens))
+            body += b"".join(map(_event, last_events))
+        except ApiError as error:
+            body = _event(error_body(error))
+        await send({"type": "http.response.body", "body": body + _DONE})
+
+    def _events(self, deltas: dict[int, Delta]) -> Iterator[Json]:
+        cached = sum(self._collector.cached_tokens)
+        for index, delta in deltas.items():
+            choice = self._choice(index, delta)
+            yield self._reply.event(choice, self._generated, cached)
+
+    def _event_pieces(self, deltas: dict[int, Delta]) -> Iterator[bytes]:
+        for event in self._events(deltas):
+            yield b"data: "
+            yield from json_pieces(event)
+            yield b"\n\n"
+
+    # For both.
 
     def _choice(self, index: int, delta: Delta) -> Json:
         if self._prompt_only:
@@ -91,43 +182,18 @@ class Answer(Response):
             choice["stop_reason"] = delta.stop
         return choice | structs.asdict(delta.scores) if delta.scores else choice
 
-    async def _whole(self) -> Response:
-        try:
-            deltas = await self._collector.get(whole=True)
-        except ApiError as error:
-            return error_response(error)
-
-        def body() -> bytes:
-            choices = [self._choice(index, deltas[index]) for index in sorted(deltas)]
-            return to_json(self._reply.whole(choices, self._generated, sum(self._collector.cached_tokens)))
-
-        content = await asyncio.to_thread(body) if self._is_large(deltas) else body()
-        return Response(content, media_type="application/json")
-
-    async def _stream(self, send: Send) -> None:
-        reply, collector = self._reply, self._collector
-
-        def events(deltas: dict[int, Delta]) -> bytes:
-            cached = sum(collector.cached_tokens)
-            choices = (self._choice(index, delta) for index, delta in deltas.items())
-            return b"".join([_event(reply.event(choice, self._generated, cached)) for choice in choices])
-
-        headers = [*_STREAM_HEADERS, self._id_header]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        try:
-            while True:
-                deltas, ended = await collector.get(), not collector.unfinished
-                body = await asyncio.to_thread(events, deltas) if self._is_large(deltas) else events(deltas)
-                if ended:
-                    break
-                await send({"type": "http.response.body", "body": body or _COMMENT, "more_body": True})
-            body += b"".join(map(_event, reply.last_events(self._generated, sum(collector.cached_tokens))))
-        except ApiError as error:
-            body = _event(error_body(error))
-        await send({"type": "http.response.body", "body": body + b"data: [DONE]\n\n"})
-
     def _is_large(self, deltas: dict[int, Delta]) -> bool:
-        tokens = 0
+        work = 0
         for index, delta in deltas.items():
-            tokens += len(delta.tokens) + self._writers[index].unwritten_echo
-        return tokens > INLINE_TOKENS
+            work += self._writers[index].work(delta)
+        return work > INLINE_WORK
+
+    async def _in_blocks(self, pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+        """Produce the pieces on a thread, no faster than the client reads them."""
+        loop = asyncio.get_running_loop()
+        while not self._hung_up:
+            block = await loop.run_in_executor(self._threads, _next_block, pieces)
+            yield block
+            if len(block) < BLOCK_BYTES:
+                return
+        raise ClientDisconnect

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from p2pkv.protocol.requests import Request
 from p2pkv_proxy.api.logprobs import Scored
 from p2pkv_proxy.dispatch.collector import Delta
 from p2pkv_proxy.text.detokenizer import Detokenizer
@@ -16,37 +17,58 @@ class Echo:
 
 
 class ChoiceWriter:
-    """However the tokens are grouped into deltas, the pieces add up to the same."""
+    """Owns one choice's text. However its tokens are grouped into deltas, the pieces add up to the same."""
 
-    def __init__(
-        self, detokenizer: Detokenizer, stops: list[str] | None, scored: bool, echo: Echo | None
-    ) -> None:
-        self._detokenizer, self._scored, self._echo = detokenizer, scored, echo
-        self._stops = StopFilter(stops) if stops else None
-        self._length = len(echo.text) if echo else 0
+    def __init__(self, detokenizer: Detokenizer, request: Request, echo: Echo | None) -> None:
+        self._detokenizer = detokenizer
+        self._stops = StopFilter(request.stop_strings) if request.stop_strings else None
+        self._special_texts = request.stop_special_texts or {}
+        self._alternatives = request.logprobs
+        self._echo = echo
+        self._echo_length = len(echo.text) if echo else 0
 
-    @property
-    def unwritten_echo(self) -> int:
-        return len(self._echo.tokens) if self._echo else 0
+    def work(self, delta: Delta) -> int:
+        """How many tokens and alternatives there are to write for this delta."""
+        tokens = len(delta.tokens) + (len(self._echo.tokens) if self._echo else 0)
+        return tokens * (1 + (self._alternatives or 0))
 
     def write(self, delta: Delta, prompt_logprobs: list[bytes]) -> tuple[str, Scored | None]:
-        ended, stop = bool(delta.finish_reason), delta.stop if isinstance(delta.stop, str) else None
-        # An EOS or a stop token counts, and is not printed.
-        printed = delta.tokens[:-1] if delta.finish_reason == "stop" and stop is None else delta.tokens
-        if not (self._stops or self._scored or self._echo):
-            return self._detokenizer.add(printed, ended), None
-
-        pieces, offsets = [], []
-        for at in range(len(delta.tokens)):
-            offsets.append(self._length)
-            pieces.append(self._detokenizer.add(printed[at : at + 1], ended and at == len(delta.tokens) - 1))
-            self._length += len(pieces[-1])
-        if self._stops:
-            last = pieces.pop() if ended and pieces else ""
-            pieces = [*map(self._stops.add, pieces), self._stops.end(last, stop) if ended else ""]
-        text, scored = "".join(pieces), Scored(delta.tokens, list(delta.logprobs), offsets)
-        if echo := self._echo:
-            self._echo, text = None, echo.text + text
+        pieces, offsets = self._detokenize(delta)
+        text = "".join(pieces)
+        echo = self._echo
+        if echo:
+            text = echo.text + text
+            self._echo = None
+        if self._alternatives is None:
+            return text, None
+        if echo:
             records = [None, *prompt_logprobs, *delta.logprobs]
-            scored = Scored(echo.tokens + delta.tokens, records, echo.offsets + offsets)
-        return text, scored if self._scored else None
+            return text, Scored(echo.tokens + delta.tokens, records, echo.offsets + offsets)
+        return text, Scored(delta.tokens, delta.logprobs, offsets)
+
+    def _detokenize(self, delta: Delta) -> tuple[list[str], list[int]]:
+        """The pieces of text that can be given out, and where each token starts in the choice's text."""
+        detokenizer = self._detokenizer
+        stop_string = delta.stop if isinstance(delta.stop, str) else None
+        pieces = []
+        offsets = []
+        for count, token in enumerate(delta.tokens, 1):
+            is_last = bool(delta.finish_reason) and count == len(delta.tokens)
+            # An EOS or a stop token counts, but is not printed.
+            unprinted = is_last and delta.finish_reason == "stop" and stop_string is None
+            special_text = "" if unprinted else self._special_texts.get(token, "")
+            if unprinted or special_text:
+                text = detokenizer.flush()
+                offsets.append(self._echo_length + detokenizer.length)
+            else:
+                text = detokenizer.add(token)
+                offsets.append(self._echo_length + detokenizer.offset)
+                if is_last:
+                    text += detokenizer.flush()
+            if self._stops:
+                self._stops.add(text, special_text)
+                text = self._stops.end(stop_string) if is_last else self._stops.release()
+            pieces.append(text)
+        if not delta.tokens:  # only the prompt was asked for, and it may end inside a character
+            pieces.append(detokenizer.flush())
+        return pieces, offsets

@@ -44,6 +44,12 @@ class ProxyConfig:
     ] = 2
     drain_timeout: Annotated[float, "Seconds that a daemon may take to drain after SIGTERM."] = 60
     max_requests: Annotated[int, "Most requests in flight. More get a 429."] = 4096
+    max_connections: Annotated[
+        int | None, "Most HTTP connections. Default: 8192 more than --max-requests, if descriptors allow."
+    ] = None
+    read_timeout: Annotated[
+        float, "Seconds in which a request must arrive. A body may take longer at 16 KiB/s or more."
+    ] = 30
 
     def policy(self) -> Policy:
         return Policy(
@@ -67,8 +73,9 @@ class ProxyConfig:
     def __post_init__(self) -> None:
         if not self.heartbeat_timeout >= 1:
             raise SetupError(f"--heartbeat-timeout must be at least 1, not {self.heartbeat_timeout}")
-        for name in "max_requests", "max_attempts", "keep_alive", "drain_timeout":
-            if not (value := getattr(self, name)) > 0:
+        counts = "max_requests", "max_connections", "max_attempts"
+        for name in *counts, "keep_alive", "read_timeout", "drain_timeout":
+            if (value := getattr(self, name)) is not None and not value > 0:
                 raise SetupError(f"--{name.replace('_', '-')} must be positive, not {value}")
         for name in "failover_timeout", "local_prefill_tokens", "shutdown_delay":
             if not (value := getattr(self, name)) >= 0:

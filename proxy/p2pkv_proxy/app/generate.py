@@ -1,22 +1,27 @@
-"""From a parsed body to routed requests. Whatever can be refused is refused here, before a stream starts."""
+"""From a request's body to routed requests. Whatever can be refused is refused before a stream starts."""
 
 import asyncio
 import secrets
 import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec import structs
+from pydantic_core import to_json
 
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.requests import Request
-from p2pkv_proxy.api.bodies import ChatBody, CompletionBody
-from p2pkv_proxy.api.formats import constraint
+from p2pkv_proxy.api.bodies import ChatBody, CompletionBody, parse, read_fields
+from p2pkv_proxy.api.formats import Constraint, constraint
 from p2pkv_proxy.api.options import Body, Options, read_options
 from p2pkv_proxy.api.replies import Reply
 from p2pkv_proxy.app.answer import Answer
-from p2pkv_proxy.app.choices import ChoiceWriter, Echo
+from p2pkv_proxy.app.choices import ChoiceWriter
+from p2pkv_proxy.app.intake import Intake
+from p2pkv_proxy.app.prompts import ModelLimits, Prompt, check_ids, read_prompts, tokenize_one
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.routing import Route, routes
 from p2pkv_proxy.dispatch.collector import Collector
@@ -24,55 +29,65 @@ from p2pkv_proxy.dispatch.dispatcher import Dispatcher
 from p2pkv_proxy.text.tokenizer import Tokenizer
 
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the end of the context
-INLINE_BYTES = 2048  # a longer body is tokenized off the event loop, where it would stall every stream
-MAX_CHOICES = 2048  # prompts times n
 MAX_LOGPROBS_AT_ONCE = 1 << 20  # those of a prompt, or of a beam, travel in one message
 MAX_REPEATED_BYTES = 4 << 20  # of options, which travel with each prompt of a list
 MAX_ECHOED = 1 << 22  # tokens and their alternatives, which come back with each choice
+ROUTING_SLICE_S = 0.005  # a list of prompts is routed for this long before the streams get a turn
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
-    tokens: list[int]
-    echo: Echo | None = None
+class _Prepared:
+    """All that is kept of a body once it is parsed and tokenized."""
+
+    options: Options
+    constraint: Constraint | None
+    prompts: list[Prompt]
+    writers: list[ChoiceWriter]
+    reply: Reply
 
 
 class Generator:
+    """Serves the routes that take a prompt. Only the event loop calls it."""
+
     def __init__(
-        self, model_names: list[str], tokenizer: Tokenizer, dispatcher: Dispatcher, keep_alive_s: float
+        self,
+        model_names: list[str],
+        tokenizer: Tokenizer,
+        dispatcher: Dispatcher,
+        intake: Intake,
+        keep_alive_s: float,
     ) -> None:
         self.model_names = model_names
         self._tokenizer = tokenizer
         self._dispatcher = dispatcher
+        self._intake = intake
         self._keep_alive_s = keep_alive_s
-        self._threads = ThreadPoolExecutor(max_workers=4, thread_name_prefix="tokenizer")
+        self._reply_threads = ThreadPoolExecutor(2, thread_name_prefix="reply")
 
-    def context(self) -> int:
-        return max(route.decode.context for route in routes(self._dispatcher.fleet))
+    def limits(self) -> ModelLimits:
+        """Only workers know these, so this raises a 503 while there are none."""
+        paths = routes(self._dispatcher.fleet)
+        return ModelLimits(max(route.decode.context for route in paths), paths[0].prefill.info.vocab_size)
 
-    def _vocab_size(self) -> int:
-        return routes(self._dispatcher.fleet)[0].prefill.info.vocab_size
+    async def tokenize(self, raw: bytes) -> bytes:
+        def count(body: Body, limits: ModelLimits) -> bytes:
+            tokens = tokenize_one(body, self._tokenizer, limits)
+            return to_json({"count": len(tokens), "max_model_len": limits.context, "tokens": tokens})
 
-    async def tokenize(self, body: Body, body_bytes: int) -> list[Prompt]:
-        if body.model is not None and body.model not in self.model_names:
-            served = ", ".join(map(repr, self.model_names))
-            message = f"the model {body.model[:256]!r} does not exist; this server has {served}"
-            raise ApiError(404, message, "model", "model_not_found")
-        limits = self.context(), self._vocab_size()
-        only_ids = isinstance(body, CompletionBody) and not body.echo and _is_ids(body.prompt)
-        if only_ids or body_bytes <= INLINE_BYTES:
-            return self._prompts(body, *limits)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._prompts, body, *limits)
+        return await self._parse_and(count, None, raw)
 
-    async def answer(self, body: Body, body_bytes: int, arrived_at: float) -> Answer:
-        self._dispatcher.require_room(1)  # overload is refused before it costs any more
-        options = read_options(body)
-        prompts, grammar = await self.tokenize(body, body_bytes), await self._grammar(body)
-        template, dispatcher = options.template, self._dispatcher
-        _check_tokens(template, self._vocab_size())
-        _check_repeats(body, options, prompts, grammar)
-        dispatcher.require_room(len(prompts))
-        name, collector, submitted = uuid.uuid4().hex, Collector(len(prompts), body.n), list[str]()
+    async def answer(self, kind: type[Body], raw: bytes, arrived_at: float) -> Answer:
+        dispatcher = self._dispatcher
+        dispatcher.require_room(1)  # overload is refused before it costs any more
+        prepared = await self._parse_and(self._prepare, kind, raw)
+        options = prepared.options
+        grammar = await self._grammar(prepared.constraint)
+        _check_repeats(options.template, len(prepared.prompts), grammar)
+        dispatcher.require_room(len(prepared.prompts))
+        collector = Collector(len(prepared.prompts), options.template.n)
+        submitted: list[str] = []
 
         def release() -> None:
             for request in submitted:
@@ -80,40 +95,76 @@ class Generator:
 
         try:
             # One at a time, so that each sees the load that the others add.
-            for index, prompt in enumerate(prompts):
+            slice_ends_at = time.monotonic() + ROUTING_SLICE_S
+            for index, prompt in enumerate(prepared.prompts):
+                if index and time.monotonic() > slice_ends_at:
+                    await asyncio.sleep(0)
+                    dispatcher.require_room(len(prepared.prompts) - index)
+                    slice_ends_at = time.monotonic() + ROUTING_SLICE_S
                 draft = structs.replace(
-                    template,
-                    id=f"{name}-{index}" if index else name,
+                    options.template,
+                    id=f"{prepared.reply.request}-{index}" if index else prepared.reply.request,
                     prompt=prompt.tokens,
-                    max_tokens=options.max_tokens or 1,
                     grammar=grammar,
                 )
                 route = dispatcher.router.choose(draft, time.monotonic())
-                request = _request(body, draft, options.max_tokens, route)
+                request = _request(kind, options, draft, route)
                 dispatcher.submit(request, route, options.max_tokens is None, collector, index, arrived_at)
                 submitted.append(request.id)
-        except ApiError:
+        except BaseException:  # a refusal, or a hang-up
             release()
             raise
-        writers = [
-            ChoiceWriter(
-                # A completion continues the prompt's text. A chat reply is a text of its own.
-                self._tokenizer.detokenizer(after=[] if isinstance(body, ChatBody) else prompt.tokens),
-                template.stop_strings,
-                template.logprobs is not None,
-                prompt.echo,
-            )
-            for prompt in prompts
-            for _ in range(body.n)
-        ]
-        prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        reply = Reply(body, name, body.model or self.model_names[0], prompt_tokens, self._tokenizer.describe)
         return Answer(
-            collector, writers, reply, release, self._keep_alive_s, prompt_only=options.max_tokens == 0
+            collector,
+            prepared.writers,
+            prepared.reply,
+            release,
+            self._reply_threads,
+            self._keep_alive_s,
+            options.template.prompt_only,
         )
 
-    async def _grammar(self, body: Body) -> str | None:
+    async def _parse_and(
+        self, then: Callable[[Body, ModelLimits], T], kind: type[Body] | None, raw: bytes
+    ) -> T:
+        """Parse a body and use it in one piece of work, so that a body that waits is only its bytes."""
+        try:
+            limits = self.limits()
+        except ApiError:
+            # A retry would not help a bad body, so its own error comes before the 503.
+            await self._intake.run(lambda: read_options(self._parse(kind, raw), {}), len(raw))
+            raise
+        return await self._intake.run(lambda: then(self._parse(kind, raw), limits), len(raw))
+
+    def _parse(self, kind: type[Body] | None, raw: bytes) -> Body:
+        fields = read_fields(raw)
+        body: Body = parse(kind or (ChatBody if "messages" in fields else CompletionBody), fields)
+        if body.model is not None and body.model not in self.model_names:
+            served = ", ".join(map(repr, self.model_names))
+            message = f"the model {body.model[:256]!r} does not exist; this server has {served}"
+            raise ApiError(404, message, "model", "model_not_found")
+        return body
+
+    def _prepare(self, body: Body, limits: ModelLimits) -> _Prepared:
+        tokenizer = self._tokenizer
+        options = read_options(body, tokenizer.special_texts)
+        template = options.template
+        check_ids(template.stop_tokens or [], limits.vocab_size, "stop_token_ids")
+        check_ids(template.biased_tokens, limits.vocab_size, "logit_bias")
         asked = constraint(body.response_format, body.structured_outputs)
+        prompts = read_prompts(body, tokenizer, limits)
+        _check_echo(template, prompts)
+        writers = [
+            ChoiceWriter(detokenizer, template, prompt.echo)
+            for prompt in prompts
+            for detokenizer in tokenizer.detokenizers(prompt.tokens, body.n)
+        ]
+        prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        model = body.model or self.model_names[0]
+        reply = Reply(body, uuid.uuid4().hex, model, prompt_tokens, tokenizer.describe)
+        return _Prepared(options, asked, prompts, writers, reply)
+
+    async def _grammar(self, asked: Constraint | None) -> str | None:
         if asked is None:
             return None
         verdict = self._tokenizer.grammars.check(asked.kind, asked.text)
@@ -123,80 +174,45 @@ class Generator:
             raise ApiError(400, message, asked.field.partition(".")[0], "invalid_grammar")
         return grammar
 
-    def _prompts(self, body: Body, context: int, vocab_size: int) -> list[Prompt]:
-        tokenizer, special = self._tokenizer, body.add_special_tokens
-        given: list[str | list[int]]
-        if isinstance(body, ChatBody):
-            options = {
-                "add_generation_prompt": body.add_generation_prompt,
-                "continue_final_message": body.continue_final_message,
-            }
-            messages = [message.for_template() for message in body.messages]
-            given = [tokenizer.render(messages, options, body.chat_template_kwargs)]
-        else:
-            given = [body.prompt] if isinstance(body.prompt, str) or _is_ids(body.prompt) else body.prompt  # type: ignore[assignment, list-item]
-        if len(given) * body.n > MAX_CHOICES:
-            message = f"{len(given)} prompts with n = {body.n} exceed the limit of {MAX_CHOICES} choices"
-            raise ApiError(400, message, "prompt")
-        prompts = []
-        for each in given:
-            tokens, echo = tokenizer.encode(each, special, context) if isinstance(each, str) else each, None
-            if not tokens:
-                raise ApiError(400, "the prompt is empty", "prompt")
-            _check_ids(tokens, vocab_size, "prompt")
-            if isinstance(body, CompletionBody) and body.echo and len(tokens) <= context:  # or it is refused
-                text, offsets = tokenizer.echo(each, special)
-                echo = Echo(text, tokens, offsets)
-            prompts.append(Prompt(tokens, echo))
-        return prompts
 
-
-def _is_ids(prompt: object) -> bool:
-    return isinstance(prompt, list) and (not prompt or isinstance(prompt[0], int))
-
-
-def _request(body: Body, template: Request, max_tokens: int | None, route: Route) -> Request:
-    prompt = template.prompt
+def _request(kind: type[Body], options: Options, draft: Request, route: Route) -> Request:
+    """Fill in the length and the seed."""
+    prompt = draft.prompt
+    max_tokens = options.max_tokens
     if max_tokens is None:  # after the choice of a route, or only the largest pool would ever fit
-        room = route.room(len(prompt), template.width)
-        max_tokens = room if isinstance(body, ChatBody) else min(room, COMPLETION_TOKENS)
-    if body.min_tokens > max_tokens:
-        raise ApiError(400, f"min_tokens ({body.min_tokens}) exceeds max_tokens ({max_tokens})", "min_tokens")
-    if template.logprobs is not None:
-        positions = len(prompt) * template.score_prompt + max_tokens * bool(template.beams)
-        if (count := positions * (1 + template.logprobs)) > MAX_LOGPROBS_AT_ONCE:
+        room = route.room(len(prompt), draft.width)
+        max_tokens = room if kind is ChatBody else min(room, COMPLETION_TOKENS)
+    if draft.min_tokens > max_tokens:
+        raise ApiError(
+            400, f"min_tokens ({draft.min_tokens}) exceeds max_tokens ({max_tokens})", "min_tokens"
+        )
+    if draft.logprobs is not None:
+        positions = len(prompt) * draft.score_prompt + max_tokens * bool(draft.beams)
+        if (count := positions * (1 + draft.logprobs)) > MAX_LOGPROBS_AT_ONCE:
             message = (
                 f"one prompt or beam may have {MAX_LOGPROBS_AT_ONCE} log-probs, and this asks for {count}"
             )
             raise ApiError(400, message, "logprobs")
-    seed = secrets.randbits(64) if body.seed is None else body.seed % (1 << 64)
-    sampling = structs.replace(template.sampling, seed=seed)
-    return structs.replace(template, max_tokens=max(max_tokens, 1), sampling=sampling)
+    seed = secrets.randbits(64) if options.seed is None else options.seed % (1 << 64)
+    sampling = structs.replace(draft.sampling, seed=seed)
+    return structs.replace(draft, max_tokens=max(max_tokens, 1), sampling=sampling)
 
 
-def _check_repeats(body: Body, options: Options, prompts: list[Prompt], grammar: str | None) -> None:
+def _check_repeats(template: Request, prompts: int, grammar: str | None) -> None:
     """A small body must not multiply into more work than the proxy can do at once."""
-    if len(prompts) > 1:
-        size = len(encode(options.template)) + len(grammar or "")
-        if size * len(prompts) > MAX_REPEATED_BYTES:
-            message = (
-                f"each of {len(prompts)} prompts carries {size} bytes of biases, stops and grammar, "
-                f"and the limit for all is {MAX_REPEATED_BYTES}; send fewer prompts at once"
-            )
-            raise ApiError(400, message, "prompt")
+    if prompts == 1:
+        return
+    size = len(encode(template)) + len(grammar or "")
+    if size * prompts > MAX_REPEATED_BYTES:
+        message = (
+            f"each of {prompts} prompts carries {size} bytes of biases, stops and grammar, "
+            f"and the limit for all is {MAX_REPEATED_BYTES}; send fewer prompts at once"
+        )
+        raise ApiError(400, message, "prompt")
+
+
+def _check_echo(template: Request, prompts: list[Prompt]) -> None:
     echoed = sum(len(prompt.tokens) for prompt in prompts if prompt.echo)
-    if (count := echoed * body.n * (1 + (options.template.logprobs or 0))) > MAX_ECHOED:
+    if (count := echoed * template.n * (1 + (template.logprobs or 0))) > MAX_ECHOED:
         message = f"echo may give {MAX_ECHOED} tokens and alternatives, and this asks for {count}"
         raise ApiError(400, message, "echo")
-
-
-def _check_tokens(request: Request, vocab_size: int) -> None:
-    _check_ids(request.stop_tokens or [], vocab_size, "stop_token_ids")
-    _check_ids(request.biased_tokens, vocab_size, "logit_bias")
-
-
-def _check_ids(tokens: list[int], vocab_size: int, field: str) -> None:
-    for token in min(tokens, default=0), max(tokens, default=0):
-        if not 0 <= token < vocab_size:
-            message = f"{field}: the token id {token} is outside the vocabulary of {vocab_size}"
-            raise ApiError(400, message, field)

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -11,36 +12,21 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
-from p2pkv_proxy.api.bodies import ChatBody, CompletionBody, parse, read_fields
+from p2pkv_proxy.api.bodies import ChatBody, CompletionBody
 from p2pkv_proxy.api.options import Body
 from p2pkv_proxy.api.replies import Json, error_response
 from p2pkv_proxy.app.generate import Generator
+from p2pkv_proxy.app.intake import Intake
 from p2pkv_proxy.core.errors import ApiError, shutting_down
 from p2pkv_proxy.core.routing import routes
 from p2pkv_proxy.dispatch.dispatcher import Dispatcher
 
-MAX_BODY_BYTES = 16 << 20
 
-
-async def _read_body(request: Request) -> bytes:
-    declared, body = int(request.headers.get("content-length", 0)), bytearray()
-    if declared <= MAX_BODY_BYTES:
-        async for part in request.stream():
-            body += part
-            if len(body) > MAX_BODY_BYTES:
-                break
-    if max(declared, len(body)) > MAX_BODY_BYTES:
-        raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    return bytes(body)
-
-
-def _api(generator: Generator, dispatcher: Dispatcher) -> APIRouter:
+def _api(generator: Generator, dispatcher: Dispatcher, intake: Intake) -> APIRouter:
     api, created = APIRouter(), int(time.time())
 
     async def generate(kind: type[Body], request: Request) -> Response:
-        arrived_at, raw = time.monotonic(), await _read_body(request)
-        body = parse(kind, read_fields(raw))
-        return await generator.answer(body, len(raw), arrived_at)
+        return await intake.handle(request, partial(generator.answer, kind, arrived_at=time.monotonic()))
 
     @api.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -52,20 +38,13 @@ def _api(generator: Generator, dispatcher: Dispatcher) -> APIRouter:
 
     @api.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        raw = await _read_body(request)
-        fields = read_fields(raw)
-        body = parse(ChatBody, fields) if "messages" in fields else parse(CompletionBody, fields)
-        prompts = await generator.tokenize(body, len(raw))
-        if len(prompts) > 1:
-            raise ApiError(400, "/tokenize takes one prompt", "prompt")
-        tokens = prompts[0].tokens
-        return JSONResponse({"count": len(tokens), "max_model_len": generator.context(), "tokens": tokens})
+        return Response(await intake.handle(request, generator.tokenize), media_type="application/json")
 
     @api.get("/v1/models")
     async def models() -> Response:
         model: Json = {"object": "model", "created": created, "owned_by": "p2pkv"}
         with suppress(ApiError):  # only workers know it
-            model["max_model_len"] = generator.context()
+            model["max_model_len"] = generator.limits().context
         data = [{"id": name, **model} for name in generator.model_names]
         return JSONResponse({"object": "list", "data": data})
 
@@ -101,7 +80,7 @@ def _probes(dispatcher: Dispatcher) -> APIRouter:
     return probes
 
 
-def create_app(generator: Generator, dispatcher: Dispatcher, api_keys: list[str]) -> FastAPI:
+def create_app(generator: Generator, dispatcher: Dispatcher, intake: Intake, api_keys: list[str]) -> FastAPI:
     accepted = [f"Bearer {key}".encode() for key in api_keys]
 
     @asynccontextmanager
@@ -118,11 +97,12 @@ def create_app(generator: Generator, dispatcher: Dispatcher, api_keys: list[str]
         error = cause if isinstance(cause, ApiError) else ApiError(400, "the client hung up")
         if isinstance(cause, HTTPException):
             error = ApiError(cause.status_code, cause.detail)
-        dispatcher.metrics.refusals.labels(error.status).inc()
+        dispatcher.metrics.count_refusal(error)
         return error_response(error)
 
     app = FastAPI(title="p2pkv", lifespan=lifespan, openapi_url=None)
-    app.include_router(_api(generator, dispatcher), dependencies=[Depends(authorize)] if api_keys else None)
+    guards = [Depends(authorize)] if api_keys else None
+    app.include_router(_api(generator, dispatcher, intake), dependencies=guards)
     app.include_router(_probes(dispatcher))
     for kind in ApiError, HTTPException, ClientDisconnect:
         app.add_exception_handler(kind, refuse)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from p2pkv.protocol.requests import Request
-from p2pkv_proxy.core.errors import ApiError
+from p2pkv_proxy.core.errors import ApiError, context_exceeded
 from p2pkv_proxy.core.fleet import Fleet, Worker
 from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.prefixes import chunks_of
@@ -37,6 +37,11 @@ class Route:
         shared = prompt_tokens // info.block_size  # the blocks that the prompt fills are held once
         blocks = shared + (info.blocks_total - shared) // width
         return max(0, min(info.max_model_len, blocks * info.block_size) - prompt_tokens)
+
+    def fits(self, request: Request) -> bool:
+        if request.prompt_only:
+            return len(request.prompt) <= min(self.prefill.context, self.decode.context)
+        return self.room(len(request.prompt), request.width) >= request.max_tokens
 
 
 def routes(fleet: Fleet) -> list[Route]:
@@ -112,15 +117,16 @@ def _fitting(candidates: list[Route], request: Request) -> list[Route]:
     able = [route for route in candidates if route.seats >= width and (route.spells or not spells)]
     if not able:
         raise ApiError(400, "stop and structured output need workers that have a tokenizer; see --tokenizer")
-    if fitting := [route for route in able if route.room(prompt, width) >= request.max_tokens]:
+    if fitting := [route for route in able if route.fits(request)]:
         return fitting
     context = max(route.decode.context for route in able)
-    longest = min(context - 1, max(route.prefill.context for route in able))
-    room = max(route.room(prompt, width) for route in able)
-    message = (
-        f"the maximum context length is {context} tokens, with at most {longest} in the prompt; "
-        f"this request has {prompt} in the prompt and asks for {request.max_tokens} more"
-    )
+    longest = max(route.prefill.context for route in able)
+    if prompt > longest:
+        raise context_exceeded(
+            context, f"your prompt has {prompt} tokens, and at most {longest} can be in it"
+        )
+    why = f"your prompt has {prompt} tokens and you asked for {request.max_tokens} more"
     if width > 1:
-        message += f" in each of {width} sequences, and there is room for {room} in each"
-    raise ApiError(400, message, code="context_length_exceeded")
+        room = max(route.room(prompt, width) for route in able)
+        why += f" in each of {width} sequences, and there is room for {room} in each"
+    raise context_exceeded(context, why)

@@ -15,7 +15,7 @@ from p2pkv_proxy.core.fleet import Fleet
 from p2pkv_proxy.core.routing import routes
 
 _OUTCOMES = "stop", "length", "cancelled", "rejected", "error"
-_REFUSALS = 400, 401, 404, 405, 413, 429, 503
+_REFUSALS = 400, 401, 404, 405, 408, 413, 429, 431, 503
 _COUNTS = {
     "workers_lost": "Workers that disconnected, fell silent or lost messages.",
     "failovers": "Attempts that failed and were made again.",
@@ -76,3 +76,6 @@ class Metrics:
         self.in_flight = Gauge(
             "p2pkv_requests_in_flight", "Requests routed and not ended.", registry=registry
         )
+
+    def count_refusal(self, error: ApiError) -> None:
+        self.refusals.labels(error.status).inc()

@@ -1,42 +1,123 @@
 """Token ids to text, a token at a time."""
 
+import codecs
 from collections.abc import Callable
+from enum import Enum, auto
+from functools import cache
+from typing import Any
 
-REPLACEMENT = "\ufffd"
-MAX_HELD_TOKENS = 256  # a run of broken characters is let go here, as each token decodes the run again
+from p2pkv.protocol.spelling import Spelling
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class TokenKind(Enum):
+    UNKNOWN = auto()  # an id of the model that the tokenizer does not have
+    SPECIAL = auto()
+    WHOLE = auto()  # whole characters
+    PARTIAL = auto()  # a byte-level token that begins or ends inside a character
+    FALLBACK_BYTE = auto()  # one of SentencePiece's `<0x..>` tokens
+
+
+class Vocabulary:
+    """What detokenizers need to know of a `tokenizers.Tokenizer`. Any thread may use it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.spelling = Spelling(tokenizer)
+        added = tokenizer.get_added_tokens_decoder()
+        self.special_texts: dict[int, str] = {
+            token: each.content for token, each in added.items() if each.special
+        }
+        self.kind: Callable[[int], TokenKind] = cache(self._kind)
+        self._length_alone = cache(lambda token: len(self._decode([token])))
+
+    def text_after(self, previous: int | None, tokens: list[int]) -> str:
+        """What tokens add to a text. That depends on the token before: a first word loses its space."""
+        if previous is None:
+            return self._decode(tokens)
+        return self._decode([previous, *tokens])[self._length_alone(previous) :]
+
+    def _decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)
+        return text
+
+    def _kind(self, token: int) -> TokenKind:
+        piece = self._tokenizer.id_to_token(token)
+        if piece is None:
+            return TokenKind.UNKNOWN
+        if token in self.special_texts:
+            return TokenKind.SPECIAL
+        data = self.spelling.spell(token)
+        if len(data) == 1 and piece.lower() == f"<0x{data.hex()}>":
+            return TokenKind.FALLBACK_BYTE
+        try:
+            data.decode()
+        except UnicodeDecodeError:
+            return TokenKind.PARTIAL
+        return TokenKind.WHOLE
 
 
 class Detokenizer:
-    """Streamed and unstreamed replies both use this, and how tokens are grouped never changes the text.
+    """Gives the text of one sequence in pieces that add up to the tokenizer's decode of all its tokens.
 
-    A token's text depends on the one before it (a first word loses its space), and it may end within
-    a character. So we decode a window that begins with text already given out, and give out the rest
-    once it ends in a whole character.
+    It holds back the bytes of an incomplete character. It also holds a run of fallback bytes until the run
+    ends, because the tokenizer replaces every byte of a run in which one is out of place.
     """
 
-    def __init__(
-        self, decode: Callable[[list[int]], str], printable: frozenset[int], after: list[int]
-    ) -> None:
-        self._decode, self._printable = decode, printable
-        self._context = [token for token in after[-4:] if token in printable]
-        if REPLACEMENT in decode(self._context):
-            self._context = self._context[-1:] if REPLACEMENT not in decode(self._context[-1:]) else []
-        self._known = len(decode(self._context))
-        self._held: list[int] = []
+    def __init__(self, vocabulary: Vocabulary, keep_special: bool = False) -> None:
+        self._vocabulary = vocabulary
+        self._keep_special = keep_special
+        self._previous: int | None = None  # the token that the next one is decoded after
+        self._utf8 = _Utf8Decoder("replace")
+        self._run: list[int] = []
+        self._run_characters = 0
+        self.length = 0  # of the text that has been given out
+        self.offset = 0  # where the latest token starts in the text
 
-    def add(self, tokens: list[int], final: bool) -> str:
-        """Special tokens, and ids that the tokenizer does not have, give no text."""
-        text = ""
-        for token in tokens:
-            if token in self._printable:
-                self._held.append(token)
-                text += self._release(force=len(self._held) >= MAX_HELD_TOKENS)
-        return text + self._release(force=True) if final and self._held else text
-
-    def _release(self, force: bool) -> str:
-        text = self._decode(self._context + self._held)[self._known :]
-        if text.endswith(REPLACEMENT) and not force:
+    def add(self, token: int) -> str:
+        vocabulary = self._vocabulary
+        kind = vocabulary.kind(token)
+        self.offset = self.length + self._run_characters
+        if kind is TokenKind.UNKNOWN or (kind is TokenKind.SPECIAL and not self._keep_special):
             return ""
-        self._context, self._held = self._held, []
-        self._known = len(self._decode(self._context))
+        if kind is TokenKind.FALLBACK_BYTE:
+            self._run.append(token)
+            self._run_characters += len(self._utf8.decode(vocabulary.spelling.spell(token)))
+            return ""
+
+        run_text = self.flush() if self._run else ""
+        self.offset = self.length
+        if kind is TokenKind.PARTIAL:
+            data = vocabulary.spelling.spell(token)
+            self._previous = vocabulary.spelling.word
+        else:
+            data = vocabulary.text_after(self._previous, [token]).encode()
+            self._previous = token
+        text = self._utf8.decode(data)
+        self.length += len(text)
+        return run_text + text
+
+    def flush(self) -> str:
+        """All that is held back. An incomplete character becomes U+FFFD."""
+        text = self._utf8.decode(b"", final=True)
+        if self._run:
+            text = self._vocabulary.text_after(self._previous, self._run)
+            self._previous = self._vocabulary.spelling.word
+            self._run = []
+            self._run_characters = 0
+        self.length += len(text)
+        return text
+
+    def end_prompt(self) -> str:
+        """The rest of a prompt's text. If its last character is incomplete, the output gets to finish it."""
+        text = ""
+        incomplete_bytes, _ = self._utf8.getstate()
+        if (complete := len(self._run) - len(incomplete_bytes)) > 0:
+            incomplete = self._run[complete:]
+            del self._run[complete:]
+            text = self.flush()
+            for token in incomplete:
+                self.add(token)
+        self.length = 0  # the output's offsets start here
         return text

@@ -1,8 +1,8 @@
 """Prompts and conversations to token ids, exactly as transformers makes them."""
 
 import inspect
-from functools import cache, partial
-from itertools import accumulate
+from functools import cache
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,14 @@ from transformers import AutoTokenizer
 
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.spelling import Spelling
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.text.detokenizer import Detokenizer
+from p2pkv_proxy.text.detokenizer import Detokenizer, TokenKind, Vocabulary
 from p2pkv_proxy.text.grammars import GrammarChecker
+
+MAX_CHARACTER_TOKENS = 4  # a token for each byte
+USUAL_TOKEN_BYTES = 6  # prose and code have 3 to 5, so a text that fits is seldom counted twice
+SLICE_CHARACTERS = 1 << 14
+TOKENS_PER_CUT = 64  # more than cutting a word or a special token in two can add
 
 
 class Tokenizer:
@@ -24,30 +28,34 @@ class Tokenizer:
         except Exception as error:  # transformers raises many types
             raise SetupError(f"cannot load the tokenizer in {folder} (see --tokenizer): {error}") from error
         vocab = self._tokenizer.get_vocab()
-        special = {
-            token for token, added in self._backend.get_added_tokens_decoder().items() if added.special
-        }
         if len(vocab.keys() - self._tokenizer.get_added_vocab().keys()) <= 1:  # made up, for lack of files
             raise SetupError(f"{folder} holds no tokenizer vocabulary; name a tokenizer with --tokenizer")
         self.fingerprint = fingerprint(vocab)
         self.grammars = GrammarChecker(self._tokenizer)
         self.describe = cache(self._describe)
-        self._spelling = Spelling(self._backend)
-        self._known = frozenset(vocab.values())
-        self._printable = self._known - special
-        self._longest_token = max(map(len, vocab))
+        self._vocabulary = Vocabulary(self._backend)
+        self.special_texts = self._vocabulary.special_texts
         self._reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
         # The first call changes the backend's settings, which must not happen on two threads at once.
-        self.encode("", add_special_tokens=False, context=1)
+        self.encode("", add_special_tokens=False)
 
-    def encode(self, text: str, add_special_tokens: bool, context: int) -> list[int]:
-        if len(text) > context * self._longest_token:  # tokenizing it first would take seconds
-            message = (
-                f"a prompt of {len(text)} characters exceeds the maximum context length, {context} tokens"
-            )
-            raise ApiError(400, message, code="context_length_exceeded")
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return tokens
+
+    def is_far_longer(self, text: str, most_tokens: int) -> bool:
+        """Whether a text is sure to exceed this many tokens, found without tokenizing it whole.
+
+        That would take seconds, and over a hundred bytes of memory for each byte of text.
+        """
+        if len(text.encode()) <= USUAL_TOKEN_BYTES * most_tokens:
+            return False
+        count = 0
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            count += len(self.encode(text[start : start + SLICE_CHARACTERS], False)) - TOKENS_PER_CUT
+            if count > most_tokens:
+                return True
+        return False
 
     def render(
         self, messages: list[dict[str, Any]], options: dict[str, bool], variables: dict[str, Any]
@@ -65,24 +73,40 @@ class Tokenizer:
         try:
             text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **options, **variables)
         except Exception as error:  # a template is a program, and may raise anything
-            raise ApiError(400, f"the chat template refused the messages: {error}", "messages") from error
+            message = f"the chat template refused the messages: {str(error)[:500]}"
+            raise ApiError(400, message, "messages") from error
         return text
 
-    def detokenizer(self, after: list[int]) -> Detokenizer:
-        return Detokenizer(self._backend.decode, self._printable, after)
+    def detokenizers(self, prompt: list[int], count: int) -> list[Detokenizer]:
+        """One for each of a prompt's choices, which continue its text."""
+        unprinted = TokenKind.SPECIAL, TokenKind.UNKNOWN
+        printed = (token for token in reversed(prompt) if self._vocabulary.kind(token) not in unprinted)
+        last_tokens = list(islice(printed, MAX_CHARACTER_TOKENS))
+        detokenizers = [Detokenizer(self._vocabulary) for _ in range(count)]
+        for detokenizer in detokenizers:
+            for token in reversed(last_tokens):
+                detokenizer.add(token)
+            detokenizer.end_prompt()
+        return detokenizers
 
     def echo(self, prompt: str | list[int], add_special_tokens: bool) -> tuple[str, list[int]]:
         """A prompt's text, and where each of its tokens starts there."""
         if isinstance(prompt, str):
-            spans = self._backend.encode(prompt, add_special_tokens=add_special_tokens).offsets
-            return prompt, list(accumulate((start for start, _ in spans), max))  # an added token has (0, 0)
-        detokenizer = Detokenizer(partial(self._backend.decode, skip_special_tokens=False), self._known, [])
-        pieces = [detokenizer.add([token], at == len(prompt)) for at, token in enumerate(prompt, 1)]
-        return "".join(pieces), [0, *accumulate(map(len, pieces[:-1]))]
+            # Unlike `encode`, this releases the GIL.
+            (encoding,) = self._backend.encode_batch([prompt], add_special_tokens=add_special_tokens)
+            starts = (start for start, _ in encoding.offsets)
+            return prompt, list(accumulate(starts, max))  # an added token has (0, 0)
+        detokenizer = Detokenizer(self._vocabulary, keep_special=True)
+        pieces = []
+        offsets = []
+        for token in prompt:
+            pieces.append(detokenizer.add(token))
+            offsets.append(detokenizer.offset)
+        return "".join(pieces) + detokenizer.end_prompt(), offsets
 
     def _describe(self, token: int) -> tuple[str, bytes]:
         """A name that tells a token from the others, and the bytes that it adds to a text."""
-        spelling = self._spelling.spell(token)
+        spelling = self._vocabulary.spelling.spell(token)
         try:
             name = spelling.decode() or self._backend.id_to_token(token) or f"token_id:{token}"
         except UnicodeDecodeError:  # part of a character, in OpenAI's notation

@@ -1,0 +1,93 @@
+"""Reads request bodies, and bounds the memory and the threads that they can take from other clients."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
+
+from p2pkv_proxy.api.json_limits import MAX_BODY_BYTES
+from p2pkv_proxy.core.errors import ApiError
+
+BUFFERED_BYTES = 256 << 20  # of all bodies together; beyond it, each may have only an equal share
+INLINE_BYTES = 2048  # a longer body is parsed and tokenized on a thread, or it would stall every stream
+LARGE_BYTES = 1 << 20  # a longer one takes seconds, and has threads of its own so that no other waits for it
+
+T = TypeVar("T")
+
+
+async def wait_for_hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class Intake:
+    """Owns the bodies that are being read or prepared. Only the event loop calls it."""
+
+    def __init__(self) -> None:
+        self._bodies = 0
+        self._buffered_bytes = 0
+        self._threads = ThreadPoolExecutor(4, thread_name_prefix="tokenizer")
+        self._large_threads = ThreadPoolExecutor(1, thread_name_prefix="large-tokenizer")
+
+    async def handle(self, request: Request, prepare: Callable[[bytes], Awaitable[T]]) -> T:
+        """Read the body and prepare its answer. A hang-up cancels that, and drops whatever it has queued."""
+        _check_length(int(request.headers.get("content-length", 0)))
+        received = bytearray()
+        size = 0
+        self._bodies += 1
+        try:
+            async for part in request.stream():
+                received += part
+                size += len(part)
+                self._buffered_bytes += len(part)
+                _check_length(size)
+                self._check_share(size)
+            body = bytes(received)
+            received.clear()
+            return await _unless_hung_up(request.receive, prepare(body))
+        finally:
+            self._bodies -= 1
+            self._buffered_bytes -= size
+
+    async def run(self, work: Callable[[], T], body_bytes: int) -> T:
+        """Do work whose cost grows with the size of a body."""
+        if body_bytes <= INLINE_BYTES:
+            return work()
+        threads = self._large_threads if body_bytes > LARGE_BYTES else self._threads
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+    def _check_share(self, size: int) -> None:
+        if self._buffered_bytes > BUFFERED_BYTES and size > BUFFERED_BYTES // self._bodies:
+            message = f"more than {BUFFERED_BYTES >> 20} MiB of request bodies are already waiting"
+            raise ApiError(429, message, code="overloaded")
+
+
+def _check_length(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+
+
+async def _unless_hung_up(receive: Receive, work: Awaitable[T]) -> T:
+    task = asyncio.current_task()
+    assert task
+    hung_up = False
+
+    async def watch() -> None:
+        nonlocal hung_up
+        await wait_for_hang_up(receive)
+        hung_up = True
+        task.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        return await work
+    except asyncio.CancelledError:
+        if not hung_up:
+            raise
+        task.uncancel()
+        raise ClientDisconnect from None
+    finally:
+        watcher.cancel()
