@@ -13,6 +13,8 @@ import psutil
 from p2pkv.protocol.errors import SetupError
 
 LOOPBACK = "127.0.0.1"
+# Without a free descriptor an accept fails, and leaves its connection waiting. A retry at once would spin.
+ACCEPT_PAUSE_S = 0.1
 _HOST = re.compile(r"\w[\w.-]*|\[[0-9a-fA-F:.]+\]", re.ASCII)
 
 

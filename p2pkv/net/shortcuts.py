@@ -59,6 +59,7 @@ class Listener:
         self._ends: dict[int, socket.socket] = {}
         self._poller = select.epoll()
         self._poller.register(self._socket, select.EPOLLIN)
+        self._paused = False  # whether an accept has failed, and waiting connections are not news
 
     def fileno(self) -> int:
         """Readable whenever `has_news`."""
@@ -72,13 +73,18 @@ class Listener:
             return False
 
     def take(self) -> bytes | None:
-        """The next frame, if one is waiting."""
+        """The next frame, if one is waiting. After a failed accept, each call tries that again."""
+        if self._paused and not self._poller.closed:
+            self._poller.modify(self._socket, select.EPOLLIN)
+            self._paused = False
         while not self._poller.closed and (events := self._poller.poll(0, 1)):
             if (end := self._ends.get(events[0][0])) is None:
                 try:
                     self._accept()
-                except OSError:  # out of file descriptors, which must not keep ZMQ's frames from being read
-                    return None
+                except OSError:
+                    # We are out of descriptors. The connection stays, and must not wake our reader at once.
+                    self._poller.modify(self._socket, 0)
+                    self._paused = True
             elif frame := end.recv(MAX_FRAME_BYTES):
                 return frame
             else:

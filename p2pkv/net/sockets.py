@@ -3,15 +3,20 @@
 import logging
 import math
 import os
+import struct
+import threading
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from ipaddress import ip_address
 from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 import zmq
 
-from p2pkv.net.addresses import join_address, listen_error, resolve, split_address
+from p2pkv.net.addresses import ACCEPT_PAUSE_S, join_address, listen_error, resolve, split_address
 from p2pkv.net.keys import Keys
 from p2pkv.protocol.codec import MAX_FRAME_BYTES, BadFrame, Decoder, Message, WrongVersion, encode
 
@@ -22,9 +27,11 @@ T = TypeVar("T")
 
 # Messages queued for one peer. A live peer never comes close; a frozen one is dropped long before.
 MAX_QUEUED = 100_000
-UNLISTEN_TIMEOUT_MS = 2000
+UNLISTEN_TIMEOUT_S = 2
+ACCEPTS_PER_PAUSE = 500  # ZMQ lets a blocked sender go on once half of its queue of 1,000 has been read
 NAME_CONTEXTS = 16  # further host names share them
 _names: dict[str, int] = {}
+_watchers: WeakKeyDictionary[Socket, threading.Thread] = WeakKeyDictionary()  # of each listening socket
 
 # As plain integers, since arithmetic on pyzmq's enums costs more than the calls that take them.
 _NOW, _MORE, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
@@ -67,16 +74,50 @@ def bind(kind: int, host: str, port: int, purpose: str, keys: Keys | None) -> tu
     except zmq.ZMQError as error:
         socket.close()
         raise listen_error(host, port, purpose, zmq.strerror(error.errno or 0)) from error
+    _watch(socket, purpose)
     return socket, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
 
 def unlisten(socket: Socket) -> None:
     """Close a listening socket and wait until its port is free, which `close` leaves to ZMQ's thread."""
-    with socket.get_monitor_socket(zmq.EVENT_CLOSED) as closed:
-        socket.unbind(socket.getsockopt_string(zmq.LAST_ENDPOINT))
-        closed.poll(UNLISTEN_TIMEOUT_MS)
-        socket.disable_monitor()
+    socket.unbind(socket.getsockopt_string(zmq.LAST_ENDPOINT))
+    _watchers.pop(socket).join(UNLISTEN_TIMEOUT_S)
     socket.close()
+
+
+def _watch(listener: Socket, purpose: str) -> None:
+    address = f"inproc://{uuid.uuid4().hex}"
+    events: Socket = listener.context.socket(zmq.PAIR)
+    events.rcvhwm = 1
+    listener.monitor(address, zmq.EVENT_ACCEPT_FAILED | zmq.EVENT_CLOSED)
+    events.connect(address)
+    watcher = threading.Thread(
+        target=_pace_accepts, args=(events, purpose), name="p2pkv-accepts", daemon=True
+    )
+    _watchers[listener] = watcher
+    watcher.start()
+
+
+def _pace_accepts(events: Socket, purpose: str) -> None:
+    """Keep ZMQ from spinning while the process is out of descriptors. Returns when the listener has closed.
+
+    ZMQ's I/O thread retries a failed accept at once, and has no option against that. But it reports each
+    failure to `events`, and blocks while that queue is full. Reading the queue slowly therefore slows it
+    down. Between two pauses it serves the connections that it has.
+    """
+    failures = 0
+    with events, suppress(zmq.ContextTerminated):
+        while True:
+            event, error = struct.unpack("=HI", events.recv())
+            events.recv()  # the listener's address
+            if event == zmq.EVENT_CLOSED:
+                return
+            failures += 1
+            if failures % ACCEPTS_PER_PAUSE:
+                continue
+            if (failures // ACCEPTS_PER_PAUSE).bit_count() == 1:  # a long shortage must not fill the log
+                log.warning("cannot accept a connection for %s: %s", purpose, os.strerror(error))
+            time.sleep(ACCEPT_PAUSE_S)
 
 
 def connect(

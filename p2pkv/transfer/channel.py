@@ -3,6 +3,7 @@
 import logging
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 
 import zmq
 
@@ -76,7 +77,9 @@ class Channel:
         name = card.shortcut if ours.shortcut and card.machine == ours.machine else None
         if name != (self._shortcut and self._shortcut.name):  # frames on a second one could pass the first's
             self._close_shortcut()
-            self._shortcut = Shortcut(name) if name else None
+            self._shortcut = None
+            with suppress(OSError):  # without a descriptor for it, ZMQ carries everything
+                self._shortcut = Shortcut(name) if name else None
 
     def ping(self) -> None:
         """Always by ZMQ, so that silence shows when that fails."""

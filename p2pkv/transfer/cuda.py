@@ -33,7 +33,7 @@ def check_cupy(installed: list[str], torch_cuda: str) -> None:
     if wrong:
         raise SetupError(
             f"torch is built for CUDA {torch_cuda}, but {wrong[0]} is installed. "
-            f"Uninstall it, and install p2pkv with its cuda{major} extra."
+            f"Uninstall it, and install cupy-cuda{major}x."
         )
 
 

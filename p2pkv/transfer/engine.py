@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self, get_args
 
@@ -28,6 +29,7 @@ from p2pkv.transfer.wires.tcp import DataPort
 log = logging.getLogger(__name__)
 
 TICK_S = 0.25
+FAULT_PAUSE_S = 0.01
 CLOSE_TIMEOUT_S = 3
 
 
@@ -88,6 +90,7 @@ class TransferEngine:
         )
         self._peers: dict[str, Peer] = {}
         self._closed = False
+        self._faults = 0
         self._thread = spawn(self._run, self.device, "p2pkv-engine")
 
     def register(self, tensor: Tensor) -> PagedPool:
@@ -207,16 +210,26 @@ class TransferEngine:
     def _run(self) -> None:
         next_tick = 0.0
         while not self._closed:
-            try:
-                # Before judging silence, since it may be we who were frozen; but our pings must not be late.
+            # Before judging silence, since it may be we who were frozen; but our pings must not be late.
+            with self._surviving_faults():
                 self._site.mailbox.read(wait_s=next_tick - time.monotonic(), most_s=TICK_S)
-                if (now := time.monotonic()) >= next_tick:
-                    next_tick = now + TICK_S
-                    for peer in self._peers.values():
+            if (now := time.monotonic()) >= next_tick:
+                next_tick = now + TICK_S
+                for peer in self._peers.values():
+                    with self._surviving_faults():
                         peer.tick(now)
-            except Exception:  # every deadline depends on this thread
-                log.exception("the transfer engine met a fault")
         self._site.mailbox.close()
+
+    @contextmanager
+    def _surviving_faults(self) -> Iterator[None]:
+        """Every deadline depends on the engine's thread. A fault that lasts must neither stop nor spin it."""
+        try:
+            yield
+        except Exception:
+            self._faults += 1
+            if self._faults.bit_count() == 1:  # nor fill the log
+                log.exception("the transfer engine met fault number %d", self._faults)
+            time.sleep(FAULT_PAUSE_S)
 
     def _deliver(self, envelope: Envelope, by_shortcut: bool) -> None:
         if peer := self._peers.get(envelope.sender):

@@ -55,7 +55,7 @@ def _obstacle(transport: Transport, sender: Card, receiver: Card) -> str | None:
     if not (sender.gpu and receiver.gpu):
         return "a pool is on the CPU"
     if not (sender.cupy and receiver.cupy):
-        return "CuPy is not installed (it comes with the cuda12 and cuda13 extras)"
+        return "CuPy is not installed (cupy-cuda12x or cupy-cuda13x, whichever matches torch)"
     if transport == "cuda-ipc" and sender.machine != receiver.machine:
         return "the ends are on two machines"
     return None

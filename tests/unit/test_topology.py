@@ -47,11 +47,11 @@ def test_a_forced_transport_never_gives_way(transport, other, why):
 
 
 @pytest.mark.parametrize(("cuda", "right", "wrong"), [("13.0", "13", "12"), ("12.8", "12", "13")])
-def test_a_mixed_install_names_the_extra_to_use(cuda, right, wrong):
+def test_a_mixed_install_names_the_cupy_to_use(cuda, right, wrong):
     check_cupy([f"cupy-cuda{right}x"], cuda)
     for installed in [f"cupy-cuda{wrong}x"], ["cupy-cuda12x", "cupy-cuda13x"]:
         with pytest.raises(
-            SetupError, match=f"CUDA {cuda}, but cupy-cuda{wrong}x is installed.*cuda{right} extra"
+            SetupError, match=f"CUDA {cuda}, but cupy-cuda{wrong}x is installed.*cupy-cuda{right}x"
         ):
             check_cupy(installed, cuda)
 

@@ -1,5 +1,6 @@
 """The connector without vLLM: real planners and movers on loopback, stepped as vLLM steps them."""
 
+import errno
 import itertools
 import socket
 import time
@@ -8,13 +9,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import zmq
 from msgspec import structs
 
-from p2pkv.integrations.vllm.mover import Mover
+from p2pkv.integrations.vllm.mover import TICK_S, Mover
 from p2pkv.integrations.vllm.peers import FORGET_AFTER_S
 from p2pkv.integrations.vllm.planner import TICKET, Plan, Planner
 from p2pkv.integrations.vllm.settings import Options, Settings, check_supported, read_settings
 from p2pkv.integrations.vllm.tickets import Claim, Endpoint, Signer
+from p2pkv.net import sockets
 from p2pkv.net.addresses import free_ports
 from p2pkv.transfer import SetupError
 
@@ -191,6 +194,43 @@ def test_a_refused_ticket_fails_its_load_and_makes_no_connection(start):
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
+
+
+@pytest.mark.parametrize("sockets_left", [0, 1, 2])
+def test_a_loader_out_of_descriptors_fails_that_load_alone(pair, monkeypatch, sockets_left):
+    prefill, decode = pair
+    make_socket = sockets._socket
+    left = iter(range(sockets_left))
+
+    def run_out(*arguments):
+        if next(left, None) is None:
+            raise zmq.ZMQError(errno.EMFILE)
+        return make_socket(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sockets, "_socket", run_out)
+        admit(decode.planner, request(issue(prefill.planner)))
+        assert decode.step() == ["failed"]
+    admit(decode.planner, request(issue(prefill.planner)))
+    assert until(decode.step) == ["loaded"]
+
+
+def test_a_fault_that_lasts_does_not_spin_the_claims_thread(start, monkeypatch):
+    attempts = []
+
+    def fail(*_):
+        attempts.append(time.monotonic())
+        raise zmq.ZMQError(errno.EMFILE)
+
+    mover = start(sends=True).mover
+    drain = sockets.Reader.drain
+    monkeypatch.setattr(
+        sockets.Reader,
+        "drain",
+        lambda self, *wait: fail() if self._socket is mover._claims else drain(self, *wait),
+    )
+    until(lambda: len(attempts) >= 3)
+    assert attempts[2] - attempts[0] >= TICK_S
 
 
 def test_a_dead_holder_fails_the_load_and_is_forgotten(pair):

@@ -116,9 +116,16 @@ class Mover:
             try:
                 for _, claim in reader.drain(TICK_S) if reader else ():
                     if isinstance(claim, Claim):
-                        self.holder.serve(claim)
+                        self._serve(claim)
                 self.peers.sweep(time.monotonic())
-            except Exception:  # one claim's fault must not leave the others unserved
-                log.exception("could not serve a claim")
+            except Exception:
+                log.exception("could not read claims or check on peers")
+                self._closed.wait(TICK_S)  # the fault may last, and this thread must not spin
         if self._claims:
             sockets.unlisten(self._claims)
+
+    def _serve(self, claim: Claim) -> None:
+        try:
+            self.holder.serve(claim)
+        except Exception:  # one claim's fault must not leave the others unserved
+            log.exception("could not serve a claim")

@@ -2,6 +2,8 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import zmq
@@ -26,6 +28,15 @@ class _Peer:
     met_at: float = field(default_factory=time.monotonic)
 
 
+@contextmanager
+def _reaching(endpoint: Endpoint) -> Iterator[None]:
+    """A process out of descriptors gets no new socket. That must fail one request, and not vLLM's step."""
+    try:
+        yield
+    except zmq.ZMQError as error:
+        raise TransferError(f"cannot connect to the server at {endpoint.address}: {error}") from error
+
+
 class Peers:
     """Thread-safe."""
 
@@ -43,7 +54,8 @@ class Peers:
             holder = claim.ticket.holder
             assert holder.claims
             peer = self._meet(holder)
-            peer.claims = peer.claims or sockets.connect(zmq.PUSH, holder.claims, self._keys)
+            with _reaching(holder):
+                peer.claims = peer.claims or sockets.connect(zmq.PUSH, holder.claims, self._keys)
             sockets.send(peer.claims, claim)
 
     def sweep(self, now: float) -> None:
@@ -71,8 +83,14 @@ class Peers:
             ):
                 raise TransferError(f"the server at {endpoint.address} was restarted")
             self._drop(known)
-        self._engine.add_peer(endpoint.name, endpoint.address)
-        probe = sockets.connect(zmq.PUSH, endpoint.address, self._keys, identity=self._engine.name.encode())
+        with _reaching(endpoint):
+            self._engine.add_peer(endpoint.name, endpoint.address)
+            try:
+                identity = self._engine.name.encode()
+                probe = sockets.connect(zmq.PUSH, endpoint.address, self._keys, identity=identity)
+            except zmq.ZMQError:
+                self._engine.remove_peer(endpoint.name)  # without a probe, nothing would ever drop it
+                raise
         peer = self._by_address[endpoint.address] = _Peer(endpoint, probe)
         return peer
 
