@@ -64,14 +64,17 @@ class Open(Message, tag=True):
 
     link: Name
     transport: Transport
-    nccl_id: bytes | None = None
+    nccl_version: Name | None = None
     nccl_settings: dict[Name, str] | None = None
     pools: list[Export] | None = None
     lease: Export | None = None
 
 
 class Opened(Message, tag=True):
+    """The receiver agrees to the link."""
+
     link: Name
+    nccl_id: bytes | None = None
 
 
 class Close(Message, tag=True):

@@ -121,7 +121,7 @@ class Inbound:
             raise LinkError(f"the receiver does not take {invitation.transport} from this sender")
         if invitation.transport == "tcp":
             return TcpReceive(pair, self._channel.site.data_port, invitation.link)
-        return NcclReceive(pair, invitation) if invitation.transport == "nccl" else IpcReceive(pair)
+        return NcclReceive(pair) if invitation.transport == "nccl" else IpcReceive(pair)
 
     def _announce(self, link: ReceiveLink, piece: Piece) -> None:
         fits = piece.nbytes <= link.end.piece_bytes and len(link.under_way) < link.end.window

@@ -195,7 +195,7 @@ class SendLink(Link[SendEnd, SendJob | Opened, SendOwner]):
         self._post(invitation)
         while job := self._jobs.get():
             if isinstance(job, Opened):
-                self.end.connect(invitation)
+                self.end.connect(invitation, job)
                 self._send(SendJob("probe", 0, PROBE, _probe_span(self._pair.device, 1), None), True)
             else:
                 self._send(job, self._verify)
@@ -261,7 +261,7 @@ class ReceiveLink(Link[ReceiveEnd, ReceiveJob, ReceiveOwner]):
             self._fail(error)
 
     def _serve(self) -> None:
-        self._post(Opened(link=self.id))
+        self._post(Opened(link=self.id, **self.end.answer(self._invitation)))
         self.end.connect(self._invitation)
         posted: deque[tuple[ReceiveJob, Arrival]] = deque()
         while not self.closed:

@@ -19,6 +19,7 @@ from p2pkv.ops.group import Group
 from p2pkv.runner.runner import Runner
 from p2pkv.transfer import TransferEngine
 from p2pkv.transfer.wires import nccl
+from p2pkv.transfer.wires.nccl_conf import current_settings
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.cores import Cores
 from p2pkv.worker.devices import choose_devices, spread
@@ -88,8 +89,9 @@ class Rank:
             options = {"backend": "nccl", "device_id": self.device}
             if crowded := len(set(self._devices)) < size:
                 # Each needs its own, so one that was given to the whole worker is only a prefix.
-                os.environ["NCCL_HOSTID"] = f"{os.environ.get('NCCL_HOSTID') or uuid.uuid4().hex}-{rank}"
-            nccl.configure(self._config.hosts.advertised, shares_gpu=crowded)
+                prefix = current_settings().get("NCCL_HOSTID") or uuid.uuid4().hex
+                os.environ["NCCL_HOSTID"] = f"{prefix}-{rank}"
+            nccl.configure(self._config.hosts.advertised, shares_gpu=crowded, ranks=size)
         with meeting:
             listener = None if rank else meeting.detach()
         store = dist.TCPStore(LOOPBACK, port, size, not rank, master_listen_fd=listener)  # type: ignore[attr-defined]

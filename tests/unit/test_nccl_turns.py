@@ -26,10 +26,9 @@ def wire(monkeypatch):
     monkeypatch.setattr(nccl, "time", SimpleNamespace(monotonic=lambda: wire.now))
     monkeypatch.setattr(nccl, "share_a_gpu", lambda *_: wire.shared)
     monkeypatch.setattr(nccl, "pause", wire.pause)
-    monkeypatch.setattr(nccl, "_configure", Mock())
-    monkeypatch.setattr(nccl, "_check_settings", Mock())
-    end = nccl.NcclReceive(Mock(**{"streams.take.return_value": stream}), Mock())
-    end._communicator, end._uint8, end._staging = wire.communicator, 1, Mock()
+    end = nccl.NcclReceive(Mock(**{"streams.take.return_value": stream}))
+    end._communicator = wire.communicator
+    end._staging = Mock()
     wire.receive = lambda last=False, nbytes=1 << 20: end.receive(Mock(nbytes=nbytes), last).ready
     return wire
 
@@ -54,7 +53,7 @@ def test_the_largest_buffered_piece_pauses_for_its_time_on_the_socket_before_it_
 
 def test_an_error_of_the_communicator_shows_while_a_piece_is_held(wire):
     ready = wire.receive()
-    wire.communicator.check_async_error.side_effect = RuntimeError("the peer has gone")
+    wire.communicator.check.side_effect = RuntimeError("the peer has gone")
     with pytest.raises(RuntimeError, match="has gone"):
         ready()
 

@@ -9,7 +9,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from p2pkv.protocol.peers import Card, Open, Piece
+from p2pkv.protocol.peers import Card, Open, Opened, Piece
 from p2pkv.transfer.copier import Place
 from p2pkv.transfer.cuda import Streams
 from p2pkv.transfer.pool import PagedPool
@@ -45,10 +45,6 @@ class End(ABC):
     window: int  # messages under way at once
     worth_polling = False  # whether a transfer can take less time than waking the threads for it
 
-    @abstractmethod
-    def connect(self, invitation: Open) -> None:
-        """Join the other end. This may wait for it."""
-
     def reaches(self, pool: PagedPool) -> bool:
         """Whether this pool's bytes should skip the staging buffer, by `move`."""
         return False
@@ -70,6 +66,10 @@ class SendEnd(End):
         return {}
 
     @abstractmethod
+    def connect(self, invitation: Open, answer: Opened) -> None:
+        """Join the other end. This may wait for it."""
+
+    @abstractmethod
     def staging(self) -> Tensor | None:
         """A buffer to gather the next piece into, or None if the receiver reads our pool itself."""
 
@@ -89,6 +89,14 @@ class SendEnd(End):
 
 
 class ReceiveEnd(End):
+    def answer(self, invitation: Open) -> dict[str, Any]:
+        """This transport's fields of `Opened`. Raises `LinkError` to refuse the link."""
+        return {}
+
+    @abstractmethod
+    def connect(self, invitation: Open) -> None:
+        """Join the other end. This may wait for it."""
+
     @abstractmethod
     def receive(self, piece: Piece, last: bool) -> Arrival:
         """`last` is for the piece that completes a span, which someone is likely to be waiting for."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from p2pkv.ops.driver import Mirror, allocation
-from p2pkv.protocol.peers import Export, Open, Piece
+from p2pkv.protocol.peers import Export, Open, Opened, Piece
 from p2pkv.transfer.copier import Place
 from p2pkv.transfer.pool import PagedPool
 from p2pkv.transfer.wires.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
@@ -52,7 +52,7 @@ class IpcSend(_IpcEnd, SendEnd):
         shared = [self._export(pool.words) for pool in pools if pool.words.is_cuda]
         return {"lease": self._export(self._lease), "pools": shared}
 
-    def connect(self, invitation: Open) -> None:
+    def connect(self, invitation: Open, answer: Opened) -> None:
         self._lease.fill_(_lease_value(invitation.link))
         self._stream.synchronize()
         self._granted = True

@@ -1,26 +1,27 @@
-"""NCCL through CuPy: each link has a two-rank communicator, and a stream that does nothing else."""
+"""NCCL: each link has a two-rank communicator, and a stream that does nothing else."""
 
 import os
 import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 from torch import Tensor
 
 from p2pkv.net.addresses import interface_of, is_loopback
 from p2pkv.ops.driver import pause
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.peers import Open, Piece
+from p2pkv.protocol.peers import Open, Opened, Piece
 from p2pkv.transfer.copier import Place
 from p2pkv.transfer.cuda import Streams
 from p2pkv.transfer.pool import PagedPool
 from p2pkv.transfer.topology import share_a_gpu
 from p2pkv.transfer.wires.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
+from p2pkv.transfer.wires.nccl_communicator import ID_BYTES, Communicator, create_id, release_id, version
+from p2pkv.transfer.wires.nccl_conf import current_settings, without_user_settings
 
 SENDER, RECEIVER = 0, 1
 
@@ -28,12 +29,14 @@ SENDER, RECEIVER = 0, 1
 DEFAULTS = {"NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "2", "NCCL_RAS_ENABLE": "0"}
 # Two ranks on one GPU take turns, and each turn moves at most a buffer. Both ends must agree on these.
 SHARED_GPU_BUFFERS = {"NCCL_BUFFSIZE": str(32 << 20), "NCCL_P2P_NET_CHUNKSIZE": str(4 << 20)}
+NVLS_PER_COMMUNICATOR = (2, 32)  # the first NCCL in which one communicator can switch NVLS off
+NVSWITCH_GPUS = 8  # in one machine
 BUFFERED_BYTES = 64 << 20  # in host memory: two channels with a buffer each
 SOCKET_BYTES_PER_S = 6e9  # over loopback, for one message on a slow host
 NEXT_TURN_S = 0.04  # the longest that a streamed message waits for the next one's turn, from its posting
 
-_first_use = threading.Lock()  # taken once and kept: NCCL reads its environment once a process
-_configured = threading.Event()
+_configuring = threading.Lock()
+_configured = threading.Event()  # NCCL reads its environment once a process
 
 
 def interface_setting(host: str) -> dict[str, str]:
@@ -45,25 +48,47 @@ def interface_setting(host: str) -> dict[str, str]:
     return {"NCCL_SOCKET_IFNAME": f"={interface}"} if interface else {}
 
 
-def configure(host: str, shares_gpu: bool) -> None:
+def nvls_setting(nccl_version: tuple[int, ...], ranks: int) -> dict[str, str]:
+    """Keep NVLS off our links, for the whole process if there is no other way.
+
+    NCCL sets NVLS up between any two GPUs of an NVSwitch machine, though sends never use it. That takes
+    one of the switch's few multicast slots, and fails between network namespaces. It is enough that one end
+    has it off. A worker that fills its machine has no such link, and its all-reduces gain from NVLS.
+    """
+    if nccl_version >= NVLS_PER_COMMUNICATOR or ranks >= NVSWITCH_GPUS:
+        return {}
+    return {"NCCL_NVLS_ENABLE": "0"}
+
+
+def configure(host: str, shares_gpu: bool, ranks: int = 1) -> None:
     """Set what the user has not. This must come before any use of NCCL in the process, torch's too."""
-    if _first_use.acquire(blocking=False):
-        defaults = DEFAULTS | interface_setting(host)
+    with _configuring:
+        if _configured.is_set():
+            return
+        defaults = DEFAULTS | interface_setting(host) | nvls_setting(torch.cuda.nccl.version(), ranks)
         if shares_gpu:
             # NCCL refuses two ranks on one GPU unless they seem to be two hosts. That turns NVLink off.
             defaults |= SHARED_GPU_BUFFERS | {"NCCL_HOSTID": uuid.uuid4().hex}
-        os.environ.update(defaults | {name: os.environ[name] for name in defaults if name in os.environ})
+        os.environ.update(without_user_settings(defaults))
         _configured.set()
-    _configured.wait()
 
 
 def _configure(pair: Pair) -> dict[str, str]:
     """Returns the settings that the other end must know."""
     configure(pair.host, share_a_gpu(pair.card, pair.peer_card))
-    return {name: os.environ.get(name, "") for name in (*SHARED_GPU_BUFFERS, "NCCL_HOSTID")}
+    settings = current_settings()
+    return {name: settings.get(name, "") for name in (*SHARED_GPU_BUFFERS, "NCCL_HOSTID")}
 
 
-def _check_settings(pair: Pair, ours: dict[str, str], theirs: dict[str, str]) -> None:
+def _check_invitation(pair: Pair, invitation: Open) -> None:
+    """NCCL would fail on these too, or hang, but without saying why."""
+    ours = _configure(pair)
+    theirs = invitation.nccl_settings or {}
+    if invitation.nccl_version != version():
+        raise LinkError(
+            f"the sender has NCCL {invitation.nccl_version} and the receiver has NCCL {version()}, but NCCL "
+            "joins only equal versions; install the same torch on every worker"
+        )
     for name in SHARED_GPU_BUFFERS:
         if ours[name] != theirs.get(name):
             raise LinkError(
@@ -83,36 +108,15 @@ class _NcclEnd(End):
 
     def __init__(self, pair: Pair) -> None:
         self._pair = pair
-        self._communicator: Any = None
-        self._in_use = threading.Lock()
+        self._communicator = Communicator()
         self._stream = pair.streams.take(Streams.WIRE)
-
-    def _join(self, nccl_id: bytes | None, rank: int) -> None:
-        from cupy.cuda import Device, nccl
-
-        Device(self._pair.device.index).use()
-        self._uint8 = nccl.NCCL_UINT8
-        self._communicator = nccl.NcclCommunicator(2, nccl_id, rank)
-
-    @contextmanager
-    def _using(self) -> Iterator[Any]:
-        with self._in_use:
-            if self._communicator is None:
-                raise LinkError("the communicator was aborted")
-            yield self._communicator
 
     def _buffer(self) -> Tensor:
         """Staging on the current stream. One size, so that torch's cache never fragments."""
         return torch.empty(self.piece_bytes // 4, dtype=torch.int32, device=self._pair.device)
 
     def interrupt(self) -> None:
-        # Calls return in microseconds. One that does not is waiting for the peer, and the abort ends it.
-        locked = self._in_use.acquire(timeout=1)
-        communicator, self._communicator = self._communicator, None
-        if locked:
-            self._in_use.release()
-        if communicator is not None:
-            communicator.abort()
+        self._communicator.abort()
 
     def close(self) -> None:
         self.interrupt()
@@ -126,12 +130,12 @@ class NcclSend(_NcclEnd, SendEnd):
 
     def invite(self, pools: list[PagedPool]) -> dict[str, Any]:
         settings = _configure(self._pair)
-        from cupy.cuda import nccl
+        return {"nccl_version": version(), "nccl_settings": settings}
 
-        return {"nccl_id": nccl.get_unique_id(), "nccl_settings": settings}
-
-    def connect(self, invitation: Open) -> None:
-        self._join(invitation.nccl_id, SENDER)
+    def connect(self, invitation: Open, answer: Opened) -> None:
+        if answer.nccl_id is None or len(answer.nccl_id) != ID_BYTES:
+            raise LinkError("the receiver gave no NCCL id")
+        self._communicator.join(answer.nccl_id, SENDER)
 
     def staging(self) -> Tensor:
         # The window lets a piece start only after the one `window` before it has landed.
@@ -141,8 +145,7 @@ class NcclSend(_NcclEnd, SendEnd):
         return self._unconfirmed[-1]
 
     def send(self, staging: Tensor, nbytes: int) -> None:
-        with self._using() as communicator:
-            communicator.send(staging.data_ptr(), nbytes, self._uint8, RECEIVER, self._stream.cuda_stream)
+        self._communicator.send(staging.data_ptr(), nbytes, RECEIVER, self._stream.cuda_stream)
 
     def close(self) -> None:
         super().close()
@@ -150,15 +153,22 @@ class NcclSend(_NcclEnd, SendEnd):
 
 
 class NcclReceive(_NcclEnd, ReceiveEnd):
-    def __init__(self, pair: Pair, invitation: Open) -> None:
-        # Refuse before the sender joins: nothing can call off a rank that waits for the other.
-        _check_settings(pair, _configure(pair), invitation.nccl_settings or {})
+    def __init__(self, pair: Pair) -> None:
         super().__init__(pair)
+        self._pending_id: bytes | None = None  # until both ranks have joined with it
         self._begun: deque[torch.cuda.Event] = deque()  # one for each receive that is not yet ready
         self._crowded = 0  # how many receives in a row have filled the window
 
+    def answer(self, invitation: Open) -> dict[str, Any]:
+        """An id holds a thread and a socket, so none is made for a link that is refused."""
+        _check_invitation(self._pair, invitation)
+        self._pending_id = create_id()
+        return {"nccl_id": self._pending_id}
+
     def connect(self, invitation: Open) -> None:
-        self._join(invitation.nccl_id, RECEIVER)
+        assert self._pending_id
+        self._communicator.join(self._pending_id, RECEIVER)
+        self._pending_id = None
 
     def receive(self, piece: Piece, last: bool) -> Arrival:
         staging, begun, received = self._staging(), torch.cuda.Event(), torch.cuda.Event()
@@ -171,19 +181,22 @@ class NcclReceive(_NcclEnd, ReceiveEnd):
             due += NEXT_TURN_S  # and the scatter can share the turn of the next receive
         begun.record(self._stream)
         self._begun.append(begun)
-        with self._using() as communicator:
-            communicator.recv(staging.data_ptr(), piece.nbytes, self._uint8, SENDER, self._stream.cuda_stream)
+        self._communicator.receive(staging.data_ptr(), piece.nbytes, SENDER, self._stream.cuda_stream)
         received.record(self._stream)
 
         def ready() -> bool:
             done = received.query() and (time.monotonic() >= due or self._next_has_begun())
-            with self._using() as communicator:
-                communicator.check_async_error()
+            self._communicator.check()
             if done:
                 self._begun.popleft()
             return bool(done)
 
         return Arrival(Place(staging), ready)
+
+    def close(self) -> None:
+        super().close()
+        if self._pending_id:
+            release_id(self._pending_id)
 
     def _can_wait(self, piece: Piece) -> bool:
         """Not while the window stays full: the link lags, and pauses would add up. Once is jitter."""

@@ -6,14 +6,15 @@ The socket reads and writes a CPU's pool itself. The bytes are the same either w
 import contextlib
 import socket
 import threading
+import time
 from abc import abstractmethod
 from concurrent.futures import Future
 
 import torch
 from torch import Tensor
 
-from p2pkv.net.addresses import listen
-from p2pkv.protocol.peers import Open, Piece
+from p2pkv.net.addresses import ACCEPT_PAUSE_S, listen
+from p2pkv.protocol.peers import Open, Opened, Piece
 from p2pkv.transfer.copier import Place
 from p2pkv.transfer.pool import PagedPool
 from p2pkv.transfer.wires.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
@@ -40,9 +41,11 @@ class DataPort:
 
     def _accept(self) -> None:
         while self._socket.fileno() >= 0:
-            with contextlib.suppress(OSError):
+            try:
                 connection, _ = self._socket.accept()
                 threading.Thread(target=self._greet, args=(connection,), daemon=True).start()
+            except (OSError, RuntimeError):  # we are out of descriptors or of threads, or were closed
+                time.sleep(ACCEPT_PAUSE_S)
 
     def _greet(self, connection: socket.socket) -> None:
         try:
@@ -98,7 +101,7 @@ class _TcpEnd(End):
 
 
 class TcpSend(_TcpEnd, SendEnd):
-    def connect(self, invitation: Open) -> None:
+    def connect(self, invitation: Open, answer: Opened) -> None:
         pair = self._pair
         connection = socket.create_connection((pair.peer_host, pair.peer_card.data_port), pair.timeout_s)
         self._adopt(connection)
