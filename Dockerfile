@@ -48,3 +48,5 @@ COPY . /src
 RUN pip install --no-deps --force-reinstall /src
 USER 10001:10001
 ENV HOME=/cache NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here and, unlike NVIDIA's container toolkit, does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH="${PATH}:/usr/local/nvidia/bin"

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 # The newest CUDA release that the NVIDIA driver supports picks the extra. Empty without a GPU.
-CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+CUDA ?= $(shell $(PYTHON) p2pkv/doctor/driver.py)
 EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 # The torch that CI tests. The cuda12 extra brings its own.
 TORCH := $(if $(filter cuda12,$(EXTRA)),,torch==2.13.0)

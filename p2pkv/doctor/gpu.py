@@ -1,9 +1,7 @@
 """The GPU, and the libraries that a worker needs for it."""
 
 import os
-import re
 import shutil
-import subprocess
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,17 +11,9 @@ import torch
 from p2pkv.doctor.finding import Finding
 from p2pkv.protocol.errors import SetupError
 from p2pkv.transfer.cuda import check_cupy, installed_cupy
+from p2pkv.transfer.wires import nccl_communicator
 
 GIB = 1 << 30
-
-
-def driver_release() -> int | None:
-    """The newest major CUDA release that NVIDIA's driver runs. None without a working driver."""
-    try:
-        said = subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return int(found[1]) if (found := re.search(r"CUDA Version: (\d+)", said)) else None
 
 
 def explain_absence(driver: int | None, torch_cuda: str | None, required: bool) -> Finding:
@@ -31,7 +21,7 @@ def explain_absence(driver: int | None, torch_cuda: str | None, required: bool) 
     if driver is None:
         fix = "If it has one, install NVIDIA's driver; a container also needs `--gpus all`."
         if required:
-            return Finding("fail", "GPU", "nvidia-smi finds no GPU", fix)
+            return Finding("fail", "GPU", "found no NVIDIA driver with a GPU", fix)
         return Finding("warn", "GPU", "there is none, so workers will run on the CPU", fix)
     install = f'pip install ".[cuda{min(driver, 13)}]"'
     if driver < 12:
@@ -74,7 +64,7 @@ def check_libraries() -> Iterator[Finding]:
         yield Finding("fail", "Compiler", fact, "On Debian or Ubuntu: apt install gcc python3-dev")
 
     release = torch.version.cuda or ""
-    fix = f'Uninstall any CuPy, and run pip install ".[cuda{release.partition(".")[0]}]" in the clone.'
+    fix = f"Uninstall any CuPy, and run pip install cupy-cuda{release.partition('.')[0]}x."
     try:
         check_cupy(installed_cupy(), release)
         import cupy
@@ -83,11 +73,9 @@ def check_libraries() -> Iterator[Finding]:
         return
     yield Finding("ok", "CuPy", f"{cupy.__version__}, beside torch for CUDA {release}")
     try:
-        from cupy.cuda import nccl
-
-        version = nccl.get_version()
+        version = nccl_communicator.version()
     except Exception as error:  # CuPy's loader has several ways to miss a library
         fix = "NCCL comes with torch's CUDA build from PyPI; install torch again."
         yield Finding("fail", "NCCL", f"CuPy cannot load it: {error}", fix)
     else:
-        yield Finding("ok", "NCCL", f"{version // 10000}.{version // 100 % 100}.{version % 100}")
+        yield Finding("ok", "NCCL", version)

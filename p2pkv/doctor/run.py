@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from p2pkv.doctor import gpu, host
+from p2pkv.doctor.driver import driver_release
 from p2pkv.doctor.finding import Finding
 from p2pkv.doctor.trial import check_transfer
 from p2pkv.net.addresses import LOOPBACK, interface_of
@@ -18,7 +19,7 @@ def examine(device: str, address: str, ports: dict[str, int]) -> Iterator[Findin
     gpus = [] if lacks_gpu else [each for each in choose_devices(device) if each.type == "cuda"]
     yield Finding("ok", "Python", f"{platform.python_version()}, with torch {torch.__version__}")
     if lacks_gpu:
-        yield gpu.explain_absence(gpu.driver_release(), torch.version.cuda, required=device != "auto")
+        yield gpu.explain_absence(driver_release(), torch.version.cuda, required=device != "auto")
     needs = [*map(gpu.check_gpu, gpus), *(gpu.check_libraries() if gpus else [])]
     yield from needs
     yield from host.check_limits(bool(gpus))

@@ -1,17 +1,23 @@
 """`p2pkv doctor` on this machine, and on described ones."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
+from p2pkv.doctor.driver import driver_release
 from p2pkv.doctor.gpu import explain_absence
 from p2pkv.net.addresses import free_ports, listen
 from tests.support.cluster import wait_for
+
+ROOT = Path(__file__).parents[2]
 
 
 def doctor(*flags, **environment):
@@ -70,3 +76,50 @@ def test_it_says_why_torch_sees_no_gpu(monkeypatch, driver, torch_cuda, required
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     finding = explain_absence(driver, torch_cuda, required)
     assert finding.verdict == verdict and advice in finding.fix
+
+
+NVML = """
+int nvmlInit_v2(void) { return STATUS; }
+int nvmlShutdown(void) { return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = GPUS; return 0; }
+int nvmlSystemGetCudaDriverVersion(int *version) { *version = VERSION; return 0; }
+"""
+
+
+def with_driver(folder, version, gpus=1, status=0):
+    """An environment in which NVML describes this driver."""
+    if not shutil.which("gcc") or sys.platform != "linux":
+        pytest.skip("needs gcc on Linux")
+    values = f"-DVERSION={version}", f"-DGPUS={gpus}", f"-DSTATUS={status}"
+    command = ["gcc", "-shared", "-fPIC", *values, "-x", "c", "-", "-o", folder / "libnvidia-ml.so.1"]
+    subprocess.run(command, input=NVML, text=True, check=True)
+    return os.environ | {"LD_LIBRARY_PATH": str(folder)}
+
+
+@pytest.mark.parametrize(
+    ("driver", "release"),
+    [
+        ({"version": 13030}, "13"),
+        ({"version": 12080}, "12"),
+        ({"version": 13030, "gpus": 0}, ""),
+        ({"version": 13030, "status": 9}, ""),  # the kernel module is not loaded
+    ],
+)
+def test_the_cuda_release_comes_from_nvml_with_nothing_installed(tmp_path, driver, release):
+    command = [sys.executable, "-S", ROOT / "p2pkv/doctor/driver.py"]
+    assert subprocess.check_output(command, env=with_driver(tmp_path, **driver), text=True).strip() == release
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize(("version", "extra"), [(13030, "cuda13"), (12080, "cuda12")])
+def test_make_installs_the_extra_for_the_driver(tmp_path, version, extra):
+    environment = with_driver(tmp_path, version)
+    for name in "CUDA", "MAKEFLAGS":  # as under `make test CUDA=12`
+        environment.pop(name, None)
+    command = ["make", "--dry-run", "--always-make", "serve", f"PYTHON={sys.executable}"]
+    assert f'-e ".[{extra}]"' in subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+
+
+@pytest.mark.gpu
+def test_the_real_driver_runs_torchs_cuda():
+    assert driver_release() >= int(torch.version.cuda.partition(".")[0])
