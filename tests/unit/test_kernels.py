@@ -1,5 +1,7 @@
 """Each Triton kernel against its torch reference: on a GPU, or else in Triton's interpreter."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -54,6 +56,19 @@ def test_rope_and_store_writes_its_slots_and_no_other(dtype, group, head_dim, no
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("group", "head_dim", "block_size"), [(4, 128, 16), (3, 24, 8)])
 def test_attention_reads_only_its_own_tokens(dtype, group, head_dim, block_size):
+    check_attention(dtype, group, head_dim, block_size)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("index", [pytest.param(each, marks=pytest.mark.gpu) for each in (1, 3)] + [2])
+def test_attention_is_the_same_with_the_tiles_of_a_smaller_gpu(monkeypatch, dtype, index):
+    module = importlib.import_module("p2pkv.ops.kernels.attention")
+    tiling = module._tilings(dtype, 32)[index]
+    monkeypatch.setattr(module, "_tilings", lambda *_: [tiling])
+    check_attention(dtype, group=1, head_dim=24, block_size=8)
+
+
+def check_attention(dtype, group, head_dim, block_size):
     chunks = [(0, 1), (63, 1), (64, 1), (600, 1), (0, 2), (0, 131), (75, 40)]
     if DEVICE == "cuda":
         chunks = [(5000, 1), *chunks, (1001, 700)]

@@ -56,7 +56,20 @@ def test_the_convolution_continues_from_each_window(backend, dtype, count, biase
     [(2, 64, 1, 128, (0.0, float("inf"))), (6, 24, 2, 12, (0.05, 0.3))],
 )
 def test_the_scan_continues_from_each_state(backend, dtype, heads, head_dim, groups, size, limits):
-    ops, device = backend
+    check_scan(*backend, dtype, heads, head_dim, groups, size, limits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("index", [1, 2])
+def test_the_scan_is_the_same_with_the_tiles_of_a_smaller_gpu(monkeypatch, index):
+    from p2pkv.ops import kernels
+
+    monkeypatch.setattr(kernels.mamba, "SCAN_TILINGS", [kernels.mamba.SCAN_TILINGS[index]])
+    torch.manual_seed(0)
+    check_scan(kernels, "cuda", torch.bfloat16, 2, 64, 1, 128, (0.0, float("inf")))
+
+
+def check_scan(ops, device, dtype, heads, head_dim, groups, size, limits):
     batch, runs, matrices = step_of(device, (heads, head_dim, size))
     xbc = randn(device, len(batch.positions), heads * head_dim + 2 * groups * size, dtype=dtype)
     xbc[:, heads * head_dim :] /= size**0.5

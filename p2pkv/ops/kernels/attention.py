@@ -4,7 +4,9 @@ They differ in what makes the rows of a program's matrix products: for a chunk, 
 one head; for a decode, the query heads that share a KV head, over one split of the context.
 """
 
+import functools
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,11 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from p2pkv.ops.batch import QUERY_TILE, Batch
+from p2pkv.ops.kernels.tiling import launch_fitting
 
 FEW_TILES = 16
 MAX_SPLITS = 32
 MIN_SPLITS = 2  # or one long context among short ones would set the pace alone
 DECODE_PROGRAMS = 512  # contexts are split until about this many programs share the GPU
+_QUERY_TILE = tl.constexpr(QUERY_TILE)
 
 
 @triton.jit
@@ -82,6 +86,12 @@ def _chunks(
     head = tl.program_id(0)
     tile = tl.num_programs(1) - 1 - tl.program_id(1)  # late tiles see the most keys, so they start first
     first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    if TILE < _QUERY_TILE:  # several programs share the batch's tile
+        skipped = tl.program_id(2) * TILE
+        if skipped >= count:
+            return
+        first += skipped
+        count = tl.minimum(count - skipped, TILE)
     position = tl.load(positions + first)
     table = blocks + tl.load(table_starts + first)
     rows, dims = tl.arange(0, TILE), tl.arange(0, PADDED_DIM)[None, :]
@@ -160,6 +170,22 @@ def _decode_merge(
     tl.store(out + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
 
 
+class Tiling(NamedTuple):
+    queries: int  # tokens of a prompt chunk in one program
+    keys: int
+    stages: int
+
+
+@functools.cache
+def _tilings(dtype: torch.dtype, padded_dim: int) -> list[Tiling]:
+    """The fastest first, and then ones that need ever less shared memory."""
+    if dtype == torch.float32:
+        # Without tensor cores, float32 products are unrolled, and larger tiles only spill registers.
+        return [Tiling(queries, 16, 1) for queries in (QUERY_TILE, 64, 32, 16)]
+    keys = min(64, 8192 // padded_dim)
+    return [Tiling(QUERY_TILE, keys, 3), Tiling(64, keys, 3), Tiling(32, 16, 2), Tiling(16, 16, 1)]
+
+
 def attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     _, heads, head_dim = q.shape
     kv_heads, padded_dim = cache.shape[1], max(16, triton.next_power_of_2(head_dim))
@@ -167,23 +193,32 @@ def attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     out = q.new_empty(q.shape)
     tables = (cache, batch.positions, batch.table_starts, batch.blocks)
     scale *= math.log2(math.e)
-    # Without tensor cores, float32 products are unrolled, and larger tiles only spill registers.
-    keys, stages = (16, 1) if q.dtype == torch.float32 else (min(64, 8192 // padded_dim), 3)
-    shape = (q.stride(0), kv_heads, group, head_dim, padded_dim, batch.block_size, keys)
+    shape = (q.stride(0), kv_heads, group, head_dim, padded_dim, batch.block_size)
+    tilings = _tilings(q.dtype, padded_dim)
 
     if batch.decodes:
         splits = min(MAX_SPLITS, max(MIN_SPLITS, DECODE_PROGRAMS // (batch.decodes * kv_heads)))
         partial = q.new_empty(batch.decodes * heads, splits, head_dim, dtype=torch.float32)
         log_totals = q.new_empty(batch.decodes * heads, splits, dtype=torch.float32)
         rows = max(16, triton.next_power_of_2(group))
-        _decode_splits[(kv_heads, splits, batch.decodes)](
-            q, partial, log_totals, *tables, scale, *shape, rows, num_warps=4, num_stages=stages
-        )
+
+        def launch_decodes(tiling: Tiling) -> None:
+            _decode_splits[(kv_heads, splits, batch.decodes)](
+                q, partial, log_totals, *tables, scale, *shape, tiling.keys, rows,
+                num_warps=4, num_stages=tiling.stages,
+            )  # fmt: skip
+
+        launch_fitting("decode attention", q.device, (q.dtype, shape), tilings, launch_decodes)
         _decode_merge[(len(partial),)](partial, log_totals, out, splits, head_dim, padded_dim, MAX_SPLITS)
     if tiles := len(batch.tiles):
         # Two narrow programs to a multiprocessor are faster, once there are enough to fill the GPU.
         warps = 4 if tiles > FEW_TILES and padded_dim * q.element_size() <= 256 else 8
-        _chunks[(heads, tiles)](
-            q, out, *tables, batch.tiles, scale, *shape, QUERY_TILE, num_warps=warps, num_stages=stages
-        )
+
+        def launch_chunks(tiling: Tiling) -> None:
+            _chunks[(heads, tiles, QUERY_TILE // tiling.queries)](
+                q, out, *tables, batch.tiles, scale, *shape, tiling.keys, tiling.queries,
+                num_warps=warps, num_stages=tiling.stages,
+            )  # fmt: skip
+
+        launch_fitting("prefill attention", q.device, (q.dtype, shape, warps), tilings, launch_chunks)
     return out

@@ -6,9 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from p2pkv.ops.batch import OWN, QUERY_TILE, STATE_COLUMNS, Batch, Dynamics
+from p2pkv.ops.kernels.tiling import launch_fitting
 
 _OWN, _COLUMNS = tl.constexpr(OWN), tl.constexpr(STATE_COLUMNS)
 HEAD_TILE = 32  # of a head's dimensions in one program; two such programs fill a GPU with one prompt
+SCAN_TILINGS = [(64, 3), (32, 2), (16, 1)]  # tokens and stages, the fastest first
 
 
 @triton.jit
@@ -187,11 +189,15 @@ def scan(xbc: Tensor, dt: Tensor, dynamics: Dynamics, matrices: Tensor, batch: B
     if batch.decodes:
         _step[programs, batch.decodes](*arguments, *shape, num_warps=8)
     if chunks := len(batch.states.runs) - batch.decodes:
+        runs = batch.states.runs
+
+        def launch(tiling: tuple[int, int]) -> None:
+            tokens, stages = tiling
+            _scan[programs, chunks](*arguments, runs, batch.decodes, *shape, tokens, num_stages=stages)
+
         # Without tensor cores, float32 products are unrolled, and larger tiles only spill registers.
-        tokens, stages = (16, 1) if xbc.dtype == torch.float32 else (64, 3)
-        _scan[programs, chunks](
-            *arguments, batch.states.runs, batch.decodes, *shape, tokens, num_stages=stages
-        )
+        tilings = SCAN_TILINGS[-1:] if xbc.dtype == torch.float32 else SCAN_TILINGS
+        launch_fitting("Mamba2 scan", xbc.device, (xbc.dtype, shape), tilings, launch)
     return out
 
 

@@ -1,0 +1,40 @@
+"""Chooses tiles that fit a GPU's shared memory: 227 KiB on an H100, 99 on an A10 or L4, and 64 on a T4.
+
+What a kernel needs depends on the GPU and on Triton's release, so Triton is asked by trying. It refuses
+a kernel that is too large before it launches anything. A worker's warm-up settles every choice.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from p2pkv.protocol.errors import SetupError
+
+Tiling = TypeVar("Tiling")
+
+_first_that_fits: dict[Hashable, int] = {}
+
+
+def launch_fitting(
+    what: str,
+    device: torch.device,
+    shape: Hashable,
+    tilings: Sequence[Tiling],
+    launch: Callable[[Tiling], None],
+) -> None:
+    """Launch with the first tiling that fits. `shape` holds all else that the kernel is compiled for."""
+    key = what, device, shape
+    for index in range(_first_that_fits.get(key, 0), len(tilings)):
+        try:
+            launch(tilings[index])
+        except OutOfResources as error:
+            if index == len(tilings) - 1:
+                raise SetupError(
+                    f"the {torch.cuda.get_device_name(device)} cannot run this model's {what}: even the "
+                    f"smallest tiles need {error.required} of {error.name}, and it has {error.limit}"
+                ) from error
+        else:
+            _first_that_fits[key] = index
+            return
