@@ -110,7 +110,6 @@ def test_an_end_that_waits_inside_nccl_is_aborted_and_keeps_no_thread(pair, quit
     for _ in range(2):
         sender.run(retry_now)
         after = settle()
-    print("threads and descriptors:", before, after)
     assert [threads for threads, _ in after] == [threads for threads, _ in before]
 
     pair[quitter].run(repair)

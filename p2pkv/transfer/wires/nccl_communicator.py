@@ -118,7 +118,8 @@ def release_id(nccl_id: bytes) -> None:
     """End the thread and the listener of our own id, which a rank has failed to join.
 
     NCCL has no call for this, but that thread gives up on a rank that hangs up after its greeting.
-    An id starts with the 8 bytes of that greeting, followed by the listener's `sockaddr`.
+    An id starts with the 8 bytes of that greeting, followed by the listener's `sockaddr`. Both hold
+    from NCCL 2.27 to 2.32.
     """
     greeting = nccl_id[:8]
     address = nccl_id[8:]
