@@ -59,14 +59,15 @@ def answer(tiny):
 
 MANY_KEYS = dict.fromkeys(map(str, range(100_000)), 0)
 OVERSIZED = {
-    "strings in a prompt": ({"prompt": [["a"] * 1_750_000]}, "500000 JSON strings, arrays and objects"),
-    "fewer strings": ({"prompt": [["a"] * 400_000]}, "prompt"),
-    "objects in any field": ({"metadata": {"a": [{}] * 500_000}}, "500000 JSON strings"),
-    "after escapes": ({"user": '\\"\\\\', "stop": [[]] * 500_000}, "500000 JSON strings"),
-    "numbers": ({"stop_token_ids": [0] * 2_500_001}, "2500000 JSON values"),
+    "strings in a prompt": ({"prompt": [["a"] * 1_750_000]}, "250000 JSON strings, arrays and objects"),
+    "fewer strings": ({"prompt": [["a"] * 200_000]}, "prompt"),
+    "objects in any field": ({"metadata": {"a": [{}] * 250_000}}, "250000 JSON strings"),
+    "after escapes": ({"user": '\\"\\\\', "stop": [[]] * 250_000}, "250000 JSON strings"),
+    "numbers": ({"prompt": [[0] * 2000] * 1101}, "2200000 JSON values"),
+    "one long array": ({"stop_token_ids": [0] * 250_001}, "an array of more than 250000 values"),
     "unknown nested fields": ({"stream_options": MANY_KEYS}, "at most 256 entries"),
     "biases": ({"logit_bias": MANY_KEYS}, "at most 16384 entries"),
-    "empty messages": ({"messages": [{"role": "assistant"}] * 720_000}, "500000 JSON strings"),
+    "empty messages": ({"messages": [{"role": "assistant"}] * 720_000}, "250000 JSON strings"),
     "fewer messages": ({"messages": [{"role": "assistant"}] * 40_000}, "at most 32768 items"),
 }
 
@@ -90,10 +91,11 @@ def test_brackets_and_commas_inside_strings_are_no_values(cluster, answer):
         {"prompt": "x" * 3_000_000},
         {"prompt": "x" * (CONTEXT + 1)},
         {"prompt": [5] * CONTEXT},
+        {"prompt": [5] * 3_000_000},
         {"prompt": "x", "max_tokens": CONTEXT},
         {"prompt": [5] * (CONTEXT + 1), "max_tokens": 0, "echo": True},
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_an_overflow_has_the_words_that_gateways_look_for(cluster, fields):
     error = cluster.http.post("/v1/completions", json=fields).json()["error"]

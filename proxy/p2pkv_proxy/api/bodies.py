@@ -173,9 +173,9 @@ class ChatBody(Generation):
 B = TypeVar("B", bound=Generation)
 
 
-def read_fields(raw: bytes) -> dict[str, Any]:
+def read_fields(raw: bytes, context: int | None) -> dict[str, Any]:
     """A body's fields. A null is the same as leaving the field out."""
-    check_value_counts(raw)
+    check_value_counts(raw, context)
     try:
         fields = from_json(raw)
     except ValueError as error:

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from msgspec import structs
@@ -32,7 +33,7 @@ COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the end of the contex
 MAX_LOGPROBS_AT_ONCE = 1 << 20  # those of a prompt, or of a beam, travel in one message
 MAX_REPEATED_BYTES = 4 << 20  # of options, which travel with each prompt of a list
 MAX_ECHOED = 1 << 22  # tokens and their alternatives, which come back with each choice
-ROUTING_SLICE_S = 0.005  # a list of prompts is routed for this long before the streams get a turn
+SLICE_S = 0.005  # a list of prompts is routed for this long before the streams get a turn
 
 T = TypeVar("T")
 
@@ -88,19 +89,15 @@ class Generator:
         dispatcher.require_room(len(prepared.prompts))
         collector = Collector(len(prepared.prompts), options.template.n)
         submitted: list[str] = []
-
-        def release() -> None:
-            for request in submitted:
-                dispatcher.release(request)
-
+        release = partial(self._release, submitted)
         try:
             # One at a time, so that each sees the load that the others add.
-            slice_ends_at = time.monotonic() + ROUTING_SLICE_S
+            slice_ends_at = time.monotonic() + SLICE_S
             for index, prompt in enumerate(prepared.prompts):
                 if index and time.monotonic() > slice_ends_at:
                     await asyncio.sleep(0)
                     dispatcher.require_room(len(prepared.prompts) - index)
-                    slice_ends_at = time.monotonic() + ROUTING_SLICE_S
+                    slice_ends_at = time.monotonic() + SLICE_S
                 draft = structs.replace(
                     options.template,
                     id=f"{prepared.reply.request}-{index}" if index else prepared.reply.request,
@@ -124,6 +121,15 @@ class Generator:
             options.template.prompt_only,
         )
 
+    def _release(self, requests: list[str]) -> None:
+        """Cancelling a long list takes a while too, so the streams get their turns meanwhile."""
+        slice_ends_at = time.monotonic() + SLICE_S
+        while requests:
+            self._dispatcher.release(requests.pop())
+            if requests and time.monotonic() > slice_ends_at:
+                asyncio.get_running_loop().call_soon(self._release, requests)
+                return
+
     async def _parse_and(
         self, then: Callable[[Body, ModelLimits], T], kind: type[Body] | None, raw: bytes
     ) -> T:
@@ -132,12 +138,12 @@ class Generator:
             limits = self.limits()
         except ApiError:
             # A retry would not help a bad body, so its own error comes before the 503.
-            await self._intake.run(lambda: read_options(self._parse(kind, raw), {}), len(raw))
+            await self._intake.run(lambda: read_options(self._parse(kind, raw, None), {}), len(raw))
             raise
-        return await self._intake.run(lambda: then(self._parse(kind, raw), limits), len(raw))
+        return await self._intake.run(lambda: then(self._parse(kind, raw, limits.context), limits), len(raw))
 
-    def _parse(self, kind: type[Body] | None, raw: bytes) -> Body:
-        fields = read_fields(raw)
+    def _parse(self, kind: type[Body] | None, raw: bytes, context: int | None) -> Body:
+        fields = read_fields(raw, context)
         body: Body = parse(kind or (ChatBody if "messages" in fields else CompletionBody), fields)
         if body.model is not None and body.model not in self.model_names:
             served = ", ".join(map(repr, self.model_names))
