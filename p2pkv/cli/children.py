@@ -31,7 +31,12 @@ class Child:
             log.error("%s exited with status %d; restarting it in %g s", self.name, status, pause_s)
             self._restart_at, self._pause_s = now + pause_s, min(2 * pause_s + 1, LONGEST_PAUSE_S)
         if self._restart_at is not None and now >= self._restart_at:
-            self.process, self._started_at, self._restart_at = self._start(), now, None
+            self._started_at = now
+            self._restart_at = None
+            try:
+                self.process = self._start()
+            except OSError as error:  # out of memory, processes or descriptors; the next call tries later
+                log.error("cannot start %s: %s", self.name, error.strerror)
 
     def _start(self) -> subprocess.Popen[bytes]:
         return subprocess.Popen(

@@ -4,7 +4,9 @@ import json
 import logging
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TextIO
+
+from p2pkv.cli import streams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +41,28 @@ class _Json(logging.Formatter):
         return json.dumps(line | getattr(record, "fields", {}))
 
 
+class _Handler(logging.StreamHandler[TextIO]):
+    def close(self) -> None:
+        """`logging.shutdown` calls this. Code that ends the process itself calls that for its last words."""
+        streams.drain()
+        super().close()
+
+
+def _formatter(daemon: str, config: LogConfig) -> logging.Formatter:
+    return _Json(daemon) if config.log_format == "json" else _Text(daemon)
+
+
+def describe_loss(daemon: str, config: LogConfig, lines: int) -> str:
+    """The line that stands in for those that were dropped, at any --log-level."""
+    message = "dropped lines that could not be written"
+    record = logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None)
+    record.fields = {"lines": lines}
+    return _formatter(daemon, config).format(record) + "\n"
+
+
 def start(daemon: str, config: LogConfig) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter((_Json if config.log_format == "json" else _Text)(daemon))
+    handler = _Handler()
+    handler.setFormatter(_formatter(daemon, config))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     for package in "p2pkv", "p2pkv_proxy":

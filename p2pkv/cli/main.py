@@ -1,12 +1,13 @@
 """The commands."""
 
+import errno
 import logging
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from p2pkv.cli import bench, doctor, logs, operate, process
+from p2pkv.cli import bench, doctor, logs, operate, process, streams
 from p2pkv.cli.flags import build, option, with_flags
 from p2pkv.cli.logs import LogConfig
 from p2pkv.protocol.control import Role
@@ -15,6 +16,7 @@ from p2pkv.worker.config import WorkerConfig
 from p2pkv_proxy.app.config import ProxyConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORAGE_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
 
 Model = Annotated[
     str, typer.Argument(envvar="P2PKV_MODEL", show_envvar=False, help="A hub name or a folder.")
@@ -46,7 +48,8 @@ def serve(
     **flags: Any,
 ) -> None:
     """Start a proxy and its workers on this machine."""
-    process.set_up("serve", log_config := build(LogConfig, flags))
+    log_config = build(LogConfig, flags)
+    process.set_up_daemon("serve", log_config)
     from p2pkv.cli.serve import Deployment, usual_control_port
 
     pairs = int(not colocated or bool(prefill or decode))
@@ -57,13 +60,14 @@ def serve(
     }
     flags["control_port"] = usual_control_port() if control_port is None else control_port
     Deployment(model, counts, build(ProxyConfig, flags), build(WorkerConfig, flags), log_config).run()
+    process.leave(0)
 
 
 @app.command()
 @with_flags(ProxyConfig, LogConfig)
 def proxy(model: Model, **flags: Any) -> None:
     """Serve OpenAI's API, and route requests over the workers that register."""
-    process.set_up("proxy", build(LogConfig, flags))
+    process.set_up_daemon("proxy", build(LogConfig, flags))
     config = build(ProxyConfig, flags)
     config.check_exposure()
     from p2pkv.models.checkpoint import locate, locate_tokenizer
@@ -72,6 +76,7 @@ def proxy(model: Model, **flags: Any) -> None:
 
     shape = describe_shape(locate(model, config.revision, weights=False))
     run_proxy(model, shape, locate_tokenizer(model, config.revision, config.tokenizer), config)
+    process.leave(0)
 
 
 def _add_worker_command(role: Role, text: str) -> None:
@@ -84,7 +89,7 @@ def _add_worker_command(role: Role, text: str) -> None:
         ] = operate.USUAL_PROXY,
         **flags: Any,
     ) -> None:
-        process.set_up(role, build(LogConfig, flags))
+        process.set_up_daemon(role, build(LogConfig, flags))
         config = build(WorkerConfig, flags)
         from p2pkv.worker.daemon import Worker
 
@@ -103,14 +108,28 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
+    streams.guard()
+    try:
+        _run_command()
+    except SetupError as error:
+        _refuse(str(error))
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in STORAGE_ERRORS:  # a cache or a temporary file
+            _refuse(f"cannot write {error.filename or 'a file'}: {error.strerror}")
+        process.crash(error)
+
+
+def _run_command() -> None:
     try:
         app(prog_name="p2pkv")
-    except SetupError as error:
-        if logs.is_json():
-            logging.critical("%s", error)
-        else:
-            print(f"error: {error}", file=sys.stderr)
-        process.leave(1)
-    except Exception:
-        logging.exception("stopping after an unexpected error")
-        process.leave(1)
+    except SystemExit:  # which is how Typer ends every command
+        streams.check_stdout()
+        raise
+
+
+def _refuse(message: str) -> NoReturn:
+    if logs.is_json():
+        logging.critical("%s", message)
+    else:
+        print(f"error: {message}", file=sys.stderr)
+    process.leave(1)

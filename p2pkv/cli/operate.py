@@ -13,6 +13,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from p2pkv.cli import streams
 from p2pkv.cli.flags import option
 from p2pkv.cli.fleet_table import fleet_table
 from p2pkv.net import keys, sockets
@@ -98,6 +99,7 @@ def status(
                 print(view, flush=True)
             else:
                 console.print(view)
+            streams.check_stdout()
 
 
 def _views(

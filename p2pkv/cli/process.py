@@ -1,13 +1,15 @@
 """How each daemon's process starts and ends."""
 
+import logging
 import os
 import signal
 import sys
 import threading
 import time
+from functools import partial
 from typing import NoReturn
 
-from p2pkv.cli import logs
+from p2pkv.cli import logs, streams
 
 # Set by `serve` for its children: their name in the log. Their standard input is then a pipe from it.
 CHILD_NAME = "P2PKV_CHILD_NAME"
@@ -26,22 +28,47 @@ ENVIRONMENT = {
 }
 
 
-def set_up(name: str, log_config: logs.LogConfig | None = None) -> None:
-    for variable, value in ENVIRONMENT.items():
-        os.environ.setdefault(variable, value)
-    if log_config and log_config.log_format == "json":  # the bars would go between the lines
+def set_up(name: str) -> None:
+    """For a command that runs once."""
+    _set_environment()
+    logs.start(name, logs.LogConfig())
+
+
+def set_up_daemon(name: str, log_config: logs.LogConfig) -> None:
+    """No trouble with its log stops a daemon, and the death of any of its threads does."""
+    _set_environment()
+    if log_config.log_format == "json":  # the bars would go between the lines
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logs.start(os.environ.get(CHILD_NAME, name), log_config or logs.LogConfig())
+    name = os.environ.get(CHILD_NAME, name)
+    streams.never_block(partial(logs.describe_loss, name, log_config))
+    logs.start(name, log_config)
+    sys.excepthook = lambda _, error, __: crash(error)
+    threading.excepthook = lambda death: crash(death.exc_value)
     if CHILD_NAME in os.environ:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is up, a child that is stopped just ends
-        threading.Thread(target=_follow_parent, daemon=True).start()
+        threading.Thread(target=_follow_parent, name="p2pkv-parent", daemon=True).start()
 
 
 def leave(status: int) -> NoReturn:
     """Exit without the interpreter's teardown, where a communicator with a frozen peer could hang."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+    try:
+        streams.drain()
+    finally:
+        os._exit(status)
+
+
+def crash(error: BaseException | None) -> NoReturn:
+    """After an exception that nothing handled. Probes would go on passing in a daemon that lacks a thread."""
+    try:
+        thread = threading.current_thread().name
+        logging.critical("stopping after an unexpected error in the thread %s", thread, exc_info=error)
+    finally:
+        leave(1)
+
+
+def _set_environment() -> None:
+    for variable, value in ENVIRONMENT.items():
+        os.environ.setdefault(variable, value)
 
 
 def _follow_parent() -> None:
@@ -50,4 +77,4 @@ def _follow_parent() -> None:
         pass
     os.kill(os.getpid(), signal.SIGINT)
     time.sleep(GRACE_S)
-    os._exit(1)
+    leave(1)

@@ -89,7 +89,10 @@ class Followers:
             disable_progress_bars()
             assert self.meeting
             Follower(leader).run(worker, rank, model, config, self.meeting)
+        except Exception:
+            log.exception("rank %d could not start", rank)
         finally:
+            logging.shutdown()
             os._exit(1)
 
     def _listen(self, rank: int) -> None:
@@ -114,5 +117,6 @@ class Followers:
             why = "its process has ended"
         if not self._ending.locked():
             log.critical("exiting, since rank %d has failed: %s", rank, why)
+            logging.shutdown()
         self.close()
         os._exit(1)

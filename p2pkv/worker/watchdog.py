@@ -32,6 +32,7 @@ def watch(loop: StepLoop, device: torch.device, step_timeout_s: float) -> None:
             log.critical("exiting: a step has taken longer than --step-timeout, %g s", step_timeout_s)
         except RuntimeError as error:
             log.critical("exiting: %s is beyond use: %s", device, error)
+        logging.shutdown()
         os._exit(1)
 
     spawn(run, device, "p2pkv-watchdog")

@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import resource
 import signal
+import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -10,11 +12,13 @@ from dataclasses import replace
 import torch
 
 from p2pkv.protocol import codec
+from p2pkv.protocol.membership import Membership
 from p2pkv.runner.inputs import Inputs
 from p2pkv.runner.runner import Runner
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.transfer import copier, link
 from p2pkv.transfer.link import ReceiveLink
+from p2pkv_proxy.core.hub import Hub
 
 
 def _before(owner, name, hook):
@@ -127,6 +131,65 @@ def break_cuda():
             stream.synchronize()
 
     signal.signal(signal.SIGALRM, misread)  # Triton's compiler takes SIGUSR1 for itself
+
+
+def _raise_on_sigalrm(owner, name):
+    """Once the process has had SIGALRM, this method raises."""
+    alarms = []
+    signal.signal(signal.SIGALRM, lambda *_: alarms.append(True))
+
+    def check(*_):
+        if alarms:
+            raise ZeroDivisionError("a planted fault")
+
+    _before(owner, name, check)
+
+
+def break_control_thread():
+    _raise_on_sigalrm(Membership, "heartbeats")
+
+
+def break_proxy_tick():
+    _raise_on_sigalrm(Hub, "tick")
+
+
+def break_proxy_read():
+    _raise_on_sigalrm(Hub, "heartbeat")
+
+
+def dying_thread():
+    """On SIGALRM, a thread raises. Forked ranks inherit this."""
+
+    def die():
+        raise ZeroDivisionError("a planted fault")
+
+    signal.signal(signal.SIGALRM, lambda *_: threading.Thread(target=die, name="doomed").start())
+
+
+def redirect():
+    """Send standard output and error to the paths in STDOUT_PATH and STDERR_PATH."""
+
+    for descriptor, variable in (1, "STDOUT_PATH"), (2, "STDERR_PATH"):
+        if variable in os.environ:
+            os.dup2(os.open(os.environ[variable], os.O_WRONLY), descriptor)
+
+
+def limit_files():
+    """No file may grow beyond MAX_FILE_BYTES, as if its disk were full."""
+
+    limit = int(os.environ["MAX_FILE_BYTES"])
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+
+
+def native_chatter():
+    """Each step writes to both descriptors as C code would, ignoring any error."""
+
+    def write(*_):
+        for descriptor in 1, 2:
+            with suppress(OSError):
+                os.write(descriptor, b"native\n")
+
+    _before(Runner, "sample", write)
 
 
 def other_host():
