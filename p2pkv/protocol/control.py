@@ -114,6 +114,7 @@ class Heartbeat(Message, tag=True):
     reports: Count = 0  # sent before this
     drain: Count = 0  # which of the worker's drains is under way; 0 while it takes requests
     renounced: Name | None = None  # a registration whose requests it has dropped
+    lost_orders: bool = False  # whether that was because some of its orders never came
 
     def describe(self) -> dict[str, Any]:
         """A worker as `/status` shows it."""

@@ -53,6 +53,7 @@ class _Session:
     address: str
     roster: Roster | None = None  # while we are registered
     renounced: str | None = None
+    lost_orders: bool = False  # whether that was the reason
     rejection: str | None = None
     heard_at: float = 0
     orders: int = 0
@@ -120,11 +121,15 @@ class Membership:
 
     def heartbeats(self, beat: Heartbeat) -> list[tuple[str, Heartbeat]]:
         """This heartbeat, completed for each proxy."""
-        info, drain = structs.replace(beat.info, role=self.role), self._drains if self._goal else 0
-        return [
-            (proxy, Heartbeat(info, beat.stats, beat.links, session.reports, drain, session.renounced))
-            for proxy, session in self._sessions.items()
-        ]
+        info = structs.replace(beat.info, role=self.role)
+        beat = structs.replace(beat, info=info, drain=self._drains if self._goal else 0)
+        heartbeats = []
+        for proxy, session in self._sessions.items():
+            completed = structs.replace(
+                beat, reports=session.reports, renounced=session.renounced, lost_orders=session.lost_orders
+            )
+            heartbeats.append((proxy, completed))
+        return heartbeats
 
     def reports(
         self, outputs: list[Output], failures: list[Failure], left: list[Left]
@@ -159,7 +164,7 @@ class Membership:
             session.orders, session.rejection, self._registered_at = 0, None, now
         session.roster = roster
         if roster.orders != session.orders:
-            self._renounce(session, "some of its orders were lost")
+            self._renounce(session, "some of its orders were lost", lost_orders=True)
         self._gather_peers(now)
 
     def _on_rejection(self, session: _Session, reason: str, now: float) -> None:
@@ -174,10 +179,11 @@ class Membership:
         elif news:
             log.error("the proxy at %s refuses this worker: %s", session.address, reason)
 
-    def _renounce(self, session: _Session, why: str) -> None:
+    def _renounce(self, session: _Session, why: str, lost_orders: bool = False) -> None:
         if session.roster:
             log.warning("dropping any requests of the proxy at %s: %s", session.address, why)
             session.renounced, session.roster = session.roster.registration, None
+            session.lost_orders = lost_orders
             self.events.append(Orphaned(frozenset(owner_of(each.registration) for each in self._rosters())))
 
     def _gather_peers(self, now: float) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -111,6 +112,25 @@ def test_a_poisonous_request_ends_only_as_many_workers_as_it_has_attempts(tiny, 
             assert worker.pid == survivor["pid"] or (worker.wait(), cause in worker.log) == (1, True)
         assert "stopped answering" not in cluster.proxy.log
         assert cluster.tokens([5], max_tokens=4) == greedy(tiny, [5], 4)
+
+
+def test_pauses_of_the_proxy_cost_a_stream_no_attempt(tiny):
+    def pause_the_proxy():
+        cluster.proxy.send_signal(signal.SIGSTOP)
+        time.sleep(1.6)
+        cluster.proxy.send_signal(signal.SIGCONT)
+
+    with Cluster(tiny) as cluster:
+        cluster.start_proxy(heartbeat_timeout=1, max_attempts=1)
+        for role in "prefill", "decode":
+            cluster.start_worker(role, fault="slower_steps")
+        events = cluster.ready().events(cluster.body([5, 6], max_tokens=50, ignore_eos=True))
+        seen = [next(events)]
+        for failovers in 1, 2:
+            pause_the_proxy()
+            wait_for(lambda n=failovers: cluster.metric("p2pkv_failovers_total") >= n, "a failover")
+            wait_for(lambda: cluster.status("decode")[0]["running"], "the stream to go on")
+        assert tokens_of([*seen, *events]) == greedy(tiny, [5, 6], 50, ignore_eos=True)
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ from p2pkv.protocol.control import (
 )
 from p2pkv.protocol.requests import Failure, Left, Output, Request
 from p2pkv_proxy.core.hub import Hub
-from p2pkv_proxy.core.ledger import Deliver, Fail, Send
+from p2pkv_proxy.core.ledger import MAX_INTERRUPTIONS, PAUSE_S, Deliver, Fail, Send
 from p2pkv_proxy.core.policy import Policy
 
 ROLES = {"p": "prefill", "d": "decode", "c": "colocated"}
@@ -54,6 +54,18 @@ class Desk:
 
     def kill(self, name):
         self.hub.lose(self.hub.fleet.workers[name], "died", self.now)
+        return self.taken()
+
+    def drop(self, name, lost_orders=False):
+        """The worker says that it has dropped the proxy's requests."""
+        self.beat(name, renounced=self.hub.fleet.workers[name].registration, lost_orders=lost_orders)
+        return self.taken()
+
+    def pause(self, seconds):
+        """The proxy does not run. Nothing has been read when it next ticks."""
+        self.now += seconds
+        self.hub.discount(seconds, self.now)
+        self.hub.tick(self.now)
         return self.taken()
 
     def wait(self, seconds):
@@ -196,3 +208,89 @@ def test_workers_that_die_together_and_a_drain_that_ends_badly_cost_one_attempt(
     assert desk.taken()[-1][0] == "c3"
     desk.beat("c3", drain=1)
     assert desk.kill("c3")[-1][0] == "c4"
+
+
+def errors(taken):
+    return [each.code for each in taken if isinstance(each, Exception)]
+
+
+def submitted(taken):
+    """The ids of the attempts that were begun."""
+    orders = (each[1] for each in taken if isinstance(each, tuple))
+    return [order.request.id for order in orders if isinstance(order, Submit)]
+
+
+def lose_a_report(desk, name):
+    desk.hub.report(Report(name, desk.hub.fleet.workers[name].reports + 1, [], [], []), desk.now)
+    return desk.taken()
+
+
+def lose_an_order(desk, name):
+    return desk.drop(name, lost_orders=True)
+
+
+def test_a_worker_that_gives_up_on_its_proxy_costs_no_attempt():
+    (desk := Desk(Policy(max_attempts=1), c=[])).open()
+    assert errors(desk.drop("c")) == []
+    assert submitted(desk.wait(0.25)) == ["x/r0.2"]
+
+
+@pytest.mark.parametrize("lose", [lose_a_report, lose_an_order])
+def test_lost_messages_cost_an_attempt_only_if_that_attempt_gave_no_token(lose):
+    (desk := Desk(Policy(max_attempts=1), c0=[], c1=[])).open()
+    desk.report("c0", Output("x/r0.1", 0, [5]))
+    assert submitted(lose(desk, "c0")) == ["x/r0.2"]
+    assert errors(lose(desk, "c1")) == ["attempts_exhausted"]
+
+
+@pytest.mark.parametrize("ticks_first", [False, True])
+@pytest.mark.parametrize(("paused_s", "codes"), [(4.6, []), (2, ["attempts_exhausted"])])
+def test_a_transfer_that_fails_in_a_long_pause_of_the_proxy_costs_no_attempt(ticks_first, paused_s, codes):
+    (desk := Desk(Policy(max_attempts=1), p=["d"], d=[])).open()
+    if ticks_first:
+        desk.pause(paused_s)
+    else:
+        desk.now += paused_s
+    assert errors(desk.report("d", Failure("x/r0.1", "the KV transfer failed: cancelled"))) == codes
+
+
+def test_a_pause_of_the_proxy_excuses_no_later_attempt():
+    (desk := Desk(Policy(max_attempts=1), c0=[], c1=[])).open()
+    desk.pause(5)
+    assert submitted(desk.drop("c0")) == ["x/r0.2"]
+    assert errors(desk.kill("c1")) == ["attempts_exhausted"]
+
+
+def test_a_pause_of_the_proxy_counts_towards_no_timeout():
+    (desk := Desk(Policy(failover_timeout_s=3), c=[], d=[])).open()
+    desk.kill("c")
+    assert desk.wait(2) == desk.pause(100) == []
+    assert list(desk.hub.fleet.workers) == ["d"]
+    assert desk.wait(0.5) == []
+    assert errors(desk.wait(0.5)) == ["worker_lost"]
+
+
+def test_a_worker_that_froze_before_the_request_came_costs_no_attempt():
+    desk = Desk(Policy(max_attempts=1), c=[])
+    desk.now = 2
+    desk.hub.tick(desk.now)
+    desk.open()
+    desk.now = 4.25
+    desk.hub.tick(desk.now)
+    assert desk.hub.ledger.counts["failovers"] == 1
+    assert errors(desk.taken()) == []
+
+
+def test_failovers_that_cost_no_attempt_are_paced_and_end_unless_tokens_come():
+    (desk := Desk(c=[])).open()
+    for _ in range(MAX_INTERRUPTIONS - 1):
+        desk.drop("c")
+        (attempt,) = submitted(desk.wait(1))
+    desk.report("c", Output(attempt, 0, [5]))  # the count starts over
+    desk.drop("c")
+    assert submitted(desk.wait(0.01))
+    for _ in range(MAX_INTERRUPTIONS - 2):
+        assert errors(desk.drop("c")) == []
+        assert submitted(desk.wait(PAUSE_S / 2)) == []
+        assert submitted(desk.wait(PAUSE_S))
+    assert errors(desk.drop("c")) == ["worker_lost"]

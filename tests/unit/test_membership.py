@@ -1,6 +1,6 @@
 """When a refusal ends a worker, and what a new proxy may take from it."""
 
-from p2pkv.protocol.control import Rejection, Roster
+from p2pkv.protocol.control import Heartbeat, Rejection, Roster, WorkerInfo, WorkerStats
 from p2pkv.protocol.membership import SETTLE_S, Membership, Peers, Stop
 
 REFUSAL = Rejection("dtype differs")
@@ -48,3 +48,18 @@ def test_peers_outlast_a_new_proxys_first_rosters():
         {"a": ["h:1"]},
         {},
     ]
+
+
+def test_a_heartbeat_tells_lost_orders_from_a_silent_proxy():
+    info = WorkerInfo("w", "decode", 1, "cpu", "m", {}, 9, 99, 4, 8, 20, "kv")
+    membership = Membership("w", "decode", ["only"], drain_timeout_s=9)
+
+    def told():
+        ((_, beat),) = membership.heartbeats(Heartbeat(info, WorkerStats(), []))
+        return beat.renounced, beat.lost_orders
+
+    membership.hear("only", Roster("p/1", 1, {}, [], timeout_s=4), now=0)  # counts an order that never came
+    assert told() == ("p/1", True)
+    membership.hear("only", roster("p/2"), now=1)
+    membership.tick(now=6, idle=True)
+    assert told() == ("p/2", False)

@@ -5,7 +5,7 @@ from collections import deque
 
 from p2pkv.protocol.control import Command, Drain, Heartbeat, Rejection, Report, Survey
 from p2pkv_proxy.core.fleet import Fleet, Worker
-from p2pkv_proxy.core.ledger import Ledger, Send
+from p2pkv_proxy.core.ledger import Fault, Ledger, Send
 from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.routing import Router
 
@@ -22,10 +22,12 @@ class Hub:
     def heartbeat(self, beat: Heartbeat, now: float) -> None:
         """Raises `Mismatch` for a worker that does not belong."""
         worker = self.fleet.workers.get(beat.info.id)
-        if worker and beat.renounced == worker.registration:
-            self.lose(worker, "dropped our requests", now)
+        if worker and beat.renounced == worker.registration and beat.lost_orders:
+            self.lose(worker, "missed some of our orders", now, Fault.LOST_MESSAGES)
+        elif worker and beat.renounced == worker.registration:
+            self.lose(worker, "dropped our requests", now, Fault.UNRELATED)
         elif worker and beat.reports != worker.reports:
-            self.lose(worker, "sent reports that were lost", now)
+            self.lose(worker, "sent reports that were lost", now, Fault.LOST_MESSAGES)
         elif worker:
             news = (beat.drain, beat.info.role) != (worker.beat.drain, worker.info.role)
             worker.hear(beat, now)
@@ -42,7 +44,7 @@ class Hub:
             worker.reports += 1
             self.ledger.report(worker, report, now)
         elif worker:
-            self.lose(worker, "sent reports that were lost", now)
+            self.lose(worker, "sent reports that were lost", now, Fault.LOST_MESSAGES)
 
     def command(self, command: Command) -> Survey | Rejection:
         if command.worker:
@@ -58,13 +60,19 @@ class Hub:
         self.ledger.tick(now)
         self._send_rosters()
 
+    def discount(self, paused_s: float, now: float) -> None:
+        """The proxy did not run for this long. It could hear nobody, so no timeout counts that time."""
+        for worker in self.fleet.workers.values():
+            worker.heard_at = min(worker.heard_at + paused_s, now)
+        self.ledger.discount(paused_s, now)
+
     def disconnected(self, worker: Worker, now: float) -> None:
         """A message to it could not be sent."""
         if worker.draining and self.fleet.workers.get(worker.id) is worker:
             self._drained.append(worker.id)
         self.lose(worker, "disconnected", now)
 
-    def lose(self, worker: Worker, why: str, now: float) -> None:
+    def lose(self, worker: Worker, why: str, now: float, fault: Fault = Fault.SUSPECT) -> None:
         if self.fleet.workers.get(worker.id) is worker:
             del self.fleet.workers[worker.id]
             if worker.draining and not worker.attempts:
@@ -72,7 +80,7 @@ class Hub:
             else:
                 log.warning("%r %s", worker.id, why)
                 self.ledger.counts["workers_lost"] += 1
-            self.ledger.lose(worker, why, now)
+            self.ledger.lose(worker, why, now, fault)
 
     def _send_rosters(self) -> None:
         self.ledger.actions += [Send(each, self.fleet.roster(each)) for each in self.fleet.workers.values()]

@@ -4,22 +4,48 @@ Each attempt has an id of its own, and whatever names one that has ended is drop
 """
 
 import logging
+import math
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from msgspec import Struct, structs
 
-from p2pkv.protocol.control import Cancel, Move, Order, Report, Reserve, Submit, ToWorker, attempt_name
+from p2pkv.protocol.control import (
+    HEARTBEAT_INTERVAL_S,
+    Cancel,
+    Move,
+    Order,
+    Report,
+    Reserve,
+    Submit,
+    ToWorker,
+    attempt_name,
+)
 from p2pkv.protocol.requests import Failure, Output, Request
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.fleet import Worker
 from p2pkv_proxy.core.policy import Policy
-from p2pkv_proxy.core.routing import Route, Router
+from p2pkv_proxy.core.routing import QUIET_S, Route, Router
 from p2pkv_proxy.core.transcript import OutOfPlace, Transcript
 
 log = logging.getLogger(__name__)
 
 PAUSE_S = 0.5  # before workers that have just failed a request get it again; by then a dead one is noticed
+MAX_INTERRUPTIONS = 20  # failovers in a row that cost no attempt, with no new token between them
+
+
+class Fault(Enum):
+    """Whether a request may have caused what ended its attempt. Only then does the failover cost one."""
+
+    # A worker died, froze, or failed the request. A failed transfer counts too: the proxy may hear of it
+    # before it hears that the request has crashed the other end.
+    SUSPECT = auto()
+    # A message was lost. That is mostly the network, but it is also how one that cannot be decoded shows.
+    # Such a message would be lost in every attempt, so only an attempt that gave no token is suspect.
+    LOST_MESSAGES = auto()
+    # A worker gave up on a silent proxy, a drain ran out of time, or two messages crossed.
+    UNRELATED = auto()
 
 
 class Send(Struct, frozen=True):
@@ -45,7 +71,9 @@ class _Attempt:
     holders: list[Worker]  # the workers that may still have a part in it
     prefill: Worker | None  # until the prompt is computed
     blocks: int
+    began_after: float  # the time of the last tick before it
     arrived: bool = False  # at decode
+    gave_tokens: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -56,7 +84,8 @@ class _Entry:
     attempt: _Attempt | None = None  # None while it waits for a path
     move: _Attempt | None = None  # takes over once its worker has the request
     minted: int = 0
-    failures: int = 0
+    failures: int = 0  # failovers that cost an attempt
+    interruptions: int = 0  # those that did not, since its last token
     cause: str = ""
     failed_at: float = float("-inf")
     suspects: list[Worker] = field(default_factory=list)
@@ -78,6 +107,8 @@ class Ledger:
         self._entries: dict[str, _Entry] = {}
         self._attempts: dict[str, _Attempt] = {}
         self._unsent = set[_Attempt]()
+        self._ticked_at = 0.0
+        self._fell_silent_at = -math.inf  # the last tick before the proxy's latest long pause
 
     def take_actions(self) -> list[Send | Deliver | Fail]:
         """Call until there are none. Every attempt then counts as having reached its workers."""
@@ -109,7 +140,7 @@ class Ledger:
                 try:
                     self._output(attempt, worker, output)
                 except OutOfPlace as error:
-                    self._fail_over(attempt.entry, f"{worker.id}: {error}", now, suspects=[worker])
+                    self._fail_over(attempt, f"{worker.id}: {error}", now, Fault.SUSPECT, [worker])
         for failure in report.failures:
             if (attempt := self._attempts.get(failure.request)) and worker in attempt.holders:
                 self._failure(attempt, worker, failure, now)
@@ -118,18 +149,27 @@ class Ledger:
                 if move := self._attempts.get(left.attempt):
                     self._take_over(move)
                 else:  # it got away just as we called the move off
-                    self._fail_over(attempt.entry, "its move was called off too late", now, charge=False)
+                    self._fail_over(attempt, "its move was called off too late", now, Fault.UNRELATED)
 
-    def lose(self, worker: Worker, why: str, now: float) -> None:
+    def lose(self, worker: Worker, why: str, now: float, fault: Fault) -> None:
         for attempt in list(self._attempts.values()):
             if worker in attempt.holders and attempt.request.id in self._attempts:
                 if attempt is attempt.entry.move:
                     self._call_off(attempt.entry, now)
+                elif worker.draining or self._never_reached(attempt, worker):
+                    self._fail_over(attempt, f"{worker.id} {why}", now, Fault.UNRELATED)
                 else:
-                    suspected = not (worker.draining or attempt in self._unsent)
-                    self._fail_over(attempt.entry, f"{worker.id} {why}", now, charge=suspected)
+                    self._fail_over(attempt, f"{worker.id} {why}", now, fault)
+
+    def discount(self, paused_s: float, now: float) -> None:
+        """Leave a pause of the proxy out of the time that requests have waited for a path."""
+        for entry in self._entries.values():
+            entry.failed_at = min(entry.failed_at + paused_s, now)
 
     def tick(self, now: float) -> None:
+        if self._is_silent(now):
+            self._fell_silent_at = self._ticked_at
+        self._ticked_at = now
         for entry in list(self._entries.values()):
             attempt = entry.attempt
             if attempt is None:
@@ -161,7 +201,8 @@ class Ledger:
         self, request: Request, entry: _Entry, decode: Worker, prefill: Worker | None, holders: list[Worker]
     ) -> _Attempt:
         blocks = decode.blocks_for(len(request.prompt) + sum(entry.transcript.lengths()), request.width)
-        attempt = self._attempts[request.id] = _Attempt(request, entry, decode, holders, prefill, blocks)
+        attempt = _Attempt(request, entry, decode, holders, prefill, blocks, self._ticked_at)
+        self._attempts[request.id] = attempt
         self._unsent.add(attempt)
         decode.ours.sequences += request.width
         decode.ours.blocks += blocks
@@ -180,6 +221,9 @@ class Ledger:
                 self._keep(attempt, [worker])  # the sender's fate no longer matters to it
         for fresh in entry.transcript.add(output):
             self.actions.append(Deliver(entry.request.id, fresh))
+            if fresh.tokens:
+                attempt.gave_tokens = True
+                entry.interruptions = 0
         if output.last:
             if worker is attempt.decode:
                 self._keep(attempt, [])
@@ -217,17 +261,41 @@ class Ledger:
         elif failure.refused:
             self.give_up(attempt.entry.request.id, ApiError(400, failure.reason))
         else:
-            self._fail_over(attempt.entry, f"{worker.id}: {failure.reason}", now, suspects=attempt.holders)
+            self._fail_over(attempt, f"{worker.id}: {failure.reason}", now, Fault.SUSPECT, attempt.holders)
+
+    def _never_reached(self, attempt: _Attempt, worker: Worker) -> bool:
+        """Whether a worker that is lost was already dead or frozen when the attempt began."""
+        return attempt in self._unsent or attempt.began_after - worker.heard_at > QUIET_S
+
+    def _is_silent(self, now: float) -> bool:
+        """Each tick sends the workers a roster. Without one for the heartbeat timeout, they give up on us."""
+        return now - self._ticked_at > self._policy.heartbeat_timeout_s - HEARTBEAT_INTERVAL_S
+
+    def _costs_an_attempt(self, attempt: _Attempt, fault: Fault, now: float) -> bool:
+        # An attempt that was open during our own long pause is lost to it, whatever we hear first. That may
+        # be a failed transfer, because the worker at its other end has dropped the request.
+        if self._is_silent(now) or attempt.began_after <= self._fell_silent_at:
+            return False
+        return fault is Fault.SUSPECT or (fault is Fault.LOST_MESSAGES and not attempt.gave_tokens)
 
     def _fail_over(
-        self, entry: _Entry, cause: str, now: float, charge: bool = True, suspects: list[Worker] | None = None
+        self, attempt: _Attempt, cause: str, now: float, fault: Fault, suspects: list[Worker] | None = None
     ) -> None:
+        entry = attempt.entry
+        if self._costs_an_attempt(attempt, fault, now):
+            entry.failures += 1
+        elif attempt not in self._unsent:
+            entry.interruptions += 1
         self._abandon(entry)
         entry.cause, entry.failed_at, entry.suspects = cause, now, suspects or []
-        entry.failures += charge
         if entry.failures >= self._policy.max_attempts:  # it may be the request that kills its workers
             message = f"the request failed {entry.failures} times; the last cause: {cause}"
             return self.give_up(entry.request.id, ApiError(500, message, code="attempts_exhausted"))
+        if entry.interruptions >= MAX_INTERRUPTIONS:
+            message = (
+                f"the request was interrupted {entry.interruptions} times in a row; the last cause: {cause}"
+            )
+            return self.give_up(entry.request.id, ApiError(503, message, code="worker_lost"))
         log.warning("failing over: %r", cause, extra={"fields": {"request": entry.request.id}})
         self.counts["failovers"] += 1
         self._retry(entry, now)
@@ -240,7 +308,8 @@ class Ledger:
                 message = f"{entry.cause}, and nothing could take over: {error.message}"
                 self.give_up(entry.request.id, ApiError(503, message, code="worker_lost"))
             return
-        if now - entry.failed_at >= PAUSE_S or not {route.prefill, route.decode} & {*entry.suspects}:
+        must_pause = entry.interruptions > 1 or {route.prefill, route.decode} & {*entry.suspects}
+        if now - entry.failed_at >= PAUSE_S or not must_pause:
             self._start(entry, route)
 
     # Moves. The request stays the source's until the target speaks, or the source says that it has left.

@@ -3,15 +3,18 @@
 import asyncio
 import logging
 import secrets
+import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, wraps
+from typing import ParamSpec
 
 import zmq
 
 from p2pkv.net import keys, sockets
 from p2pkv.net.addresses import interface_of, names_loopback
-from p2pkv.protocol.codec import WrongVersion
+from p2pkv.protocol.codec import WrongVersion, encode
 from p2pkv.protocol.control import (
     HEARTBEAT_INTERVAL_S,
     UPLINK,
@@ -35,6 +38,26 @@ log = logging.getLogger(__name__)
 
 READ_BATCH = 32  # messages read before clients get a turn
 MAX_BACKLOG = 4096  # and before silence is judged
+LONG_PAUSE_S = 1  # of the proxy itself, which is worth a line in the log
+
+P = ParamSpec("P")
+
+
+def _essential(method: Callable[P, None]) -> Callable[P, None]:
+    """An exception here counts as uncaught, which ends a daemon.
+
+    The event loop would log it and go on, with requests that nothing will ever answer and `/ready` at 200.
+    """
+
+    @wraps(method)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            method(*args, **kwargs)
+        except Exception:
+            sys.excepthook(*sys.exc_info())
+            raise
+
+    return guarded
 
 
 @dataclass(slots=True)
@@ -68,6 +91,7 @@ class Dispatcher:
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._socket.fileno(), self._read)
+        self._ticked_at = time.monotonic()
         self._tick()
 
     def submit(
@@ -79,12 +103,14 @@ class Dispatcher:
         prompt: int,
         arrived_at: float,
     ) -> None:
+        encode(request)  # if it cannot be sent, it fails here and alone, and not in `_read`
         self._clients[request.id] = _Client(collector, prompt, len(request.prompt), arrived_at)
         self.metrics.prompt_tokens.inc(len(request.prompt))
         self._ledger.open(request, route, elastic)
         self.metrics.tokenize.observe(time.monotonic() - arrived_at)
         self._read()
 
+    @_essential
     def fail_all(self, error: ApiError) -> None:
         for request in list(self._clients):
             self._ledger.give_up(request, error)
@@ -98,6 +124,7 @@ class Dispatcher:
         if len(self._clients) + prompts > self._max_requests:
             raise ApiError(429, f"{len(self._clients)} requests are already in flight", code="overloaded")
 
+    @_essential
     def release(self, request: str) -> None:
         """The client is done with a request. If that has not ended, its workers let go of it."""
         if request in self._clients:
@@ -105,6 +132,7 @@ class Dispatcher:
             self._ledger.close(request)
             self._read()
 
+    @_essential
     def _read(self, everything: bool = False) -> None:
         """Act, and read until the socket is empty. Its descriptor signals edges, which a send can swallow."""
         self._act()
@@ -124,9 +152,16 @@ class Dispatcher:
                 break
         self.metrics.bad_frames.inc(self._reader.bad_frames - bad_frames)
 
+    @_essential
     def _tick(self) -> None:
         self._loop.call_later(HEARTBEAT_INTERVAL_S, self._tick)
         now = time.monotonic()
+        late_s = now - self._ticked_at - HEARTBEAT_INTERVAL_S
+        self._ticked_at = now
+        if late_s > HEARTBEAT_INTERVAL_S:
+            self._hub.discount(late_s, now)
+        if late_s > LONG_PAUSE_S:
+            log.warning("this proxy did not run for %.1f s", late_s)
         self._read(everything=True)  # before judging silence: it may be we who were held up
         self._hub.tick(now)
         self._read()
@@ -139,6 +174,8 @@ class Dispatcher:
         except Mismatch as error:
             _log_refusal(beat.info.id, str(error))
             sockets.send(self._socket, Rejection(str(error)), to=beat.info.id.encode())
+        except OSError as error:  # listing our interfaces takes a descriptor; the worker will ask again
+            _log_refusal(beat.info.id, f"its address cannot be checked: {error.strerror}")
 
     def _act(self) -> None:
         now = time.monotonic()
