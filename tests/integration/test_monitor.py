@@ -1,0 +1,92 @@
+"""A worker's metrics port, whose clients need no key and may behave in any way."""
+
+import os
+import resource
+import socket
+import time
+from contextlib import ExitStack, suppress
+
+import httpx
+import psutil
+import pytest
+
+from p2pkv.net.addresses import split_address
+from p2pkv.worker import monitor
+from tests.support.cluster import Cluster, wait_for
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny):
+    with Cluster(tiny) as cluster:
+        yield cluster.start(0, 0, colocated=1)
+
+
+@pytest.fixture
+def address(cluster):
+    return split_address(cluster.status()[0]["metrics_address"])
+
+
+@pytest.fixture
+def worker(cluster):
+    return psutil.Process(cluster.workers[0].pid)
+
+
+def is_ready(address):
+    return httpx.get(f"http://{address[0]}:{address[1]}/ready").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("request_bytes", "status"),
+    [
+        (b"GET /ready?probe HTTP/1.1\r\nCookie: " + b"a" * 30_000 + b"\r\n\r\n", 200),
+        (b"GET /health HTTP/1.0\n\n", 200),
+        (b"GET /ready HTTP/1.1\r\nCookie: " + b"a" * (1 << 20), 431),
+        (b"GET /ready HTTP/1.1\r\n" + b"a: b\r\n" * (1 << 17), 431),
+        (b"\xff\x00\r\n\r\n", 400),
+        (b"POST /ready HTTP/1.1\r\n\r\n", 501),
+        (b"GET /\xff HTTP/1.1\r\n\r\n", 404),
+    ],
+    ids=["large header", "bare newlines", "huge header", "many headers", "no HTTP", "method", "route"],
+)
+def test_any_request_gets_a_status(address, request_bytes, status):
+    with socket.create_connection(address, timeout=30) as connection:
+        with suppress(ConnectionError):  # it need not read the rest
+            connection.sendall(request_bytes)
+        assert int(connection.recv(100).split()[1]) == status
+
+
+def test_half_sent_requests_take_no_thread_few_descriptors_and_no_probe_s_place(address, worker):
+    threads = worker.num_threads()
+    descriptors = worker.num_fds()
+    with ExitStack() as connections:
+        for _ in range(3 * monitor.MAX_CONNECTIONS):
+            connections.enter_context(socket.create_connection(address)).sendall(b"GET /rea")
+        assert is_ready(address)
+        assert worker.num_threads() <= threads
+        assert worker.num_fds() <= descriptors + monitor.MAX_CONNECTIONS + 1
+    wait_for(lambda: worker.num_fds() <= descriptors, "the connections to be closed")
+
+
+def test_a_request_that_trickles_in_has_one_deadline(monkeypatch):
+    monkeypatch.setattr(monitor, "TIMEOUT_S", 0.2)
+    port = monitor.Monitor("127.0.0.1", 0, lambda: True).port
+    with socket.create_connection(("127.0.0.1", port)) as connection, pytest.raises(ConnectionError):
+        for _ in range(1000):
+            connection.sendall(b"a")
+            time.sleep(0.02)
+
+
+def test_with_no_descriptor_left_it_waits_and_then_answers(address, worker):
+    limits = worker.rlimit(resource.RLIMIT_NOFILE)
+    used = set(map(int, os.listdir(f"/proc/{worker.pid}/fd")))
+    first_free = min(set(range(len(used) + 1)) - used)
+    worker.rlimit(resource.RLIMIT_NOFILE, (first_free, limits[1]))
+    with socket.create_connection(address, timeout=30) as connection:
+        try:
+            connection.sendall(b"GET /ready HTTP/1.1\r\n\r\n")
+            before = sum(worker.cpu_times()[:2])
+            time.sleep(1)
+            assert sum(worker.cpu_times()[:2]) - before < 0.25
+        finally:
+            worker.rlimit(resource.RLIMIT_NOFILE, limits)
+        assert connection.recv(100).startswith(b"HTTP/1.0 200")
