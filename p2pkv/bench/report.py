@@ -10,6 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from p2pkv.bench.saving import save
+
 Row = dict[str, str | int | float | None]
 
 
@@ -34,7 +36,8 @@ def publish(rows: list[Row], device: torch.device, path: Path | None) -> None:
         table.add_row(*(_cell(row.get(name)) for name in columns))
     console.print(table)
     if path:
-        path.write_text(json.dumps({"hardware": hardware(device), "rows": rows}, indent=2) + "\n")
+        text = json.dumps({"hardware": hardware(device), "rows": rows}, indent=2) + "\n"
+        save(path, text.encode())
 
 
 def _cell(value: str | int | float | None) -> str:

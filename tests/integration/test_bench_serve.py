@@ -27,11 +27,11 @@ VLLM_KEYS = {
 
 @pytest.fixture
 def bench(tiny, tmp_path):
-    def run(port, flags, *more, environment=()):
+    def run(port, flags, *more, environment=(), fault=None):
         path = tmp_path / "new" / "result.json"
         saving = "--result-dir", path.parent, "--result-filename", path.name
         arguments = "--port", port, "--tokenizer", tiny, *saving, *flags.split(), *more
-        command = Daemon("bench", "serve", *arguments, environment=environment)
+        command = Daemon("bench", "serve", *arguments, environment=environment, fault=fault)
         status = command.wait()
         assert "Traceback" not in command.log, command.log
         return status, command.log, json.loads(path.read_bytes()) if path.exists() else None
@@ -154,6 +154,27 @@ def test_a_sweep_has_fresh_prompts_at_each_point_and_draws_a_plot(bench, tmp_pat
     assert {each["request_rate"]: each["completed"] for each in result["points"]} == {20: 2, 40: 4, 80: 8}
     assert len({body["prompt"] for _, _, body in server.requests[1:]}) == 14
     assert (tmp_path / "new/result.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_result_is_saved_though_the_output_meets_a_full_disk(bench):
+    full = {"STDOUT_PATH": "/dev/full"}
+    with mock_server() as server:
+        flags = f"{SMALL} --model sound --disable-tqdm"
+        status, log, result = bench(server.server_port, flags, environment=full, fault="redirect")
+    assert (status, result["completed"]) == (1, 4)
+    assert log.endswith("error: cannot write to standard output: No space left on device\n")
+
+
+def test_a_result_that_does_not_fit_leaves_the_earlier_ones_whole(bench, tmp_path):
+    earlier = {"label": "x" * 100_000}
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new/result.json").write_text(json.dumps(earlier))
+    limit = {"MAX_FILE_BYTES": "100100"}
+    with mock_server() as server:
+        flags = f"{SMALL} --model sound --append-result"
+        status, log, result = bench(server.server_port, flags, environment=limit, fault="limit_files")
+    assert (status, result) == (1, earlier)
+    assert "Successful requests" in log and "result.json: File too large" in log
 
 
 @vllm_client.needs_client

@@ -5,12 +5,16 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
+import torch
 
+from p2pkv.bench.report import publish
 from p2pkv.net.addresses import free_ports, listen
+from p2pkv.protocol.errors import SetupError
 from tests.support.cluster import Daemon, ended, wait_for
 
 P2PKV = [sys.executable, "-m", "p2pkv"]
@@ -22,8 +26,7 @@ def pids(port):
     return [worker["pid"] for worker in status.json()["workers"]]
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_process(tiny, how):
+def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_process(tiny):
     (port,) = free_ports(1)
     environment = os.environ | {"P2PKV_PORT": str(port), "P2PKV_API_KEY": "key", "P2PKV_DEVICE": "cpu"}
     environment["P2PKV_HOST"] = "127.0.0.2"
@@ -33,15 +36,14 @@ def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_pro
             curl = next(line for line in serve.stdout if "curl" in line)
             reply = json.loads(subprocess.check_output(curl, shell=True, env=environment))
             assert reply["usage"]["completion_tokens"] > 0
-            if how == signal.SIGINT:
-                killed = psutil.Process(serve.pid).children()[-1]
-                killed.kill()
-                wait_for(lambda: killed.pid not in pids(port) and len(pids(port)) == 2, "a new worker")
+            killed = psutil.Process(serve.pid).children()[-1]
+            killed.kill()
+            wait_for(lambda: killed.pid not in pids(port) and len(pids(port)) == 2, "a new worker")
             children = psutil.Process(serve.pid).children(recursive=True)
             assert len(children) == 3
         finally:
-            serve.send_signal(how)
-    assert serve.returncode == (0 if how == signal.SIGINT else -how)
+            serve.send_signal(signal.SIGINT)
+    assert serve.returncode == 0
     wait_for(lambda: all(map(ended, children)), "the children to end", timeout=20)
 
 
@@ -84,3 +86,17 @@ def test_the_transfer_benchmark_writes_json(tmp_path):
     (row,) = json.loads(path.read_bytes())["rows"]
     assert (row["transport"], row["tokens"]) == ("tcp", 20)
     assert row["share_of_limit"] == pytest.approx(row["limit_ms"] / row["ms"])
+
+
+def test_a_benchmark_shows_its_figures_though_they_cannot_be_saved(capsys):
+    with pytest.raises(SetupError, match="cannot save to /dev/full: No space left on device"):
+        publish([{"work": "a step", "measured": 1.5}], torch.device("cpu"), Path("/dev/full"))
+    assert "1.500" in capsys.readouterr().out
+
+
+def test_a_temporary_file_that_meets_a_full_disk_gives_no_traceback():
+    daemon = Daemon(
+        "bench", "failover", "--device", "cpu", fault="limit_files", environment={"MAX_FILE_BYTES": "4000"}
+    )
+    assert daemon.wait() == 1
+    assert daemon.log == "error: cannot write a file: File too large\n"

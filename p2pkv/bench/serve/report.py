@@ -3,8 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
@@ -12,10 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from p2pkv.bench.saving import save, writing
 from p2pkv.bench.serve.config import ResultConfig
 from p2pkv.bench.serve.figures import Figures
 from p2pkv.bench.serve.server import Json
-from p2pkv.protocol.errors import SetupError
 
 MOST_CAUSES = 5
 _LINES = {
@@ -86,9 +84,7 @@ class Report:
 
     def save(self, result: Json) -> None:
         if self._config.saves:
-            with writing(self.path), self.path.open("a" if self._config.append_result else "w") as file:
-                # vLLM ends its files without a newline, and may have written this one.
-                file.write("\n" * bool(file.tell()) + json.dumps(self._head | result))
+            save(self.path, json.dumps(self._head | result).encode(), self._config.append_result)
             self.say(f"Saved {self.path}")
 
     def _check_path(self) -> None:
@@ -98,14 +94,6 @@ class Report:
             self.path.open("a").close()
             if not existed:
                 self.path.unlink()
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SetupError(f"cannot save to {path}: {error.strerror}") from error
 
 
 def rate_entry(rate: float) -> float | str:

@@ -6,13 +6,14 @@ import math
 import random
 from dataclasses import dataclass
 
+from p2pkv.bench.saving import writing
 from p2pkv.bench.serve import sweep
 from p2pkv.bench.serve.canary import Canary, Tally
 from p2pkv.bench.serve.config import LoadConfig, PromptsConfig, RequestConfig, ResultConfig, ServerConfig
 from p2pkv.bench.serve.figures import Figures
 from p2pkv.bench.serve.load import Load
 from p2pkv.bench.serve.prompts import Prompt, Prompts
-from p2pkv.bench.serve.report import Report, rate_entry, writing
+from p2pkv.bench.serve.report import Report, rate_entry
 from p2pkv.bench.serve.server import Json, Server
 from p2pkv.net.addresses import raise_descriptor_limit
 
