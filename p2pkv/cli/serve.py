@@ -56,6 +56,8 @@ def place(
     size = config.tensor_parallel_size
     dealt = [spread(devices[index * size % len(devices)], size, gpus) for index in range(len(workers))]
     holders = Counter(device for ranks in dealt for device in set(ranks))
+    if size > 1:
+        _warn_of_sharing(holders, len(workers), size)
     placements = []
     for index, ((role, number), ranks) in enumerate(zip(workers, dealt, strict=True)):
         name, sharers = f"{role}-{number}", max(holders[device] for device in ranks)
@@ -77,6 +79,21 @@ def place(
         )
         placements.append(Placement(name, role, own, environment))
     return placements
+
+
+def _warn_of_sharing(holders: Counter[torch.device], workers: int, size: int) -> None:
+    """`holders` counts the workers that have a rank on each device."""
+    shared = [str(device) for device, count in holders.items() if count > 1 and device.type == "cuda"]
+    if shared:
+        log.warning(
+            "%d workers of %d ranks need %d GPUs, so several workers share %s. They divide the memory, and "
+            "each step waits for the rank whose GPU is busiest. "
+            "Lower --tensor-parallel-size or the number of workers, or let --device allow more GPUs",
+            workers,
+            size,
+            workers * size,
+            ", ".join(shared),
+        )
 
 
 class Deployment:
