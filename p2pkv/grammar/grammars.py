@@ -1,37 +1,21 @@
-"""Compiles grammars on threads of its own, and builds each step's masks. Both release the GIL."""
+"""The step loop's way to llguidance. Other threads do all of the work, and answer with events."""
 
+import os
 import threading
+import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
-from numpy.typing import NDArray
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import get_bitmask_shape
 
-CACHED_GRAMMARS = 128
+from p2pkv.grammar.compiler import Compiler
+from p2pkv.grammar.events import Emit
+from p2pkv.grammar.masks import MaskBuilder, Masks
+from p2pkv.grammar.matcher import CompiledGrammar, GrammarMatcher, Janitor
+from p2pkv.protocol.grammar_limits import PARSER_LIMITS
+
 STACK_BYTES = 16 << 20  # the compiler recurses, and the proxy has tried each grammar with much less
-
-
-class GrammarError(Exception):
-    pass
-
-
-class GrammarMatcher:
-    def __init__(self, inner: LLMatcher, eos_ids: frozenset[int]) -> None:
-        self.inner, self.eos_ids = inner, eos_ids
-
-    def advance(self, token: int) -> None:
-        if not self.inner.is_stopped():  # with ignore_eos, a complete text goes on with one EOS after another
-            self.inner.consume_token(token)
-
-    def fork(self) -> "GrammarMatcher":
-        return GrammarMatcher(self.inner.deep_copy(), self.eos_ids)
-
-    def error(self) -> str:
-        return self.inner.get_error()
 
 
 class Grammars:
@@ -45,30 +29,38 @@ class Grammars:
             eos_token=known or tokenizer.eos_token_id,
         )
         self._eos_ids = frozenset(token for token in self._tokenizer.eos_tokens if token < vocab_size)
+
+        cores = min(os.cpu_count() or 1, 32)
+        slow_threads = 1 + cores // 16
         threading.stack_size(STACK_BYTES)
-        self._compilers = ThreadPoolExecutor(2, thread_name_prefix="p2pkv-grammar")
-        self._maskers = LLExecutor()
-        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._janitor = Janitor()
+        self._compiler = Compiler(self._first_matcher, slow_threads + 2, slow_threads)
+        self._masks = MaskBuilder(self._tokenizer, slow_threads + max(7, cores // 2), slow_threads)
 
-    def compile(self, grammar: str) -> Future[GrammarMatcher]:
-        return self._compilers.submit(lambda: self._compiled(grammar).fork())
+    def compile(self, request: str, grammar: str, emit: Emit) -> None:
+        """Emits `Compiled` or `GrammarFailed`, unless the request is released first."""
+        self._compiler.submit(request, grammar, emit)
 
-    def masks(self, matchers: Sequence[object]) -> NDArray[np.int32] | None:
-        """A row of bits for each matcher, all set where there is none. None if no row has one."""
-        rows = [(each.inner, row) for row, each in enumerate(matchers) if isinstance(each, GrammarMatcher)]
-        if not rows:
-            return None
-        masks = allocate_token_bitmask(len(matchers), self._tokenizer.vocab_size)
-        fill_next_token_bitmask_par(self._maskers, rows, masks)
-        # A matcher that has failed allows EOS, which would pass a broken text off as finished.
-        masks[[row for matcher, row in rows if matcher.is_error()]] = 0
-        return masks
+    def masks(self, samples: Sequence[tuple[str, object]], emit: Emit) -> Masks:
+        """The masks of one step, given the request and any matcher of each sample. This waits only briefly.
 
-    def _compile(self, grammar: str) -> GrammarMatcher:
-        matcher = LLMatcher(
-            self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-        )
-        matcher.compute_bitmask()  # the first mask builds lexer states that every copy then has
-        if matcher.is_error():
-            raise GrammarError(matcher.get_error())
-        return GrammarMatcher(matcher, self._eos_ids)
+        For each request that is late, it later emits `MasksReady` or `GrammarFailed`. Until then that
+        request's matchers must be neither advanced nor forked.
+        """
+        return self._masks.masks(samples, emit)
+
+    def release(self, request: str) -> None:
+        """The request has ended. Drop whatever work for it has not begun."""
+        self._compiler.release(request)
+        self._masks.release(request)
+
+    def _first_matcher(self, grammar: str) -> GrammarMatcher:
+        limits: dict[str, Any] = {**PARSER_LIMITS, "verbose_errors": False}
+        parser = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(**limits))
+        _, mask_words = get_bitmask_shape(1, self._tokenizer.vocab_size)
+        matcher = GrammarMatcher.first(parser, CompiledGrammar(mask_words, self._janitor), self._eos_ids)
+        # Every request begins with this mask, so its first token never waits for one.
+        started = time.thread_time()
+        matcher.build_mask()
+        matcher.cost_s = time.thread_time() - started
+        return matcher

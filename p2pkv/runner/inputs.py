@@ -47,16 +47,19 @@ class Inputs:
         ]
         self.state_table = self._on_device["state_table"].view(seqs * self._recurrent, STATE_COLUMNS)
         self.tokens = self.decodes = self.tiles = self.samples = self._long_chunks = 0
+        self.computed_samples = 0  # the others come last, and their logits are from an earlier step
 
     def load(self, plan: Plan, padded: int = 0) -> None:
         """Send a plan to the device, filled up to `padded` tokens."""
         self._hosts.reverse()
         self._host_views.reverse()
         host = self._host_views[0]
-        table_end = self._place_tokens(plan, host)
+        computed = [chunk for chunk in plan if chunk.tokens]
+        self.computed_samples = sum(len(chunk.choices) for chunk in computed)
+        table_end = self._place_tokens(computed, host)
         self._place_samples(plan, host)
         if self._recurrent:
-            self._place_states(plan, host)
+            self._place_states(computed, host)
         host["tokens"][self.tokens : padded] = host["table_starts"][self.tokens : padded] = 0
         host["positions"][self.tokens : padded] = -1
         used = self._places["blocks"].start + table_end
@@ -84,8 +87,8 @@ class Inputs:
         )
 
     def last_tokens(self) -> Tensor:
-        """The token that each sample follows."""
-        return self._on_device["last_tokens"][: self.samples]
+        """The token that each of the `computed_samples` follows."""
+        return self._on_device["last_tokens"][: self.computed_samples]
 
     def sample_rows(self) -> SampleRows:
         at, count = self._on_device, self.samples

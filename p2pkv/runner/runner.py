@@ -43,21 +43,31 @@ class Runner:
     def forward(self, plan: Plan, stored: Callable[[int], None] | None = None) -> None:
         """Launch a step up to its logits. `stored(n)` is called once n layers' KV writes are launched."""
         inputs, self._plan, self._results = self._inputs, plan, {}
-        only_decodes = all(len(chunk.tokens) == len(chunk.choices) == 1 for chunk in plan)
-        size = min((size for size in self._graphs if size >= len(plan)), default=0) if only_decodes else 0
+        computed = [chunk for chunk in plan if chunk.tokens]
+        size = self._graph_size(computed)
         inputs.load(plan, padded=size)
-        self._copied = self._copies.before(plan)
+        self._copied = self._copies.before(computed)
         if size:
             self._graphs[size].replay()
             if stored:
                 stored(len(self.cache))
-        else:
+        elif computed:
             hidden = self._hidden(inputs.tokens, inputs.decodes, inputs.tiles, stored)
-            if inputs.samples:
-                self.model.vocabulary.logits(hidden[inputs.last_tokens()], out=self._logits[: inputs.samples])
+            if inputs.computed_samples:
+                logits = self._logits[: inputs.computed_samples]
+                self.model.vocabulary.logits(hidden[inputs.last_tokens()], out=logits)
             if any(chunk.targets for chunk in plan):
                 self._results["prompt_logprobs"] = score_prompts(self.model, hidden, plan)
-        self._copied += self._copies.after(plan)
+        self._copied += self._copies.after(computed)
+        row = inputs.computed_samples
+        for chunk in plan[len(computed) :]:
+            assert isinstance(chunk.logits, Tensor)
+            self._logits[row : row + len(chunk.choices)].copy_(chunk.logits)
+            row += len(chunk.choices)
+
+    def keep_logits(self, start: int, stop: int) -> Tensor:
+        """Copy some rows of the last `forward`'s logits, for a later plan to sample."""
+        return self._logits[start:stop].clone()
 
     def sample(self, masks: NDArray[np.int32] | None = None) -> None:
         """Launch the sampling of the last `forward`. The step before it must have been committed."""
@@ -69,7 +79,8 @@ class Runner:
             self._results |= sample(self.model.ops, self._logits[:count], rows, choices, masks, tokens)
         self._results["probes"] = self._probes[: self._inputs.tokens].view(torch.int32)
         self._unread = self._copied
-        self._unread_lengths = [len(chunk.tokens) for chunk in self._plan]
+        self._unread_lengths = [len(chunk.tokens) for chunk in self._plan if chunk.tokens]
+        self._plan = []
         faults = {f"faults {at}": each.faults.view(torch.int32) for at, each in enumerate(self._unread)}
         self._readback.launch(self._results | faults)
 
@@ -117,6 +128,12 @@ class Runner:
         torch.cuda.current_stream().wait_stream(stream)
         for graph in self._graphs.values():
             graph.replay()  # the first replay uploads the graph
+
+    def _graph_size(self, chunks: Plan) -> int:
+        """The smallest captured graph that can run these chunks, or 0 if none can."""
+        if not chunks or not all(len(chunk.tokens) == len(chunk.choices) == 1 for chunk in chunks):
+            return 0
+        return min((size for size in self._graphs if size >= len(chunks)), default=0)
 
     def _decode(self, size: int) -> None:
         self.model.vocabulary.logits(self._hidden(size, size, 0), out=self._logits[:size])

@@ -90,6 +90,9 @@ def _step(runner: Runner, tokens: int, rows: int, width: int | None) -> None:
     if width:
         plan[-1].targets, plan[-1].copies = plan[-1].tokens[1:], [(0, 0)]
     runner.forward(plan)
+    # As if every row's masks were late, so that the memory for their logits is counted.
+    deferred = Chunk(request, 1, [], [], plan[-1].choices, logits=runner.keep_logits(0, rows))
     runner.sample(masks)
     runner.collect()
+    runner.forward([deferred])
     runner.cache[:, :1] = runner.states[:, :1] = torch.nan

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from p2pkv.scheduling.blocks import BlockPool
 from p2pkv.scheduling.job import Job, Phase
 from p2pkv.scheduling.limits import Counters, Limits
-from p2pkv.scheduling.plan import AcceptKv, Action, OfferKv, Stretch, WithdrawKv
+from p2pkv.scheduling.plan import AcceptKv, Action, OfferKv, ReleaseGrammar, Stretch, WithdrawKv
 from p2pkv.scheduling.sequence import Sequence
 from p2pkv.scheduling.states import States
 
@@ -213,6 +213,7 @@ class Admission:
         for sequence in job.sequences:
             self.pool.release(sequence.blocks)
             sequence.blocks, sequence.slot, sequence.unread, sequence.continuations = [], None, 0, None
+            sequence.deferred = None
             if not job.transferring:
                 sequence.lost = max(sequence.lost, sequence.computed)
         if job.phase is Phase.EVICTED:
@@ -221,3 +222,5 @@ class Admission:
             self.queues[job.phase].move_to_end(job, last=False)
         elif not job.transferring:
             del self.queues[Phase.ENDED][job], self.jobs[job.request.id]
+            if job.request.grammar:
+                self._actions.append(ReleaseGrammar(job.request.id))

@@ -30,6 +30,8 @@ class Moves:
         """Once a paused job's last step is collected, its KV covers every token but the last."""
         if job.phase is not Phase.MOVING or job.steps or job.transferring:
             return
+        if any(each.deferred for each in job.sequences):
+            return  # the step that takes those samples is its last
         assert job.move
         if any(each.unread or each.computed != each.length - 1 for each in job.sequences):
             return self.stay(job, "the request is still catching up")

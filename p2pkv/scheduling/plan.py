@@ -27,7 +27,10 @@ class Slots(NamedTuple):
 
 @dataclass(slots=True)
 class Chunk:
-    """One sequence's share of a step. Decoding is a chunk of one token."""
+    """One sequence's share of a step. Decoding is a chunk of one token.
+
+    A chunk of no tokens only samples, from `logits` that an earlier step computed while its masks were late.
+    """
 
     request: Request
     start: int
@@ -38,13 +41,15 @@ class Chunk:
     targets: list[int] = field(default_factory=list)  # prompt tokens to score, one after each first token
     copies: list[tuple[int, int]] = field(default_factory=list)  # blocks to copy first, from and to
     slots: Slots | None = None
+    logits: object = None  # the runner's own, for a chunk of no tokens
+    deferred: bool = False  # its masks came late, so its samples are void and a later chunk takes them
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
 
 
-Plan = list[Chunk]  # single tokens come first
+Plan = list[Chunk]  # single tokens come first, and chunks of no tokens last
 
 
 @dataclass(slots=True)
@@ -79,6 +84,11 @@ class Results:
 class CompileGrammar:
     request: str
     grammar: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReleaseGrammar:
+    request: str
 
 
 class Stretch(NamedTuple):
@@ -122,4 +132,4 @@ class CancelKv(Message, tag=True):
 
 
 TransferAction = OfferKv | SendHandoff | ExpectKv | AcceptKv | WithdrawKv | CancelKv
-Action = Output | Failure | Left | CompileGrammar | TransferAction
+Action = Output | Failure | Left | CompileGrammar | ReleaseGrammar | TransferAction

@@ -26,7 +26,7 @@ from p2pkv.scheduling.plan import (
     Results,
     SendHandoff,
 )
-from p2pkv.scheduling.sequence import Sequence
+from p2pkv.scheduling.sequence import DeferredSample, Sequence
 
 
 class Scheduler:
@@ -41,6 +41,7 @@ class Scheduler:
         self.pool, self._jobs = self._admission.pool, self._admission.jobs
         self._states = self._admission.states
         self._launched = deque[list[tuple[Job, Sequence]]]()  # whose each chunk of those plans is
+        self._masks_ready: dict[Job, None] = {}  # the next plan takes their deferred samples
 
     def stats(self) -> WorkerStats:
         """Another thread may ask while the loop runs, so the figures may be a moment apart."""
@@ -93,15 +94,20 @@ class Scheduler:
             if owner_of(request) not in owners:
                 self._end(job)
 
-    # From the grammar compiler.
+    # From the grammar threads.
 
-    def compiled(self, request: str, matcher: Matcher | None, error: str | None = None) -> None:
+    def compiled(self, request: str, matcher: Matcher) -> None:
         job = self._jobs.get(request)
         if job and job.phase is Phase.COMPILING:
-            if matcher:
-                self._begin(job, matcher)
-            else:
-                self._end(job, error, refused=True)
+            self._begin(job, matcher)
+
+    def masks_ready(self, request: str) -> None:
+        if job := self._jobs.get(request):
+            self._masks_ready[job] = None
+
+    def grammar_failed(self, request: str, reason: str, refused: bool) -> None:
+        if job := self._jobs.get(request):
+            self._end(job, reason, refused)
 
     # From the transfer engine.
 
@@ -169,9 +175,30 @@ class Scheduler:
         for entry in chosen:
             plan.append(self._launch(*entry, samples))
             samples += len(plan[-1].choices)
+        owners = [entry[:2] for entry in chosen]
+        for job, sequence in self._take_deferred():
+            owners.append((job, sequence))
+            plan.append(self._launch_deferred(job, sequence, samples))
+            samples += len(plan[-1].choices)
         if plan:
-            self._launched.append([entry[:2] for entry in chosen])
+            self._launched.append(owners)
         return plan
+
+    def defer(self, plan: Plan, late: set[str], keep_logits: Callable[[int, int], object]) -> None:
+        """Let the `late` requests sit out the sampling of this plan, the only one that is launched.
+
+        Their tokens are computed all the same. `keep_logits(start, stop)` saves the logits of those rows,
+        and they are sampled in the first plan after `masks_ready`.
+        """
+        (owners,) = self._launched
+        row = 0
+        for (job, sequence), chunk in zip(owners, plan, strict=True):
+            stop = row + len(chunk.choices)
+            if job.request.id in late and chunk.choices and not sequence.choice.finish_reason:
+                chunk.deferred = True
+                sequence.unread -= 1
+                sequence.deferred = DeferredSample(chunk.choices, keep_logits(row, stop))
+            row = stop
 
     @property
     def blocked(self) -> bool:
@@ -199,9 +226,9 @@ class Scheduler:
             # because a masked weight of 0 times NaN is NaN. A chunk's last token reads all of its sequence,
             # so if its output is finite, the state and all KV are sound, received KV included.
             sound = job.phase is not Phase.ENDED and place not in results.not_finite
-            if sound:
+            if sound and chunk.tokens:
                 self._admission.publish(job, sequence, chunk.stop)
-            if self._states:
+            if self._states and chunk.tokens:
                 self._states.commit(job, chunk, sound)
             if job.phase is not Phase.ENDED:
                 self._commit_chunk(job, sequence, chunk, results, row, scored)
@@ -231,6 +258,21 @@ class Scheduler:
         slots = self._states.launch(job, sequence, stop) if self._states else None
         return Chunk(job.request, start, tokens, sequence.blocks, choices, targets, copies, slots)
 
+    def _take_deferred(self) -> list[tuple[Job, Sequence]]:
+        """The sequences whose masks have come. A job that is about to move needs these samples first."""
+        jobs = [job for job in self._masks_ready if job.phase in (Phase.RUNNING, Phase.MOVING)]
+        self._masks_ready.clear()
+        return [(job, sequence) for job in jobs for sequence in job.sequences if sequence.deferred]
+
+    def _launch_deferred(self, job: Job, sequence: Sequence, sample_index: int) -> Chunk:
+        deferred = sequence.deferred
+        assert deferred
+        job.steps += 1
+        sequence.deferred = None
+        sequence.unread += 1
+        sequence.sample_index = sample_index
+        return Chunk(job.request, sequence.computed, [], [], deferred.choices, logits=deferred.logits)
+
     def _commit_chunk(
         self, job: Job, sequence: Sequence, chunk: Chunk, results: Results, row: int, scored: int
     ) -> None:
@@ -244,6 +286,8 @@ class Scheduler:
             and chunk.stop >= len(sequence.prompt)
         ):
             self._admission.share_prompt(job)
+        if chunk.deferred:
+            return
         for at, choice in enumerate(chunk.choices, row):
             token = results.tokens[at]
             if choice.finish_reason:

@@ -6,6 +6,14 @@ from p2pkv.scheduling.beams import Continuations
 from p2pkv.scheduling.choice import Choice
 
 
+@dataclass(frozen=True, slots=True)
+class DeferredSample:
+    """Logits that wait for their grammar masks. A recurrent state could not compute them a second time."""
+
+    choices: list[Choice]
+    logits: object  # the runner's own
+
+
 @dataclass(slots=True, eq=False)
 class Sequence:
     choice: Choice
@@ -19,6 +27,7 @@ class Sequence:
     unread: int = 0  # tokens that launched steps sample, and that the choice does not have yet
     sample_index: int = 0  # the latest one's place among its step's samples
     continuations: Continuations | None = None  # a beam's, while it waits for the other beams
+    deferred: DeferredSample | None = None  # all its tokens are then computed, so no step takes it
 
     @property
     def length(self) -> int:

@@ -70,9 +70,11 @@ class Handoffs:
         self._order(SetPeers(addresses, receivers))
 
     def launch(self, plan: Plan, forward: Callable[[Plan, Stored | None], None]) -> None:
-        if self._tell:
-            self._tell(Forward([_feed(chunk) for chunk in plan]))
-        self._own.launch(plan, forward)
+        # A chunk of no tokens only samples, which concerns neither the other ranks nor any transfer.
+        computed = [chunk for chunk in plan if chunk.tokens]
+        if self._tell and computed:
+            self._tell(Forward([_feed(chunk) for chunk in computed]))
+        self._own.launch(computed, lambda _, stored: forward(plan, stored))
 
     def perform(self, action: TransferAction) -> None:
         match action:

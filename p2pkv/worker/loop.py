@@ -3,30 +3,22 @@
 import itertools
 import queue
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 
-from p2pkv.grammar.grammars import GrammarError, GrammarMatcher, Grammars
+from p2pkv.grammar.events import Compiled, GrammarEvent, GrammarFailed, MasksReady
+from p2pkv.grammar.grammars import Grammars
 from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Cancel, Move, Reserve, Submit
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.membership import ControlEvent, Orphaned, Peers, Stop
 from p2pkv.protocol.requests import Failure, Left, Output
 from p2pkv.runner.runner import Runner
-from p2pkv.scheduling.plan import CompileGrammar, Plan, TransferAction
+from p2pkv.scheduling.plan import CompileGrammar, Plan, ReleaseGrammar, TransferAction
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.cores import Cores
 from p2pkv.worker.handoffs import Handoffs, KvEnded, KvWithdrawn
 from p2pkv.worker.orders import KvOffered, LegEnded, LegEvent, LegWithdrawn
 
-
-@dataclass(frozen=True)
-class Compiled:
-    request: str
-    matcher: Future[GrammarMatcher]
-
-
-Event = ControlEvent | LegEvent | KvWithdrawn | KvEnded | Compiled
+Event = ControlEvent | LegEvent | KvWithdrawn | KvEnded | GrammarEvent
 Inbox = queue.SimpleQueue[Event]
 
 
@@ -81,12 +73,25 @@ class StepLoop:
         if self._launched:
             self._collect()
         if plan:
-            # Only now is each choice's last token known. The device is busy with the forward pass meanwhile.
-            matchers = [choice.matcher for chunk in plan for choice in chunk.choices]
-            runner.sample(self._grammars.masks(matchers) if self._grammars else None)
+            self._sample(plan)
             scheduler.cache_ahead(plan)
         self._launched = plan
         return worked or bool(plan)
+
+    def _sample(self, plan: Plan) -> None:
+        """Only now is each choice's last token known. The device is busy with the forward pass meanwhile."""
+        if self._grammars is None:
+            self._runner.sample(None)
+            return
+        samples = [
+            (chunk.request.id, None if choice.finish_reason else choice.matcher)
+            for chunk in plan
+            for choice in chunk.choices
+        ]
+        masks = self._grammars.masks(samples, self._inbox.put)
+        if masks.late:
+            self._scheduler.defer(plan, masks.late, self._runner.keep_logits)
+        self._runner.sample(masks.bits)
 
     def _collect(self) -> None:
         self._scheduler.commit(self._launched, self._runner.collect())
@@ -105,10 +110,11 @@ class StepLoop:
             case Cancel(request=request_id):
                 scheduler.cancel(request_id)
             case Compiled(request_id, matcher):
-                try:
-                    scheduler.compiled(request_id, matcher.result())
-                except GrammarError as error:
-                    scheduler.compiled(request_id, None, f"the grammar does not compile: {error}")
+                scheduler.compiled(request_id, matcher)
+            case MasksReady(request_id):
+                scheduler.masks_ready(request_id)
+            case GrammarFailed(request_id, reason, refused):
+                scheduler.grammar_failed(request_id, reason, refused)
             case KvOffered(request_id, lengths):
                 scheduler.offered(request_id, lengths)
             case LegWithdrawn() | LegEnded() if handoffs and (whole := handoffs.hear(event)):
@@ -138,13 +144,14 @@ class StepLoop:
         for action in others:
             if isinstance(action, CompileGrammar):
                 self._compile(action)
+            elif self._grammars and isinstance(action, ReleaseGrammar):
+                self._grammars.release(action.request)
             elif self._handoffs and isinstance(action, TransferAction):
                 self._handoffs.perform(action)
 
     def _compile(self, action: CompileGrammar) -> None:
         if self._grammars:
-            matcher = self._grammars.compile(action.grammar)
+            self._grammars.compile(action.request, action.grammar, self._inbox.put)
         else:
-            matcher = Future()
-            matcher.set_exception(GrammarError("this worker has no tokenizer that llguidance can read"))
-        matcher.add_done_callback(lambda done: self._inbox.put(Compiled(action.request, done)))
+            reason = "the grammar does not compile: this worker has no tokenizer that llguidance can read"
+            self._inbox.put(GrammarFailed(action.request, reason))

@@ -27,11 +27,13 @@ from p2pkv_proxy.core.hub import Hub
 from p2pkv_proxy.core.ledger import Deliver, Send
 from tests.sim.device import STATE_ROWS, Pool, Runner
 from tests.sim.engine import LAYERS, Engine
+from tests.sim.grammars import Grammars
 from tests.sim.world import Process
 from tests.support.pretend import VOCAB, limits_of
 
 TIMEOUT_S = 1
 KV_HEADS = 2
+IDENTITY = {"tokenizer": "pretend"}  # without one, a worker gets no grammars
 LARGEST_REQUEST = {2: 36, 4: 22, 8: 15}  # in blocks, by their size
 
 
@@ -96,9 +98,23 @@ class Worker(Process):
         self.membership = Membership(self.id, role, proxies, drain_timeout_s=chance.choice([0.5, 5]))
         self._handoffs = Handoffs(self.ranks[0], self._tell if count > 1 else None, self._inbox.put)
         runner = Runner([pool for rank in self.ranks for pool in rank.pools.values()], states, chance)
-        self.loop = StepLoop(self.scheduler, runner, self._handoffs, None, self._inbox, self._report)
+        self.grammars = Grammars(self)
+        self.loop = StepLoop(self.scheduler, runner, self._handoffs, self.grammars, self._inbox, self._report)
         self._info = WorkerInfo(
-            *(self.id, role, 1, "sim", "none", {}, VOCAB, 256, seqs, size, limits.num_blocks, self.address),
+            *(
+                self.id,
+                role,
+                1,
+                "sim",
+                "none",
+                IDENTITY,
+                VOCAB,
+                256,
+                seqs,
+                size,
+                limits.num_blocks,
+                self.address,
+            ),
             follower_addresses=tuple(rank.engine.address for rank in self.ranks[1:]),
         )
         self._step_s = chance.choice([0.02, 0.1, 0.2])
@@ -117,7 +133,7 @@ class Worker(Process):
 
     def is_free(self):
         stats = self.scheduler.stats()
-        held = stats.running, stats.waiting, stats.blocks_in_use, stats.state_slots_in_use
+        held = stats.running, stats.waiting, stats.blocks_in_use, stats.state_slots_in_use, self.grammars.open
         return not (any(held) or any(rank.engine.open_handles() or rank._transfers for rank in self.ranks))
 
     def _step(self):

@@ -45,8 +45,11 @@ class Runner:
         self._pools, self._states, self._chance, self._launched, self._samples = pools, states, chance, [], []
 
     def forward(self, plan, stored):
-        pools, previous, self._samples, candidates = self._pools, self._samples, [], []
+        pools = self._pools
+        previous = self._samples
         claimed = set()
+        self._plan = plan
+        self._logits = []  # for each row, the KV that its sample depends on
         for chunk in plan:
             for pool in pools:
                 claimed |= pool.claim(chunk.request.id + " step", chunk.blocks, chunk.start, chunk.stop)
@@ -56,6 +59,9 @@ class Runner:
                 for layer, offset in np.ndindex(LAYERS, pool.block_size):
                     pool.memory[layer, target, offset] = pool.memory.get((layer, source, offset))
         for chunk in plan:
+            if not chunk.tokens:
+                self._logits += chunk.logits
+                continue
             kv = [
                 pools[at // LAYERS % len(pools)].read(at % LAYERS, chunk.blocks, at)
                 for at in range(chunk.start)
@@ -67,31 +73,39 @@ class Runner:
                     pool.write(chunk.request.id + " step", layer, chunk.blocks, len(kv) - 1, kv[-1])
             for slot in {*chunk.slots[1:]} - {None} if chunk.slots else []:
                 claimed |= self._put_state(chunk, slot, kv[-1])
-            for choice in chunk.choices:
-                self._samples.append(next_token(kv, choice.index))
-                candidates.append(np.zeros(VOCAB, CANDIDATE))
-                if chunk.request.beams:
-                    logprobs = next_logprobs(kv)
-                    order = candidates[-1]["token"] = np.argsort(-logprobs)
-                    candidates[-1]["score"] = candidates[-1]["logprob"] = logprobs[order]
-        # Each record names its token, so that one in the wrong place shows.
-        records = np.array([[[token, 0]] for token in self._samples], np.int32)
-        results = Results(self._samples, records, candidates=np.array(candidates, CANDIDATE))
-        self._launched.append((claimed, results))
+            self._logits += [kv] * len(chunk.choices)
+        self._launched.append(claimed)
         for layers in range(1, LAYERS + 1) if stored else []:
             stored(layers)
 
+    def keep_logits(self, start, stop):
+        return self._logits[start:stop]
+
     def sample(self, masks):
-        pass
+        self._samples = []
+        candidates = []
+        rows = [(chunk, choice) for chunk in self._plan for choice in chunk.choices]
+        for (chunk, choice), kv in zip(rows, self._logits, strict=True):
+            if chunk.deferred:
+                kv = [*kv, 0]  # a sample without its mask is wrong, so any use of it shows
+            self._samples.append(next_token(kv, choice.index))
+            candidates.append(np.zeros(VOCAB, CANDIDATE))
+            if chunk.request.beams:
+                logprobs = next_logprobs(kv)
+                order = candidates[-1]["token"] = np.argsort(-logprobs)
+                candidates[-1]["score"] = candidates[-1]["logprob"] = logprobs[order]
+        # Each record names its token, so that one in the wrong place shows.
+        records = np.array([[[token, 0]] for token in self._samples], np.int32)
+        self._results = Results(self._samples, records, candidates=np.array(candidates, CANDIDATE))
 
     def finished(self):
         return self._chance.random() < 0.3
 
     def collect(self):
-        claimed, results = self._launched.pop(0)
-        for pool, block in claimed.difference(*(later for later, _ in self._launched)):
+        claimed = self._launched.pop(0)
+        for pool, block in claimed.difference(*self._launched):
             del pool.writers[block]
-        return results
+        return self._results
 
     def _state(self, slot):
         parts = {self._states.read(layer, [slot], row) for layer, row in np.ndindex(LAYERS, STATE_ROWS)}

@@ -44,6 +44,8 @@ class Story:
             request = structs.replace(
                 request, logprobs=chance.choice([None, 0]), ignore_eos=not request.beams and number % 2 == 0
             )
+            if number % 3 == 0:
+                request = structs.replace(request, grammar="any")
             world.after(chance.random() ** 2 * (TROUBLE_S - 1), partial(self._ask, request))
         faults = [self._kill, self._freeze, self._cut, self._cut, *[self._drain] * 3, self._hang_up]
         for fault in chance.choices(
@@ -62,6 +64,7 @@ class Story:
         seen = sum((proxy.hub.ledger.counts for proxy in self.proxies), Counter())
         seen.update(answers=sum(bool(proxy.answers.get(request.id)) for proxy, request in self.asked))
         seen.update(preemptions=sum(worker.scheduler.counters.preemptions for worker in self.workers))
+        seen.update(late_masks=sum(worker.grammars.times_late for worker in self.workers))
         return seen
 
     def _answered(self):

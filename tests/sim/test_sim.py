@@ -17,6 +17,7 @@ from tests.sim.run import run
 def test_each_request_ends_once_with_the_right_tokens_and_everything_is_freed():
     seen = run(range(300))
     assert seen["answers"] > 3000 and seen["failovers"] > 500 and min(seen["moves"], seen["preemptions"]) > 50
+    assert seen["late_masks"] > 1000
 
 
 def test_a_seed_replays_its_run():

@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 
 from p2pkv.protocol.requests import ChoiceState, Failure, Handoff, Request
-from p2pkv.scheduling.plan import DEAD_END, NOT_FINITE, Results
+from p2pkv.scheduling.plan import DEAD_END, NOT_FINITE, ReleaseGrammar, Results
 from tests.support.pretend import EOS, VOCAB, Pair, Worker, alone, random_request
 
 
@@ -182,6 +182,42 @@ def test_a_row_with_no_sample_fails_its_request_alone(token, cause):
     failure, output = scheduler.take_actions()
     assert (failure.request, output.request, output.tokens, scheduler.pool.free) == ("bad", "good", [7], 4)
     assert cause in failure.reason and scheduler.counters.dead_ends == (token == DEAD_END)
+
+
+def test_kv_that_was_received_enters_the_cache_only_after_a_finite_step():
+    for not_finite, cached in ({0}, 0), (set(), 2):
+        scheduler = Worker(blocks=4).scheduler
+        request = Request(id="r", prompt=[1] * 8, max_tokens=5)
+        scheduler.reserve(request, "prefill")
+        scheduler.plan()
+        scheduler.transfer_ended("r", Handoff("r", request.digest(), [ChoiceState([5])], cached_tokens=0))
+        plan = scheduler.plan()
+        scheduler.cache_ahead(plan)
+        assert scheduler.pool.cached == 0
+        scheduler.commit(plan, Results([NOT_FINITE if not_finite else 7], not_finite=not_finite))
+        assert scheduler.pool.cached == cached
+
+
+def test_a_request_that_is_cancelled_while_it_compiles_releases_its_grammar():
+    scheduler = Worker(blocks=4).scheduler
+    scheduler.submit(Request(id="r", prompt=[1], max_tokens=2, grammar="any"))
+    scheduler.cancel("r")
+    assert scheduler.take_actions()[-1] == ReleaseGrammar("r")
+
+
+def test_a_request_that_waits_for_its_masks_yields_its_blocks_without_them():
+    scheduler = Worker(blocks=3).scheduler
+    scheduler.submit(Request(id="stream", prompt=[1] * 3, max_tokens=10))
+    scheduler.submit(Request(id="late", prompt=[2] * 3, max_tokens=10))
+    plan = scheduler.plan()
+    scheduler.defer(plan, {"late"}, keep_logits=lambda start, stop: "logits")
+    scheduler.commit(plan, Results([7, 7]))
+    for _ in range(9):
+        (chunk,) = plan = scheduler.plan()
+        assert chunk.request.id == "stream"
+        scheduler.commit(plan, Results([7]))
+    scheduler.masks_ready("late")
+    assert [(chunk.request.id, chunk.tokens) for chunk in scheduler.plan()] == [("late", [2] * 3)]
 
 
 @pytest.mark.parametrize("needs", [{"stop_strings": ["a"]}, {"n": 5}, {"stop_tokens": [VOCAB]}])

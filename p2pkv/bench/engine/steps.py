@@ -84,12 +84,12 @@ class Loop:
         start = time.perf_counter()
         generated = self._generate(STEPS)
         elapsed = time.perf_counter() - start
-        if generated != rows * STEPS:
-            raise RuntimeError(f"only {generated / STEPS:g} of {rows} rows were running")
+        if (running := self._scheduler.stats().running) != batch:
+            raise RuntimeError(f"only {running} of {batch} requests were running")
         for request in requests:
             self._scheduler.cancel(request.id)
         self._drain()
-        return 1000 * elapsed / STEPS
+        return 1000 * elapsed * rows / generated  # a row whose mask is late sits out, and that counts as time
 
     def _generate(self, steps: int) -> int:
         before = self._scheduler.counters.tokens_generated
