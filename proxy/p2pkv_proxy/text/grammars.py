@@ -1,17 +1,33 @@
-"""Proves that a grammar compiles, so that a bad one is a 400 before any stream, and reaches no worker."""
+"""Proves that a grammar compiles, so that a bad one is a 400 before any stream, and reaches no worker.
 
-import json
-import subprocess
-import sys
+Nothing tells in advance what a grammar will cost. So each gets a short trial first, which nearly all pass,
+and the others start again in a second queue. A cheap grammar thus never waits for a long trial.
+"""
+
+import asyncio
+import itertools
 import threading
+from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from p2pkv_proxy.text import grammar_trial
+from p2pkv_proxy.core.errors import ApiError
+from p2pkv_proxy.text.grammar_trial import MEMORY_BYTES, Outcome, Result, Trial
+from p2pkv_proxy.text.trial_process import TrialProcess
 
 CACHED_GRAMMARS = 128
-TRIALS_AT_ONCE = 2
+
+
+class QueueLimits(NamedTuple):
+    cpu_seconds: float  # for one trial
+    capacity: int  # in grammars, with the one that is running
+    niceness: int
+
+
+# A trial yields the CPU to streams. On a full core, these get a quarter and a tenth of it.
+SHORT_TRIALS = QueueLimits(cpu_seconds=0.2, capacity=512, niceness=5)
+LONG_TRIALS = QueueLimits(cpu_seconds=5, capacity=32, niceness=10)
 
 
 class Verdict(NamedTuple):
@@ -19,28 +35,106 @@ class Verdict(NamedTuple):
     fault: str | None
 
 
+class _TrialQueue:
+    """Runs one trial at a time, and the shortest text first. Only the event loop calls it."""
+
+    def __init__(self, process: TrialProcess, limits: QueueLimits) -> None:
+        self.limits = limits
+        self._process = process
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
+        self._arrivals = itertools.count()
+        # Each key is a text's length and its number of arrival. Its event is set when it may run.
+        self._entries: dict[tuple[int, int], asyncio.Event] = {}
+        self._running: tuple[int, int] | None = None
+
+    async def run(self, kind: str, text: str) -> Result:
+        """Cancelling this takes the trial out of the queue, or ends it if it is running."""
+        limits = self.limits
+        if len(self._entries) >= limits.capacity:
+            message = f"{limits.capacity} other grammars are waiting to be compiled; try again later"
+            raise ApiError(429, message, code="overloaded")
+        trial = Trial(kind, text, limits.cpu_seconds, limits.niceness)
+        abandoned = threading.Event()
+        key = (len(text), next(self._arrivals))
+        self._entries[key] = asyncio.Event()
+        try:
+            self._start_next()
+            await self._entries[key].wait()
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._thread, self._process.run, trial, abandoned)
+        finally:
+            abandoned.set()
+            del self._entries[key]
+            if self._running == key:
+                self._running = None
+                self._start_next()
+
+    def _start_next(self) -> None:
+        if self._running is None and self._entries:
+            self._running = min(self._entries)
+            self._entries[self._running].set()
+
+
+@dataclass
+class _SharedTrial:
+    task: asyncio.Task[Verdict]
+    num_waiters: int = 0
+
+
 class GrammarChecker:
-    """llguidance can overflow its stack or fill the memory, so each thread here has a process to lose."""
+    """Owns the verdicts and the trials in progress. Only the event loop calls it."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._introduction = json.dumps([tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id])
-        self._threads = ThreadPoolExecutor(TRIALS_AT_ONCE, thread_name_prefix="grammar")
-        self._trials: dict[int, subprocess.Popen[str]] = {}
-        self.check = lru_cache(CACHED_GRAMMARS)(self._check)
+        vocabulary = tokenizer.backend_tokenizer.to_str()
+        self._short = _TrialQueue(TrialProcess(vocabulary, tokenizer.eos_token_id), SHORT_TRIALS)
+        self._long = _TrialQueue(TrialProcess(vocabulary, tokenizer.eos_token_id), LONG_TRIALS)
+        self._verdicts: OrderedDict[tuple[str, str], Verdict] = OrderedDict()
+        self._trials: dict[tuple[str, str], _SharedTrial] = {}
 
-    def _check(self, kind: str, text: str) -> Future[Verdict]:
-        return self._threads.submit(self._try, json.dumps([kind, text]))
+    def check(self, kind: str, text: str) -> Future[Verdict]:
+        return asyncio.run_coroutine_threadsafe(self.verdict(kind, text), asyncio.get_running_loop())
 
-    def _try(self, *lines: str) -> Verdict:
-        trial = self._trials.get(threading.get_ident())
-        if trial is None or trial.poll() is not None:
-            command, pipe = [sys.executable, "-P", grammar_trial.__file__], subprocess.PIPE
-            trial = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
-            self._trials[threading.get_ident()], lines = trial, (self._introduction, *lines)
-        assert trial.stdin and trial.stdout
-        print(*lines, sep="\n", file=trial.stdin, flush=True)
-        if answer := trial.stdout.readline():
-            return Verdict(*json.loads(answer))
-        trial.communicate()
-        limits = f"{grammar_trial.CPU_SECONDS} s or {grammar_trial.MEMORY_BYTES >> 30} GiB"
-        return Verdict(None, f"it nests too deeply, or takes more than {limits}")
+    async def verdict(self, kind: str, text: str) -> Verdict:
+        """Raises an ApiError if there is no verdict to be had, and remembers nothing of that.
+
+        Callers with the same grammar share one trial, which ends when the last of them is cancelled.
+        """
+        key = (kind, text)
+        if key in self._verdicts:
+            self._verdicts.move_to_end(key)
+            return self._verdicts[key]
+        if key not in self._trials or self._trials[key].task.done():
+            self._trials[key] = _SharedTrial(asyncio.create_task(self._judge(kind, text)))
+        trial = self._trials[key]
+        trial.num_waiters += 1
+        try:
+            return await asyncio.shield(trial.task)
+        finally:
+            trial.num_waiters -= 1
+            if not trial.num_waiters:
+                trial.task.cancel()
+                if self._trials.get(key) is trial:
+                    del self._trials[key]
+
+    async def _judge(self, kind: str, text: str) -> Verdict:
+        result = await self._short.run(kind, text)
+        if result.outcome is Outcome.OUT_OF_TIME:
+            result = await self._long.run(kind, text)
+        match result.outcome:
+            case Outcome.COMPILED:
+                verdict = Verdict(result.detail, None)
+            case Outcome.INVALID:
+                verdict = Verdict(None, result.detail)
+            case Outcome.OUT_OF_TIME | Outcome.OUT_OF_SPACE:
+                limits = f"{self._long.limits.cpu_seconds} s or {MEMORY_BYTES >> 30} GiB"
+                verdict = Verdict(None, f"it nests too deeply, or takes more than {limits}")
+            case Outcome.BAD_TOKENIZER:
+                reason = f"llguidance cannot read this model's tokenizer: {result.detail}"
+                raise ApiError(400, f"structured output is not available, because {reason}")
+            case Outcome.INTERRUPTED:
+                message = f"the proxy could not try the grammar ({result.detail}); try again"
+                raise ApiError(503, message, code="grammar_trial_failed")
+        self._verdicts[kind, text] = verdict
+        if len(self._verdicts) > CACHED_GRAMMARS:
+            self._verdicts.popitem(last=False)
+        return verdict
