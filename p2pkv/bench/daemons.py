@@ -37,14 +37,22 @@ def answers(port: int, route: str) -> bool:
 
 @contextmanager
 def running(
-    command: str, model: Path | str, *flags: object, control_port: int | None = None
+    command: str,
+    model: Path | str,
+    *flags: object,
+    control_port: int | None = None,
+    output: tuple[int, int] | None = None,
 ) -> Iterator[int]:
-    """`p2pkv serve` or `p2pkv proxy` until the block ends. Gives the HTTP port once that is ready."""
+    """`p2pkv serve` or `p2pkv proxy` until the block ends. Gives the HTTP port once that is ready.
+
+    `output` is its stdout and stderr, as `Popen` takes them. By default they are shown only if it fails.
+    """
     port, free = free_ports(2)
     arguments = [command, model, *flags, "--port", port, "--control-port", control_port or free]
     with tempfile.TemporaryFile("w+") as log:
+        stdout, stderr = output or (log.fileno(), log.fileno())
         process = subprocess.Popen(
-            [sys.executable, "-m", "p2pkv", *map(str, arguments)], stdout=log, stderr=log
+            [sys.executable, "-m", "p2pkv", *map(str, arguments)], stdout=stdout, stderr=stderr
         )
         try:
             deadline = time.monotonic() + START_TIMEOUT_S

@@ -96,6 +96,20 @@ def failover(device: Device = "auto", repeats: Repeats = 3, json: JsonPath = Non
 
 
 @app.command()
+def isolation(
+    only: Annotated[
+        list[str] | None, typer.Option(help="A case's name, as in the table; repeatable. Default: all.")
+    ] = None,
+    device: Device = "auto",
+    json: JsonPath = None,
+) -> None:
+    """Time the pause in a stream while another client sends the worst requests that we know."""
+    from p2pkv.bench.isolation.run import run
+
+    _measure(device, json, lambda chosen: run(chosen, only or []))
+
+
+@app.command()
 def engine(
     only: Annotated[
         list[str] | None,

@@ -173,8 +173,7 @@ class Generator:
     async def _grammar(self, asked: Constraint | None) -> str | None:
         if asked is None:
             return None
-        verdict = self._tokenizer.grammars.check(asked.kind, asked.text)
-        grammar, fault = await asyncio.shield(asyncio.wrap_future(verdict))  # other requests share it
+        grammar, fault = await self._tokenizer.grammars.verdict(asked.kind, asked.text)
         if fault is not None:
             message = f"{asked.field} does not compile: {fault[:500]}"
             raise ApiError(400, message, asked.field.partition(".")[0], "invalid_grammar")
