@@ -1,6 +1,9 @@
-"""Finds a checkpoint's files, on the hub or in a folder."""
+"""Finds a checkpoint's files, on the hub or in a folder, by the rules that transformers follows."""
 
+import codecs
+import glob
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +11,14 @@ from huggingface_hub import snapshot_download
 
 from p2pkv.protocol.errors import SetupError
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+log = logging.getLogger(__name__)
+
+# A star also matches a slash, so these take indexes and chat templates in subfolders too.
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
+_VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"]
+_TOKENIZER_SETTINGS = ["config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
 
 
 def locate(model: str, revision: str | None, weights: bool) -> Path:
@@ -19,8 +28,18 @@ def locate(model: str, revision: str | None, weights: bool) -> Path:
         if revision:
             raise SetupError(f"--revision is for models on the hub, and {model} is a folder")
         return folder
+    folder = _download(model, revision, _SMALL_FILES)
+    if not weights:
+        return folder
+    # A repository may hold several copies of the weights, so only those that will be read are downloaded.
+    if _named_weights(folder) is None:
+        _download(model, revision, [_SINGLE_FILE])  # it is preferred to an index
+    names = [path.relative_to(folder).as_posix() for path in weight_files(folder)]
+    return _download(model, revision, [glob.escape(name) for name in names])
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        patterns = _SMALL_FILES + _WEIGHT_FILES * weights
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
         raise SetupError(
@@ -29,7 +48,31 @@ def locate(model: str, revision: str | None, weights: bool) -> Path:
 
 
 def locate_tokenizer(model: str, revision: str | None, tokenizer: str | None) -> Path:
-    return locate(tokenizer, None, weights=False) if tokenizer else locate(model, revision, weights=False)
+    folder = locate(tokenizer, None, weights=False) if tokenizer else locate(model, revision, weights=False)
+    if has_tokenizer(folder):
+        _check_tokenizer_settings(folder)
+    return folder
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _VOCABULARY_FILES)
+
+
+def _check_tokenizer_settings(folder: Path) -> None:
+    """transformers reads these files itself. It does not say which one it fails on, or why."""
+    for name in _TOKENIZER_SETTINGS:
+        if (path := folder / name).exists():
+            try:
+                json.loads(path.read_text(encoding="utf-8"))
+            except (OSError, ValueError) as error:
+                raise SetupError(f"{path} must be JSON in UTF-8, with no byte order mark: {error}") from error
+    settings = folder / "tokenizer_config.json"
+    max_length = read_json(settings).get("model_max_length") if settings.exists() else None
+    if not isinstance(max_length, int | float | None):
+        raise SetupError(f"model_max_length in {settings} must be a number, not {max_length!r}")
+    template = folder / "chat_template.jinja"
+    if template.is_file() and template.read_bytes().startswith(codecs.BOM_UTF8):
+        log.warning("%s starts with a byte order mark, which will be part of every chat's prompt", template)
 
 
 def _special_float(fields: dict[str, Any]) -> Any:
@@ -48,12 +91,36 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        return sorted({folder / name for name in read_json(index).get("weight_map", {}).values()})
-    raise SetupError(
-        f"{folder} has neither {single.name} nor {index.name}. "
-        "Only safetensors weights are read; --load-format dummy needs none."
-    )
+    """The file that `config.json` names, or else the single file, or else the index's shards."""
+    entry = _named_weights(folder)
+    if entry is None:
+        entry = folder / (_SINGLE_FILE if (folder / _SINGLE_FILE).exists() else _INDEX_FILE)
+        if not entry.exists():
+            raise SetupError(
+                f"{folder} has neither {_SINGLE_FILE} nor {_INDEX_FILE}. "
+                "Only safetensors weights are read; --load-format dummy needs none."
+            )
+    if entry.suffix == ".safetensors":
+        return [entry]
+    weight_map = read_json(entry).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise SetupError(f"{entry} must have a weight_map from the tensors' names to their files")
+    # Shards are named from the checkpoint's folder, wherever the index is.
+    return sorted({_inside(folder, name, str(entry)) for name in weight_map.values()})
+
+
+def _named_weights(folder: Path) -> Path | None:
+    name = read_json(folder / "config.json").get("transformers_weights")
+    if name is None:
+        return None
+    source = f"transformers_weights in {folder / 'config.json'}"
+    if not str(name).endswith((".safetensors", ".safetensors.index.json")):
+        raise SetupError(f"{source} must name a safetensors file or index, not {name!r}")
+    return _inside(folder, name, source)
+
+
+def _inside(folder: Path, name: object, source: str) -> Path:
+    """This judges the name alone, because the hub's cache is made of links that lead out of the folder."""
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise SetupError(f"{source} must name files inside the checkpoint's folder, not {name!r}")
+    return folder / name

@@ -1,5 +1,6 @@
 """A model's shape, from its `config.json`. Whatever we would compute wrongly is refused here, by name."""
 
+import logging
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,8 @@ from transformers import AutoConfig
 from p2pkv.models.checkpoint import read_json
 from p2pkv.models.families import read_supported
 from p2pkv.protocol.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 MAX_TAPS = 16
 # Whether a layer of each type is recurrent. transformers has renamed both.
@@ -195,6 +198,10 @@ def _eos_ids(folder: Path, from_config: int | list[int] | None, vocab_size: int)
     ids = read_json(path).get("eos_token_id") if path.exists() else None
     ids = from_config if ids in (None, []) else ids
     ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
-    if not all(isinstance(token, int) and 0 <= token < vocab_size for token in ids):
-        raise SetupError(f"eos_token_id in {folder} must be ids below {vocab_size}, not {ids}")
-    return tuple(sorted(ids))
+    if not all(isinstance(token, int) for token in ids):
+        raise SetupError(f"eos_token_id in {folder} must be token ids, not {ids}")
+    if impossible := [token for token in ids if not 0 <= token < vocab_size]:
+        log.warning(
+            "the EOS ids %s are outside the vocabulary of %d, and end nothing", impossible, vocab_size
+        )
+    return tuple(sorted(token for token in ids if token not in impossible))

@@ -19,6 +19,7 @@ ROPE_TYPES = ("default", "llama3")
 class Names(NamedTuple):
     """What checkpoints call the parts whose names differ between families."""
 
+    base_model: str = "model"  # all names but the head's start with it
     embedding: str = "model.embed_tokens.weight"
     final_norm: str = "model.norm.weight"
     layers: str = "model.layers"
@@ -31,7 +32,12 @@ class Names(NamedTuple):
 
 NAMES = dict.fromkeys(ARCHITECTURES.values(), Names()) | {
     "mamba2": Names(
-        "backbone.embeddings.weight", "backbone.norm_f.weight", "backbone.layers", "norm.weight", "mixer"
+        "backbone",
+        "backbone.embeddings.weight",
+        "backbone.norm_f.weight",
+        "backbone.layers",
+        "norm.weight",
+        "mixer",
     ),
     "granitemoehybrid": Names(
         gate="shared_mlp.input_linear", up="shared_mlp.input_linear", down="shared_mlp.output_linear"
@@ -43,8 +49,9 @@ def read_supported(folder: Path) -> dict[str, Any]:
     """The content of `config.json`."""
     raw = read_json(folder / "config.json")
     family = raw.get("model_type")
-    for name in raw.get("architectures") or [None]:
-        if family not in ARCHITECTURES.values() or (name and ARCHITECTURES.get(name) != family):
+    names = raw.get("architectures") or [None]
+    for name in names if isinstance(names, list) else [names]:
+        if family not in ARCHITECTURES.values() or (name and not _generates_text(str(name), str(family))):
             raise SetupError(
                 f"the architecture {name or family} (model_type {family}) is not supported; "
                 f"p2pkv runs {', '.join(ARCHITECTURES)}"
@@ -62,6 +69,11 @@ def read_supported(folder: Path) -> dict[str, Any]:
     if uses_rope and kind not in ROPE_TYPES:
         raise SetupError(f"the RoPE type {kind} is not supported, only {' and '.join(ROPE_TYPES)}")
     return raw
+
+
+def _generates_text(architecture: str, family: str) -> bool:
+    """A base model will do if its head is tied. The first Llama checkpoints wrote `LLaMAForCausalLM`."""
+    return architecture.lower() in (f"{family}forcausallm", f"{family}model")
 
 
 def describe_shape(folder: Path) -> str:

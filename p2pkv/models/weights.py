@@ -16,6 +16,7 @@ from torch import Tensor
 
 from p2pkv.models.checkpoint import weight_files
 from p2pkv.models.config import ModelConfig
+from p2pkv.models.families import NAMES, Names
 from p2pkv.models.model import Model
 from p2pkv.models.shards import Part
 from p2pkv.ops.group import ALONE, Group
@@ -24,6 +25,7 @@ from p2pkv.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
 
+_HEAD = "lm_head.weight"
 _OLD_NAMES = {"backbone.embedding.weight": "backbone.embeddings.weight"}
 # Plain unit-variance weights spread attention so evenly that a prompt hardly matters. These gains
 # sharpen it, yet keep rounding errors from growing through the layers.
@@ -44,16 +46,23 @@ def load_model(
     """With no folder, the weights are dummy ones."""
     if folder is None:
         return _fill(Model(config, max_len, dtype, device, group), fill_dummy)
-    stored = _open(folder)
-    # transformers, too, prefers a stored head to the tied one.
-    config = replace(config, tied=config.tied and "lm_head.weight" not in stored)
+    family_names = NAMES[config.family]
+    tensors = _open(folder)
+    stored = {_usual_name(name, family_names): name for name in tensors}  # to the name in the files
+    # As in transformers, a tied weight may be stored under either name, and storing both unties them.
+    if config.tied and _HEAD in stored and family_names.embedding not in stored:
+        stored[family_names.embedding] = stored.pop(_HEAD)
+    config = replace(config, tied=config.tied and _HEAD not in stored)
     model = Model(config, max_len, dtype, device, group)
     names = {part.name for part in model.parts()}
-    _refuse("lacks", names - stored.keys())
-    _refuse("has unexpected", stored.keys() - names)
+    if missing := names - stored.keys():
+        raise SetupError(f"the checkpoint lacks weights: {_list_some(missing)}")
+    if unused := [stored[name] for name in stored.keys() - names]:
+        # A value head is an example. transformers ignores these too.
+        log.warning("ignoring weights that config.json has no place for: %s", _list_some(unused))
 
     def read(part: Part) -> None:
-        whole = stored[part.name]
+        whole = tensors[stored[part.name]]
         if (shape := whole.get_shape()) != part.whole_shape:
             raise SetupError(f"{part.name} has shape {shape}, but the config says {part.whole_shape}")
         if not part.tensor.numel():
@@ -100,16 +109,25 @@ def _open(folder: Path) -> dict[str, Any]:
             file = safe_open(path, framework="pt")
         except (OSError, SafetensorError) as error:
             raise SetupError(f"cannot read the weights in {path}: {error}") from error
-        # Old checkpoints store RoPE's frequencies, which follow from the config.
-        names = [name for name in file.keys() if not name.endswith(".inv_freq")]  # noqa: SIM118
-        stored |= {_OLD_NAMES.get(name, name): file.get_slice(name) for name in names}
+        # Old checkpoints store RoPE's tables, which follow from the config.
+        names = [name for name in file.keys() if "rotary_emb." not in name]  # noqa: SIM118
+        stored |= {name: file.get_slice(name) for name in names}
     return stored
 
 
-def _refuse(verb: str, names: Iterable[str]) -> None:
-    if names := sorted(names):
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        raise SetupError(f"the checkpoint {verb} weights: {', '.join(names[:5])}{more}")
+def _usual_name(stored_name: str, family_names: Names) -> str:
+    """A base model is saved without its prefix, and a model inside a wrapper with the prefix once more."""
+    prefix = f"{family_names.base_model}."
+    name = stored_name.removeprefix(prefix).removeprefix(prefix)
+    if name != _HEAD:
+        name = prefix + name
+    return _OLD_NAMES.get(name, name)
+
+
+def _list_some(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - 5} more" if len(ordered) > 5 else ""
+    return ", ".join(ordered[:5]) + more
 
 
 def _fill(model: Model, fill: Callable[[Part], None]) -> Model:

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from p2pkv.grammar.grammars import Grammars
-from p2pkv.models.checkpoint import locate, locate_tokenizer
+from p2pkv.models.checkpoint import has_tokenizer, locate, locate_tokenizer
 from p2pkv.models.config import ModelConfig, read_config
 from p2pkv.models.families import describe_shape
 from p2pkv.models.shards import check_split
@@ -25,7 +25,6 @@ from p2pkv.worker.config import WorkerConfig
 log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 32768  # of a model that states none
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -45,7 +44,7 @@ def load_runner(model_name: str, config: WorkerConfig, device: torch.device, gro
         max_num_batched_tokens=config.max_num_batched_tokens or (8192 if device.type == "cuda" else 512),
         max_model_len=max_len,
         vocab_size=shape.vocab_size,
-        eos_ids=frozenset(shape.eos_ids),
+        eos_ids=_eos_ids(model_name, config, shape),
         prefix_caching=config.enable_prefix_caching,
     )
     folder = None if config.load_format == "dummy" else locate(model_name, config.revision, weights=True)
@@ -62,6 +61,17 @@ def load_runner(model_name: str, config: WorkerConfig, device: torch.device, gro
             f"{device} is out of memory; see {flags}--max-model-len and --gpu-memory-utilization. {error}"
         ) from error
     return runner
+
+
+def _eos_ids(model_name: str, config: WorkerConfig, shape: ModelConfig) -> frozenset[int]:
+    """A chat model's configs often keep its base model's EOS, and only its tokenizer names a turn's end."""
+    eos_ids = frozenset(shape.eos_ids)
+    if config.load_format == "dummy" and config.tokenizer:
+        return eos_ids  # a borrowed tokenizer says nothing about this model, and other workers may lack it
+    tokenizer = load_tokenizer(model_name, config)
+    if tokenizer is None or tokenizer.eos_token_id is None or tokenizer.eos_token_id >= shape.vocab_size:
+        return eos_ids
+    return eos_ids | {tokenizer.eos_token_id}
 
 
 def _log_pools(runner: Runner) -> None:
@@ -81,9 +91,9 @@ def _log_pools(runner: Runner) -> None:
 
 
 def load_tokenizer(model_name: str, config: WorkerConfig) -> Any | None:
-    """Only stop strings and grammars need one, so a folder with nothing but a config will do."""
+    """A worker can do without one, so a folder with nothing but a config gives None."""
     folder = locate_tokenizer(model_name, config.revision, config.tokenizer)
-    if not config.tokenizer and not any((folder / name).exists() for name in VOCABULARY_FILES):
+    if not config.tokenizer and not has_tokenizer(folder):
         return None
     try:
         return AutoTokenizer.from_pretrained(folder)
@@ -111,6 +121,8 @@ def identity(model_name: str, config: WorkerConfig, runner: Runner, tokenizer: A
     }
     if tokenizer is not None:
         fields["tokenizer"] = fingerprint(tokenizer.get_vocab())
+    # Both sides of a handoff must agree on which tokens end a choice.
+    fields["eos_token_id"] = str(sorted(runner.limits.eos_ids))
     return fields
 
 

@@ -3,8 +3,10 @@
 import json
 import re
 
+import pydantic
 import pytest
 
+from tests.support import schemas
 from tests.support.checkpoints import EOS, VOCAB, greedy, random_prompt
 from tests.support.cluster import PATHS, Cluster, at_once
 from tests.support.generation import model_search, sample
@@ -60,6 +62,17 @@ def test_response_format_on_both_routes(split, route):
     closers = split.http.post("/tokenize", json={"prompt": '}":'}).json()["tokens"]
     biases = dict(zip(map(str, closers), (9, 7, 7), strict=True))
     assert isinstance(json.loads(text({"type": "json_object"}, logit_bias=biases)), dict)
+
+
+def test_a_wide_pydantic_model_with_a_tagged_union_is_served_whole(split):
+    fields = {f"field_{index}": (bool | None, None) for index in range(600)}
+    closed = pydantic.ConfigDict(extra="forbid")
+    model = pydantic.create_model("Wide", __config__=closed, **fields, fish=(schemas.Fish, ...))
+    schema = model.model_json_schema() | {"x-guidance": SCHEMA["x-guidance"]}
+    for definition in schema["$defs"].values():
+        definition["additionalProperties"] = False
+    reply = split.complete("a", structured_outputs={"json": schema}, max_tokens=1000, temperature=1.0, seed=1)
+    assert model.model_validate_json(reply["choices"][0]["text"]).fish.kind == "fish"
 
 
 def test_a_dead_end_fails_its_request_alone_and_is_counted(split, tokenizer):

@@ -43,7 +43,8 @@ def load(folder):
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"num_hidden_layers": "three"}, "num_hidden_layers"),
         ({"num_hidden_layers": 4}, "lacks weights: model.layers.3.input_layernorm.weight"),
-        ({"num_hidden_layers": 2}, "unexpected weights: model.layers.2.input_layernorm.weight"),
+        ({"transformers_weights": "../model.safetensors"}, "must name files inside the checkpoint's folder"),
+        ({"transformers_weights": "pytorch_model.bin"}, "must name a safetensors file or index"),
         ({"intermediate_size": 128}, "gate_proj.weight has shape [160, 64]"),
     ],
 )
@@ -62,7 +63,6 @@ def test_what_we_would_compute_wrongly_is_refused(folder, changes, cause):
         ("granitemoehybrid", {"residual_multiplier": 0}, "residual_multiplier must be a positive number"),
         ("mamba2", {"conv_kernel": 1}, "conv_kernel must be from 2 to 16"),
         ("mamba2", {"time_step_limit": [2.0, 1.0]}, "time_step_limit"),
-        ("mamba2", {"use_conv_bias": False}, "unexpected weights: backbone.layers.0.mixer.conv1d.bias"),
         ("mamba2", {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
     ],
 )
