@@ -8,7 +8,7 @@ import asyncio
 import itertools
 import threading
 from collections import OrderedDict
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -90,9 +90,6 @@ class GrammarChecker:
         self._long = _TrialQueue(TrialProcess(vocabulary, tokenizer.eos_token_id), LONG_TRIALS)
         self._verdicts: OrderedDict[tuple[str, str], Verdict] = OrderedDict()
         self._trials: dict[tuple[str, str], _SharedTrial] = {}
-
-    def check(self, kind: str, text: str) -> Future[Verdict]:
-        return asyncio.run_coroutine_threadsafe(self.verdict(kind, text), asyncio.get_running_loop())
 
     async def verdict(self, kind: str, text: str) -> Verdict:
         """Raises an ApiError if there is no verdict to be had, and remembers nothing of that.
