@@ -17,6 +17,7 @@ from p2pkv_proxy.app.config import ProxyConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORAGE_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
+NO_TEMPORARY_FOLDER = "No usable temporary directory"  # how `tempfile` says that it could write to none
 
 Model = Annotated[
     str, typer.Argument(envvar="P2PKV_MODEL", show_envvar=False, help="A hub name or a folder.")
@@ -116,6 +117,8 @@ def main() -> None:
     except Exception as error:
         if isinstance(error, OSError) and error.errno in STORAGE_ERRORS:  # a cache or a temporary file
             _refuse(f"cannot write {error.filename or 'a file'}: {error.strerror}")
+        if isinstance(error, FileNotFoundError) and NO_TEMPORARY_FOLDER in str(error):
+            _refuse(f"{error.strerror}; are their disks full? TMPDIR names another")
         process.crash(error)
 
 

@@ -1,5 +1,6 @@
 """The installed command, as a user runs it."""
 
+import errno
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 from p2pkv.bench.report import publish
+from p2pkv.cli.children import Child, stop
 from p2pkv.net.addresses import free_ports, listen
 from p2pkv.protocol.errors import SetupError
 from tests.support.cluster import Daemon, ended, wait_for
@@ -79,6 +81,26 @@ def test_a_wrong_flag_is_named_without_a_traceback(tiny, arguments, cause):
     assert "Traceback" not in daemon.log
 
 
+def test_a_worker_that_cannot_be_restarted_now_is_restarted_later(monkeypatch, caplog):
+    def refuse(*_, **__):
+        raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
+    def is_restarted():
+        child.revive()
+        return child.process is not first
+
+    child = Child("decode-0", ["--help"], {})
+    first = child.process
+    first.kill()
+    first.wait()
+    with monkeypatch.context() as patch:
+        patch.setattr(subprocess, "Popen", refuse)
+        assert not is_restarted()
+    assert "cannot start decode-0" in caplog.text
+    wait_for(is_restarted, "the next try")
+    stop([child])
+
+
 def test_the_transfer_benchmark_writes_json(tmp_path):
     path = tmp_path / "figures.json"
     flags = ["--device", "cpu", "--tokens", "20", "--repeats", "1", "--json", path]
@@ -92,6 +114,13 @@ def test_a_benchmark_shows_its_figures_though_they_cannot_be_saved(capsys):
     with pytest.raises(SetupError, match="cannot save to /dev/full: No space left on device"):
         publish([{"work": "a step", "measured": 1.5}], torch.device("cpu"), Path("/dev/full"))
     assert "1.500" in capsys.readouterr().out
+
+
+def test_a_disk_with_no_room_for_any_temporary_file_gives_no_traceback():
+    command = ["bash", "-c", 'ulimit -f 0; exec "$@"', "bash", *P2PKV, "bench", "failover", "--device", "cpu"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 1
+    assert "TMPDIR" in run.stderr and "Traceback" not in run.stderr
 
 
 def test_a_temporary_file_that_meets_a_full_disk_gives_no_traceback():

@@ -133,6 +133,23 @@ def test_pauses_of_the_proxy_cost_a_stream_no_attempt(tiny):
         assert tokens_of([*seen, *events]) == greedy(tiny, [5, 6], 50, ignore_eos=True)
 
 
+def test_a_pause_of_the_proxy_is_not_taken_from_the_failover_timeout(tiny):
+    with Cluster(tiny) as cluster:
+        cluster.start_proxy(failover_timeout=1.5)
+        doomed = cluster.start_worker("colocated", fault=SLOW)
+        events = cluster.ready().events(cluster.body([5], max_tokens=1500, ignore_eos=True))
+        next(events)
+        started = time.monotonic()
+        cluster.end(doomed)
+        wait_for(lambda: cluster.metric("p2pkv_failovers_total"), "the failover")
+        cluster.proxy.send_signal(signal.SIGSTOP)
+        time.sleep(2)
+        cluster.proxy.send_signal(signal.SIGCONT)
+        *_, failure, _ = events
+        assert failure["error"]["code"] == "worker_lost"
+        assert time.monotonic() - started > 3
+
+
 @pytest.mark.gpu
 def test_a_fatal_cuda_error_ends_even_an_idle_worker(tiny):
     with Cluster(tiny, device="cuda") as cluster:
