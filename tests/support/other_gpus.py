@@ -29,13 +29,14 @@ def pretend(name, capability, shared_kib):
     )
     triton.runtime.driver.set_active(driver)
     torch.cuda.get_device_name = lambda _: name
+    torch.cuda.get_device_capability = lambda _: divmod(capability, 10)
     run = triton.JITFunction.run
 
     def compile_only(self, *arguments, grid, warmup, **options):
         kernel = run(self, *arguments, grid=grid, warmup=True, **options)
         if kernel.metadata.shared > shared_kib << 10:  # Triton's own check, which needs the real driver
             raise OutOfResources(kernel.metadata.shared, shared_kib << 10, "shared memory")
-        launched.append({"kernel": kernel.name, "grid": list(grid), "stages": kernel.metadata.num_stages})
+        launched.append({"kernel": kernel.name, "grid": list(grid)})
 
     triton.JITFunction.run = compile_only
 

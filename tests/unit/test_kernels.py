@@ -63,7 +63,7 @@ def test_attention_reads_only_its_own_tokens(dtype, group, head_dim, block_size)
 @pytest.mark.parametrize("index", [pytest.param(each, marks=pytest.mark.gpu) for each in (1, 3)] + [2])
 def test_attention_is_the_same_with_the_tiles_of_a_smaller_gpu(monkeypatch, dtype, index):
     module = importlib.import_module("p2pkv.ops.kernels.attention")
-    tiling = module._tilings(dtype, 32)[index]
+    tiling = module._tilings(dtype != torch.float32, 32)[index]
     monkeypatch.setattr(module, "_tilings", lambda *_: [tiling])
     check_attention(dtype, group=1, head_dim=24, block_size=8)
 

@@ -36,7 +36,7 @@ def programs_per_tile(launched):
 
 @pytest.mark.parametrize(
     ("gpu", "dtype", "head_dim"),
-    [(L4, "bfloat16", 256), pytest.param(T4, "float16", 128, marks=pytest.mark.load)],
+    [(L4, "bfloat16", 256), (T4, "float16", 128)],
     ids=["L4", "T4"],
 )
 def test_attention_takes_smaller_tiles_where_the_usual_do_not_fit(gpu, dtype, head_dim):

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from p2pkv.ops.batch import QUERY_TILE, Batch
-from p2pkv.ops.kernels.tiling import launch_fitting
+from p2pkv.ops.kernels.tiling import launch_fitting, uses_tensor_cores
 
 FEW_TILES = 16
 MAX_SPLITS = 32
@@ -177,10 +177,9 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def _tilings(dtype: torch.dtype, padded_dim: int) -> list[Tiling]:
+def _tilings(tensor_cores: bool, padded_dim: int) -> list[Tiling]:
     """The fastest first, and then ones that need ever less shared memory."""
-    if dtype == torch.float32:
-        # Without tensor cores, float32 products are unrolled, and larger tiles only spill registers.
+    if not tensor_cores:
         return [Tiling(queries, 16, 1) for queries in (QUERY_TILE, 64, 32, 16)]
     keys = min(64, 8192 // padded_dim)
     return [Tiling(QUERY_TILE, keys, 3), Tiling(64, keys, 3), Tiling(32, 16, 2), Tiling(16, 16, 1)]
@@ -194,7 +193,7 @@ def attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     tables = (cache, batch.positions, batch.table_starts, batch.blocks)
     scale *= math.log2(math.e)
     shape = (q.stride(0), kv_heads, group, head_dim, padded_dim, batch.block_size)
-    tilings = _tilings(q.dtype, padded_dim)
+    tilings = _tilings(uses_tensor_cores(q.dtype, q.device), padded_dim)
 
     if batch.decodes:
         splits = min(MAX_SPLITS, max(MIN_SPLITS, DECODE_PROGRAMS // (batch.decodes * kv_heads)))

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from p2pkv.ops.batch import OWN, QUERY_TILE, STATE_COLUMNS, Batch, Dynamics
-from p2pkv.ops.kernels.tiling import launch_fitting
+from p2pkv.ops.kernels.tiling import launch_fitting, uses_tensor_cores
 
 _OWN, _COLUMNS = tl.constexpr(OWN), tl.constexpr(STATE_COLUMNS)
 HEAD_TILE = 32  # of a head's dimensions in one program; two such programs fill a GPU with one prompt
@@ -195,8 +195,7 @@ def scan(xbc: Tensor, dt: Tensor, dynamics: Dynamics, matrices: Tensor, batch: B
             tokens, stages = tiling
             _scan[programs, chunks](*arguments, runs, batch.decodes, *shape, tokens, num_stages=stages)
 
-        # Without tensor cores, float32 products are unrolled, and larger tiles only spill registers.
-        tilings = SCAN_TILINGS[-1:] if xbc.dtype == torch.float32 else SCAN_TILINGS
+        tilings = SCAN_TILINGS if uses_tensor_cores(xbc.dtype, xbc.device) else SCAN_TILINGS[-1:]
         launch_fitting("Mamba2 scan", xbc.device, (xbc.dtype, shape), tilings, launch)
     return out
 

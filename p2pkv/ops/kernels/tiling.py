@@ -5,6 +5,7 @@ a kernel that is too large before it launches anything. A worker's warm-up settl
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -15,6 +16,15 @@ from p2pkv.protocol.errors import SetupError
 Tiling = TypeVar("Tiling")
 
 _first_that_fits: dict[Hashable, int] = {}
+
+
+@cache
+def uses_tensor_cores(dtype: torch.dtype, device: torch.device) -> bool:
+    """Triton uses them from Ampere on, and not for exact float32.
+
+    Without them its products are unrolled, so large tiles only spill registers, and take minutes to compile.
+    """
+    return dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def launch_fitting(
