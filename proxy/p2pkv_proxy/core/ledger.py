@@ -194,8 +194,8 @@ class Ledger:
     def _renamed(self, entry: _Entry, request: Request, route: Route) -> Request:
         entry.minted += 1
         name = attempt_name(self._proxy_id, entry.request.id, entry.minted)
-        max_tokens = min(request.max_tokens, route.room(len(request.prompt), request.width))
-        return structs.replace(request, id=name, max_tokens=max_tokens)
+        room = max(1, route.room(len(request.prompt), request.width))  # a scored prompt may leave none
+        return structs.replace(request, id=name, max_tokens=min(request.max_tokens, room))
 
     def _begin(
         self, request: Request, entry: _Entry, decode: Worker, prefill: Worker | None, holders: list[Worker]
