@@ -24,6 +24,7 @@ from p2pkv.net.addresses import LOOPBACK, free_ports, is_wildcard, join_address,
 from p2pkv.protocol.control import Role
 from p2pkv.protocol.errors import SetupError
 from p2pkv.transfer.wires.nccl import SHARED_GPU_BUFFERS
+from p2pkv.transfer.wires.nccl_conf import without_user_settings
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.devices import choose_devices, spread
 from p2pkv_proxy.app.config import ProxyConfig
@@ -138,9 +139,7 @@ class Deployment:
         self._children.append(Child("proxy", ["proxy", self._model], as_environment(proxy, self._logs)))
         for each in self._placements:
             log.info("starting %s on %s", each.name, each.config.device)
-            environment = as_environment(each.config, self._logs) | {
-                name: os.environ.get(name, value) for name, value in each.environment.items()
-            }
+            environment = as_environment(each.config, self._logs) | without_user_settings(each.environment)
             self._children.append(Child(each.name, [each.role, self._model, "--proxy", control], environment))
 
     def _supervise(self) -> None:

@@ -29,7 +29,7 @@ def tokenizers(tmp_path_factory):
 
 def write(tokenizer, prompt, groups, echo=None):
     """The text of each group of tokens, and the offsets of all."""
-    (detokenizer,) = tokenizer.detokenizers(prompt, 1)
+    (detokenizer,) = tokenizer.detokenizers(prompt, 1, echoed=bool(echo))
     writer = ChoiceWriter(detokenizer, SCORED, echo)
     pieces, offsets = [], []
     for count, group in enumerate(groups, 1):
@@ -67,6 +67,17 @@ def test_any_tokens_in_any_groups_give_the_text_of_one_decode(tokenizers, style,
     # Bytes that are no text can spoil the characters next to them, on the other side of the split too.
     assume(whole.startswith(prompt_text) and not prompt_text.endswith("\ufffd"))
     assert prompt_text + "".join(write(tokenizer, prompt, groups)[0]) == whole
+
+
+@pytest.mark.parametrize("style", ["byte_level", "gemma"])
+def test_a_character_that_the_output_does_not_finish_stays_in_the_prompt(tokenizers, style):
+    tokenizer, library = tokenizers[style]
+    prompt, output = library.encode("s😀").ids[:-1], library.encode("s").ids
+    assert write(tokenizer, prompt, [output]) == (["s"], [0])
+    text, offsets = tokenizer.echo(prompt, False)
+    assert write(tokenizer, prompt, [output], Echo(text, prompt, offsets))[0] == [
+        library.decode(prompt + output)
+    ]
 
 
 def test_a_character_is_held_back_until_it_is_whole(tokenizers):

@@ -163,7 +163,7 @@ class Generator:
         writers = [
             ChoiceWriter(detokenizer, template, prompt.echo)
             for prompt in prompts
-            for detokenizer in tokenizer.detokenizers(prompt.tokens, body.n)
+            for detokenizer in tokenizer.detokenizers(prompt.tokens, body.n, echoed=bool(prompt.echo))
         ]
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         model = body.model or self.model_names[0]

@@ -8,6 +8,8 @@ from typing import Any
 
 from p2pkv.protocol.spelling import Spelling
 
+REPLACEMENT = "\ufffd"
+
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -72,6 +74,7 @@ class Detokenizer:
         self._utf8 = _Utf8Decoder("replace")
         self._run: list[int] = []
         self._run_characters = 0
+        self._prompt_tail = ""  # what the prompt's own text shows for its incomplete last character
         self.length = 0  # of the text that has been given out
         self.offset = 0  # where the latest token starts in the text
 
@@ -94,9 +97,7 @@ class Detokenizer:
         else:
             data = vocabulary.text_after(self._previous, [token]).encode()
             self._previous = token
-        text = self._utf8.decode(data)
-        self.length += len(text)
-        return run_text + text
+        return run_text + self._give_out(self._utf8.decode(data))
 
     def flush(self) -> str:
         """All that is held back. An incomplete character becomes U+FFFD."""
@@ -106,11 +107,14 @@ class Detokenizer:
             self._previous = self._vocabulary.spelling.word
             self._run = []
             self._run_characters = 0
-        self.length += len(text)
-        return text
+        return self._give_out(text)
 
-    def end_prompt(self) -> str:
-        """The rest of a prompt's text. If its last character is incomplete, the output gets to finish it."""
+    def end_prompt(self, echoed: bool) -> str:
+        """The rest of a prompt's whole characters.
+
+        An incomplete last character belongs to the output if the output finishes it. Otherwise it stays the
+        prompt's U+FFFD, which only an echo shows.
+        """
         text = ""
         incomplete_bytes, _ = self._utf8.getstate()
         if (complete := len(self._run) - len(incomplete_bytes)) > 0:
@@ -119,5 +123,14 @@ class Detokenizer:
             text = self.flush()
             for token in incomplete:
                 self.add(token)
+        if incomplete_bytes and not echoed:
+            self._prompt_tail = REPLACEMENT * (len(self._run) or 1)
         self.length = 0  # the output's offsets start here
+        return text
+
+    def _give_out(self, text: str) -> str:
+        if self._prompt_tail and text:
+            text = text.removeprefix(self._prompt_tail)
+            self._prompt_tail = ""
+        self.length += len(text)
         return text

@@ -77,7 +77,7 @@ class Tokenizer:
             raise ApiError(400, message, "messages") from error
         return text
 
-    def detokenizers(self, prompt: list[int], count: int) -> list[Detokenizer]:
+    def detokenizers(self, prompt: list[int], count: int, echoed: bool) -> list[Detokenizer]:
         """One for each of a prompt's choices, which continue its text."""
         unprinted = TokenKind.SPECIAL, TokenKind.UNKNOWN
         printed = (token for token in reversed(prompt) if self._vocabulary.kind(token) not in unprinted)
@@ -86,7 +86,7 @@ class Tokenizer:
         for detokenizer in detokenizers:
             for token in reversed(last_tokens):
                 detokenizer.add(token)
-            detokenizer.end_prompt()
+            detokenizer.end_prompt(echoed)
         return detokenizers
 
     def echo(self, prompt: str | list[int], add_special_tokens: bool) -> tuple[str, list[int]]:
@@ -102,7 +102,7 @@ class Tokenizer:
         for token in prompt:
             pieces.append(detokenizer.add(token))
             offsets.append(detokenizer.offset)
-        return "".join(pieces) + detokenizer.end_prompt(), offsets
+        return "".join(pieces) + detokenizer.end_prompt(echoed=True), offsets
 
     def _describe(self, token: int) -> tuple[str, bytes]:
         """A name that tells a token from the others, and the bytes that it adds to a text."""
