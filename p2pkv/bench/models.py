@@ -45,11 +45,11 @@ def made_up(**changes: int) -> Iterator[Path]:
         yield Path(folder)
 
 
-def byte_level_tokenizer() -> Any:
-    """Llama 3's size and layout with made-up words, for grammars, whose masks cost by the vocabulary."""
+def byte_level_tokenizer(size: int = 128_000) -> Any:
+    """Llama 3's layout with made-up words, for grammars, whose masks cost by the vocabulary."""
     chance, words, merges = random.Random(0), ["\u0120", *string.ascii_letters], []  # the first is a space
     pieces = dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet()))
-    while len(pieces) < 128_000:
+    while len(pieces) < size:
         stem, letter = chance.choice(words), chance.choice(string.ascii_lowercase)
         if stem + letter not in pieces:
             pieces[stem + letter] = None

@@ -24,7 +24,10 @@ def sample(
     masks: NDArray[np.int32] | None,
     tokens: Tensor,
 ) -> dict[str, Tensor]:
-    """Write each choice's next token to `tokens`, and return what else the batch asks for."""
+    """Write each choice's next token to `tokens`, and return what else the batch asks for.
+
+    This may overwrite `logits`.
+    """
     device = logits.device
     alternatives = [count for each in choices if (count := each.rules.request.logprobs) is not None]
     candidates = [each.rules.candidates for each in choices]
@@ -34,7 +37,7 @@ def sample(
         ops.sample(logits, rows, tokens)
         return {}
 
-    scores = logprobs = logits.to(torch.float32, copy=True)
+    scores = logprobs = logits.float()
     if alternatives or any(candidates):
         logprobs = scores.log_softmax(1)
     if any(candidates):  # as in transformers, a beam's biases and penalties apply to its log-probs

@@ -131,7 +131,8 @@ class Scheduler:
 
     def transfer_ended(self, request: str, handoff: Handoff | None = None, error: str | None = None) -> None:
         """A transfer has let go: sent, received with its `handoff`, or failed with an `error`."""
-        job = self._moves.job_of(request) or self._jobs[request]
+        job = self._jobs.get(request) or self._moves.job_of(request)  # the second is a search
+        assert job
         job.transferring = job.lent = False
         if job.phase is Phase.MOVING and error:
             self._moves.stay(job, error)

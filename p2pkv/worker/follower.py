@@ -54,6 +54,7 @@ class Follower:
             # If another rank's death is the cause, the worker ends meanwhile, without this noise.
             time.sleep(HEARTBEAT_INTERVAL_S)
             log.exception("rank %d met a fault", number)
+            logging.shutdown()  # the leader kills us once it hears, so the traceback must be out by then
             self._send(RankFailed(repr(error)))
 
     def _next(self, rank: Rank) -> Order:
@@ -69,12 +70,10 @@ class Follower:
 
     def _listen(self) -> None:
         """On a thread of its own, since a collective may never notice that the leader has died."""
-        try:
-            with suppress(EOFError, OSError):
-                while True:
-                    self._orders.put(decode_order(self._leader.recv_bytes()))
-        finally:
-            os._exit(0)
+        with suppress(EOFError, OSError):
+            while True:
+                self._orders.put(decode_order(self._leader.recv_bytes()))
+        os._exit(0)
 
     def _beat(self, rank: Rank) -> None:
         try:

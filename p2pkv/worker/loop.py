@@ -18,6 +18,8 @@ from p2pkv.worker.cores import Cores
 from p2pkv.worker.handoffs import Handoffs, KvEnded, KvWithdrawn
 from p2pkv.worker.orders import KvOffered, LegEnded, LegEvent, LegWithdrawn
 
+MAX_EVENTS_PER_STEP = 256  # a list of 2,048 prompts arrives over several steps, and stops no stream
+
 Event = ControlEvent | LegEvent | KvWithdrawn | KvEnded | GrammarEvent
 Inbox = queue.SimpleQueue[Event]
 
@@ -62,7 +64,7 @@ class StepLoop:
         worked = bool(self._launched)
         if self._launched and (runner.finished() or scheduler.blocked):  # on a CPU, it has always finished
             self._collect()
-        while not self._inbox.empty():
+        for _ in range(min(self._inbox.qsize(), MAX_EVENTS_PER_STEP)):
             self._handle(self._inbox.get())
         plan = scheduler.plan()
         self._act()

@@ -113,13 +113,14 @@ def _fill_the_log(port: int) -> str:
 CASES: dict[str, Callable[[], Case]] = {
     "strings-in-prompt": lambda: _one_body(prompt=[["a"] * 1_750_000]),
     "objects-in-metadata": lambda: _one_body(prompt="a", metadata={"a": [{}] * 5_000_000}),
-    "too-many-token-ids": lambda: _one_body(prompt=[1000] * 2_400_000),
+    "too-many-token-ids": lambda: _one_body(prompt=[1000] * 2_000_000),
     "too-long-text": lambda: _one_body(prompt="a b " * 4_000_000),
     "long-header": _long_header,
     "half-sent-requests": lambda: Case(_half_sent_requests),
     "empty-messages": lambda: _one_body("/v1/chat/completions", messages=[{"role": "assistant"}] * 790_000),
     "echo": lambda: _one_body(prompt=fresh_prompt(1500), echo=True, logprobs=20, n=128, max_tokens=1),
     "abandoned-prompts": _abandoned_prompts,
+    "many-samples": lambda: _one_body(prompt="a", n=127, max_tokens=16, logit_bias={LONG_TOKEN: 100}),
     "ambiguous-grammar": lambda: _one_body(
         prompt="a",
         n=127,

@@ -1,4 +1,4 @@
-"""A small checkpoint with a real-sized vocabulary, one long token, and one token that overflows."""
+"""A small checkpoint with a vocabulary of Llama 2's size, one long token, and one token that overflows."""
 
 import tempfile
 from collections.abc import Iterator
@@ -12,13 +12,14 @@ from transformers.utils.logging import disable_progress_bar
 from p2pkv.bench.models import TINY, byte_level_tokenizer
 
 OVERFLOWING_TOKEN = 5  # below the ids of `fresh_prompt`
-LONG_TOKEN = 128_256
+WORDS = 32_000
+LONG_TOKEN = WORDS + 256  # after the special tokens
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 
 
 @contextmanager
 def checkpoint() -> Iterator[Path]:
-    tokenizer = byte_level_tokenizer()
+    tokenizer = byte_level_tokenizer(WORDS)
     tokenizer.add_tokens(["=" * 80])
     tokenizer.eos_token = "<|0|>"
     tokenizer.chat_template = CHAT_TEMPLATE

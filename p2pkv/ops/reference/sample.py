@@ -6,6 +6,9 @@ from torch import Tensor
 from p2pkv.ops.batch import SampleRows
 from p2pkv.ops.noise import uniform
 
+# The noise lies between -2.9 and 16.7. A token this far behind the best cannot win, so it needs none.
+NOISE_RANGE = 20
+
 
 def _floor(scaled: Tensor, top_k: int, top_p: float) -> Tensor:
     """The smallest logit that is kept. Tokens that tie with it are all kept."""
@@ -27,8 +30,8 @@ def sample(logits: Tensor, rows: SampleRows, out: Tensor) -> None:
         scaled = (logits[row] - best[row]) / rows.temperature[row]
         if top_k or top_p < 1:
             scaled[scaled < _floor(scaled, top_k, top_p)] = -torch.inf
-        scaled[scaled < rows.log_min_p[row]] = -torch.inf
+        contenders = (scaled >= max(float(rows.log_min_p[row]), -NOISE_RANGE)).nonzero().flatten()
         key = (int(rows.keys[row, 0]), int(rows.keys[row, 1]))
-        noise = -(-uniform(key, torch.arange(len(scaled), device=scaled.device)).log()).log()
-        tokens[row] = (scaled + noise).argmax()
+        noise = -(-uniform(key, contenders).log()).log()
+        tokens[row] = contenders[(scaled[contenders] + noise).argmax()]
     out.copy_(tokens.where(usable, -1))
