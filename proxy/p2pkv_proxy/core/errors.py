@@ -7,9 +7,12 @@ class ApiError(Exception):
         self.status, self.message, self.param, self.code = status, message, param, code
 
 
-def context_exceeded(context: int, why: str) -> ApiError:
+def context_exceeded(context: int, why: str, longest_prompt: int | None = None) -> ApiError:
     """Gateways recognize an overflow by the first words, which are OpenAI's."""
-    message = f"This model's maximum context length is {context} tokens. However, {why}."
+    limit = f"{context} tokens"
+    if longest_prompt is not None and longest_prompt < context:
+        limit += f", with at most {longest_prompt} in the prompt"
+    message = f"This model's maximum context length is {limit}. However, {why}."
     return ApiError(400, message, code="context_length_exceeded")
 
 

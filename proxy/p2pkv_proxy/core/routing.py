@@ -120,13 +120,8 @@ def _fitting(candidates: list[Route], request: Request) -> list[Route]:
     if fitting := [route for route in able if route.fits(request)]:
         return fitting
     context = max(route.decode.context for route in able)
-    longest = max(route.prefill.context for route in able)
-    if prompt > longest:
-        raise context_exceeded(
-            context, f"your prompt has {prompt} tokens, and at most {longest} can be in it"
-        )
     why = f"your prompt has {prompt} tokens and you asked for {request.max_tokens} more"
     if width > 1:
         room = max(route.room(prompt, width) for route in able)
         why += f" in each of {width} sequences, and there is room for {room} in each"
-    raise context_exceeded(context, why)
+    raise context_exceeded(context, why, longest_prompt=max(route.prefill.context for route in able))
