@@ -136,7 +136,7 @@ def test_a_body_gets_a_400_or_becomes_a_request_that_workers_can_decode(kind, da
     )
     try:
         body = parse(kind, {name: value for name, value in fields.items() if value is not None})
-        request = read_options(body).template
+        request = read_options(body, special_texts={}).template
         constraint(body.response_format, body.structured_outputs)
     except ApiError as error:
         assert error.status == 400 and error.message
