@@ -24,6 +24,7 @@ class GrammarFailed:
     request: str
     reason: str
     refused: bool = True  # the request itself is the cause, so another worker would fail it too
+    unrelated: bool = False  # another request is the cause
 
 
 GrammarEvent = Compiled | MasksReady | GrammarFailed

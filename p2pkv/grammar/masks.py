@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -194,14 +195,23 @@ class MaskBuilder:
                 continue
             for work in call.works:
                 self._refuse(work.account)
-            batch.grammar.retired = True  # its lexer is locked until the call returns
+            self._retire(batch.grammar)
             abandoned = sum(each.abandoned for each in self._running.values())
             if not batch.abandoned and abandoned < MAX_ABANDONED_THREADS:
                 self._abandon(batch)
+
+    def _retire(self, grammar: CompiledGrammar) -> None:
+        """Its lexer is locked until the call returns. The requests that wait for it fail over."""
+        grammar.retired = True
+        for account in [account for account in self._queue if account.grammar is grammar]:
+            self._close(account)
+            reason = "another request has stalled the grammar that they share"
+            account.emit(GrammarFailed(account.request, reason, refused=False, unrelated=True))
 
     def _abandon(self, batch: Batch) -> None:
         """A call cannot be interrupted. Its thread finishes it on CPU time that nobody wants, and ends."""
         batch.abandoned = True
         if sys.platform == "linux":  # elsewhere a thread has no priority of its own
-            os.setpriority(os.PRIO_PROCESS, batch.thread_id, LOWEST_PRIORITY)
+            with suppress(OSError):  # a sandbox may forbid it
+                os.setpriority(os.PRIO_PROCESS, batch.thread_id, LOWEST_PRIORITY)
         self._start_thread()

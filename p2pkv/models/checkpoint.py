@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 # A star also matches a slash, so these take indexes and chat templates in subfolders too.
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"]
-_TOKENIZER_SETTINGS = ["config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+_TOKENIZER_SETTINGS = ["config.json", "tokenizer_config.json"]
+_OLD_TOKENIZER_SETTINGS = ["special_tokens_map.json", "added_tokens.json"]
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 
@@ -60,19 +61,26 @@ def has_tokenizer(folder: Path) -> bool:
 
 def _check_tokenizer_settings(folder: Path) -> None:
     """transformers reads these files itself. It does not say which one it fails on, or why."""
-    for name in _TOKENIZER_SETTINGS:
+    _check_plain_json(folder, _TOKENIZER_SETTINGS)
+    path = folder / "tokenizer_config.json"
+    settings = read_json(path) if path.exists() else {}
+    if "added_tokens_decoder" not in settings:  # otherwise it does not read the old files
+        _check_plain_json(folder, _OLD_TOKENIZER_SETTINGS)
+    max_length = settings.get("model_max_length")
+    if not isinstance(max_length, int | float | None):
+        raise SetupError(f"model_max_length in {path} must be a number, not {max_length!r}")
+    template = folder / "chat_template.jinja"
+    if template.is_file() and template.read_bytes().startswith(codecs.BOM_UTF8):
+        log.warning("%s starts with a byte order mark, which will be part of every chat's prompt", template)
+
+
+def _check_plain_json(folder: Path, names: list[str]) -> None:
+    for name in names:
         if (path := folder / name).exists():
             try:
                 json.loads(path.read_text(encoding="utf-8"))
             except (OSError, ValueError) as error:
                 raise SetupError(f"{path} must be JSON in UTF-8, with no byte order mark: {error}") from error
-    settings = folder / "tokenizer_config.json"
-    max_length = read_json(settings).get("model_max_length") if settings.exists() else None
-    if not isinstance(max_length, int | float | None):
-        raise SetupError(f"model_max_length in {settings} must be a number, not {max_length!r}")
-    template = folder / "chat_template.jinja"
-    if template.is_file() and template.read_bytes().startswith(codecs.BOM_UTF8):
-        log.warning("%s starts with a byte order mark, which will be part of every chat's prompt", template)
 
 
 def _special_float(fields: dict[str, Any]) -> Any:

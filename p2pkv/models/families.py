@@ -72,8 +72,9 @@ def read_supported(folder: Path) -> dict[str, Any]:
 
 
 def _generates_text(architecture: str, family: str) -> bool:
-    """A base model will do if its head is tied. The first Llama checkpoints wrote `LLaMAForCausalLM`."""
-    return architecture.lower() in (f"{family}forcausallm", f"{family}model")
+    """A base model will do if its head is tied. Trainers add to the name, as in `FSDPLlamaForCausalLM`."""
+    name = architecture.lower()  # the first Llama checkpoints wrote `LLaMAForCausalLM`
+    return f"{family}forcausallm" in name or name == f"{family}model"
 
 
 def describe_shape(folder: Path) -> str:

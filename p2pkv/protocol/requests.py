@@ -134,6 +134,7 @@ class Failure(Message):
     request: Name
     reason: str
     refused: bool = False  # the request itself is the cause, so another try would fail too
+    unrelated: bool = False  # another request is the cause, so trying again costs this one no attempt
 
 
 class Left(Message):

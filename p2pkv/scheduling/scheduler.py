@@ -105,9 +105,9 @@ class Scheduler:
         if job := self._jobs.get(request):
             self._masks_ready[job] = None
 
-    def grammar_failed(self, request: str, reason: str, refused: bool) -> None:
+    def grammar_failed(self, request: str, reason: str, refused: bool, unrelated: bool) -> None:
         if job := self._jobs.get(request):
-            self._end(job, reason, refused)
+            self._end(job, reason, refused, unrelated)
 
     # From the transfer engine.
 
@@ -391,11 +391,13 @@ class Scheduler:
         cause = next(errors, "logit_bias, min_tokens and any grammar together rule out each one")
         self._end(job, f"no token is allowed after {len(choices[0].tokens)} of output: {cause}", refused=True)
 
-    def _end(self, job: Job, error: str | None = None, refused: bool = False) -> None:
+    def _end(
+        self, job: Job, error: str | None = None, refused: bool = False, unrelated: bool = False
+    ) -> None:
         if job.phase is not Phase.ENDED:
             self._admission.move(job, Phase.ENDED)
             if error:
-                self._actions.append(Failure(request=job.request.id, reason=error, refused=refused))
+                self._actions.append(Failure(job.request.id, error, refused, unrelated))
             if job.transferring:
                 self._actions.append(CancelKv(job.key))
         self._admission.settle(job)

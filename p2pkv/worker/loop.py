@@ -115,8 +115,8 @@ class StepLoop:
                 scheduler.compiled(request_id, matcher)
             case MasksReady(request_id):
                 scheduler.masks_ready(request_id)
-            case GrammarFailed(request_id, reason, refused):
-                scheduler.grammar_failed(request_id, reason, refused)
+            case GrammarFailed(request_id, reason, refused, unrelated):
+                scheduler.grammar_failed(request_id, reason, refused, unrelated)
             case KvOffered(request_id, lengths):
                 scheduler.offered(request_id, lengths)
             case LegWithdrawn() | LegEnded() if handoffs and (whole := handoffs.hear(event)):

@@ -104,7 +104,25 @@ def test_an_overflow_has_the_words_that_gateways_look_for(cluster, fields):
 
 
 def test_tokenize_counts_a_text_beyond_the_context(cluster):
-    assert cluster.http.post("/tokenize", json={"prompt": "x" * 100_000}).json()["count"] == 100_000
+    assert cluster.http.post("/tokenize", json={"prompt": "x" * 2 * CONTEXT}).json()["count"] == 2 * CONTEXT
+
+
+def test_tokenize_refuses_a_text_that_no_tokens_could_fit_in_the_context(cluster):
+    response = cluster.http.post("/tokenize", json={"prompt": "x" * 100 * CONTEXT})
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_a_large_reply_to_an_http_1_0_client_has_a_length(cluster):
+    fields = {"prompt": random_prompt(300, seed=1), "echo": True, "logprobs": 20, "max_tokens": 0, "n": 8}
+    body = json.dumps(fields).encode()
+    with connect(cluster) as connection:
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
+        head, _, reply = connection.makefile("rb").read().partition(b"\r\n\r\n")
+    assert len(reply) > 256 << 10
+    assert b"content-length: %d" % len(reply) in head
+    assert len(json.loads(reply)["choices"]) == 8
 
 
 def test_a_reply_written_in_blocks_is_whole(cluster):

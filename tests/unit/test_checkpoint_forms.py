@@ -148,7 +148,7 @@ def test_tensors_that_the_model_does_not_use_are_named_and_ignored(folder, caplo
     weights["model.rotary_emb.cos_cached"] = torch.ones(8)
     weights["v_head.summary.weight"] = torch.ones(1, 64)
     save(folder, weights, ["model.safetensors"])
-    edit(folder / "config.json", architectures=["LLaMAForCausalLM"])
+    edit(folder / "config.json", architectures=["FSDPLLaMAForCausalLMWithValueHead"])
     assert_loads_as_in_transformers(folder, folder)
     assert "has no place for: v_head.summary.weight\n" in caplog.text
 
@@ -188,6 +188,12 @@ def test_a_file_in_an_encoding_that_transformers_cannot_read_is_named(folder, na
     (folder / name).write_text((folder / name).read_text(), encoding=encoding)
     with pytest.raises(SetupError, match=f"/{name} must be JSON in UTF-8, with no byte order mark"):
         checkpoint.locate_tokenizer(str(folder), None, None)
+
+
+def test_an_old_settings_file_that_transformers_does_not_read_may_be_broken(folder):
+    edit(folder / "tokenizer_config.json", added_tokens_decoder={})
+    (folder / "added_tokens.json").write_text("")
+    assert load_tokenizer(str(folder), WorkerConfig()).encode("hi")
 
 
 def test_a_number_saved_as_text_is_named(folder):

@@ -161,6 +161,20 @@ def test_calls_that_never_return_fail_their_requests_and_give_up_their_threads(g
         assert {os.getpriority(os.PRIO_PROCESS, thread) for thread in stuck.values()} == {19}
 
 
+def test_a_request_that_waits_behind_a_stuck_call_on_its_grammar_fails_over(grammars, stuck, monkeypatch):
+    monkeypatch.setattr(masks, "BUDGET_RESERVE_S", 0.1)
+    culprit = Client(grammars, "culprit", LETTERS)
+    bystander = Client(grammars, "bystander", LETTERS)
+    stuck[culprit.matcher] = None
+    for client in culprit, bystander:
+        client.matcher.advance(LETTER)
+        assert client.ask([client.matcher]).late == {client.name}
+        wait_for(lambda: stuck[culprit.matcher], "the culprit's mask to begin")
+    assert culprit.next_event().refused
+    event = bystander.next_event()
+    assert (event.refused, event.unrelated) == (False, True)
+
+
 def test_slow_requests_share_one_thread_and_a_released_one_is_dropped(grammars, stuck, monkeypatch):
     monkeypatch.setattr(masks, "BUDGET_RESERVE_S", 1e9)
     first, second = (Client(grammars, str(ways), very_ambiguous(ways)) for ways in (20, 21))

@@ -235,6 +235,14 @@ def test_a_worker_that_gives_up_on_its_proxy_costs_no_attempt():
     assert submitted(desk.wait(0.25)) == ["x/r0.2"]
 
 
+def test_a_failure_that_another_request_caused_costs_no_attempt():
+    desk = Desk(Policy(max_attempts=1), c=[])
+    desk.open()
+    assert submitted(desk.report("c", Failure("x/r0.1", "its grammar is stalled", unrelated=True))) == [
+        "x/r0.2"
+    ]
+
+
 @pytest.mark.parametrize("lose", [lose_a_report, lose_an_order])
 def test_lost_messages_cost_an_attempt_only_if_that_attempt_gave_no_token(lose):
     (desk := Desk(Policy(max_attempts=1), c0=[], c1=[])).open()

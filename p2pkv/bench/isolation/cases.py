@@ -1,6 +1,7 @@
 """The disturbances. Each is built before anything is timed, and says what its own client got."""
 
 import json
+import select
 import socket
 import time
 from collections.abc import Callable
@@ -84,15 +85,15 @@ def _schema(name: str, properties: int) -> bytes:
 
 
 def _abandoned_schemas() -> Case:
-    bodies = [_schema(name, 2500) for name in "abcdefgh"]
+    bodies = [_schema(name, 1990) for name in "abcdefgh"]
     small = _encode(prompt="a", max_tokens=1, structured_outputs={"json": {"type": "boolean"}})
 
     def send(port: int) -> str:
         with ExitStack() as stack:
-            for body in bodies:
-                stack.enter_context(closing(_request(port, body)))
+            sockets = [stack.enter_context(closing(_request(port, body))).sock for body in bodies]
             time.sleep(1)
-        return f"hung up; then a small schema: {_post(port, small)}"
+            answered, _, _ = select.select(sockets, [], [], 0)
+        return f"{len(bodies) - len(answered)} hung up; then a small schema: {_post(port, small)}"
 
     return Case(send, sum(map(len, bodies)))
 
@@ -115,6 +116,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "objects-in-metadata": lambda: _one_body(prompt="a", metadata={"a": [{}] * 5_000_000}),
     "too-many-token-ids": lambda: _one_body(prompt=[1000] * 2_000_000),
     "too-long-text": lambda: _one_body(prompt="a b " * 4_000_000),
+    "too-long-to-tokenize": lambda: _one_body("/tokenize", prompt="a,1." * 780_000),
     "long-header": _long_header,
     "half-sent-requests": lambda: Case(_half_sent_requests),
     "empty-messages": lambda: _one_body("/v1/chat/completions", messages=[{"role": "assistant"}] * 790_000),

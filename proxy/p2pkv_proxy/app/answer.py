@@ -112,7 +112,11 @@ class Answer(Response):
         blocks = None
         if self._is_large(deltas):
             blocks = self._in_blocks(self._whole_pieces(deltas))
-            body = await anext(blocks)
+            if scope["http_version"] == "1.0":  # it has no chunked encoding, and nginx speaks it by default
+                body = b"".join([block async for block in blocks])
+                blocks = None
+            else:
+                body = await anext(blocks)
         else:
             body = to_json(self._whole_reply(deltas))
         if blocks is None or len(body) < BLOCK_BYTES:

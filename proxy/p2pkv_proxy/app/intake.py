@@ -13,7 +13,8 @@ from p2pkv_proxy.core.errors import ApiError
 
 BUFFERED_BYTES = 256 << 20  # of all bodies together; beyond it, each may have only an equal share
 INLINE_BYTES = 2048  # a longer body is parsed and tokenized on a thread, or it would stall every stream
-LARGE_BYTES = 1 << 20  # a longer one takes seconds, and has threads of its own so that no other waits for it
+# Bodies up to each size have this many threads of their own, so that none waits behind a far larger one.
+THREADS_BY_SIZE = {128 << 10: 4, 1 << 20: 4, MAX_BODY_BYTES: 1}
 
 T = TypeVar("T")
 
@@ -29,8 +30,10 @@ class Intake:
     def __init__(self) -> None:
         self._bodies = 0
         self._buffered_bytes = 0
-        self._threads = ThreadPoolExecutor(4, thread_name_prefix="tokenizer")
-        self._large_threads = ThreadPoolExecutor(1, thread_name_prefix="large-tokenizer")
+        self._threads_by_size = {
+            size: ThreadPoolExecutor(count, thread_name_prefix="tokenizer")
+            for size, count in THREADS_BY_SIZE.items()
+        }
 
     async def handle(self, request: Request, prepare: Callable[[bytes], Awaitable[T]]) -> T:
         """Read the body and prepare its answer. A hang-up cancels that, and drops whatever it has queued."""
@@ -56,7 +59,7 @@ class Intake:
         """Do work whose cost grows with the size of a body."""
         if body_bytes <= INLINE_BYTES:
             return work()
-        threads = self._large_threads if body_bytes > LARGE_BYTES else self._threads
+        threads = next(each for size, each in self._threads_by_size.items() if body_bytes <= size)
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     def _check_share(self, size: int) -> None:

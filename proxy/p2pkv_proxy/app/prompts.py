@@ -11,7 +11,7 @@ from p2pkv_proxy.text.tokenizer import Tokenizer
 
 MAX_CHOICES = 2048  # prompts times n
 MAX_PROMPT_TOKENS = 1 << 22  # of all the prompts in a list
-MAX_COUNTED_TOKENS = 1 << 19  # `/tokenize` counts a text beyond the context, at least up to this
+MAX_COUNTED_TOKENS = 1 << 19  # `/tokenize` counts a text beyond the context, up to about this
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +82,7 @@ def _tokens(
     prompt: str | list[int], body: Body, tokenizer: Tokenizer, limits: ModelLimits, most_tokens: int
 ) -> list[int]:
     if isinstance(prompt, str):
-        if tokenizer.is_far_longer(prompt, most_tokens):
+        if tokenizer.is_far_longer(prompt, limits.context, most_tokens):
             raise context_exceeded(limits.context, f"your prompt of {len(prompt)} characters is far longer")
         prompt = tokenizer.encode(prompt, body.add_special_tokens)
     if not prompt:

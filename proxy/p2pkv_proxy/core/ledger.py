@@ -260,6 +260,8 @@ class Ledger:
             self._call_off(attempt.entry, now)
         elif failure.refused:
             self.give_up(attempt.entry.request.id, ApiError(400, failure.reason))
+        elif failure.unrelated:
+            self._fail_over(attempt, f"{worker.id}: {failure.reason}", now, Fault.UNRELATED)
         else:
             self._fail_over(attempt, f"{worker.id}: {failure.reason}", now, Fault.SUSPECT, attempt.holders)
 

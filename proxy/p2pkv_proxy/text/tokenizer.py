@@ -31,6 +31,7 @@ class Tokenizer:
         if len(vocab.keys() - self._tokenizer.get_added_vocab().keys()) <= 1:  # made up, for lack of files
             raise SetupError(f"{folder} holds no tokenizer vocabulary; name a tokenizer with --tokenizer")
         self.fingerprint = fingerprint(vocab)
+        self._longest_token = max(map(len, vocab))
         self.grammars = GrammarChecker(self._tokenizer)
         self.describe = cache(self._describe)
         self._vocabulary = Vocabulary(self._backend)
@@ -43,12 +44,14 @@ class Tokenizer:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return tokens
 
-    def is_far_longer(self, text: str, most_tokens: int) -> bool:
-        """Whether a text is sure to exceed this many tokens, found without tokenizing it whole.
+    def is_far_longer(self, text: str, context: int, most_tokens: int) -> bool:
+        """Whether no tokens could fit a text in the context, or it is sure to have over `most_tokens`.
 
-        That would take seconds, and over a hundred bytes of memory for each byte of text.
+        To tokenize it whole would take seconds, and over a hundred bytes of memory for each byte of text.
         """
-        if len(text.encode()) <= USUAL_TOKEN_BYTES * most_tokens:
+        if len(text) > context * self._longest_token:
+            return True
+        if len(text.encode()) <= max(most_tokens, USUAL_TOKEN_BYTES * context):
             return False
         count = 0
         for start in range(0, len(text), SLICE_CHARACTERS):
