@@ -23,8 +23,8 @@ from p2pkv.models.families import read_supported
 from p2pkv.net.addresses import LOOPBACK, free_ports, is_wildcard, join_address, listen
 from p2pkv.protocol.control import Role
 from p2pkv.protocol.errors import SetupError
-from p2pkv.transfer.wires.nccl import SHARED_GPU_BUFFERS
-from p2pkv.transfer.wires.nccl_conf import without_user_settings
+from p2pkv.transfer.transports.nccl import SHARED_GPU_BUFFERS
+from p2pkv.transfer.transports.nccl_conf import without_user_settings
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.devices import choose_devices, spread
 from p2pkv_proxy.app.config import ProxyConfig

@@ -11,7 +11,7 @@ import torch
 from p2pkv.doctor.finding import Finding
 from p2pkv.protocol.errors import SetupError
 from p2pkv.transfer.cuda import check_cupy, installed_cupy
-from p2pkv.transfer.wires import nccl_communicator
+from p2pkv.transfer.transports import nccl_communicator
 
 GIB = 1 << 30
 

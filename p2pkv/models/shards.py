@@ -15,7 +15,7 @@ from p2pkv.models.config import ModelConfig
 from p2pkv.protocol.errors import SetupError
 
 
-class Cut(NamedTuple):
+class ShardRange(NamedTuple):
     """`start` to `stop` of a dimension of length `whole`."""
 
     start: int
@@ -23,11 +23,11 @@ class Cut(NamedTuple):
     whole: int
 
     @classmethod
-    def all(cls, length: int) -> "Cut":
+    def all(cls, length: int) -> "ShardRange":
         return cls(0, length, length)
 
     @classmethod
-    def share(cls, length: int, rank: int, size: int) -> "Cut":
+    def share(cls, length: int, rank: int, size: int) -> "ShardRange":
         """With more ranks than there is to share, as with KV heads, neighbours hold the same one."""
         start = rank * length // size
         return cls(start, max(start + 1, (rank + 1) * length // size), length)
@@ -36,20 +36,20 @@ class Cut(NamedTuple):
     def length(self) -> int:
         return self.stop - self.start
 
-    def times(self, factor: int) -> "Cut":
-        return Cut(*(factor * each for each in self))
+    def times(self, factor: int) -> "ShardRange":
+        return ShardRange(*(factor * each for each in self))
 
 
-class Part(NamedTuple):
+class WeightShard(NamedTuple):
     """The memory that some of a checkpoint's tensor fills, with a cut for each dimension."""
 
     name: str
     tensor: Tensor
-    cuts: tuple[Cut, ...]
+    cuts: tuple[ShardRange, ...]
 
     @classmethod
-    def all(cls, name: str, tensor: Tensor) -> "Part":
-        return cls(name, tensor, tuple(map(Cut.all, tensor.shape)))
+    def all(cls, name: str, tensor: Tensor) -> "WeightShard":
+        return cls(name, tensor, tuple(map(ShardRange.all, tensor.shape)))
 
     @property
     def whole_shape(self) -> list[int]:

@@ -18,7 +18,7 @@ from p2pkv.models.checkpoint import weight_files
 from p2pkv.models.config import ModelConfig
 from p2pkv.models.families import NAMES, Names
 from p2pkv.models.model import Model
-from p2pkv.models.shards import Part
+from p2pkv.models.shards import WeightShard
 from p2pkv.ops.group import ALONE, Group
 from p2pkv.ops.noise import key_of, uniform
 from p2pkv.protocol.errors import SetupError
@@ -61,7 +61,7 @@ def load_model(
         # A value head is an example. transformers ignores these too.
         log.warning("ignoring weights that config.json has no place for: %s", _list_some(unused))
 
-    def read(part: Part) -> None:
+    def read(part: WeightShard) -> None:
         whole = tensors[stored[part.name]]
         if (shape := whole.get_shape()) != part.whole_shape:
             raise SetupError(f"{part.name} has shape {shape}, but the config says {part.whole_shape}")
@@ -75,7 +75,7 @@ def load_model(
     return _fill(model, read)
 
 
-def fill_dummy(part: Part) -> None:
+def fill_dummy(part: WeightShard) -> None:
     """Values that depend only on the whole tensor's name and shape, so that every worker gets the same."""
     name, flat = part.name, part.tensor.view(-1)
     mean, std = next((each for end, each in _DUMMY_VECTORS.items() if name.endswith(end)), (0.0, 0.1))
@@ -97,7 +97,9 @@ def _fingerprint(model: Model) -> str:
         if part.tensor.numel():
             inside, ours = map(torch.from_numpy, part.inward(places))
             values[inside] = part.tensor.view(-1)[ours.to(model.device)].float().cpu()
-    everyones = model.group.max(torch.cat([samples[name] for name in sorted(samples)]).to(model.device))
+    everyones = model.group.all_reduce_max(
+        torch.cat([samples[name] for name in sorted(samples)]).to(model.device)
+    )
     return hashlib.sha256(everyones.cpu().numpy().tobytes()).hexdigest()[:16]
 
 
@@ -130,7 +132,7 @@ def _list_some(names: Iterable[str]) -> str:
     return ", ".join(ordered[:5]) + more
 
 
-def _fill(model: Model, fill: Callable[[Part], None]) -> Model:
+def _fill(model: Model, fill: Callable[[WeightShard], None]) -> Model:
     total, done, logged = sum(part.tensor.nbytes for part in model.parts()), 0, time.monotonic()
     for part in model.parts():
         fill(part)

@@ -13,23 +13,23 @@ class Group:
     rank: int = 0
     size: int = 1
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(x)
         return x
 
-    def max(self, x: Tensor) -> Tensor:
+    def all_reduce_max(self, x: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(x, dist.ReduceOp.MAX)
         return x
 
-    def leaders(self, x: Tensor) -> Tensor:
+    def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's `x`, in place."""
         if self.size > 1:
             dist.broadcast(x, 0)
         return x
 
-    def side_by_side(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """Each rank's [rows, columns], as [rows, size * columns]."""
         gathered = x.new_empty(self.size, *x.shape)
         dist.all_gather(list(gathered), x)

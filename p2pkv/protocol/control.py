@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, structs
 
 from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive
-from p2pkv.protocol.requests import ChoiceState, Failure, Left, Output, Request
+from p2pkv.protocol.requests import ChoiceState, Failure, Migrated, Output, Request
 
 Role = Literal["prefill", "decode", "colocated"]
 LinkState = Literal["opening", "open", "failed"]
@@ -104,6 +104,11 @@ class WorkerStats(Message):
     links_broken: Count = 0
     bad_frames: Count = 0
 
+    @property
+    def is_idle(self) -> bool:
+        """A transfer can pin blocks after its request has gone, so the blocks count too."""
+        return not (self.running or self.waiting or self.blocks_in_use)
+
 
 class Heartbeat(Message, tag=True):
     """Also the registration, so that daemons may start and restart in any order."""
@@ -134,10 +139,10 @@ class Report(Message, tag=True):
     number: Count
     outputs: list[Output]
     failures: list[Failure]
-    left: list[Left]
+    migrated: list[Migrated]
 
 
-class Roster(Message, tag=True):
+class PeerList(Message, tag=True):
     """The proxy's heartbeat. A new `registration` means that it has forgotten the worker's requests."""
 
     registration: Name
@@ -168,10 +173,10 @@ class Reserve(Message, tag=True):
 
     request: Request
     sender: Name
-    moving: bool = False
+    migrating: bool = False
 
 
-class Move(Message, tag=True):
+class Migrate(Message, tag=True):
     """Hand a running request to `target`, where it is called `attempt`. If that fails, go on with it."""
 
     request: Name
@@ -203,9 +208,9 @@ class Survey(Message, tag=True):
     drained: list[Name]  # the last workers that exited in a drain
 
 
-Order = Submit | Reserve | Move | Cancel | Drain
+Order = Submit | Reserve | Migrate | Cancel | Drain
 ToProxy = Heartbeat | Report | Command
-ToWorker = Roster | Rejection | Order
+ToWorker = PeerList | Rejection | Order
 
 decode_to_proxy = Decoder[ToProxy](ToProxy)
 decode_to_worker = Decoder[ToWorker](ToWorker)

@@ -10,17 +10,17 @@ from p2pkv.protocol.control import (
     Cancel,
     Drain,
     Heartbeat,
-    Move,
+    Migrate,
+    PeerList,
     Rejection,
     Report,
     Reserve,
     Role,
-    Roster,
     Submit,
     ToWorker,
     owner_of,
 )
-from p2pkv.protocol.requests import Failure, Left, Output
+from p2pkv.protocol.requests import Failure, Migrated, Output
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +45,13 @@ class Stop:
     error: str | None = None
 
 
-ControlEvent = Submit | Reserve | Move | Cancel | Orphaned | Peers | Stop
+ControlEvent = Submit | Reserve | Migrate | Cancel | Orphaned | Peers | Stop
 
 
 @dataclass
 class _Session:
     address: str
-    roster: Roster | None = None  # while we are registered
+    peer_list: PeerList | None = None  # while we are registered
     renounced: str | None = None
     lost_orders: bool = False  # whether that was the reason
     rejection: str | None = None
@@ -82,11 +82,11 @@ class Membership:
     def hear(self, proxy: str, message: ToWorker, now: float) -> None:
         session = self._sessions[proxy]
         session.heard_at = now
-        if isinstance(message, Roster):
-            self._on_roster(session, message, now)
+        if isinstance(message, PeerList):
+            self._on_peer_list(session, message, now)
         elif isinstance(message, Rejection):
             self._on_rejection(session, message.reason, now)
-        elif session.roster:
+        elif session.peer_list:
             session.orders += 1
             if isinstance(message, Drain):
                 self.drain(message, now)
@@ -103,12 +103,12 @@ class Membership:
 
     def tick(self, now: float, idle: bool) -> None:
         for session in self._sessions.values():
-            if session.roster and now - session.heard_at > session.roster.timeout_s:
+            if session.peer_list and now - session.heard_at > session.peer_list.timeout_s:
                 self._renounce(session, "it is silent")
         if self._goal is None:
             return
         # A proxy releases us once it has had our last output, and after its last order.
-        if not (idle and all(roster.released == self._drains for roster in self._rosters())):
+        if not (idle and all(peer_list.released == self._drains for peer_list in self._rosters())):
             if now < self._deadline:
                 return
             for session in self._sessions.values():
@@ -132,7 +132,7 @@ class Membership:
         return heartbeats
 
     def reports(
-        self, outputs: list[Output], failures: list[Failure], left: list[Left]
+        self, outputs: list[Output], failures: list[Failure], migrated: list[Migrated]
     ) -> list[tuple[str, Report]]:
         """One message for each proxy that has news. Another begins after a prompt's or a beam's log-probs."""
         batches = defaultdict[str, list[list[Output]]](lambda: [[]])
@@ -142,28 +142,28 @@ class Membership:
                 ours.append([])
         reports = []
         for proxy, session in self._sessions.items():
-            owner = owner_of(session.roster.registration) if session.roster else ""
+            owner = owner_of(session.peer_list.registration) if session.peer_list else ""
             *early, last = batches[owner]
             failed = [each for each in failures if owner_of(each.request) == owner]
-            gone = [each for each in left if owner_of(each.request) == owner]
+            gone = [each for each in migrated if owner_of(each.request) == owner]
             for news in *((batch, [], []) for batch in early), (last, failed, gone):
                 if any(news):
                     reports.append((proxy, Report(self.worker, session.reports, *news)))
                     session.reports += 1
         return reports
 
-    def _rosters(self) -> list[Roster]:
-        return [session.roster for session in self._sessions.values() if session.roster]
+    def _rosters(self) -> list[PeerList]:
+        return [session.peer_list for session in self._sessions.values() if session.peer_list]
 
-    def _on_roster(self, session: _Session, roster: Roster, now: float) -> None:
-        if roster.registration == session.renounced:
+    def _on_peer_list(self, session: _Session, peer_list: PeerList, now: float) -> None:
+        if peer_list.registration == session.renounced:
             return
-        if session.roster is None or session.roster.registration != roster.registration:
+        if session.peer_list is None or session.peer_list.registration != peer_list.registration:
             self._renounce(session, "it has registered us anew")
             log.info("registered with the proxy at %s", session.address)
             session.orders, session.rejection, self._registered_at = 0, None, now
-        session.roster = roster
-        if roster.orders != session.orders:
+        session.peer_list = peer_list
+        if peer_list.orders != session.orders:
             self._renounce(session, "some of its orders were lost", lost_orders=True)
         self._gather_peers(now)
 
@@ -180,9 +180,9 @@ class Membership:
             log.error("the proxy at %s refuses this worker: %s", session.address, reason)
 
     def _renounce(self, session: _Session, why: str, lost_orders: bool = False) -> None:
-        if session.roster:
+        if session.peer_list:
             log.warning("dropping any requests of the proxy at %s: %s", session.address, why)
-            session.renounced, session.roster = session.roster.registration, None
+            session.renounced, session.peer_list = session.peer_list.registration, None
             session.lost_orders = lost_orders
             self.events.append(Orphaned(frozenset(owner_of(each.registration) for each in self._rosters())))
 
@@ -190,9 +190,9 @@ class Membership:
         """A peer stays while any proxy lists it, and while a new proxy may not know it yet."""
         settling = self._registered_at is not None and now - self._registered_at < SETTLE_S
         addresses, receivers = dict(self._peers.addresses) if settling else {}, set[str]()
-        for roster in self._rosters():
-            addresses |= roster.peers
-            receivers.update(roster.receivers)
+        for peer_list in self._rosters():
+            addresses |= peer_list.peers
+            receivers.update(peer_list.receivers)
         if self._rosters() and (peers := Peers(addresses, frozenset(receivers))) != self._peers:
             self._peers = peers
             self.events.append(peers)

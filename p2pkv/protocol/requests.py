@@ -9,12 +9,12 @@ from msgspec import Meta, field
 from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive, encode
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS, Record
 
-MAX_WIDTH = 128  # samples or beams of one prompt
+MAX_SEQS_PER_REQUEST = 128  # samples or beams of one prompt
 BAN = -100  # the bias that rules a token out
 
 FinishReason = Literal["stop", "length"]
 TokenId = Annotated[int, Meta(ge=0, lt=1 << 31)]
-Width = Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
+Width = Annotated[int, Meta(ge=1, le=MAX_SEQS_PER_REQUEST)]
 
 
 class Sampling(Message):
@@ -68,7 +68,7 @@ class Request(Message):
     cache_salt: str = ""
 
     @property
-    def width(self) -> int:
+    def num_seqs(self) -> int:
         """The most sequences that it has at once."""
         return self.beams.widths[-1] if self.beams else self.n
 
@@ -102,7 +102,7 @@ class Handoff(Message):
     digest: bytes  # of the request: sending a long prompt again would delay the next token by a millisecond
     choices: list[ChoiceState]  # every sample, or the live beams
     cached_tokens: Count
-    pool: list[ChoiceState] | None = None  # the finished beams, best first
+    finished_beams: list[ChoiceState] | None = None  # best first
     prompt_logprobs: list[Record] | None = None
 
 
@@ -137,7 +137,7 @@ class Failure(Message):
     unrelated: bool = False  # another request is the cause, so trying again costs this one no attempt
 
 
-class Left(Message):
+class Migrated(Message):
     """A request has moved to another worker, and every output of ours came before this."""
 
     request: Name

@@ -1,1 +1,1 @@
-"""Turns plans into tensors and kernel launches, and sampled tokens back into integers."""
+"""The model runner: a step's tensors, the caches on the device, CUDA graphs and the sampler."""

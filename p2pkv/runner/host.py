@@ -1,4 +1,4 @@
-"""Copies between the host and the device that wait for nothing."""
+"""Copies between the host and the device that never block the step loop."""
 
 from typing import Any
 
@@ -7,9 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+HostArrays = dict[str, NDArray[np.int32]]
+
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """torch keeps the pinned copy until the device has read it."""
+    """Copy an array through pinned memory, which torch keeps until the device has read it."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     if device.type == "cpu":
         return tensor
@@ -18,36 +20,77 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return pinned.to(device, non_blocking=True)
 
 
+class InputBuffer:
+    """Named int32 arrays at fixed addresses, so that CUDA graphs can read them. One copy uploads them all.
+
+    The host has two copies, because a step's inputs are written while the last upload may still be queued.
+    """
+
+    def __init__(self, sizes: dict[str, int], device: torch.device) -> None:
+        slices = {}
+        end = 0
+        for name, size in sizes.items():
+            slices[name] = slice(end, end + size)
+            self._last_start = end
+            end += -(-size // 4) * 4  # Triton compiles again for a pointer that is not 16-byte aligned
+        self._device_buffer = torch.zeros(end, dtype=torch.int32, device=device)
+        self.on_device = {name: self._device_buffer[each] for name, each in slices.items()}
+        is_cuda = device.type == "cuda"
+        self._host_buffers = [torch.zeros(end, dtype=torch.int32, pin_memory=is_cuda) for _ in range(2)]
+        self._host_arrays = [
+            {name: buffer.numpy()[each] for name, each in slices.items()} for buffer in self._host_buffers
+        ]
+        self._current = 0
+
+    def next_host_arrays(self) -> HostArrays:
+        self._current = 1 - self._current
+        return self._host_arrays[self._current]
+
+    def upload(self, last_array_length: int | None = None) -> None:
+        """Launch the copy. Of the last array, only the start need be sent."""
+        host_buffer = self._host_buffers[self._current]
+        if last_array_length is None:
+            self._device_buffer.copy_(host_buffer, non_blocking=True)
+        else:
+            end = self._last_start + last_array_length
+            self._device_buffer[:end].copy_(host_buffer[:end], non_blocking=True)
+
+
 class Readback:
-    """Brings all of a step's results, as int32 tensors, to the host. One event follows their copies."""
+    """Brings all of a step's results to the host, as int32 arrays, behind one CUDA event."""
 
     def __init__(self, device: torch.device) -> None:
-        self._pinned = device.type == "cuda"
-        self._event = torch.cuda.Event() if self._pinned else None
-        self._host = torch.empty(1024, dtype=torch.int32, pin_memory=self._pinned)
+        self._is_cuda = device.type == "cuda"
+        self._event = torch.cuda.Event() if self._is_cuda else None
+        self._buffer = torch.empty(1024, dtype=torch.int32, pin_memory=self._is_cuda)
         self._shapes: dict[str, torch.Size] = {}
 
     def launch(self, tensors: dict[str, Tensor]) -> None:
         self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
         total = sum(tensor.numel() for tensor in tensors.values())
-        if total > len(self._host):
-            self._host = torch.empty(2 * total, dtype=torch.int32, pin_memory=self._pinned)
-        # Joining them on the device would take a kernel that torch picks by their sizes and alignment.
+        if total > len(self._buffer):
+            self._buffer = torch.empty(2 * total, dtype=torch.int32, pin_memory=self._is_cuda)
+        # Each is copied by itself. To join them first, torch would pick a kernel by their sizes and
+        # alignment, and that kernel might not be loaded yet.
         start = 0
         for tensor in tensors.values():
             stop = start + tensor.numel()
-            self._host[start:stop].copy_(tensor.flatten(), non_blocking=True)
+            self._buffer[start:stop].copy_(tensor.flatten(), non_blocking=True)
             start = stop
         if self._event:
             self._event.record()
 
-    def arrived(self) -> bool:
+    def is_ready(self) -> bool:
         return self._event is None or self._event.query()
 
-    def wait(self) -> dict[str, NDArray[np.int32]]:
+    def wait(self) -> HostArrays:
         if self._event:
             self._event.synchronize()
-        arrays, rest = {}, self._host.numpy()
+        buffer = self._buffer.numpy()
+        arrays = {}
+        start = 0
         for name, shape in self._shapes.items():
-            arrays[name], rest = rest[: shape.numel()].reshape(shape), rest[shape.numel() :]
+            stop = start + shape.numel()
+            arrays[name] = buffer[start:stop].reshape(shape)
+            start = stop
         return arrays

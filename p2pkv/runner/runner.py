@@ -1,149 +1,191 @@
-"""Runs plans on the device. `forward` and `sample` only launch work; `collect` alone waits."""
+"""Runs steps on the device. `forward` and `sample` only launch work, and `read_output` alone waits."""
 
 import logging
-from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from p2pkv.models.model import Model
-from p2pkv.runner.copies import Copies, Launch
+from p2pkv.models.model import Model, OnWritten
+from p2pkv.runner.caches import GROUP_CACHES, LaunchedCopy
 from p2pkv.runner.host import Readback
-from p2pkv.runner.inputs import Inputs
-from p2pkv.runner.sampler import sample, score_prompts
-from p2pkv.scheduling.limits import Limits
-from p2pkv.scheduling.plan import CANDIDATE, Plan, Results
+from p2pkv.runner.inputs import BatchShape, TokenInputs, max_tokens_per_step
+from p2pkv.runner.sampler import Sampler, prompt_logprobs
+from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv.scheduling.runner_io import BEAM_CANDIDATE, Chunk, ForwardInput, RunnerOutput, SamplingInput
 
 log = logging.getLogger(__name__)
 
 
-class Runner:
-    def __init__(self, model: Model, limits: Limits) -> None:
-        self.model, self.limits = model, limits
-        self.cache = model.new_cache(limits.num_blocks, limits.block_size)
-        self.states = model.new_states(limits.num_state_slots + limits.num_state_snapshots)
-        device, seqs = model.device, limits.max_num_seqs
-        self._inputs = Inputs(limits, device)
-        self._copies = Copies(model.ops, self.cache, self.states, self._inputs.state_table)
-        self._logits = torch.empty(seqs, model.config.vocab_size, dtype=model.dtype, device=device)
-        self._samples = torch.zeros(seqs, dtype=torch.int32, device=device)
-        # One value of each token's final hidden state. The norm before it spreads a NaN over the whole row.
-        most_tokens = max(limits.max_num_batched_tokens, seqs)
-        self._probes = torch.zeros(most_tokens, dtype=torch.float32, device=device)
+@dataclass(slots=True)
+class _LaunchedStep:
+    chunk_lengths: list[int] = field(default_factory=list)
+    num_logits_rows: int = 0
+    copies: list[LaunchedCopy] = field(default_factory=list)
+    results: dict[str, Tensor] = field(default_factory=dict)  # on the device
+
+
+class ModelRunner:
+    """Owns one rank's caches, input buffers and CUDA graphs. It knows nothing of requests.
+
+    One thread calls it. The next step's `forward` may come before this step's `read_output`, but its
+    `sample` may not. Ranks other than rank 0 only call `forward`.
+    """
+
+    def __init__(self, model: Model, config: SchedulerConfig) -> None:
+        self.model = model
+        self.config = config
+        device = model.device
+        self.caches = [
+            GROUP_CACHES[type(group.spec)](model, config, index)
+            for index, group in enumerate(config.cache_groups)
+        ]
+        self._inputs = TokenInputs(config, device)
+        self._sampler = Sampler(model.ops, config.max_num_seqs, device)
         self._readback = Readback(device)
-        self._plan: Plan = []
-        self._results: dict[str, Tensor] = {}  # of the last `forward`, on the device
-        self._copied: list[Launch] = []  # by the last `forward`
-        self._unread: list[Launch] = []  # by the step that `collect` will read
-        self._unread_lengths: list[int] = []  # of that step's chunks
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by their batch size
 
-    def forward(self, plan: Plan, stored: Callable[[int], None] | None = None) -> None:
-        """Launch a step up to its logits. `stored(n)` is called once n layers' KV writes are launched."""
-        inputs, self._plan, self._results = self._inputs, plan, {}
-        computed = [chunk for chunk in plan if chunk.tokens]
-        size = self._graph_size(computed)
-        inputs.load(plan, padded=size)
-        self._copied = self._copies.before(computed)
-        if size:
-            self._graphs[size].replay()
-            if stored:
-                stored(len(self.cache))
-        elif computed:
-            hidden = self._hidden(inputs.tokens, inputs.decodes, inputs.tiles, stored)
-            if inputs.computed_samples:
-                logits = self._logits[: inputs.computed_samples]
-                self.model.vocabulary.logits(hidden[inputs.last_tokens()], out=logits)
-            if any(chunk.targets for chunk in plan):
-                self._results["prompt_logprobs"] = score_prompts(self.model, hidden, plan)
-        self._copied += self._copies.after(computed)
-        row = inputs.computed_samples
-        for chunk in plan[len(computed) :]:
-            assert isinstance(chunk.logits, Tensor)
-            self._logits[row : row + len(chunk.choices)].copy_(chunk.logits)
-            row += len(chunk.choices)
-
-    def keep_logits(self, start: int, stop: int) -> Tensor:
-        """Copy some rows of the last `forward`'s logits, for a later plan to sample."""
-        return self._logits[start:stop].clone()
-
-    def sample(self, masks: NDArray[np.int32] | None = None) -> None:
-        """Launch the sampling of the last `forward`. The step before it must have been committed."""
-        count = self._inputs.samples
-        self._results["tokens"] = tokens = self._samples[:count]
-        if count:
-            choices = [choice for chunk in self._plan for choice in chunk.choices]
-            rows = self._inputs.sample_rows()
-            self._results |= sample(self.model.ops, self._logits[:count], rows, choices, masks, tokens)
-        self._results["probes"] = self._probes[: self._inputs.tokens].view(torch.int32)
-        self._unread = self._copied
-        self._unread_lengths = [len(chunk.tokens) for chunk in self._plan if chunk.tokens]
-        self._plan = []
-        faults = {f"faults {at}": each.faults.view(torch.int32) for at, each in enumerate(self._unread)}
-        self._readback.launch(self._results | faults)
-
-    def finished(self) -> bool:
-        """Whether `collect` would return at once."""
-        return self._readback.arrived()
-
-    def collect(self) -> Results:
-        """Its arrays are valid until the next `sample`."""
-        arrays = self._readback.wait()
-        results = Results(
-            tokens=arrays["tokens"].tolist(),
-            logprobs=arrays.get("logprobs"),
-            prompt_logprobs=arrays.get("prompt_logprobs"),
-            candidates=arrays["candidates"].view(CANDIDATE)[..., 0] if "candidates" in arrays else None,
+        self._logits = torch.empty(
+            config.max_num_seqs, model.config.vocab_size, dtype=model.dtype, device=device
         )
-        finite = np.isfinite(arrays["probes"].view(np.float32))
-        if not finite.all():
-            last_tokens = np.cumsum(self._unread_lengths) - 1
-            results.not_finite = set(np.flatnonzero(~finite[last_tokens]).tolist())
-        for at, launch in enumerate(self._unread):
-            count, spoiled = launch.refusals(arrays[f"faults {at}"])
-            results.copy_violations += count
-            results.spoiled |= spoiled
-        for why in set(results.spoiled.values()):
-            log.error("a copy was refused: %s", why)
-        return results
+        self._saved_logits: dict[int, Tensor] = {}
+        self._samples = torch.zeros(config.max_num_seqs, dtype=torch.int32, device=device)
+        # The first element of each token's final hidden state. The norm before it spreads any NaN over the
+        # whole row, so this one element shows whether the token overflowed.
+        self._nan_probes = torch.zeros(max_tokens_per_step(config), dtype=torch.float32, device=device)
+
+        self._forwarded = _LaunchedStep()  # the step that `sample` will take
+        self._sampled = _LaunchedStep()  # the step that `read_output` will read
+
+    def forward(self, forward_input: ForwardInput, on_written: OnWritten | None = None) -> None:
+        """Launch a step up to its logits.
+
+        `on_written` is called for every cache group at the end, and for single layers before that if the
+        step runs without a CUDA graph.
+        """
+        chunks = forward_input.chunks
+        step = _LaunchedStep(
+            [len(chunk.token_ids) for chunk in chunks], sum(chunk.num_samples for chunk in chunks)
+        )
+        self._forwarded = step
+        if not chunks:
+            return
+
+        graph_size = self._graph_size(chunks)
+        shape = self._load(chunks, graph_size)
+        step.copies += filter(None, (cache.copy_before(chunks) for cache in self.caches))
+        if graph_size:
+            self._graphs[graph_size].replay()
+        else:
+            hidden = self._run_model(shape, on_written)
+            if step.num_logits_rows:
+                sampled_hidden = hidden[self._inputs.sampled_tokens(step.num_logits_rows)]
+                self.model.vocabulary.logits(sampled_hidden, out=self._logits[: step.num_logits_rows])
+            if any(chunk.logprob_targets for chunk in chunks):
+                step.results["prompt_logprobs"] = prompt_logprobs(self.model, hidden, forward_input)
+        step.copies += filter(None, (cache.copy_after(chunks) for cache in self.caches))
+        if on_written:
+            for index, group in enumerate(self.config.cache_groups):
+                on_written(index, group.num_layers)
+
+    def sample(self, sampling: SamplingInput) -> None:
+        """Launch the sampling of the last `forward`, and the copy of all its results to the host."""
+        step = self._forwarded
+        self._sampled = step
+        self._exchange_saved_logits(sampling, first_free_row=step.num_logits_rows)
+        num_rows = len(sampling.rows)
+        token_ids = self._samples[:num_rows]
+        step.results["token_ids"] = token_ids
+        if num_rows:
+            logits = self._logits[:num_rows]
+            step.results |= self._sampler.sample(logits, sampling.rows, sampling.grammar_bitmask, token_ids)
+        step.results["nan_probes"] = self._nan_probes[: sum(step.chunk_lengths)].view(torch.int32)
+        for index, copy in enumerate(step.copies):
+            step.results[f"faults {index}"] = copy.faults.view(torch.int32)
+        self._readback.launch(step.results)
+
+    def output_is_ready(self) -> bool:
+        """Whether `read_output` would return at once."""
+        return self._readback.is_ready()
+
+    def read_output(self) -> RunnerOutput:
+        """Wait for the last sampled step. The output's arrays are valid until the next `sample`."""
+        step = self._sampled
+        arrays = self._readback.wait()
+        output = RunnerOutput(
+            arrays["token_ids"].tolist(), arrays.get("logprobs"), arrays.get("prompt_logprobs")
+        )
+        if "beam_candidates" in arrays:
+            output.beam_candidates = arrays["beam_candidates"].view(BEAM_CANDIDATE)[..., 0]
+        is_finite = np.isfinite(arrays["nan_probes"].view(np.float32))
+        if not is_finite.all():
+            last_tokens = np.cumsum(step.chunk_lengths) - 1
+            output.not_finite_chunks = set(np.flatnonzero(~is_finite[last_tokens]).tolist())
+        for index, copy in enumerate(step.copies):
+            num_violations, errors = copy.errors(arrays[f"faults {index}"])
+            output.num_copy_violations += num_violations
+            output.copy_errors |= errors
+        for error in set(output.copy_errors.values()):
+            log.error("a copy was refused: %s", error)
+        return output
 
     def capture_graphs(self) -> None:
         """Capture the decode step at a ladder of batch sizes. Its kernels must have run before."""
-        seqs = self.limits.max_num_seqs
-        sizes = {size for size in (1, 2, 4, *range(8, 128, 8), *range(128, seqs, 16)) if size < seqs} | {seqs}
-        self._inputs.load([], padded=seqs)
-        # With several ranks, a thread of torch's polls the collectives meanwhile.
-        mode = "thread_local" if self.model.group.size > 1 else "global"
-        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        max_size = self.config.max_num_seqs
+        ladder = 1, 2, 4, *range(8, 128, 8), *range(128, max_size, 16)
+        sizes = [*(size for size in ladder if size < max_size), max_size]
+        self._load([], graph_size=max_size)
+        # With several ranks, a thread of torch's polls the collectives during the capture.
+        error_mode = "thread_local" if self.model.group.size > 1 else "global"
+        memory_pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            self._decode(seqs)  # cuBLAS allocates a workspace on a stream's first use
-            for size in sorted(sizes, reverse=True):  # the smaller ones fit in the largest one's memory
-                self._graphs[size] = graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory, capture_error_mode=mode)
-                self._decode(size)
+            self._run_decode(max_size)  # cuBLAS allocates a workspace when a stream is first used
+            for size in reversed(sizes):  # the smaller graphs fit in the largest one's memory
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(memory_pool, capture_error_mode=error_mode)
+                self._run_decode(size)
                 graph.capture_end()
+                self._graphs[size] = graph
         torch.cuda.current_stream().wait_stream(stream)
         for graph in self._graphs.values():
             graph.replay()  # the first replay uploads the graph
 
-    def _graph_size(self, chunks: Plan) -> int:
+    def _graph_size(self, chunks: list[Chunk]) -> int:
         """The smallest captured graph that can run these chunks, or 0 if none can."""
-        if not chunks or not all(len(chunk.tokens) == len(chunk.choices) == 1 for chunk in chunks):
+        if not all(len(chunk.token_ids) == chunk.num_samples == 1 for chunk in chunks):
             return 0
         return min((size for size in self._graphs if size >= len(chunks)), default=0)
 
-    def _decode(self, size: int) -> None:
-        self.model.vocabulary.logits(self._hidden(size, size, 0), out=self._logits[:size])
+    def _load(self, chunks: list[Chunk], graph_size: int) -> BatchShape:
+        for cache in self.caches:
+            cache.load(chunks, graph_size)
+        return self._inputs.load(chunks, graph_size)
 
-    def _hidden(
-        self, tokens: int, decodes: int, tiles: int, stored: Callable[[int], None] | None = None
-    ) -> Tensor:
-        # Only rank 0 has the last step's samples.
-        token_ids = self.model.group.leaders(self._inputs.token_ids(tokens, self._samples))
-        batch = self._inputs.batch(tokens, decodes, tiles)
-        hidden = self.model.forward(token_ids, batch, self.cache, self.states, stored)
-        self._probes[:tokens].copy_(hidden[:, 0])
+    def _run_decode(self, batch_size: int) -> None:
+        hidden = self._run_model(BatchShape(num_tokens=batch_size, num_decodes=batch_size))
+        self.model.vocabulary.logits(hidden, out=self._logits[:batch_size])
+
+    def _run_model(self, shape: BatchShape, on_written: OnWritten | None = None) -> Tensor:
+        # Only rank 0 has the previous step's samples.
+        token_ids = self.model.group.broadcast(self._inputs.token_ids(shape, self._samples))
+        positions = self._inputs.positions(shape)
+        tiles = self._inputs.tiles(shape)
+        batches = [cache.batch(shape, positions, tiles) for cache in self.caches]
+        hidden = self.model.forward(token_ids, [cache.tensor for cache in self.caches], batches, on_written)
+        self._nan_probes[: shape.num_tokens].copy_(hidden[:, 0])
         return hidden
+
+    def _exchange_saved_logits(self, sampling: SamplingInput, first_free_row: int) -> None:
+        """Logits are restored before any are saved, since restored ones may be late again."""
+        row = first_free_row
+        for logits_id in sampling.logits_to_restore:
+            saved = self._saved_logits.pop(logits_id)
+            self._logits[row : row + len(saved)].copy_(saved)
+            row += len(saved)
+        for logits_id in sampling.logits_to_drop:
+            del self._saved_logits[logits_id]
+        for logits_id, rows in sampling.logits_to_save.items():
+            self._saved_logits[logits_id] = self._logits[rows.start : rows.stop].clone()

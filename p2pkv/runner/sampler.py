@@ -1,4 +1,6 @@
-"""From logits to a step's results. Each operation covers the batch, and runs only if some row needs it."""
+"""From logits to tokens and log-probs. Each operation covers the batch, and runs only if a row needs it."""
+
+import math
 
 import numpy as np
 import torch
@@ -6,73 +8,122 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from p2pkv.models.model import Model
-from p2pkv.ops import steer
+from p2pkv.ops import logits_processors
 from p2pkv.ops.backend import Ops
 from p2pkv.ops.batch import SampleRows
-from p2pkv.runner.host import upload
-from p2pkv.scheduling.choice import Choice
-from p2pkv.scheduling.plan import DEAD_END, Plan
+from p2pkv.ops.noise import sample_key
+from p2pkv.runner.host import InputBuffer, upload
+from p2pkv.scheduling.runner_io import DEAD_END, ForwardInput, SampleRow
 
-SCORED_ROWS = 256  # prompt tokens whose logits exist at once
-
-
-def sample(
-    ops: Ops,
-    logits: Tensor,
-    rows: SampleRows,
-    choices: list[Choice],
-    masks: NDArray[np.int32] | None,
-    tokens: Tensor,
-) -> dict[str, Tensor]:
-    """Write each choice's next token to `tokens`, and return what else the batch asks for.
-
-    This may overwrite `logits`.
-    """
-    device = logits.device
-    alternatives = [count for each in choices if (count := each.rules.request.logprobs) is not None]
-    candidates = [each.rules.candidates for each in choices]
-    edited = [(row, each.edits) for row, each in enumerate(choices) if each.edits and each.edits.tokens]
-    steered = bool(edited) or masks is not None
-    if not (alternatives or any(candidates) or steered):
-        ops.sample(logits, rows, tokens)
-        return {}
-
-    scores = logprobs = logits.float()
-    if alternatives or any(candidates):
-        logprobs = scores.log_softmax(1)
-    if any(candidates):  # as in transformers, a beam's biases and penalties apply to its log-probs
-        scores = torch.where(upload(np.array(candidates) > 0, device)[:, None], logprobs, scores)
-    if edited:
-        places = [np.array(edits.tokens, np.int64) + row * scores.shape[1] for row, edits in edited]
-        values = np.concatenate([edits.values for _, edits in edited]).reshape(-1, 3)
-        steer.edit(scores, upload(np.concatenate(places), device), upload(values, device))
-    if masks is not None:
-        steer.mask(scores, upload(masks, device))
-    dead = steer.dead_ends(scores) if steered else None
-    ops.sample(scores, rows, tokens)
-    if dead is not None:
-        tokens.masked_fill_(dead, DEAD_END)
-
-    results = {}
-    if alternatives:
-        results["logprobs"] = steer.records(logprobs, tokens, max(alternatives))
-    if any(candidates):
-        results["candidates"] = steer.candidates(scores, logprobs, max(candidates))
-    return results
+MIN_TEMPERATURE = 1e-5  # dividing by less can overflow, and the sample would be the greedy token anyway
+PROMPT_LOGITS_ROWS = 256  # for prompt log-probs, this many tokens' logits exist at a time
 
 
-def score_prompts(model: Model, hidden: Tensor, plan: Plan) -> Tensor:
-    """The records of the plan's targets, in order."""
-    rows: list[int] = []
-    first = 0
-    for chunk in plan:
-        rows += range(first, first + len(chunk.targets))
-        first += len(chunk.tokens)
-    targets = [token for chunk in plan for token in chunk.targets]
-    alternatives = max(chunk.request.logprobs or 0 for chunk in plan if chunk.targets)
-    parts = []
-    for some_rows, some_targets in upload(np.array([rows, targets]), model.device).split(SCORED_ROWS, dim=1):
-        logits = hidden.new_empty(len(some_rows), model.config.vocab_size)
-        model.vocabulary.logits(hidden[some_rows], out=logits)
-        parts.append(steer.records(logits.float().log_softmax(1), some_targets, alternatives))
-    return torch.cat(parts)
+class Sampler:
+    def __init__(self, ops: Ops, max_rows: int, device: torch.device) -> None:
+        self._ops = ops
+        self._device = device
+        sizes = dict.fromkeys(("temperature", "top_p", "top_k", "log_min_p"), max_rows)
+        self._buffer = InputBuffer(sizes | {"keys": 2 * max_rows}, device)
+
+    def sample(
+        self, logits: Tensor, rows: list[SampleRow], grammar_bitmask: NDArray[np.int32] | None, out: Tensor
+    ) -> dict[str, Tensor]:
+        """Write each row's token to `out`, and return the log-probs and beam candidates that were asked for.
+
+        This may overwrite `logits`.
+        """
+        options = self._upload_options(rows)
+        max_logprobs = max((row.num_logprobs for row in rows if row.num_logprobs is not None), default=None)
+        max_candidates = max(row.num_beam_candidates for row in rows)
+        needs_logprobs = max_logprobs is not None or max_candidates > 0
+        has_penalties = any(row.penalties for row in rows)
+        may_ban_all = has_penalties or grammar_bitmask is not None
+        if not needs_logprobs and not may_ban_all:
+            self._ops.sample(logits, options, out)
+            return {}
+
+        scores = logits.float()
+        logprobs = scores.log_softmax(1) if needs_logprobs else scores
+        if max_candidates:
+            # As in transformers, a beam's biases and penalties apply to its log-probs and not to its logits.
+            is_beam = upload(np.array([row.num_beam_candidates > 0 for row in rows]), self._device)
+            scores = torch.where(is_beam[:, None], logprobs, scores)
+        if has_penalties:
+            self._apply_penalties(scores, rows)
+        if grammar_bitmask is not None:
+            logits_processors.mask(scores, upload(grammar_bitmask, self._device))
+        dead_ends = logits_processors.dead_ends(scores) if may_ban_all else None
+        self._ops.sample(scores, options, out)
+        if dead_ends is not None:
+            out.masked_fill_(dead_ends, DEAD_END)
+
+        results = {}
+        if max_logprobs is not None:
+            results["logprobs"] = logits_processors.records(logprobs, out, max_logprobs)
+        if max_candidates:
+            results["beam_candidates"] = logits_processors.candidates(scores, logprobs, max_candidates)
+        return results
+
+    def _upload_options(self, rows: list[SampleRow]) -> SampleRows:
+        host = self._buffer.next_host_arrays()
+        temperature = host["temperature"].view(np.float32)
+        top_p = host["top_p"].view(np.float32)
+        log_min_p = host["log_min_p"].view(np.float32)
+        temperature[: len(rows)] = 0  # greedy rows need nothing else
+        for index, row in enumerate(rows):
+            sampling = row.sampling
+            if sampling.temperature >= MIN_TEMPERATURE:
+                temperature[index] = sampling.temperature
+                top_p[index] = sampling.top_p
+                host["top_k"][index] = sampling.top_k
+                log_min_p[index] = math.log(sampling.min_p) if sampling.min_p else -math.inf
+                host["keys"][2 * index : 2 * index + 2] = sample_key(
+                    sampling.seed, row.choice_index, row.position
+                )
+        self._buffer.upload()
+
+        on_device = self._buffer.on_device
+        count = len(rows)
+        return SampleRows(
+            temperature=on_device["temperature"][:count].view(torch.float32),
+            top_p=on_device["top_p"][:count].view(torch.float32),
+            top_k=on_device["top_k"][:count],
+            log_min_p=on_device["log_min_p"][:count].view(torch.float32),
+            keys=on_device["keys"].view(-1, 2)[:count],
+        )
+
+    def _apply_penalties(self, scores: Tensor, rows: list[SampleRow]) -> None:
+        vocab_size = scores.shape[1]
+        flat_indexes = []
+        values = []
+        for index, row in enumerate(rows):
+            if row.penalties:
+                flat_indexes.append(np.array(row.penalties.token_ids, np.int64) + index * vocab_size)
+                values.append(row.penalties.values)
+        logits_processors.edit(
+            scores,
+            upload(np.concatenate(flat_indexes), self._device),
+            upload(np.concatenate(values).reshape(-1, 3), self._device),
+        )
+
+
+def prompt_logprobs(model: Model, hidden: Tensor, forward_input: ForwardInput) -> Tensor:
+    """The log-prob records of the chunks' targets, in order."""
+    token_indexes: list[int] = []
+    targets: list[int] = []
+    first_token = 0
+    for chunk in forward_input.chunks:
+        if chunk.logprob_targets:
+            token_indexes += range(first_token, first_token + len(chunk.logprob_targets))
+            targets += chunk.logprob_targets
+        first_token += len(chunk.token_ids)
+
+    records = []
+    table = upload(np.array([token_indexes, targets]), model.device)
+    for some_indexes, some_targets in table.split(PROMPT_LOGITS_ROWS, dim=1):
+        logits = hidden.new_empty(len(some_indexes), model.config.vocab_size)
+        model.vocabulary.logits(hidden[some_indexes], out=logits)
+        logprobs = logits.float().log_softmax(1)
+        records.append(logits_processors.records(logprobs, some_targets, forward_input.num_prompt_logprobs))
+    return torch.cat(records)

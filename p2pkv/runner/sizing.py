@@ -1,4 +1,4 @@
-"""Divides a worker's memory between KV blocks, state slots and snapshots."""
+"""Divides a worker's memory between KV blocks, state slots and state snapshots."""
 
 import logging
 from dataclasses import replace
@@ -7,96 +7,120 @@ from typing import NamedTuple
 import torch
 
 from p2pkv.models.model import Model
+from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
 from p2pkv.protocol.errors import SetupError
-from p2pkv.runner.runner import Runner
-from p2pkv.runner.startup import largest_step
-from p2pkv.scheduling.limits import Limits
+from p2pkv.runner.runner import ModelRunner
+from p2pkv.runner.warm_up import run_largest_step
+from p2pkv.scheduling.config import SchedulerConfig
 
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
-CPU_POOL_BYTES = GIB  # for KV, and as much again for states
-# What torch's allocator does not count or has not met yet: the CUDA context, kernels, graphs, and
-# the staging and NCCL buffers of a few links.
+CPU_POOL_BYTES = GIB  # for KV, and as much again for recurrent states
+# What torch's allocator does not count, or has not met yet: the CUDA context, kernels, graphs, and the
+# staging and NCCL buffers of a few links.
 GPU_HEADROOM_BYTES = 5 * GIB // 2
-STATE_SHARE = 2 / 3  # the most that a hybrid's states take of a GPU's room
-SLOT_SHARE = 4 / 5  # and that its sequences take of that, if it keeps snapshots
-MOST_SNAPSHOTS = 256
-MOST_EMPTY_BLOCKS = 1 << 18  # without attention a block only counts tokens, but its books take memory
+MAX_STATE_SHARE = 2 / 3  # of a hybrid model's GPU budget, for recurrent states
+MAX_SLOT_SHARE = 4 / 5  # of the states, for running sequences, so that some are left for snapshots
+MAX_SNAPSHOTS = 256
+MAX_EMPTY_BLOCKS = 1 << 18  # without attention a block only counts tokens, but its bookkeeping takes memory
 
 
-class Sizes(NamedTuple):
-    """As the operator gave them. What is None takes what fits."""
+class PoolSizes(NamedTuple):
+    """The sizes that the operator gave. One that is None takes what fits."""
 
-    blocks: int | None
-    slots: int | None
-    snapshots: int | None
-
-
-def size_pools(model: Model, limits: Limits, asked: Sizes, gpu_share: float) -> Limits:
-    block_bytes, slot_bytes = model.new_cache(1, limits.block_size).nbytes, model.new_states(1).nbytes
-    if not slot_bytes:
-        asked = asked._replace(slots=0, snapshots=0)
-    if not limits.prefix_caching:
-        asked = asked._replace(snapshots=0)
-    shared = model.device.type == "cuda" and None in asked  # the pools then divide one measured room
-    room = _gpu_room(model, limits, gpu_share, block_bytes + slot_bytes) if shared else CPU_POOL_BYTES
-
-    for_states = room
-    if shared and block_bytes:
-        for_states = int(room * STATE_SHARE) if asked.blocks is None else room - asked.blocks * block_bytes
-    slots, snapshots = _state_counts(asked, for_states // (slot_bytes or 1), limits.max_num_seqs)
-    limits = replace(limits, num_state_slots=slots, num_state_snapshots=snapshots)
-    if 0 < slots < limits.max_num_seqs:
-        log.warning("--max-num-seqs is lowered to the %d state slots; --num-state-slots sets those", slots)
-        limits = replace(limits, max_num_seqs=slots)
-
-    state_bytes = (slots + snapshots) * slot_bytes
-    blocks = asked.blocks or _block_count(limits, room - state_bytes * shared, block_bytes)
-    if shared:
-        _check_free(blocks * block_bytes + state_bytes, gpu_share)
-    return replace(limits, num_blocks=blocks)
+    num_blocks: int | None
+    num_state_slots: int | None
+    num_state_snapshots: int | None
 
 
-def _state_counts(asked: Sizes, fit: int, seats: int) -> tuple[int, int]:
-    """Slots and snapshots, of which `fit` have room."""
-    _, slots, snapshots = asked
-    if slots is None:
-        spare = max(1, int(fit * SLOT_SHARE)) if snapshots is None else fit - snapshots
-        if spare < 1 or fit < 1:
+def size_pools(
+    model: Model, config: SchedulerConfig, given: PoolSizes, gpu_memory_utilization: float
+) -> SchedulerConfig:
+    """Returns the config with its pool sizes filled in."""
+    block_bytes = model.bytes_per_block(FullAttentionSpec, config.block_size)
+    state_bytes = model.bytes_per_block(RecurrentStateSpec, config.block_size)
+    if not state_bytes:
+        given = given._replace(num_state_slots=0, num_state_snapshots=0)
+    if not config.enable_prefix_caching:
+        given = given._replace(num_state_snapshots=0)
+
+    # On a GPU the pools share one measured budget. On a CPU each has a fixed one.
+    shares_budget = model.device.type == "cuda" and None in given
+    budget = CPU_POOL_BYTES
+    if shares_budget:
+        budget = _gpu_budget(model, config, gpu_memory_utilization, min_bytes=block_bytes + state_bytes)
+
+    state_budget = budget
+    if shares_budget and block_bytes and given.num_blocks is None:
+        state_budget = int(budget * MAX_STATE_SHARE)
+    elif shares_budget and given.num_blocks is not None:
+        state_budget = budget - given.num_blocks * block_bytes
+    num_slots, num_snapshots = _state_counts(given, state_budget // (state_bytes or 1), config.max_num_seqs)
+    config = replace(config, num_state_slots=num_slots, num_state_snapshots=num_snapshots)
+    if 0 < num_slots < config.max_num_seqs:
+        log.warning(
+            "--max-num-seqs is lowered to the %d state slots; --num-state-slots sets those", num_slots
+        )
+        config = replace(config, max_num_seqs=num_slots)
+
+    state_pool_bytes = (num_slots + num_snapshots) * state_bytes
+    block_budget = budget - state_pool_bytes if shares_budget else budget
+    num_blocks = given.num_blocks or _block_count(config, block_budget, block_bytes)
+    if shares_budget:
+        _check_free_memory(num_blocks * block_bytes + state_pool_bytes, gpu_memory_utilization)
+    return replace(config, num_blocks=num_blocks)
+
+
+def _state_counts(given: PoolSizes, num_that_fit: int, max_num_seqs: int) -> tuple[int, int]:
+    """The number of slots and the number of snapshots."""
+    num_slots = given.num_state_slots
+    num_snapshots = given.num_state_snapshots
+    if num_slots is None:
+        if num_snapshots is None:
+            available = max(1, int(num_that_fit * MAX_SLOT_SHARE))
+        else:
+            available = num_that_fit - num_snapshots
+        if available < 1 or num_that_fit < 1:
             raise SetupError(
-                f"{max(0, fit)} recurrent states fit, which leaves none for a running sequence; "
+                f"{max(0, num_that_fit)} recurrent states fit, which leaves none for a running sequence; "
                 "see --num-state-snapshots, --num-state-slots and --num-blocks"
             )
-        slots = min(seats, spare)
-    return slots, max(0, min(MOST_SNAPSHOTS, fit - slots)) if snapshots is None else snapshots
+        num_slots = min(max_num_seqs, available)
+    if num_snapshots is None:
+        num_snapshots = max(0, min(MAX_SNAPSHOTS, num_that_fit - num_slots))
+    return num_slots, num_snapshots
 
 
-def _block_count(limits: Limits, room: int, block_bytes: int) -> int:
-    if room < 0:
+def _block_count(config: SchedulerConfig, budget: int, block_bytes: int) -> int:
+    if budget < 0:
         raise SetupError("--num-state-slots and --num-state-snapshots take more memory than there is")
-    fit = room // block_bytes if block_bytes else MOST_EMPTY_BLOCKS
-    return max(1, min(fit, limits.max_num_seqs * limits.blocks_for(limits.max_model_len)))
+    num_that_fit = budget // block_bytes if block_bytes else MAX_EMPTY_BLOCKS
+    max_useful = config.max_num_seqs * config.blocks_for(config.max_model_len)
+    return max(1, min(num_that_fit, max_useful))
 
 
-def _gpu_room(model: Model, limits: Limits, gpu_share: float, least: int) -> int:
-    """The bytes that the pools may take. Ranks share block ids, so the one with the least decides."""
+def _gpu_budget(model: Model, config: SchedulerConfig, gpu_memory_utilization: float, min_bytes: int) -> int:
+    """The bytes that are left for the pools after the weights and the largest step."""
     torch.cuda.empty_cache()
-    largest_step(Runner(model, replace(limits, num_blocks=1, num_state_slots=int(bool(model.config.mamba)))))
+    run_largest_step(ModelRunner(model, replace(config, num_blocks=1, num_state_slots=1)))
     needed = torch.cuda.memory_reserved() + GPU_HEADROOM_BYTES
     torch.cuda.empty_cache()
-    allowed = int(torch.cuda.mem_get_info()[1] * gpu_share)
-    if allowed - needed < least:
+    _, total = torch.cuda.mem_get_info()
+    allowed = int(total * gpu_memory_utilization)
+    if allowed - needed < min_bytes:
         raise SetupError(
             f"the model needs {needed / GIB:.1f} GiB before any KV, and --gpu-memory-utilization "
-            f"{gpu_share:g} allows {allowed / GIB:.1f} GiB"
+            f"{gpu_memory_utilization:g} allows {allowed / GIB:.1f} GiB"
         )
-    return -int(model.group.max(torch.tensor([needed - allowed], device=model.device)))
+    # All ranks use the same block ids, so the rank with the least room decides.
+    return -int(model.group.all_reduce_max(torch.tensor([needed - allowed], device=model.device)))
 
 
-def _check_free(pool_bytes: int, gpu_share: float) -> None:
-    if pool_bytes > (free := torch.cuda.mem_get_info()[0]):
+def _check_free_memory(pool_bytes: int, gpu_memory_utilization: float) -> None:
+    free, _ = torch.cuda.mem_get_info()
+    if pool_bytes > free:
         raise SetupError(
-            f"--gpu-memory-utilization {gpu_share:g} asks for {pool_bytes / GIB:.1f} GiB of pools, "
-            f"but only {free / GIB:.1f} GiB are free. Lower it if other processes share this GPU."
+            f"--gpu-memory-utilization {gpu_memory_utilization:g} asks for {pool_bytes / GIB:.1f} GiB of "
+            f"pools, but only {free / GIB:.1f} GiB are free. Lower it if other processes share this GPU."
         )

@@ -1,1 +1,5 @@
-"""A worker's decisions, in plain integers: what runs, what waits, what leaves and who holds a block."""
+"""A worker's decisions: which requests run, which wait, which leave, and who holds each block.
+
+This package is pure. It works on integers, and uses no torch, socket, clock or randomness.
+Start at `scheduler.py`.
+"""

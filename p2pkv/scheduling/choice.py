@@ -1,19 +1,20 @@
-"""One sample or beam: its tokens, and all that follows from them. It knows nothing of KV."""
+"""A choice is one sample or one beam: its tokens, and all that follows from them. It knows nothing of KV."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, Self
 
 from p2pkv.protocol.requests import ChoiceState, FinishReason, Penalties, Request
-from p2pkv.scheduling.edits import Edits
+from p2pkv.scheduling.penalties import PenaltyTable
 
-Spell = Callable[[int], bytes]
+# Gives the bytes that a token adds to a text.
+BytesOfToken = Callable[[int], bytes]
 
 
 class Matcher(Protocol):
-    """A place in a grammar."""
+    """A choice's position in its grammar."""
 
-    eos_ids: frozenset[int]  # what it allows once the grammar is complete
+    eos_ids: frozenset[int]  # the tokens that it allows once the grammar is complete
 
     def advance(self, token: int) -> None: ...
 
@@ -22,99 +23,131 @@ class Matcher(Protocol):
     def error(self) -> str: ...
 
 
-class Rules:
-    """What the choices of one request share."""
+class ChoiceOptions:
+    """A request's options, prepared once for all of its choices."""
 
-    def __init__(self, request: Request, eos_ids: frozenset[int], spell: Spell | None = None) -> None:
-        self.request = request
-        self.spell = spell if request.stop_strings else None
-        self.stop_tokens = frozenset(request.stop_tokens or ())
-        self.end_ids = self.stop_tokens if request.ignore_eos else self.stop_tokens | eos_ids
-        self.stop_strings = [text.encode() for text in request.stop_strings or ()]
+    def __init__(
+        self, params: Request, eos_ids: frozenset[int], bytes_of_token: BytesOfToken | None = None
+    ) -> None:
+        self.params = params
+        self.stop_token_ids = frozenset(params.stop_tokens or ())
+        # Every token that finishes a choice.
+        self.end_token_ids = self.stop_token_ids if params.ignore_eos else self.stop_token_ids | eos_ids
+
+        self.stop_strings = [text.encode() for text in params.stop_strings or ()]
+        self.longest_stop_string = max(map(len, self.stop_strings), default=0)
+        self._bytes_of_token = bytes_of_token
         # Special tokens have no text, unless a stop string names them.
-        self.special_texts = {
-            token: text.encode() for token, text in (request.stop_special_texts or {}).items()
-        }
-        self.longest_stop = max(map(len, self.stop_strings), default=0)
-        # How many continuations of each beam can matter: twice the width, however many of them end.
-        self.candidates = 2 * request.width + len(self.end_ids) if request.beams else 0
+        special_texts = params.stop_special_texts or {}
+        self._special_bytes = {token: text.encode() for token, text in special_texts.items()}
+
+        # The search looks at twice as many candidates as it has beams, besides those that would finish.
+        self.num_beam_candidates = 2 * params.num_seqs + len(self.end_token_ids) if params.beams else 0
+
+    def bytes_of(self, token: int) -> bytes:
+        assert self._bytes_of_token, "a worker without a tokenizer refuses stop strings"
+        return self._special_bytes.get(token) or self._bytes_of_token(token)
 
 
 @dataclass(slots=True, eq=False)
 class Choice:
-    rules: Rules
+    """Owns its tokens. The penalties, the grammar and the stop matching all advance in `append`."""
+
+    options: ChoiceOptions
     index: int
     tokens: list[int]
-    logprobs: list[bytes]
-    edits: Edits | None
+    logprobs: list[bytes]  # one for each token after the first `num_delivered`, if they were asked for
+    penalties: PenaltyTable | None
     matcher: Matcher | None
-    tail: bytes = b""  # the end of the text, for stop strings that span tokens
+    text_tail: bytes = b""  # the end of the text, for stop strings that span tokens
     score: float = 0.0  # a beam's summed log-probs, after biases and penalties
-    cumulative_logprob: float = 0.0  # and before
+    cumulative_logprob: float = 0.0  # the same sum, before them
     finish_reason: FinishReason | None = None
-    stop: str | int | None = None
-    delivered: int = 0  # tokens that the proxy is known to have; `logprobs` begin after them
+    stop_reason: str | int | None = None  # the stop string or stop token that finished it
+    num_delivered: int = 0  # tokens that the proxy is known to have
 
     @classmethod
-    def first(cls, rules: Rules, matcher: Matcher | None = None) -> "Choice":
-        request, edits = rules.request, None
-        if request.penalties or request.min_tokens:
-            withheld = rules.end_ids if request.min_tokens else frozenset()
-            edits = Edits(request.penalties or Penalties(), request.prompt, withheld)
-        return cls(rules, 0, [], [], edits, matcher)
+    def empty(cls, options: ChoiceOptions, matcher: Matcher | None = None) -> "Choice":
+        params = options.params
+        penalties = None
+        if params.penalties or params.min_tokens:
+            suppressed = options.end_token_ids if params.min_tokens else frozenset()
+            penalties = PenaltyTable(params.penalties or Penalties(), params.prompt, suppressed)
+        return cls(options, index=0, tokens=[], logprobs=[], penalties=penalties, matcher=matcher)
 
     def fork(self, index: int = 0) -> "Choice":
-        edits = self.edits.fork() if self.edits else None
-        matcher = self.matcher.fork() if self.matcher else None
-        scores = self.score, self.cumulative_logprob
-        return Choice(self.rules, index, self.tokens[:], self.logprobs[:], edits, matcher, self.tail, *scores)
+        return Choice(
+            options=self.options,
+            index=index,
+            tokens=self.tokens[:],
+            logprobs=self.logprobs[:],
+            penalties=self.penalties.fork() if self.penalties else None,
+            matcher=self.matcher.fork() if self.matcher else None,
+            text_tail=self.text_tail,
+            score=self.score,
+            cumulative_logprob=self.cumulative_logprob,
+        )
 
-    def commit(self, token: int, logprobs: bytes | None) -> None:
-        """Every token passes through here, the first included, on whichever worker it was sampled."""
-        rules, request = self.rules, self.rules.request
+    def append(self, token: int, logprobs: bytes | None) -> None:
+        """Add a token. Every token passes through here, whichever worker sampled it."""
+        options = self.options
         self.tokens.append(token)
         if logprobs:
             self.logprobs.append(logprobs)
         if self.matcher:
             self.matcher.advance(token)
-        if self.edits:
-            self.edits.count(token)
-            if len(self.tokens) == request.min_tokens:
-                self.edits.allow_withheld()
+        if self.penalties:
+            self.penalties.add_output_token(token)
+            if len(self.tokens) == options.params.min_tokens:
+                self.penalties.stop_suppressing()
 
-        if token in rules.end_ids:
-            self.finish_reason, self.stop = "stop", token if token in rules.stop_tokens else None
-        elif rules.spell and (found := self._spell(rules.special_texts.get(token) or rules.spell(token))):
-            self.finish_reason, self.stop = "stop", found.decode()
-        elif len(self.tokens) == request.max_tokens:
+        if token in options.end_token_ids:
+            self.finish_reason = "stop"
+            self.stop_reason = token if token in options.stop_token_ids else None
+        elif options.stop_strings and (stop_string := self._extend_text(options.bytes_of(token))):
+            self.finish_reason = "stop"
+            self.stop_reason = stop_string.decode()
+        elif len(self.tokens) == options.params.max_tokens:
             self.finish_reason = "length"
 
-    def state(self, delivered: int = 0) -> ChoiceState:
-        delivered = max(delivered, self.delivered)
+    def to_state(self, num_delivered: int = 0) -> ChoiceState:
+        """The choice as a handoff carries it. It leaves out the log-probs that the proxy already has."""
+        num_delivered = max(num_delivered, self.num_delivered)
         return ChoiceState(
             tokens=self.tokens,
-            delivered=delivered,
-            logprobs=self.logprobs[delivered - self.delivered :] or None,
+            delivered=num_delivered,
+            logprobs=self.logprobs[num_delivered - self.num_delivered :] or None,
             score=self.score,
             cumulative_logprob=self.cumulative_logprob,
             finish_reason=self.finish_reason,
         )
 
-    def replayed(self, index: int, state: ChoiceState) -> "Choice":
-        """A fork of this empty choice that has taken each of the state's tokens once, up to its end."""
+    def replay(self, index: int, state: ChoiceState) -> "Choice":
+        """Fork this empty choice, and append the state's tokens to the fork until it finishes."""
         choice = self.fork(index)
         for token in state.tokens:
-            if not choice.finish_reason:
-                choice.commit(token, None)
-        choice.delivered, choice.logprobs = state.delivered, list(state.logprobs or ())
-        choice.score, choice.cumulative_logprob = state.score, state.cumulative_logprob
+            if choice.finish_reason:
+                break
+            choice.append(token, None)
+        choice.num_delivered = state.delivered
+        choice.logprobs = list(state.logprobs or ())
+        choice.score = state.score
+        choice.cumulative_logprob = state.cumulative_logprob
         return choice
 
-    def _spell(self, added: bytes) -> bytes | None:
-        """Extend the text. Of the stop strings that this completes, give the one that starts first."""
-        known, text = len(self.tail), self.tail + added
-        self.tail = text[-self.rules.longest_stop :]
-        if len(self.tokens) <= self.rules.request.min_tokens:
+    def _extend_text(self, added: bytes) -> bytes | None:
+        """Add to the text. Returns the stop string that starts first, of those that this completes."""
+        old_length = len(self.text_tail)
+        text = self.text_tail + added
+        self.text_tail = text[-self.options.longest_stop_string :]
+        if len(self.tokens) <= self.options.params.min_tokens:
             return None
-        starts = ((text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self.rules.stop_strings)
-        return min((found for found in starts if found[0] >= 0), default=(0, None))[1]
+        matches = []
+        for stop_string in self.options.stop_strings:
+            start = text.find(stop_string, max(0, old_length - len(stop_string) + 1))
+            if start >= 0:
+                matches.append((start, stop_string))
+        if not matches:
+            return None
+        _, first_match = min(matches)
+        return first_match

@@ -1,403 +1,699 @@
-"""Continuous batching for all three roles. Events go in; plans and actions come out.
+"""Continuous batching, the same for prefill, decode and colocated workers.
 
-`plan` may be called while one earlier plan is still on the device. Its `commit` must come next.
+Events go in through methods. Steps come out of `schedule`, and everything else out of `take_actions`.
+The step loop calls `schedule`, `sampling_input` and `update_from_output` for each step, in that order. It
+may schedule the next step while one is still on the device.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Callable
+from dataclasses import dataclass
 
-from p2pkv.protocol.control import Move, WorkerStats, owner_of
-from p2pkv.protocol.requests import ChoiceState, Failure, Handoff, Request
-from p2pkv.scheduling.admission import Admission
-from p2pkv.scheduling.beams import BeamSearch, Continuations, ended
-from p2pkv.scheduling.choice import Choice, Matcher, Rules, Spell
-from p2pkv.scheduling.job import Job, Phase
-from p2pkv.scheduling.limits import Counters, Limits
-from p2pkv.scheduling.moves import Moves
-from p2pkv.scheduling.plan import (
-    DEAD_END,
-    NOT_FINITE,
-    Action,
-    CancelKv,
-    Chunk,
-    CompileGrammar,
-    ExpectKv,
-    Plan,
-    Results,
-    SendHandoff,
-)
+from p2pkv.protocol.control import Migrate, WorkerStats, owner_of
+from p2pkv.protocol.requests import ChoiceState, Failure, Handoff, Migrated, Request
+from p2pkv.scheduling import policy
+from p2pkv.scheduling.actions import Action, CompileGrammar, ReleaseGrammar
+from p2pkv.scheduling.beams import BeamCandidates
+from p2pkv.scheduling.choice import BytesOfToken, Choice, ChoiceOptions, Matcher
+from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv.scheduling.generation import Generation
+from p2pkv.scheduling.kv_cache.group import Demand
+from p2pkv.scheduling.kv_cache.manager import KVCacheManager
+from p2pkv.scheduling.queues import RequestQueues, StageListener
+from p2pkv.scheduling.request import WorkerRequest
+from p2pkv.scheduling.runner_io import DEAD_END, NOT_FINITE, Chunk, RunnerOutput, SamplingInput
 from p2pkv.scheduling.sequence import DeferredSample, Sequence
+from p2pkv.scheduling.stats import Counters, worker_stats
+from p2pkv.scheduling.status import Status
+from p2pkv.scheduling.step import ScheduledSequence, Step
+from p2pkv.scheduling.transfers import KVTransfers, SequenceKV
+
+
+@dataclass(slots=True)
+class _Selection:
+    """A sequence that has its blocks for the step that is being scheduled."""
+
+    request: WorkerRequest
+    sequence: Sequence
+    num_tokens: int
 
 
 class Scheduler:
+    """Owns the order in which requests run, and takes each one through its statuses.
+
+    It leaves blocks to the KV cache manager, and their pins to the transfers. Only the step loop may call
+    it, except for `stats`.
+    """
+
     def __init__(
-        self, limits: Limits, spell: Spell | None = None, on_stage: Callable[[Job], None] = lambda _: None
+        self,
+        config: SchedulerConfig,
+        bytes_of_token: BytesOfToken | None = None,
+        on_stage: StageListener = lambda request_id, stage: None,
     ) -> None:
-        self.limits, self._spell = limits, spell
+        self.config = config
         self.counters = Counters()
+        self.kv_cache = KVCacheManager(config)
+        self.transfers = KVTransfers(self.kv_cache)
+        self._queues = RequestQueues(on_stage)
+        self._bytes_of_token = bytes_of_token
         self._actions: list[Action] = []
-        self._admission = Admission(limits, self.counters, self._actions, on_stage)
-        self._moves = Moves(self._admission, self._actions)
-        self.pool, self._jobs = self._admission.pool, self._admission.jobs
-        self._states = self._admission.states
-        self._launched = deque[list[tuple[Job, Sequence]]]()  # whose each chunk of those plans is
-        self._masks_ready: dict[Job, None] = {}  # the next plan takes their deferred samples
+        self._arrival_indexes = itertools.count()
+        self._launched_steps = deque[Step]()
+        # For requests whose grammar masks were late.
+        self._logits_ids = itertools.count()
+        self._masks_ready: dict[WorkerRequest, None] = {}
+        self._logits_to_drop: list[int] = []
 
     def stats(self) -> WorkerStats:
-        """Another thread may ask while the loop runs, so the figures may be a moment apart."""
-        jobs = list(self._jobs.values())
-        waiting = prompt_tokens = sequences = blocks = 0
-        for job in jobs:
-            leader, prompt = next(iter(job.sequences), None), len(job.request.prompt)
-            if not (leader and leader.blocks):
-                waiting, blocks = waiting + 1, blocks + self.limits.blocks_for(prompt)
-            sequences += 0 if job.decode else job.width
-            prompt_tokens += 0 if job.sender else max(0, prompt - (leader.computed if leader else 0))
-        return WorkerStats(
-            running=len(jobs) - waiting,
-            waiting=waiting,
-            blocks_in_use=self.pool.in_use,
-            blocks_cached=self.pool.cached,
-            state_slots_in_use=self._states.in_use if self._states else 0,
-            blocks_wanted=blocks,
-            sequences=sequences,
-            queued_prompt_tokens=prompt_tokens,
-            **vars(self.counters),
-        )
+        return worker_stats(self.config, self._queues.all(), self.counters, self.kv_cache.usage())
 
     def take_actions(self) -> list[Action]:
-        actions = self._actions[:]
+        actions = [*self.transfers.take_commands(), *self._actions]
         self._actions.clear()
         return actions
 
-    # From the proxy.
+    # Messages from a proxy.
 
     def submit(
-        self, request: Request, decode: str | None = None, resume: list[ChoiceState] | None = None
+        self, params: Request, decode_worker: str | None = None, resume: list[ChoiceState] | None = None
     ) -> None:
-        self._add(Job(request, decode=decode, resume=resume))
-
-    def reserve(self, request: Request, sender: str, moving: bool = False) -> None:
-        self._add(Job(request, sender=sender, moving_in=moving))
-
-    def move(self, order: Move) -> None:
-        self._moves.begin(order)
-
-    def cancel(self, request: str) -> None:
-        if job := self._jobs.get(request):
-            self._end(job)
-        else:
-            self._moves.call_off(request)
-
-    def keep_only(self, owners: frozenset[str]) -> None:
-        for request, job in list(self._jobs.items()):
-            if owner_of(request) not in owners:
-                self._end(job)
-
-    # From the grammar threads.
-
-    def compiled(self, request: str, matcher: Matcher) -> None:
-        job = self._jobs.get(request)
-        if job and job.phase is Phase.COMPILING:
-            self._begin(job, matcher)
-
-    def masks_ready(self, request: str) -> None:
-        if job := self._jobs.get(request):
-            self._masks_ready[job] = None
-
-    def grammar_failed(self, request: str, reason: str, refused: bool, unrelated: bool) -> None:
-        if job := self._jobs.get(request):
-            self._end(job, reason, refused, unrelated)
-
-    # From the transfer engine.
-
-    def offered(self, request: str, lengths: list[int]) -> None:
-        """The sender holds KV for sequences of these lengths."""
-        job = self._jobs.get(request)
-        if job is None:
-            return
-        job.offered = True
-        if job.phase is Phase.EXPECTED:
-            self._admission.move(job, Phase.OFFERED)
-        elif job.phase is Phase.RESERVED:
-            self._admission.move(job, Phase.RECEIVING)
-        elif job.phase is Phase.AWAITED and (objection := self._moves.arrive(job, lengths)):
-            self._end(job, objection)
-
-    def withdrawn(self, request: str) -> None:
-        if job := self._jobs.get(request):
-            job.lent = False
-            self._admission.settle(job)
-
-    def transfer_ended(self, request: str, handoff: Handoff | None = None, error: str | None = None) -> None:
-        """A transfer has let go: sent, received with its `handoff`, or failed with an `error`."""
-        job = self._jobs.get(request) or self._moves.job_of(request)  # the second is a search
-        assert job
-        job.transferring = job.lent = False
-        if job.phase is Phase.MOVING and error:
-            self._moves.stay(job, error)
-        elif job.phase is Phase.MOVING:
-            self.counters.requests_moved += 1
-            self._moves.leave(job)
-        elif handoff and job.phase is not Phase.ENDED:
-            self._receive(job, handoff)
-        else:
-            self._end(job, error and f"the KV transfer failed: {error}")
-
-    # The step.
-
-    def plan(self) -> Plan:
-        admission, budget = self._admission, self.limits.max_num_batched_tokens
-        running = [
-            (job, each, each.uncomputed) for job in admission.queues[Phase.RUNNING] for each in job.sequences
-        ]
-        chosen: list[tuple[Job, Sequence, int, list[tuple[int, int]]]] = []
-        # Streams go before prompts, so that a long prompt slows them but never stops them.
-        for job, sequence, uncomputed in sorted(running, key=lambda entry: entry[2] > 1):
-            if (
-                job.phase is Phase.RUNNING
-                and (count := admission.chunk_length(job, sequence, min(uncomputed, budget)))
-                and (copies := admission.grow(job, sequence, count)) is not None
-            ):
-                job.steps += 1
-                chosen.append((job, sequence, count, copies))
-                budget -= count
-        # Only now, or a reservation that yields its blocks to a stream could take them back before it does.
-        admission.admit_transfers()
-        while budget and (admitted := admission.admit_waiting()):
-            leader = admitted.sequences[0]
-            count = admission.chunk_length(admitted, leader, min(leader.uncomputed, budget))
-            admitted.steps += 1
-            chosen.append((admitted, leader, count, []))
-            budget -= count
-
-        chosen.sort(key=lambda entry: entry[2] > 1)
-        plan, samples = [], 0
-        for entry in chosen:
-            plan.append(self._launch(*entry, samples))
-            samples += len(plan[-1].choices)
-        owners = [entry[:2] for entry in chosen]
-        for job, sequence in self._take_deferred():
-            owners.append((job, sequence))
-            plan.append(self._launch_deferred(job, sequence, samples))
-            samples += len(plan[-1].choices)
-        if plan:
-            self._launched.append(owners)
-        return plan
-
-    def defer(self, plan: Plan, late: set[str], keep_logits: Callable[[int, int], object]) -> None:
-        """Let the `late` requests sit out the sampling of this plan, the only one that is launched.
-
-        Their tokens are computed all the same. `keep_logits(start, stop)` saves the logits of those rows,
-        and they are sampled in the first plan after `masks_ready`.
-        """
-        (owners,) = self._launched
-        row = 0
-        for (job, sequence), chunk in zip(owners, plan, strict=True):
-            stop = row + len(chunk.choices)
-            if job.request.id in late and chunk.choices and not sequence.choice.finish_reason:
-                chunk.deferred = True
-                sequence.unread -= 1
-                sequence.deferred = DeferredSample(chunk.choices, keep_logits(row, stop))
-            row = stop
-
-    @property
-    def blocked(self) -> bool:
-        """Whether planning now would leave beams out. They cannot go on until the host has ranked them."""
-        return any(
-            job.search and each.unread for plan in self._launched for job, each in plan if not job.decode
+        """Compute a request's prompt here. With a `decode_worker`, hand it over after its first token."""
+        index = next(self._arrival_indexes)
+        self._add(
+            WorkerRequest(params, index, self.config.block_size, decode_worker=decode_worker, resume=resume)
         )
 
-    def cache_ahead(self, plan: Plan) -> None:
-        """Hash the blocks that `commit` will cache while the device runs, so that no token waits for it."""
-        (owners,), size = self._launched, self.limits.block_size
-        for (job, sequence), chunk in zip(owners, plan, strict=True):
-            if job.phase is Phase.RUNNING and self.limits.prefix_caching:
-                job.hash_blocks(min(chunk.stop, sequence.length, job.cacheable) // size, size)
+    def reserve(self, params: Request, sender: str, migrating: bool = False) -> None:
+        """Make room for a request that `sender` will hand over, after its prefill or in a migration."""
+        index = next(self._arrival_indexes)
+        self._add(
+            WorkerRequest(params, index, self.config.block_size, sender=sender, is_migrating_in=migrating)
+        )
 
-    def commit(self, plan: Plan, results: Results) -> None:
-        """Apply a finished step."""
-        owners, row, scored = self._launched.popleft(), 0, 0
-        self.counters.steps += 1
-        self.counters.copy_violations += results.copy_violations
-        for place, why in results.spoiled.items():
-            self._end(owners[place][0], f"a copy was refused: {why}")
-        for place, ((job, sequence), chunk) in enumerate(zip(owners, plan, strict=True)):
-            # Nothing enters a cache but here. An overflow spoils even the tokens before it in its chunk,
-            # because a masked weight of 0 times NaN is NaN. A chunk's last token reads all of its sequence,
-            # so if its output is finite, the state and all KV are sound, received KV included.
-            sound = job.phase is not Phase.ENDED and place not in results.not_finite
-            if sound and chunk.tokens:
-                self._admission.publish(job, sequence, chunk.stop)
-            if self._states and chunk.tokens:
-                self._states.commit(job, chunk, sound)
-            if job.phase is not Phase.ENDED:
-                self._commit_chunk(job, sequence, chunk, results, row, scored)
-            row, scored = row + len(chunk.choices), scored + len(chunk.targets)
-        self._advance_searches(list({job: None for job, _ in owners if job.search}))
-        for job, _ in owners:
-            job.steps -= 1
-            self._moves.depart(job)
-            self._admission.settle(job)
-
-    def _launch(
-        self, job: Job, sequence: Sequence, count: int, copies: list[tuple[int, int]], sample_index: int
-    ) -> Chunk:
-        start, stop = sequence.computed, sequence.computed + count
-        tokens = [~sequence.sample_index] if sequence.unread else sequence.tokens(start, stop)
-        choices = []
-        if count == sequence.uncomputed and job.samples_prompt:
-            # Every sample takes its first token from the prompt's last logits.
-            choices = job.choices if stop == len(sequence.prompt) and job.choices else [sequence.choice]
-            sequence.unread += 1
-            sequence.sample_index = sample_index
-        sequence.computed = stop
-        new = min(max(start, sequence.lost), stop)
-        self.counters.tokens_recomputed += new - start
-        self.counters.prompt_tokens_computed += max(0, min(stop, len(sequence.prompt)) - new)
-        targets = sequence.prompt[start + 1 : stop + 1] if job.unscored else []
-        slots = self._states.launch(job, sequence, stop) if self._states else None
-        return Chunk(job.request, start, tokens, sequence.blocks, choices, targets, copies, slots)
-
-    def _take_deferred(self) -> list[tuple[Job, Sequence]]:
-        """The sequences whose masks have come. A job that is about to move needs these samples first."""
-        jobs = [job for job in self._masks_ready if job.phase in (Phase.RUNNING, Phase.MOVING)]
-        self._masks_ready.clear()
-        return [(job, sequence) for job in jobs for sequence in job.sequences if sequence.deferred]
-
-    def _launch_deferred(self, job: Job, sequence: Sequence, sample_index: int) -> Chunk:
-        deferred = sequence.deferred
-        assert deferred
-        job.steps += 1
-        sequence.deferred = None
-        sequence.unread += 1
-        sequence.sample_index = sample_index
-        return Chunk(job.request, sequence.computed, [], [], deferred.choices, logits=deferred.logits)
-
-    def _commit_chunk(
-        self, job: Job, sequence: Sequence, chunk: Chunk, results: Results, row: int, scored: int
-    ) -> None:
-        if chunk.targets:
-            records = results.prompt_records(scored, len(chunk.targets), job.request.logprobs or 0)
-            job.prompt_logprobs[chunk.start : chunk.start + len(records)] = records
+    def migrate(self, migration: Migrate) -> None:
+        """Pause a running request, and send it to another worker with all of its KV."""
+        request = self._queues.get(migration.request)
         if (
-            job.width > 1
-            and not job.decode
-            and sequence is job.sequences[0]
-            and chunk.stop >= len(sequence.prompt)
+            request is None
+            or request.status is not Status.RUNNING
+            or request.decode_worker
+            or len(migration.delivered) != request.params.n
         ):
-            self._admission.share_prompt(job)
-        if chunk.deferred:
+            self._actions.append(Failure(migration.attempt, "the request is not running"))
             return
-        for at, choice in enumerate(chunk.choices, row):
-            token = results.tokens[at]
-            if choice.finish_reason:
-                continue  # the step was launched before we knew
-            self.counters.dead_ends += token == DEAD_END
-            if token == DEAD_END and not job.search:
-                return self._dead_end(job, [choice])
-            if token == NOT_FINITE:
-                return self._end(job, "the model's logits are not finite")
-            record = results.record(at, job.request.logprobs)
-            if job.search:
-                count = 0 if token == DEAD_END else choice.rules.candidates
-                sequence.continuations = Continuations(results.best(at, count), record)
-                continue
-            choice.commit(token, record)
-            self.counters.tokens_generated += 1
-            job.finished = bool(choice.finish_reason) and all(each.finish_reason for each in job.choices)
-            self._actions.append(job.output(choice, 1, job.finished))
-        if chunk.choices and not job.search:
-            sequence.unread -= 1
-            for each in job.sequences[:] if len(chunk.choices) > 1 else [sequence]:
-                self._admission.retire(job, each)
-            self._move_on(job)
-        elif not job.samples_prompt and chunk.stop == len(sequence.prompt):
-            self._move_on(job)
+        request.migration = migration
+        self._queues.set_status(request, Status.MIGRATING)
+        self._send_migration_if_paused(request)
 
-    def _advance_searches(self, jobs: list[Job]) -> None:
-        advanced: dict[Job, BeamSearch] = {}
-        for job in jobs:
-            ready = [each.continuations for each in job.sequences if each.continuations]
-            if (search := job.search) and job.phase is not Phase.ENDED and len(ready) == len(job.sequences):
-                beams, sources = search.live, search.advance(ready)
-                self.counters.tokens_generated += len(beams)
-                if not search.live and not search.pool:
-                    self._dead_end(job, beams)
-                    continue
-                if not job.decode:
-                    self._admission.reorder(job, [job.sequence(beam) for beam in search.live], sources)
-                advanced[job] = search
+    def cancel(self, request_id: str) -> None:
+        """End a request. If the id is a migration's, only call that off."""
+        if request := self._queues.get(request_id):
+            self._finish(request)
+        elif request_id in self.transfers:
+            self.transfers.cancel(request_id)
+        elif request := self._find_migrating(request_id):
+            self._abort_migration(request, "cancelled")
+
+    def cancel_orphans(self, live_proxies: frozenset[str]) -> None:
+        for request in self._queues.all():
+            if owner_of(request.id) not in live_proxies:
+                self._finish(request)
+
+    # Events from the grammar threads.
+
+    def on_grammar_compiled(self, request_id: str, matcher: Matcher) -> None:
+        request = self._queues.get(request_id)
+        if request and request.status is Status.WAITING_FOR_GRAMMAR:
+            self._start(request, matcher)
+
+    def on_masks_ready(self, request_id: str) -> None:
+        if request := self._queues.get(request_id):
+            self._masks_ready[request] = None
+
+    def on_grammar_failed(self, request_id: str, reason: str, refused: bool, unrelated: bool) -> None:
+        if request := self._queues.get(request_id):
+            self._finish(request, reason, refused, unrelated)
+
+    # Events from the transfer engine.
+
+    def on_transfer_offered(self, transfer_id: str, lengths: list[int]) -> None:
+        """The sender has begun, for sequences of these lengths."""
+        self.transfers.on_offered(transfer_id)
+        request = self._queues.get(transfer_id)
+        if request is None:
+            return
+        if request.status is Status.WAITING_FOR_PREFILL:
+            self._queues.set_status(request, Status.WAITING_FOR_BLOCKS)
+        elif request.status is Status.RESERVED:
+            self._queues.set_status(request, Status.RECEIVING)
+        elif request.status is Status.WAITING_FOR_MIGRATION:
+            self._admit_migration(request, lengths)
+
+    def on_transfer_withdrawn(self, transfer_id: str) -> None:
+        """A reservation's blocks are no longer open to the sender, so it can free them and wait again."""
+        self.transfers.on_withdrawn(transfer_id)
+        request = self._queues.get(transfer_id)
+        if request and request.status is Status.WITHDRAWING:
+            self._free_blocks(request)
+            is_offered = self.transfers.is_offered(transfer_id)
+            status = Status.WAITING_FOR_BLOCKS if is_offered else Status.WAITING_FOR_PREFILL
+            self._queues.set_status(request, status, at_front=True)
+
+    def on_transfer_ended(
+        self, transfer_id: str, handoff: Handoff | None = None, error: str | None = None
+    ) -> None:
+        """A transfer was sent, was received with its `handoff`, or failed with an `error`."""
+        transferred = self.transfers.on_ended(transfer_id)
+        request = self._queues.get(transfer_id) or self._find_migrating(transfer_id)
+        if request is None or request.status is Status.FINISHED:
+            return
+        if request.status is Status.MIGRATING and error:
+            self._abort_migration(request, error)
+        elif request.status is Status.MIGRATING:
+            self.counters.requests_moved += 1
+            self._actions.append(Migrated(request.id, transfer_id))
+            self._finish(request)
+        elif error:
+            self._finish(request, f"the KV transfer failed: {error}")
+        elif handoff:
+            self._restore(request, handoff, [sequence.stop for sequence in transferred])
+        else:
+            self._finish(request)
+
+    # Scheduling a step.
+
+    def schedule(self) -> Step | None:
+        """Choose the next step's sequences and allocate their blocks. Returns None if nothing can run."""
+        selections = self._select_running()
+        # Reservations are admitted only now. Any earlier, and one that has given up its blocks for a
+        # running stream could take them back before that stream does.
+        self._admit_incoming()
+        token_budget = self.config.max_num_batched_tokens - sum(each.num_tokens for each in selections)
+        selections += self._admit_waiting(token_budget)
+
+        step = Step()
+        for selection in sorted(selections, key=lambda each: each.num_tokens > 1):
+            self._add_chunk(step, selection)
+        self._add_deferred_samples(step)
+        if not step.scheduled:
+            return None
+        self._launched_steps.append(step)
+        return step
+
+    @property
+    def must_wait_for_beams(self) -> bool:
+        """Whether a step scheduled now would leave beams out. They cannot go on until they are ranked."""
+        return any(
+            each.request.generation.search
+            and each.sequence.num_pending_samples
+            and not each.request.decode_worker
+            for step in self._launched_steps
+            for each in step.scheduled
+        )
+
+    def _select_running(self) -> list[_Selection]:
+        """Decodes go before prompt chunks, so that a long prompt slows the streams but never stops them."""
+        decodes: list[_Selection] = []
+        prefills: list[_Selection] = []
+        for request in self._queues.with_status(Status.RUNNING):
+            for sequence in request.sequences:
+                if num_tokens := sequence.num_uncomputed_tokens:
+                    (decodes if num_tokens == 1 else prefills).append(
+                        _Selection(request, sequence, num_tokens)
+                    )
+
+        selections = []
+        token_budget = self.config.max_num_batched_tokens
+        for selection in decodes + prefills:
+            request = selection.request
+            sequence = selection.sequence
+            if not token_budget or request.status is not Status.RUNNING:  # it may just have been preempted
+                continue
+            start = sequence.num_computed_tokens
+            stop = self.kv_cache.max_chunk_stop(
+                request, sequence, start + min(selection.num_tokens, token_budget)
+            )
+            if stop > start and self._extend_or_preempt(request, sequence, stop):
+                selection.num_tokens = stop - start
+                selections.append(selection)
+                request.num_launched_chunks += 1
+                token_budget -= selection.num_tokens
+        return selections
+
+    def _extend_or_preempt(self, request: WorkerRequest, sequence: Sequence, stop: int) -> bool:
+        """If the pool is full, take blocks from a reservation, or else from the youngest running request.
+
+        They may not be free at once. The sequence then sits this step out.
+        """
+        if self.kv_cache.extend(request, sequence, stop):
+            return True
+        self._reclaim_blocks(Status.RESERVED, Status.RUNNING)
+        return request.status is Status.RUNNING and self.kv_cache.extend(request, sequence, stop)
+
+    def _reclaim_blocks(self, *statuses: Status) -> None:
+        victim = policy.choose_victim(self._queues, statuses)
+        if victim is None:
+            return
+        if victim.status is Status.RESERVED:
+            self._queues.set_status(victim, Status.WITHDRAWING)
+            self.transfers.withdraw(victim.transfer_id)
+        else:
+            self.counters.preemptions += 1
+            self._queues.set_status(victim, Status.PREEMPTED)
+            self._free_if_unused(victim)
+
+    def _add_chunk(self, step: Step, selection: _Selection) -> None:
+        request = selection.request
+        sequence = selection.sequence
+        start = sequence.num_computed_tokens
+        stop = start + selection.num_tokens
+        token_ids = (
+            [~sequence.sample_row] if sequence.num_pending_samples else sequence.token_ids(start, stop)
+        )
+        chunk = Chunk(start, token_ids, self.kv_cache.start_chunk(request, sequence, stop))
+
+        choices = []
+        if selection.num_tokens == sequence.num_uncomputed_tokens and request.samples_after_prompt:
+            choices = [sequence.choice]
+            if stop == len(sequence.prompt) and request.generation.samples:
+                choices = request.generation.samples  # all take their first token from the same logits
+            chunk.num_samples = len(choices)
+            sequence.num_pending_samples += 1
+            sequence.sample_row = step.num_rows
+        if request.generation.needs_prompt_logprobs:
+            chunk.logprob_targets = sequence.prompt[start + 1 : stop + 1]
+        if request.decode_worker:
+            chunk.transfer_id = request.transfer_id
+        sequence.num_computed_tokens = stop
+        step.add(request, sequence, chunk, choices)
+
+        first_new = min(max(start, sequence.num_tokens_to_recompute), stop)
+        self.counters.tokens_recomputed += first_new - start
+        self.counters.prompt_tokens_computed += max(0, min(stop, len(sequence.prompt)) - first_new)
+
+    def _add_deferred_samples(self, step: Step) -> None:
+        """Sample the saved logits whose masks have come. A migrating request needs this before it leaves."""
+        for request in self._masks_ready:
+            if request.status not in (Status.RUNNING, Status.MIGRATING):
+                continue
+            for sequence in request.sequences:
+                if deferred := sequence.deferred_sample:
+                    sequence.deferred_sample = None
+                    sequence.num_pending_samples += 1
+                    sequence.sample_row = step.num_rows
+                    request.num_launched_chunks += 1
+                    step.add(request, sequence, None, deferred.choices)
+                    step.logits_to_restore.append(deferred.logits_id)
+        self._masks_ready.clear()
+
+    # Admission.
+
+    def _admit_waiting(self, token_budget: int) -> list[_Selection]:
+        """Admit the requests that are computed here. On a prefill worker, each one's transfer starts now."""
+        selections = []
+        while token_budget:
+            request = policy.next_to_admit(self._queues)
+            if request is None or request.status is not Status.WAITING:
+                break
+            num_other_seqs = policy.num_admitted_seqs(self._queues)
+            if not self._allocate(request, policy.demand_to_compute(request, num_other_seqs), num_other_seqs):
+                break
+            self._queues.set_status(request, Status.RUNNING)
+            sequence = request.sequences[0]
+            start = sequence.num_computed_tokens
+            if not request.is_mid_stream:
+                request.generation.num_cached_tokens = start
+                self.counters.cached_tokens += start
+            if request.decode_worker:
+                prompt_kv = SequenceKV(sequence.block_tables, 0, sequence.num_tokens)
+                self.transfers.offer(request.transfer_id, request.decode_worker, [prompt_kv], start)
+            stop = start + min(sequence.num_uncomputed_tokens, token_budget)
+            stop = self.kv_cache.max_chunk_stop(request, sequence, stop)
+            selections.append(_Selection(request, sequence, stop - start))
+            request.num_launched_chunks += 1
+            token_budget -= stop - start
+        return selections
+
+    def _admit_incoming(self) -> None:
+        """Admit the requests whose prompts come from a prefill worker."""
+        while not policy.is_reclaiming_blocks(self._queues):
+            request = policy.next_to_admit(self._queues)
+            if request is None or request.status is Status.WAITING:
+                return
+            lengths = [len(request.params.prompt)]
+            if not self._allocate_to_receive(request, lengths):
+                return
+            is_offered = request.status is Status.WAITING_FOR_BLOCKS
+            self._queues.set_status(request, Status.RECEIVING if is_offered else Status.RESERVED)
+
+    def _admit_migration(self, request: WorkerRequest, lengths: list[int]) -> None:
+        """Admit a migrating request now or refuse it, because its stream is paused until it runs again."""
+        shortest = len(request.params.prompt)
+        too_long = shortest + request.params.max_tokens - 1
+        if not 0 < len(lengths) <= request.num_seqs or not all(shortest <= n < too_long for n in lengths):
+            self._finish(request, "the offer is not for the request that was reserved")
+        elif policy.may_accept_migration(self._queues) and self._allocate_to_receive(request, lengths):
+            self._queues.set_status(request, Status.RECEIVING)
+        else:
+            self._finish(request, "there is no room for the request")
+
+    def _allocate_to_receive(self, request: WorkerRequest, lengths: list[int]) -> bool:
+        """Allocate blocks for sequences of these lengths, and accept the tokens that are not cached here."""
+        num_other_seqs = policy.num_admitted_seqs(self._queues)
+        if not self._allocate(
+            request, policy.demand_to_receive(request, num_other_seqs, lengths), num_other_seqs
+        ):
+            return False
+        first = request.sequences[0]
+        accepted = [SequenceKV(first.block_tables, first.num_computed_tokens, lengths[0])]
+        if request.is_migrating_in:
+            request.sequences = [first]
+        for length in lengths[1:]:
+            fork = request.new_sequence(first.choice)
+            request.sequences.append(fork)
+            num_shared_tokens = self.kv_cache.fork_to_receive(request, fork, length + 1)
+            accepted.append(SequenceKV(fork.block_tables, num_shared_tokens, length))
+        self.transfers.accept(request.transfer_id, accepted)
+        return True
+
+    def _allocate(self, request: WorkerRequest, demand: Demand, num_other_seqs: int) -> bool:
+        if num_other_seqs + request.num_seqs <= self.config.max_num_seqs:
+            num_cached_tokens = self.kv_cache.admit(request, demand)
+            if num_cached_tokens is not None:
+                request.sequences[0].num_computed_tokens = num_cached_tokens
+                return True
+        # A reservation must give way to a request that can start. Otherwise two workers that meet the same
+        # requests in opposite orders would each hold room for the one that the other cannot start.
+        if request.status is not Status.WAITING_FOR_PREFILL:
+            self._reclaim_blocks(Status.RESERVED)
+        return False
+
+    # Sampling a step.
+
+    def sampling_input(self, step: Step, late_request_ids: set[str]) -> SamplingInput:
+        """How to sample a step. The step before it must have been read back.
+
+        The late requests have no grammar masks yet. Their tokens are computed all the same, and their
+        logits are saved for the first step after `on_masks_ready`.
+        """
+        sampling = SamplingInput(
+            step.sample_rows(), logits_to_restore=step.logits_to_restore, logits_to_drop=self._logits_to_drop
+        )
+        self._logits_to_drop = []
+        if not late_request_ids:
+            return sampling
+        for each in step.scheduled:
+            if (
+                each.request.id in late_request_ids
+                and each.choices
+                and not each.sequence.choice.finish_reason
+            ):
+                logits_id = next(self._logits_ids)
+                sampling.logits_to_save[logits_id] = range(each.first_row, each.first_row + len(each.choices))
+                each.is_deferred = True
+                each.sequence.num_pending_samples -= 1
+                each.sequence.deferred_sample = DeferredSample(each.choices, logits_id)
+        return sampling
+
+    def precompute_block_hashes(self, step: Step) -> None:
+        """Hash the blocks that a step completes while the device runs it, so that no token waits for that."""
+        if not self.config.enable_prefix_caching:
+            return
+        for each in step.scheduled:
+            if each.request.status is Status.RUNNING:
+                num_tokens = min(each.position, each.sequence.num_tokens, each.request.num_cacheable_tokens)
+                if num_blocks := num_tokens // self.config.block_size:
+                    each.request.block_hash(num_blocks - 1)
+
+    # Applying a step's results.
+
+    def update_from_output(self, step: Step, output: RunnerOutput) -> None:
+        oldest_step = self._launched_steps.popleft()
+        assert step is oldest_step
+        self.counters.steps += 1
+        self.counters.copy_violations += output.num_copy_violations
+        for index, error in output.copy_errors.items():
+            self._finish(step.scheduled[index].request, f"a copy was refused: {error}")
+
+        first_target = 0
+        for index, each in enumerate(step.scheduled):
+            request = each.request
+            if chunk := each.chunk:
+                # An overflow spoils even the earlier tokens of its chunk, because a masked weight of 0
+                # times NaN is NaN. But the chunk's last token reads the whole sequence. So if its output is
+                # finite, then so is all of the KV, including any that was received.
+                is_valid = request.status is not Status.FINISHED and index not in output.not_finite_chunks
+                self.kv_cache.finish_chunk(request, chunk, is_valid)
+                if chunk.logprob_targets:
+                    rows = range(first_target, first_target + len(chunk.logprob_targets))
+                    records = output.prompt_logprobs_of(rows, request.params.logprobs or 0)
+                    request.generation.add_prompt_logprobs(chunk.start, records)
+                    first_target = rows.stop
+            if request.status is not Status.FINISHED:
+                self._update_sequence(each, output)
+        self._advance_searches(step)
+
+        for each in step.scheduled:
+            request = each.request
+            request.num_launched_chunks -= 1
+            if request.status is not Status.RUNNING:
+                self._send_migration_if_paused(request)
+                self._free_if_unused(request)
+
+    def _update_sequence(self, scheduled: ScheduledSequence, output: RunnerOutput) -> None:
+        request = scheduled.request
+        prompt_is_computed = scheduled.position >= len(request.params.prompt)
+        if request.num_seqs > 1 and prompt_is_computed and scheduled.sequence is request.sequences[0]:
+            self._fork_prompt(request)
+        if scheduled.is_deferred:
+            return
+        if not scheduled.choices:
+            if prompt_is_computed and not request.samples_after_prompt:
+                self._hand_off_or_finish(request)
+        elif request.generation.search:
+            self._keep_beam_candidates(scheduled, output)
+        else:
+            self._append_samples(scheduled, output)
+
+    def _append_samples(self, scheduled: ScheduledSequence, output: RunnerOutput) -> None:
+        request = scheduled.request
+        for row, choice in enumerate(scheduled.choices, scheduled.first_row):
+            if choice.finish_reason:
+                continue  # this step was launched before its last token was read
+            token = output.token_ids[row]
+            if token == DEAD_END:
+                self.counters.dead_ends += 1
+                self._fail_at_dead_end(request, [choice])
+                return
+            if token == NOT_FINITE:
+                self._finish(request, "the model's logits are not finite")
+                return
+            logprobs = output.logprobs_of(row, request.params.logprobs)
+            self._actions.append(request.generation.append(choice, token, logprobs))
+            self.counters.tokens_generated += 1
+        scheduled.sequence.num_pending_samples -= 1
+        if request.num_seqs > 1 and not request.decode_worker:
+            self._free_finished_samples(request, scheduled)
+        self._hand_off_or_finish(request)
+
+    def _free_finished_samples(self, request: WorkerRequest, scheduled: ScheduledSequence) -> None:
+        """A finished sample gives up its blocks while the request's other samples run on."""
+        sampled = request.sequences[:] if len(scheduled.choices) > 1 else [scheduled.sequence]
+        for sequence in sampled:
+            if sequence.choice.finish_reason and not sequence.num_pending_samples:
+                self.kv_cache.free_sequence(sequence)
+                request.sequences.remove(sequence)
+
+    def _keep_beam_candidates(self, scheduled: ScheduledSequence, output: RunnerOutput) -> None:
+        request = scheduled.request
+        row = scheduled.first_row
+        token = output.token_ids[row]
+        if token == NOT_FINITE:
+            self._finish(request, "the model's logits are not finite")
+            return
+        num_candidates = scheduled.sequence.choice.options.num_beam_candidates
+        if token == DEAD_END:
+            self.counters.dead_ends += 1
+            num_candidates = 0
+        logprobs = output.logprobs_of(row, request.params.logprobs)
+        scheduled.sequence.beam_candidates = BeamCandidates(
+            output.beam_candidates_of(row, num_candidates), logprobs
+        )
+
+    def _advance_searches(self, step: Step) -> None:
+        """Rank the candidates of each search whose beams all have theirs."""
+        searching = {each.request: None for each in step.scheduled if each.request.generation.search}
+        advanced = [request for request in searching if self._advance_search(request)]
         if not advanced:
             return
-        for job, over in zip(advanced, ended(list(advanced.values())), strict=True):
-            job.finished = over
-            self._actions += job.outputs()
-            self._move_on(job)
+        Generation.finish_searches([request.generation for request in advanced])
+        for request in advanced:
+            self._actions += request.generation.undelivered_outputs()
+            self._hand_off_or_finish(request)
 
-    def _move_on(self, job: Job) -> None:
-        """After a token for each choice: leave, end, or stay."""
-        if job.decode:
-            self._actions.append(SendHandoff(job.handoff()))
-            self._admission.move(job, Phase.SENDING)
-        elif job.finished:
-            self._admission.move(job, Phase.ENDED)
-        elif job.timed == "prefill":
-            self._admission.time(job)
+    def _advance_search(self, request: WorkerRequest) -> bool:
+        search = request.generation.search
+        assert search
+        old_beams = request.sequences
+        candidates = [beam.beam_candidates for beam in old_beams if beam.beam_candidates]
+        if request.status is Status.FINISHED or len(candidates) < len(old_beams):
+            return False
+        parents = search.advance(candidates)
+        self.counters.tokens_generated += len(old_beams)
+        if not search.running and not search.finished:
+            self._fail_at_dead_end(request, [beam.choice for beam in old_beams])
+            return False
+        if not request.decode_worker:
+            new_beams = [request.new_sequence(choice) for choice in search.running]
+            for beam, parent in zip(new_beams, parents, strict=True):
+                beam.num_computed_tokens = old_beams[parent].num_computed_tokens
+                beam.num_tokens_to_recompute = old_beams[parent].num_tokens_to_recompute
+            self.kv_cache.fork_beams(old_beams, new_beams, parents)
+            request.sequences = new_beams
+        return True
 
-    # Arriving and leaving.
+    def _fork_prompt(self, request: WorkerRequest) -> None:
+        """The first sequence has the prompt's KV, so the other samples or beams can share it and start."""
+        if request.decode_worker:
+            return  # they will start there
+        for sequence in request.sequences[1:]:
+            if not sequence.block_tables:
+                self.kv_cache.fork_prompt(request, sequence)
+                sequence.num_computed_tokens = len(sequence.prompt)
 
-    def _add(self, job: Job) -> None:
-        request = job.request
-        if request.id in self._jobs:
+    def _hand_off_or_finish(self, request: WorkerRequest) -> None:
+        """Hand the request to its decode worker if it has one, or finish it if every choice is done."""
+        if request.decode_worker:
+            self.transfers.send_handoff(request.transfer_id, request.generation.handoff(request.resume))
+            self._queues.set_status(request, Status.SENDING)
+        elif request.generation.is_finished:
+            self._finish(request)
+        else:
+            self._queues.report_stage(request)
+
+    # Migrating out.
+
+    def _send_migration_if_paused(self, request: WorkerRequest) -> None:
+        """Once a migrating request's last step is read back, its KV covers every token but the last."""
+        if request.status is not Status.MIGRATING or request.num_launched_chunks:
             return
-        self._admission.add(job)
-        if objection := self.limits.objection(request, moves_on=bool(job.decode)):
-            self._end(job, objection, refused=True)
-        elif request.beams and job.resume:
-            self._end(job, "a beam search cannot resume from tokens alone", refused=True)
-        elif request.stop_strings and not self._spell:
-            self._end(job, "stop strings need a tokenizer, and this worker has none", refused=True)
-        elif request.grammar:
-            self._actions.append(CompileGrammar(request.id, request.grammar))
-            self._admission.time(job)
+        if any(sequence.deferred_sample for sequence in request.sequences):
+            return  # one more step must take those samples
+        for sequence in request.sequences:
+            if sequence.num_pending_samples or sequence.num_computed_tokens != sequence.num_tokens - 1:
+                self._abort_migration(request, "the request is still catching up")
+                return
+        migration = request.migration
+        assert migration
+        sequences = [SequenceKV(each.block_tables, 0, each.num_computed_tokens) for each in request.sequences]
+        self.transfers.offer(migration.attempt, migration.target, sequences, num_computed_tokens=0)
+        self.transfers.send_handoff(migration.attempt, request.generation.migration_handoff(migration))
+
+    def _abort_migration(self, request: WorkerRequest, reason: str) -> None:
+        """Run on here. The proxy hears of it before any further token, so it never follows both workers."""
+        self._actions.append(Failure(request.transfer_id, reason))
+        request.migration = None
+        self._queues.set_status(request, Status.RUNNING)
+
+    def _find_migrating(self, transfer_id: str) -> WorkerRequest | None:
+        migrating = self._queues.with_status(Status.MIGRATING)
+        return next((request for request in migrating if request.transfer_id == transfer_id), None)
+
+    # The start and the end of a request.
+
+    def _add(self, request: WorkerRequest) -> None:
+        params = request.params
+        if self._queues.get(request.id) or request.id in self.transfers:
+            return
+        self._queues.add(request)
+        if error := self._validation_error(request):
+            self._finish(request, error, refused=True)
+        elif params.grammar:
+            self._actions.append(CompileGrammar(request.id, params.grammar))
+            self._queues.report_stage(request)
         else:
-            self._begin(job, None)
+            self._start(request, None)
 
-    def _begin(self, job: Job, matcher: Matcher | None) -> None:
-        eos_ids = self.limits.eos_ids | matcher.eos_ids if matcher else self.limits.eos_ids
-        job.begin(Choice.first(Rules(job.request, eos_ids, self._spell), matcher))
-        if job.sender:
-            job.transferring = True
-            self._admission.move(job, Phase.AWAITED if job.moving_in else Phase.EXPECTED)
-            self._actions.append(ExpectKv(job.key, job.sender))
-        elif job.resume and not job.decode:
-            self._receive(job, job.handoff())
+    def _validation_error(self, request: WorkerRequest) -> str | None:
+        if error := self.config.validation_error(request.params, prefill_only=bool(request.decode_worker)):
+            return error
+        if request.params.beams and request.resume:
+            return "a beam search cannot resume from tokens alone"
+        if request.params.stop_strings and not self._bytes_of_token:
+            return "stop strings need a tokenizer, and this worker has none"
+        return None
+
+    def _start(self, request: WorkerRequest, matcher: Matcher | None) -> None:
+        eos_ids = self.config.eos_ids
+        if matcher:
+            eos_ids |= matcher.eos_ids
+        request.start(Choice.empty(ChoiceOptions(request.params, eos_ids, self._bytes_of_token), matcher))
+        if request.sender:
+            self.transfers.expect(request.transfer_id, request.sender)
+            status = Status.WAITING_FOR_MIGRATION if request.is_migrating_in else Status.WAITING_FOR_PREFILL
+            self._queues.set_status(request, status)
+        elif request.resume and not request.decode_worker:
+            # A failover to a worker that does both phases. The request hands itself its tokens, without KV.
+            self._restore(request, request.generation.handoff(request.resume), received_lengths=[])
         else:
-            self._admission.move(job, Phase.WAITING)
+            self._queues.set_status(request, Status.WAITING)
 
-    def _receive(self, job: Job, handoff: Handoff) -> None:
-        if objection := job.restore(handoff, self.limits.vocab_size):
-            return self._end(job, objection)
-        if job.received:
-            self._actions += job.outputs()  # the sender may have died before its own copy reached the proxy
-            self._admission.share_prompt(job)
-        phase = Phase.ENDED if job.finished else Phase.RUNNING if job.received else Phase.WAITING
-        self._admission.move(job, phase)
-        self._admission.settle(job)
+    def _restore(self, request: WorkerRequest, handoff: Handoff, received_lengths: list[int]) -> None:
+        """Continue a request that began elsewhere. Handoffs, migrations and failovers all come here."""
+        if error := request.restore(handoff, received_lengths, self.config.vocab_size):
+            self._finish(request, error)
+            return
+        if received_lengths:
+            # The sender may have died before its own copy of these tokens reached the proxy.
+            self._actions += request.generation.undelivered_outputs()
+        if request.generation.is_finished:
+            self._finish(request)
+        elif received_lengths:
+            self._fork_prompt(request)
+            self._queues.set_status(request, Status.RUNNING)
+        else:
+            self._queues.set_status(request, Status.WAITING)
 
-    def _dead_end(self, job: Job, choices: list[Choice]) -> None:
-        errors = filter(None, (each.matcher.error() for each in choices if each.matcher))
-        cause = next(errors, "logit_bias, min_tokens and any grammar together rule out each one")
-        self._end(job, f"no token is allowed after {len(choices[0].tokens)} of output: {cause}", refused=True)
+    def _fail_at_dead_end(self, request: WorkerRequest, choices: list[Choice]) -> None:
+        grammar_errors = (choice.matcher.error() for choice in choices if choice.matcher)
+        cause = next(filter(None, grammar_errors), None)
+        cause = cause or "logit_bias, min_tokens and any grammar together rule out each one"
+        reason = f"no token is allowed after {len(choices[0].tokens)} of output: {cause}"
+        self._finish(request, reason, refused=True)
 
-    def _end(
-        self, job: Job, error: str | None = None, refused: bool = False, unrelated: bool = False
+    def _finish(
+        self, request: WorkerRequest, error: str | None = None, refused: bool = False, unrelated: bool = False
     ) -> None:
-        if job.phase is not Phase.ENDED:
-            self._admission.move(job, Phase.ENDED)
-            if error:
-                self._actions.append(Failure(job.request.id, error, refused, unrelated))
-            if job.transferring:
-                self._actions.append(CancelKv(job.key))
-        self._admission.settle(job)
+        """With an error, the proxy gets a `Failure`, whose two flags say who is to blame."""
+        if request.status is Status.FINISHED:
+            return
+        self._queues.set_status(request, Status.FINISHED)
+        if error:
+            self._actions.append(Failure(request.id, error, refused, unrelated))
+        self.transfers.cancel(request.transfer_id)
+        self._free_if_unused(request)
+
+    def _free_if_unused(self, request: WorkerRequest) -> None:
+        """Free a finished or preempted request's blocks, unless a launched step still uses them."""
+        if request.num_launched_chunks:
+            return
+        if request.status is Status.PREEMPTED:
+            for sequence in request.sequences:
+                sequence.num_tokens_to_recompute = max(
+                    sequence.num_tokens_to_recompute, sequence.num_computed_tokens
+                )
+            self._free_blocks(request)
+            self._queues.set_status(request, Status.WAITING, at_front=True)
+        elif request.status is Status.FINISHED:
+            self._free_blocks(request)
+            self._queues.remove(request)
+            if request.params.grammar:
+                self._actions.append(ReleaseGrammar(request.id))
+
+    def _free_blocks(self, request: WorkerRequest) -> None:
+        self.kv_cache.free(request)
+        for sequence in request.sequences:
+            if sequence.deferred_sample:
+                self._logits_to_drop.append(sequence.deferred_sample.logits_id)
+            sequence.reset()

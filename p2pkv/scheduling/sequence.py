@@ -1,47 +1,65 @@
-"""An unfinished choice's KV and state on this worker, and how far its steps have got."""
+"""A sequence is an unfinished choice together with its KV on this worker."""
 
 from dataclasses import dataclass, field
 
-from p2pkv.scheduling.beams import Continuations
+from p2pkv.scheduling.beams import BeamCandidates
 from p2pkv.scheduling.choice import Choice
 
 
 @dataclass(frozen=True, slots=True)
 class DeferredSample:
-    """Logits that wait for their grammar masks. A recurrent state could not compute them a second time."""
+    """Logits that the runner has saved, because their grammar masks were late.
+
+    They are saved rather than computed again, since a recurrent state cannot take in a token twice.
+    """
 
     choices: list[Choice]
-    logits: object  # the runner's own
+    logits_id: int
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """The KV cache manager writes `block_tables`. The scheduler advances the rest."""
+
     choice: Choice
     prompt: list[int]
-    due: int  # the length of output at which it stops running here
+    max_output_tokens: int  # it stops running on this worker when its choice has this many
 
-    blocks: list[int] = field(default_factory=list)
-    slot: int | None = None  # where its recurrent state is; forks share one until they write
-    computed: int = 0  # tokens whose KV is written, or will be by a launched step
-    lost: int = 0  # tokens whose KV has existed before, so that a preemption or a failover recomputes them
-    unread: int = 0  # tokens that launched steps sample, and that the choice does not have yet
-    sample_index: int = 0  # the latest one's place among its step's samples
-    continuations: Continuations | None = None  # a beam's, while it waits for the other beams
-    deferred: DeferredSample | None = None  # all its tokens are then computed, so no step takes it
+    # One for each cache group, or none while the sequence has no blocks.
+    block_tables: list[list[int]] = field(default_factory=list)
+    # Tokens whose KV is written, or will be by a step that has been launched.
+    num_computed_tokens: int = 0
+    # Tokens whose KV existed before a preemption or a failover.
+    num_tokens_to_recompute: int = 0
+    # Tokens that launched steps will sample, and that the choice does not have yet.
+    num_pending_samples: int = 0
+    # The latest pending sample's row among the samples of its step.
+    sample_row: int = 0
+    # A beam keeps its candidates here until the other beams have theirs.
+    beam_candidates: BeamCandidates | None = None
+    deferred_sample: DeferredSample | None = None
 
     @property
-    def length(self) -> int:
+    def num_tokens(self) -> int:
         return len(self.prompt) + len(self.choice.tokens)
 
     @property
-    def uncomputed(self) -> int:
-        """Tokens to run before the next sample. It is 0 once the last sample due here is launched."""
-        output = len(self.choice.tokens) + self.unread
-        if output >= self.due or self.choice.finish_reason or not self.blocks:
+    def num_uncomputed_tokens(self) -> int:
+        """How many tokens must be computed before its next sample. It is 0 if nothing can be scheduled."""
+        num_output_tokens = len(self.choice.tokens) + self.num_pending_samples
+        if num_output_tokens >= self.max_output_tokens or self.choice.finish_reason or not self.block_tables:
             return 0
-        return len(self.prompt) + output - self.computed
+        return len(self.prompt) + num_output_tokens - self.num_computed_tokens
 
-    def tokens(self, start: int, stop: int) -> list[int]:
-        """Part of the prompt followed by the output."""
-        edge = len(self.prompt)
-        return self.prompt[start:stop] + self.choice.tokens[max(0, start - edge) : max(0, stop - edge)]
+    def token_ids(self, start: int, stop: int) -> list[int]:
+        """A slice of the prompt followed by the output."""
+        output_start = max(0, start - len(self.prompt))
+        output_stop = max(0, stop - len(self.prompt))
+        return self.prompt[start:stop] + self.choice.tokens[output_start:output_stop]
+
+    def reset(self) -> None:
+        """Forget all progress, since the blocks have been freed."""
+        self.num_computed_tokens = 0
+        self.num_pending_samples = 0
+        self.beam_candidates = None
+        self.deferred_sample = None

@@ -14,7 +14,7 @@ from p2pkv.protocol.codec import encode
 from p2pkv.protocol.peers import Card, Envelope, Offer, PeerMessage, Ping, Seal
 from p2pkv.transfer.handles import MAX_NOTE_BYTES, TransferError
 from p2pkv.transfer.site import Site
-from p2pkv.transfer.wires.ends import Pair
+from p2pkv.transfer.transports.ends import Pair
 
 log = logging.getLogger(__name__)
 

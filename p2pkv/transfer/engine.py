@@ -22,9 +22,10 @@ from p2pkv.transfer.link import ReceiveLink, SendLink
 from p2pkv.transfer.mailbox import Mailbox
 from p2pkv.transfer.peer import Peer
 from p2pkv.transfer.pool import PagedPool, Span
-from p2pkv.transfer.site import Site, TransferStats
+from p2pkv.transfer.site import Site
+from p2pkv.transfer.stats import TransferStats
 from p2pkv.transfer.topology import own_card
-from p2pkv.transfer.wires.tcp import DataPort
+from p2pkv.transfer.transports.tcp import DataPort
 
 log = logging.getLogger(__name__)
 

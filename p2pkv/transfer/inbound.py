@@ -12,10 +12,10 @@ from p2pkv.transfer.copier import Outcome
 from p2pkv.transfer.handles import Incoming, TransferError, conclude
 from p2pkv.transfer.link import PROBE, PROBE_ROW_BYTES, ReceiveJob, ReceiveLink
 from p2pkv.transfer.topology import NoTransport, candidates
-from p2pkv.transfer.wires.ends import LinkError, Pair, ReceiveEnd
-from p2pkv.transfer.wires.ipc import IpcReceive
-from p2pkv.transfer.wires.nccl import NcclReceive
-from p2pkv.transfer.wires.tcp import TcpReceive
+from p2pkv.transfer.transports.ends import LinkError, Pair, ReceiveEnd
+from p2pkv.transfer.transports.ipc import IpcReceive
+from p2pkv.transfer.transports.nccl import NcclReceive
+from p2pkv.transfer.transports.tcp import TcpReceive
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from p2pkv.protocol.peers import Open, Opened, PeerMessage, Piece, Region, Trans
 from p2pkv.transfer.copier import Copier, Outcome, Place
 from p2pkv.transfer.cuda import Fence, Streams, spawn
 from p2pkv.transfer.pool import PagedPool, Span
-from p2pkv.transfer.wires.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
+from p2pkv.transfer.transports.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
 
 OPEN_TIMEOUT_S = 60  # opening compiles the copy kernels, and NCCL searches the topology
 POLL_S = 0.0002

@@ -17,9 +17,9 @@ from p2pkv.transfer.handles import Outgoing, conclude
 from p2pkv.transfer.link import SendJob, SendLink
 from p2pkv.transfer.pool import Span
 from p2pkv.transfer.topology import NoTransport, candidates
-from p2pkv.transfer.wires.ipc import IpcSend
-from p2pkv.transfer.wires.nccl import NcclSend
-from p2pkv.transfer.wires.tcp import TcpSend
+from p2pkv.transfer.transports.ipc import IpcSend
+from p2pkv.transfer.transports.nccl import NcclSend
+from p2pkv.transfer.transports.tcp import TcpSend
 
 log = logging.getLogger(__name__)
 

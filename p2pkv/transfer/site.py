@@ -11,18 +11,8 @@ from p2pkv.protocol.peers import Card
 from p2pkv.transfer.cuda import Streams
 from p2pkv.transfer.mailbox import Mailbox
 from p2pkv.transfer.pool import PagedPool
-from p2pkv.transfer.wires.tcp import DataPort
-
-
-@dataclass
-class TransferStats:
-    bytes_sent: int = 0
-    bytes_received: int = 0
-    checksum_mismatches: int = 0
-    copy_violations: int = 0
-    links_broken: int = 0
-    staging_bytes: int = 0  # of the pieces now under way
-    bad_frames: int = 0
+from p2pkv.transfer.stats import TransferStats
+from p2pkv.transfer.transports.tcp import DataPort
 
 
 @dataclass

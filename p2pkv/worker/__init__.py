@@ -1,1 +1,1 @@
-"""A worker daemon: the step loop that joins scheduling, the runner and transfers."""
+"""The worker daemon. `daemon.py` puts it together, and `loop.py` is what it spends its time in."""

@@ -12,31 +12,34 @@ from p2pkv.net import keys, sockets
 from p2pkv.protocol.codec import WrongVersion
 from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, UPLINK, Drain, Heartbeat, Rejection, decode_to_worker
 from p2pkv.protocol.membership import ControlEvent, Membership
-from p2pkv.protocol.requests import Failure, Left, Output
+from p2pkv.protocol.requests import Failure, Migrated, Output
 
 log = logging.getLogger(__name__)
 
 
-class _Line:
+class _ProxyConnection:
     """Two sockets to one proxy, so that the step loop can write while the control thread waits to read."""
 
-    def __init__(self, address: str, worker: str) -> None:
-        pair, name = keys.derive(keys.cluster_key()), worker.encode()
-        self.down = sockets.connect(zmq.DEALER, address, pair, identity=name, watched=True)
-        self.up = sockets.connect(zmq.DEALER, address, pair, identity=name + UPLINK, watched=True)
-        self.reader = sockets.Reader(self.down, decode_to_worker)
-        self._address, self._failures = address, 0
-        self._handshakes = {socket: sockets.Handshakes(socket) for socket in (self.down, self.up)}
+    def __init__(self, address: str, worker_id: str) -> None:
+        key_pair = keys.derive(keys.cluster_key())
+        identity = worker_id.encode()
+        self.downlink = sockets.connect(zmq.DEALER, address, key_pair, identity=identity, watched=True)
+        self.uplink = sockets.connect(zmq.DEALER, address, key_pair, identity=identity + UPLINK, watched=True)
+        self.reader = sockets.Reader(self.downlink, decode_to_worker)
+        self._address = address
+        self._num_failures = 0
+        self._handshakes = {socket: sockets.Handshakes(socket) for socket in (self.downlink, self.uplink)}
 
-    def beat(self, heartbeat: Heartbeat) -> None:
-        if failed := [socket for socket, handshakes in self._handshakes.items() if handshakes.failed()]:
-            for socket in failed:
-                sockets.redial(socket, self._address)
-            self._failures += 1
-            if self._failures.bit_count() == 1:
+    def send_heartbeat(self, heartbeat: Heartbeat) -> None:
+        failed_sockets = [socket for socket, handshakes in self._handshakes.items() if handshakes.failed()]
+        for socket in failed_sockets:
+            sockets.redial(socket, self._address)
+        if failed_sockets:
+            self._num_failures += 1
+            if self._num_failures.bit_count() == 1:  # the 1st, 2nd, 4th and so on, to spare the log
                 log.warning("a handshake with %s failed; has it the same %s?", self._address, keys.VARIABLE)
-        if sockets.is_connected(self.down):  # or the proxy's answer would find nobody
-            sockets.send(self.up, heartbeat)
+        if sockets.is_connected(self.downlink):  # otherwise the proxy's answer would be lost
+            sockets.send(self.uplink, heartbeat)
 
     def close(self) -> None:
         for socket, handshakes in self._handshakes.items():
@@ -45,68 +48,88 @@ class _Line:
 
 
 class Control:
+    """Owns the sockets to the proxies, and drives the worker's membership with them and with the clock.
+
+    Its thread reads messages and sends heartbeats. The step loop calls `report`. One lock guards the
+    membership and the uplinks.
+    """
+
     def __init__(
         self,
         membership: Membership,
-        heartbeat: Callable[[], Heartbeat],
-        responsive: Callable[[], bool],
+        make_heartbeat: Callable[[], Heartbeat],
+        is_responsive: Callable[[], bool],
         emit: Callable[[ControlEvent], None],
     ) -> None:
-        self.leaving = False  # a signal handler may set this
-        self._membership, self._heartbeat, self._emit = membership, heartbeat, emit
-        self._responsive = responsive
-        self._lines = {address: _Line(address, membership.worker) for address in membership.proxies}
-        self._lock = threading.Lock()  # for the membership and the uplinks
+        self._membership = membership
+        self._make_heartbeat = make_heartbeat
+        self._is_responsive = is_responsive
+        self._emit = emit
+        self._connections = {
+            address: _ProxyConnection(address, membership.worker) for address in membership.proxies
+        }
+        self._lock = threading.Lock()
+        self._drain_requested = False
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="p2pkv-control", daemon=True)
 
     @property
     def bad_frames(self) -> int:
-        return sum(line.reader.bad_frames for line in self._lines.values())
+        return sum(connection.reader.bad_frames for connection in self._connections.values())
 
     def start(self) -> None:
-        log.info("waiting for the proxy at %s", " and ".join(self._lines))
+        log.info("waiting for the proxy at %s", " and ".join(self._connections))
         self._thread.start()
 
-    def report(self, outputs: list[Output], failures: list[Failure], left: list[Left]) -> None:
+    def request_drain(self) -> None:
+        """This takes no lock, so a signal handler may call it."""
+        self._drain_requested = True
+
+    def report(self, outputs: list[Output], failures: list[Failure], migrated: list[Migrated]) -> None:
         with self._lock:
-            for proxy, report in self._membership.reports(outputs, failures, left):
-                sockets.send(self._lines[proxy].up, report)
+            for proxy, report in self._membership.reports(outputs, failures, migrated):
+                sockets.send(self._connections[proxy].uplink, report)
 
     def close(self) -> None:
         self._closed = True
         self._thread.join()
 
     def _run(self) -> None:
-        poller, next_beat = zmq.Poller(), 0.0
-        for line in self._lines.values():
-            poller.register(line.down, zmq.POLLIN)
+        poller = zmq.Poller()
+        for connection in self._connections.values():
+            poller.register(connection.downlink, zmq.POLLIN)
+        next_heartbeat_at = 0.0
         while not self._closed:
-            poller.poll(max(0, math.ceil(1000 * (next_beat - time.monotonic()))))
-            now = time.monotonic()  # before reading: it may be we who were frozen, and not the proxy
-            for proxy, line in self._lines.items():
-                for _, message in line.reader.drain():
-                    heard = Rejection(str(message)) if isinstance(message, WrongVersion) else message
-                    with self._lock:
-                        self._membership.hear(proxy, heard, time.monotonic())
-                        self._pass_on()
-            if now >= next_beat:
-                next_beat = now + HEARTBEAT_INTERVAL_S
-                self._beat(now)
-        for line in self._lines.values():
-            line.close()
+            poller.poll(max(0, math.ceil(1000 * (next_heartbeat_at - time.monotonic()))))
+            # The time is taken before reading. If this process was frozen, the proxy is not blamed for that.
+            now = time.monotonic()
+            self._read_messages()
+            if now >= next_heartbeat_at:
+                next_heartbeat_at = now + HEARTBEAT_INTERVAL_S
+                self._send_heartbeats(now)
+        for connection in self._connections.values():
+            connection.close()
 
-    def _beat(self, now: float) -> None:
-        beat, membership = self._heartbeat(), self._membership
+    def _read_messages(self) -> None:
+        for proxy, connection in self._connections.items():
+            for _, frame in connection.reader.drain():
+                message = Rejection(str(frame)) if isinstance(frame, WrongVersion) else frame
+                with self._lock:
+                    self._membership.hear(proxy, message, time.monotonic())
+                    self._emit_events()
+
+    def _send_heartbeats(self, now: float) -> None:
+        heartbeat = self._make_heartbeat()
         with self._lock:
-            if self.leaving:
-                membership.drain(Drain(), now)
-            membership.tick(now, idle=not (beat.stats.running or beat.stats.waiting))
-            self._pass_on()
-            for proxy, completed in membership.heartbeats(beat) if self._responsive() else []:
-                self._lines[proxy].beat(completed)
+            if self._drain_requested:
+                self._membership.drain(Drain(), now)
+            self._membership.tick(now, idle=heartbeat.stats.is_idle)
+            self._emit_events()
+            if self._is_responsive():
+                for proxy, numbered_heartbeat in self._membership.heartbeats(heartbeat):
+                    self._connections[proxy].send_heartbeat(numbered_heartbeat)
 
-    def _pass_on(self) -> None:
+    def _emit_events(self) -> None:
         for event in self._membership.events:
             self._emit(event)
         self._membership.events.clear()

@@ -24,3 +24,9 @@ def spread(first: torch.device, ranks: int, gpus: int) -> list[torch.device]:
     if first.type == "cpu":
         return [first] * ranks
     return [torch.device("cuda", (first.index + rank) % gpus) for rank in range(ranks)]
+
+
+def check_device(device: torch.device) -> None:
+    """Raises a RuntimeError if any CUDA stream has met a fault, after which the device is beyond use."""
+    if device.type == "cuda":
+        torch.cuda.default_stream(device).query()

@@ -2,158 +2,211 @@
 
 import itertools
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Protocol
 
-from p2pkv.grammar.events import Compiled, GrammarEvent, GrammarFailed, MasksReady
-from p2pkv.grammar.grammars import Grammars
-from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Cancel, Move, Reserve, Submit
+from p2pkv.grammar.events import Compiled, Emit, GrammarEvent, GrammarFailed, MasksReady
+from p2pkv.grammar.masks import Masks
+from p2pkv.models.model import OnWritten
+from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Cancel, Migrate, Reserve, Submit
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.membership import ControlEvent, Orphaned, Peers, Stop
-from p2pkv.protocol.requests import Failure, Left, Output
-from p2pkv.runner.runner import Runner
-from p2pkv.scheduling.plan import CompileGrammar, Plan, ReleaseGrammar, TransferAction
+from p2pkv.protocol.requests import Failure, Migrated, Output
+from p2pkv.scheduling.actions import CompileGrammar, ReleaseGrammar
+from p2pkv.scheduling.runner_io import ForwardInput, RunnerOutput, SamplingInput
 from p2pkv.scheduling.scheduler import Scheduler
-from p2pkv.worker.cores import Cores
-from p2pkv.worker.handoffs import Handoffs, KvEnded, KvWithdrawn
-from p2pkv.worker.orders import KvOffered, LegEnded, LegEvent, LegWithdrawn
+from p2pkv.scheduling.step import Step
+from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator, TransferEnded, TransferWithdrawn
+from p2pkv.worker.kv_transfer.messages import (
+    RankEvent,
+    RankTransferEnded,
+    RankTransferWithdrawn,
+    TransferOffered,
+)
+from p2pkv.worker.ranks.cpu_cores import CpuCores
 
-MAX_EVENTS_PER_STEP = 256  # a list of 2,048 prompts arrives over several steps, and stops no stream
+# A request with 2,048 prompts thus arrives over several steps, and stops no stream.
+MAX_EVENTS_PER_STEP = 256
 
-Event = ControlEvent | LegEvent | KvWithdrawn | KvEnded | GrammarEvent
+Event = ControlEvent | RankEvent | TransferWithdrawn | TransferEnded | GrammarEvent
 Inbox = queue.SimpleQueue[Event]
+Report = Callable[[list[Output], list[Failure], list[Migrated]], None]
+
+
+class Runner(Protocol):
+    """What the loop needs of `ModelRunner`. The simulator has one without a model."""
+
+    def forward(self, forward_input: ForwardInput, on_written: OnWritten | None = None) -> None: ...
+
+    def sample(self, sampling: SamplingInput) -> None: ...
+
+    def output_is_ready(self) -> bool: ...
+
+    def read_output(self) -> RunnerOutput: ...
+
+
+class GrammarBackend(Protocol):
+    """What the loop needs of `Grammars`. The simulator has one without threads."""
+
+    def compile(self, request: str, grammar: str, emit: Emit) -> None: ...
+
+    def masks(self, samples: Sequence[tuple[str, object]], emit: Emit) -> Masks: ...
+
+    def release(self, request: str) -> None: ...
 
 
 class StepLoop:
+    """Drives the scheduler and the runner on the worker's main thread. Other threads use the inbox."""
+
     def __init__(
         self,
         scheduler: Scheduler,
         runner: Runner,
-        handoffs: Handoffs | None,
-        grammars: Grammars | None,
         inbox: Inbox,
-        report: Callable[[list[Output], list[Failure], list[Left]], None],
+        report: Report,
+        *,
+        transfers: TransferCoordinator | None = None,
+        grammars: GrammarBackend | None = None,
+        broadcast: Callable[[ForwardInput], None] = lambda forward_input: None,
     ) -> None:
-        self._scheduler, self._runner, self._handoffs = scheduler, runner, handoffs
-        self._grammars, self._inbox, self._report = grammars, inbox, report
-        self._launched: Plan = []
+        """`report` sends results to the proxies, and `broadcast` gives a step to the other ranks."""
+        self._scheduler = scheduler
+        self._runner = runner
+        self._inbox = inbox
+        self._report = report
+        self._transfers = transfers
+        self._grammars = grammars
+        self._broadcast = broadcast
+        self._launched: Step | None = None
         self.stopped = False
-        self.turn = 0  # counts up while there is work, and is 0 while the loop waits for some
-        self._turns = itertools.count(1)
+        # For the watchdog. It counts up while there is work, and is 0 while the loop waits for some.
+        self.iteration = 0
 
-    def run(self, cores: Cores | None) -> None:
+    def run(self, cpu_cores: CpuCores | None) -> None:
+        iterations = itertools.count(1)
         while not self.stopped:
-            self.turn = next(self._turns)
-            if cores:
-                cores.claim()
+            self.iteration = next(iterations)
+            if cpu_cores:
+                cpu_cores.claim()
             if not self.step() and not self.stopped:
-                if cores:
-                    cores.release()
-                self.turn = 0
-                self._handle(self._wait())
+                if cpu_cores:
+                    cpu_cores.release()
+                self.iteration = 0
+                self._handle(self._wait_for_event())
 
-    def _wait(self) -> Event:
-        """Python runs signal handlers on this thread, and not every signal interrupts a wait."""
+    def step(self) -> bool:
+        """Launch step n+1 and then read step n, so that the device never waits. Returns False if idle."""
+        had_work = self._launched is not None
+        # On a CPU the output is always ready.
+        if had_work and (self._runner.output_is_ready() or self._scheduler.must_wait_for_beams):
+            self._read_launched_step()
+        for _ in range(min(self._inbox.qsize(), MAX_EVENTS_PER_STEP)):
+            self._handle(self._inbox.get())
+        step = self._scheduler.schedule()
+        self._run_actions()
+        if step:
+            self._forward(step)
+        self._read_launched_step()
+        if step:
+            self._sample(step)
+            self._scheduler.precompute_block_hashes(step)
+        self._launched = step
+        return had_work or step is not None
+
+    def _forward(self, step: Step) -> None:
+        forward_input = step.forward_input()
+        self._broadcast(forward_input)
+        on_written = self._transfers.stream_callback(forward_input.chunks) if self._transfers else None
+        self._runner.forward(forward_input, on_written)
+
+    def _sample(self, step: Step) -> None:
+        """Masks and penalties need the previous step's tokens. The device runs the forward pass meanwhile."""
+        masks = Masks(None, set())
+        if self._grammars:
+            masks = self._grammars.masks(step.grammar_rows(), self._inbox.put)
+        sampling = self._scheduler.sampling_input(step, masks.late)
+        sampling.grammar_bitmask = masks.bits
+        self._runner.sample(sampling)
+
+    def _read_launched_step(self) -> None:
+        if self._launched:
+            self._scheduler.update_from_output(self._launched, self._runner.read_output())
+            self._launched = None
+            self._run_actions()
+
+    def _wait_for_event(self) -> Event:
+        """The wait has a timeout, because signal handlers run on this thread and may not interrupt it."""
         while True:
             with suppress(queue.Empty):
                 return self._inbox.get(timeout=HEARTBEAT_INTERVAL_S)
 
-    def step(self) -> bool:
-        """Launch step n+1, then read step n, so that the device never waits for us. False if idle."""
-        scheduler, runner = self._scheduler, self._runner
-        worked = bool(self._launched)
-        if self._launched and (runner.finished() or scheduler.blocked):  # on a CPU, it has always finished
-            self._collect()
-        for _ in range(min(self._inbox.qsize(), MAX_EVENTS_PER_STEP)):
-            self._handle(self._inbox.get())
-        plan = scheduler.plan()
-        self._act()
-        if plan and self._handoffs:
-            self._handoffs.launch(plan, runner.forward)
-        elif plan:
-            runner.forward(plan)
-        if self._launched:
-            self._collect()
-        if plan:
-            self._sample(plan)
-            scheduler.cache_ahead(plan)
-        self._launched = plan
-        return worked or bool(plan)
-
-    def _sample(self, plan: Plan) -> None:
-        """Only now is each choice's last token known. The device is busy with the forward pass meanwhile."""
-        if self._grammars is None:
-            self._runner.sample(None)
-            return
-        samples = [
-            (chunk.request.id, None if choice.finish_reason else choice.matcher)
-            for chunk in plan
-            for choice in chunk.choices
-        ]
-        masks = self._grammars.masks(samples, self._inbox.put)
-        if masks.late:
-            self._scheduler.defer(plan, masks.late, self._runner.keep_logits)
-        self._runner.sample(masks.bits)
-
-    def _collect(self) -> None:
-        self._scheduler.commit(self._launched, self._runner.collect())
-        self._launched = []
-        self._act()
-
     def _handle(self, event: Event) -> None:
-        scheduler, handoffs = self._scheduler, self._handoffs
+        scheduler = self._scheduler
         match event:
-            case Submit(request, decode, resume):
-                scheduler.submit(request, decode, resume)
-            case Reserve(request, sender, moving):
-                scheduler.reserve(request, sender, moving)
-            case Move():
-                scheduler.move(event)
-            case Cancel(request=request_id):
+            case Submit(request, decode_worker, resume):
+                scheduler.submit(request, decode_worker, resume)
+            case Reserve(request, sender, migrating):
+                scheduler.reserve(request, sender, migrating)
+            case Migrate():
+                scheduler.migrate(event)
+            case Cancel(request_id):
                 scheduler.cancel(request_id)
+            case Orphaned(live_proxies):
+                scheduler.cancel_orphans(live_proxies)
             case Compiled(request_id, matcher):
-                scheduler.compiled(request_id, matcher)
+                scheduler.on_grammar_compiled(request_id, matcher)
             case MasksReady(request_id):
-                scheduler.masks_ready(request_id)
+                scheduler.on_masks_ready(request_id)
             case GrammarFailed(request_id, reason, refused, unrelated):
-                scheduler.grammar_failed(request_id, reason, refused, unrelated)
-            case KvOffered(request_id, lengths):
-                scheduler.offered(request_id, lengths)
-            case LegWithdrawn() | LegEnded() if handoffs and (whole := handoffs.hear(event)):
-                self._handle(whole)
-            case KvWithdrawn(request_id):
-                scheduler.withdrawn(request_id)
-            case KvEnded(request_id, handoff, error):
-                scheduler.transfer_ended(request_id, handoff, error)
-            case Peers(addresses, receivers) if handoffs:
-                handoffs.set_peers(addresses, receivers)
-            case Orphaned(owners):
-                scheduler.keep_only(owners)
+                scheduler.on_grammar_failed(request_id, reason, refused, unrelated)
+            case TransferOffered(transfer_id, lengths):
+                scheduler.on_transfer_offered(transfer_id, lengths)
+            case RankTransferWithdrawn() | RankTransferEnded():
+                assert self._transfers
+                if transfer_event := self._transfers.on_rank_event(event):
+                    self._handle(transfer_event)
+            case TransferWithdrawn(transfer_id):
+                scheduler.on_transfer_withdrawn(transfer_id)
+            case TransferEnded(transfer_id, handoff, error):
+                scheduler.on_transfer_ended(transfer_id, handoff, error)
+            case Peers(addresses, receivers):
+                assert self._transfers
+                self._transfers.set_peers(addresses, receivers)
             case Stop(str(error)):
                 raise SetupError(error)
             case Stop():
                 self.stopped = True
 
-    def _act(self) -> None:
-        """Report first: the first token must not wait for its handoff."""
-        actions = self._scheduler.take_actions()
-        outputs = [action for action in actions if isinstance(action, Output)]
-        others = actions if len(actions) > len(outputs) else []
-        failures = [action for action in others if isinstance(action, Failure)]
-        left = [action for action in others if isinstance(action, Left)]
-        if outputs or failures or left:
-            self._report(outputs, failures, left)
-        for action in others:
-            if isinstance(action, CompileGrammar):
-                self._compile(action)
-            elif self._grammars and isinstance(action, ReleaseGrammar):
-                self._grammars.release(action.request)
-            elif self._handoffs and isinstance(action, TransferAction):
-                self._handoffs.perform(action)
+    def _run_actions(self) -> None:
+        outputs: list[Output] = []
+        failures: list[Failure] = []
+        migrated: list[Migrated] = []
+        commands = []
+        for action in self._scheduler.take_actions():
+            if isinstance(action, Output):
+                outputs.append(action)
+            elif isinstance(action, Failure):
+                failures.append(action)
+            elif isinstance(action, Migrated):
+                migrated.append(action)
+            else:
+                commands.append(action)
+        # The report goes first, so that a request's first token does not wait for its handoff.
+        if outputs or failures or migrated:
+            self._report(outputs, failures, migrated)
+        for command in commands:
+            if isinstance(command, CompileGrammar):
+                self._compile(command)
+            elif not isinstance(command, ReleaseGrammar):
+                assert self._transfers
+                self._transfers.run(command)
+            elif self._grammars:
+                self._grammars.release(command.request_id)
 
-    def _compile(self, action: CompileGrammar) -> None:
+    def _compile(self, command: CompileGrammar) -> None:
         if self._grammars:
-            self._grammars.compile(action.request, action.grammar, self._inbox.put)
+            self._grammars.compile(command.request_id, command.grammar, self._inbox.put)
         else:
             reason = "the grammar does not compile: this worker has no tokenizer that llguidance can read"
-            self._inbox.put(GrammarFailed(action.request, reason))
+            self._inbox.put(GrammarFailed(command.request_id, reason))

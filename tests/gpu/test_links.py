@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from p2pkv.transfer import TransferError, handles
-from p2pkv.transfer.wires import ipc, nccl
+from p2pkv.transfer.transports import ipc, nccl
 from tests.support.cluster import wait_for
 from tests.support.nodes import Node, move
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from p2pkv.transfer import outbound
-from p2pkv.transfer.wires import nccl
-from p2pkv.transfer.wires.ends import LinkError
+from p2pkv.transfer.transports import nccl
+from p2pkv.transfer.transports.ends import LinkError
 from tests.support.cluster import wait_for
 from tests.support.nodes import Node, move
 

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from p2pkv.transfer.wires.nccl import interface_setting
+from p2pkv.transfer.transports.nccl import interface_setting
 from tests.support.cluster import ROOT, Cluster, wait_for
 from tests.support.traffic import Clients
 

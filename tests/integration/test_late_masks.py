@@ -70,8 +70,8 @@ def test_samples_beams_and_log_probs_do_not_depend_on_late_masks(
         dtype="float32", block_size=8, num_blocks=16, max_num_seqs=12, max_num_batched_tokens=7
     )
     runner = load_runner(str(model), config, torch.device(device))
-    runner.finished = lambda: False  # as on a GPU, the next step is launched before this one is read
-    scheduler = Scheduler(runner.limits)
+    runner.output_is_ready = lambda: False  # as on a GPU, the next step is launched before this one is read
+    scheduler = Scheduler(runner.config)
     grammars = OftenLate(tokenizer)
     inbox = Inbox()
     outputs = []
@@ -80,7 +80,7 @@ def test_samples_beams_and_log_probs_do_not_depend_on_late_masks(
         assert not failures
         outputs.extend(new_outputs)
 
-    loop = StepLoop(scheduler, runner, None, grammars, inbox, report)
+    loop = StepLoop(scheduler, runner, inbox, report, grammars=grammars)
     grammar = f'%llguidance {{"no_forcing": true}}\nstart: /{PATTERN}/'
     warm = Sampling(temperature=1.0, seed=9)
     scheduler.submit(Request("samples", PROMPT, 16, n=3, sampling=warm, grammar=grammar, logprobs=0))

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from p2pkv.net.addresses import split_address
-from p2pkv.worker import monitor
+from p2pkv.worker.monitoring.server import MAX_CONNECTIONS, MonitoringServer
 from tests.support.cluster import Cluster, wait_for
 
 
@@ -59,17 +59,17 @@ def test_half_sent_requests_take_no_thread_few_descriptors_and_no_probe_s_place(
     threads = worker.num_threads()
     descriptors = worker.num_fds()
     with ExitStack() as connections:
-        for _ in range(3 * monitor.MAX_CONNECTIONS):
+        for _ in range(3 * MAX_CONNECTIONS):
             connections.enter_context(socket.create_connection(address)).sendall(b"GET /rea")
         assert is_ready(address)
         assert worker.num_threads() <= threads
-        assert worker.num_fds() <= descriptors + monitor.MAX_CONNECTIONS + 1
+        assert worker.num_fds() <= descriptors + MAX_CONNECTIONS + 1
     wait_for(lambda: worker.num_fds() <= descriptors, "the connections to be closed")
 
 
 def test_a_request_that_trickles_in_has_one_deadline(monkeypatch):
-    monkeypatch.setattr(monitor, "TIMEOUT_S", 0.2)
-    port = monitor.Monitor("127.0.0.1", 0, lambda: True).port
+    monkeypatch.setattr("p2pkv.worker.monitoring.server.TIMEOUT_S", 0.2)
+    port = MonitoringServer("127.0.0.1", 0, lambda: True).port
     with socket.create_connection(("127.0.0.1", port)) as connection, pytest.raises(ConnectionError):
         for _ in range(1000):
             connection.sendall(b"a")

@@ -55,7 +55,7 @@ def test_whenever_an_overflowing_request_ends_the_caches_hold_only_finite_values
         dtype="float32", block_size=8, num_blocks=128, max_num_seqs=4, max_num_batched_tokens=32
     )
     runner = load_runner(str(models[family]), config, torch.device(device))
-    runner.finished = lambda: False  # as on a GPU, the next step is launched before this one is read
+    runner.output_is_ready = lambda: False  # as on a GPU, the next step is launched before this one is read
     expected = greedy(models[family], GOOD_PROMPT, 4)
     outputs = []
     failures = []
@@ -66,8 +66,8 @@ def test_whenever_an_overflowing_request_ends_the_caches_hold_only_finite_values
 
     for steps_before_cancel in range(1, 9):
         outputs.clear()
-        scheduler = Scheduler(runner.limits)
-        loop = StepLoop(scheduler, runner, None, None, Inbox(), report)
+        scheduler = Scheduler(runner.config)
+        loop = StepLoop(scheduler, runner, Inbox(), report)
         scheduler.submit(Request("bad", BAD_PROMPT, max_tokens=4))
         for _ in range(steps_before_cancel):
             loop.step()
@@ -78,9 +78,10 @@ def test_whenever_an_overflowing_request_ends_the_caches_hold_only_finite_values
             pass
         assert [token for output in outputs for token in output.tokens] == expected
         assert outputs[0].cached_tokens == 32  # the chunk before the overflow is sound, and stays useful
-        assert runner.cache[:, list(scheduler.pool._hash_of)].isfinite().all()
-        if scheduler._states:
-            snapshots = runner.states[:, list(scheduler._states._snapshots._hash_of)]
+        groups = scheduler.kv_cache.groups
+        assert runner.caches[0].tensor[:, groups[0].pool.cached_blocks()].isfinite().all()
+        if family != "llama":
+            snapshots = runner.caches[1].tensor[:, groups[1].snapshots.cached_blocks()]
             assert snapshots[:, :, 0].isfinite().all()  # the last rows hold padding that nobody writes
     assert {(each.request, each.reason) for each in failures} == {
         ("bad", "the model's logits are not finite")

@@ -16,11 +16,11 @@ from p2pkv.protocol.peers import Card, Open, Opened, Piece, decode_envelope
 from p2pkv.transfer import TransferEngine, channel, engine, inbound, link, outbound
 from p2pkv.transfer.copier import Outcome
 from p2pkv.transfer.site import Site
-from p2pkv.transfer.wires.ends import LinkError
-from p2pkv.worker.orders import engine_name
+from p2pkv.transfer.transports.ends import LinkError
+from p2pkv.worker.kv_transfer.sharding import engine_name
+from tests.support.fake_model import ROW_BYTES
 
 CPU = torch.device("cpu")
-LAYERS, ROW_BYTES = 2, 16
 
 
 class Engine(TransferEngine):
@@ -81,7 +81,7 @@ class _Threadless:
             except LinkError as error:
                 self._fail(error)
 
-        self.world.in_line(self, partial(self.process.do, guarded))
+        self.world.in_order(self, partial(self.process.do, guarded))
 
 
 class _SendLink(_Threadless, link.SendLink):

@@ -13,45 +13,48 @@ from msgspec import structs
 
 from p2pkv.protocol.control import Drain
 from p2pkv_proxy.core.policy import Policy
-from tests.sim.daemons import TIMEOUT_S, Proxy, Worker
 from tests.sim.engine import engines_in
+from tests.sim.proxy import Proxy
+from tests.sim.worker import TIMEOUT_S, Worker
 from tests.sim.world import World
-from tests.support.pretend import alone, random_request
+from tests.support.fake_model import expected_tokens, random_request
 
 REQUESTS, TROUBLE_S, HEALING_S = 12, 3, 60
 
 
 class Story:
     def __init__(self, world):
-        self.world, self.chance, self._names = world, world.chance, itertools.count()
+        self.world, self.rng, self._names = world, world.rng, itertools.count()
         self.workers, self.proxies, self.asked, self._upsets = [], [], [], 3
-        self._recurrent = self.chance.random() < 0.5
-        self._addresses = [f"proxy{number}:1" for number in range(self.chance.randint(1, 2))]
+        self._recurrent = self.rng.random() < 0.5
+        self._addresses = [f"proxy{number}:1" for number in range(self.rng.randint(1, 2))]
         for address in self._addresses:
             self._start_proxy(address)
         for role in (
             "prefill",
             "decode",
-            *self.chance.choices(["prefill", "decode", "decode", "decode", "colocated"], k=2),
+            *self.rng.choices(["prefill", "decode", "decode", "decode", "colocated"], k=2),
         ):
             self._start_worker(role)
 
     def tell(self):
-        world, chance = self.world, self.chance
+        world, rng = self.world, self.rng
         world.run(1)
         for number in range(REQUESTS):
-            request = random_request(chance, f"r{number}", widest=chance.choice([1, 1, 4]), longest=40)
+            request = random_request(rng, f"r{number}", max_num_seqs=rng.choice([1, 1, 4]), max_tokens=40)
             request = structs.replace(
-                request, logprobs=chance.choice([None, 0]), ignore_eos=not request.beams and number % 2 == 0
+                request, logprobs=rng.choice([None, 0]), ignore_eos=not request.beams and number % 2 == 0
             )
             if number % 3 == 0:
                 request = structs.replace(request, grammar="any")
-            world.after(chance.random() ** 2 * (TROUBLE_S - 1), partial(self._ask, request))
+            if number % 4 == 1:
+                request = structs.replace(request, stop_strings=["abc", "ee"])
+            world.after(rng.random() ** 2 * (TROUBLE_S - 1), partial(self._ask, request))
         faults = [self._kill, self._freeze, self._cut, self._cut, *[self._drain] * 3, self._hang_up]
-        for fault in chance.choices(
-            [*faults, self._restart_proxy], [4] * len(faults) + [1], k=chance.randint(1, 8)
+        for fault in rng.choices(
+            [*faults, self._restart_proxy], [4] * len(faults) + [1], k=rng.randint(1, 8)
         ):
-            world.after(chance.uniform(0, TROUBLE_S - 0.5), fault)
+            world.after(rng.uniform(0, TROUBLE_S - 0.5), fault)
         world.run(TROUBLE_S)
         while not (self._answered() and self._free()):
             assert world.now < HEALING_S, (
@@ -60,8 +63,10 @@ class Story:
             self._staff()
             world.run(0.5)
         for proxy, request in self.asked:
-            assert proxy.answers.get(request.id) in (None, alone(request)), f"{request.id} has wrong tokens"
-        seen = sum((proxy.hub.ledger.counts for proxy in self.proxies), Counter())
+            assert proxy.answers.get(request.id) in (None, expected_tokens(request)), (
+                f"{request.id} has wrong tokens"
+            )
+        seen = sum((proxy.hub.tracker.counts for proxy in self.proxies), Counter())
         seen.update(answers=sum(bool(proxy.answers.get(request.id)) for proxy, request in self.asked))
         seen.update(preemptions=sum(worker.scheduler.counters.preemptions for worker in self.workers))
         seen.update(late_masks=sum(worker.grammars.times_late for worker in self.workers))
@@ -74,7 +79,7 @@ class Story:
         return all(each.is_free() for each in self.workers + self.proxies if each.alive)
 
     def _start_proxy(self, address):
-        routing, local = self.chance.choice(["load", "round-robin"]), self.chance.choice([0, 0, 4])
+        routing, local = self.rng.choice(["load", "round-robin"]), self.rng.choice([0, 0, 4])
         policy = Policy(routing, local, TIMEOUT_S, max_attempts=99, failover_timeout_s=HEALING_S)
         self.proxies.append(Proxy(self.world, address, f"p{next(self._names)}", policy, self._upset_a_move))
 
@@ -89,7 +94,7 @@ class Story:
                 self._start_worker(role)
 
     def _any(self, processes):
-        return self.chance.choice([each for each in processes if each.alive] or processes)
+        return self.rng.choice([each for each in processes if each.alive] or processes)
 
     def _ask(self, request):
         proxy = self._any(self.proxies)
@@ -100,12 +105,12 @@ class Story:
 
     def _upset_a_move(self):
         """A move takes milliseconds, so a fault at a random time would seldom meet one."""
-        if self._upsets and self.chance.random() < 0.3:
+        if self._upsets and self.rng.random() < 0.3:
             self._upsets -= 1
-            fault = self.chance.choice(
+            fault = self.rng.choice(
                 [self._kill, self._freeze, self._cut, self._cut, self._hang_up, self._drain]
             )
-            self.world.after(self.chance.random() ** 3 * 0.1, fault)
+            self.world.after(self.rng.random() ** 3 * 0.1, fault)
 
     def _hang_up(self):
         proxy = self._any(self.proxies)
@@ -115,23 +120,23 @@ class Story:
     def _kill(self):
         worker = self._any(self.workers)
         worker.alive = False
-        if self.chance.random() < 0.7:
-            self.world.after(self.chance.random(), partial(self._start_worker, worker.membership.role))
+        if self.rng.random() < 0.7:
+            self.world.after(self.rng.random(), partial(self._start_worker, worker.membership.role))
 
     def _freeze(self):
-        self._any(self.workers + self.proxies).freeze(self.chance.uniform(0, 2 * TIMEOUT_S))
+        self._any(self.workers + self.proxies).freeze(self.rng.uniform(0, 2 * TIMEOUT_S))
 
     def _cut(self):
         ends = self._any(self.workers).address, self._any(self.workers + self.proxies).address
-        seconds = self.chance.choice([0.01, 0.1, 0.5, 2 * TIMEOUT_S])
-        for source, target in self.chance.choice([[ends], [ends[::-1]], [ends, ends[::-1]]]):
+        seconds = self.rng.choice([0.01, 0.1, 0.5, 2 * TIMEOUT_S])
+        for source, target in self.rng.choice([[ends], [ends[::-1]], [ends, ends[::-1]]]):
             self.world.cut(source, target, seconds)
 
     def _drain(self):
         running = [worker for worker in self.workers if worker.alive and worker.scheduler.stats().sequences]
         worker, role = (
             self._any(running or self.workers),
-            self.chance.choice([None, None, "prefill", "decode", "colocated"]),
+            self.rng.choice([None, None, "prefill", "decode", "colocated"]),
         )
         worker.do(lambda: worker.membership.drain(Drain(role), self.world.now))
 

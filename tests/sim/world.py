@@ -8,7 +8,7 @@ from functools import partial
 
 class World:
     def __init__(self, seed):
-        self.chance, self.now = random.Random(seed), 0.0
+        self.rng, self.now = random.Random(seed), 0.0
         self.at = {}  # the process that has each address
         self._agenda, self._order = [], itertools.count()
         self._last, self._cut_until = {}, {}
@@ -19,10 +19,10 @@ class World:
     def after(self, delay_s, action):
         heapq.heappush(self._agenda, (self.now + delay_s, next(self._order), action))
 
-    def in_line(self, line, action):
+    def in_order(self, line, action):
         """Soon, or now and then late, but never before what is already in this line."""
-        slow = self.chance.random() < 0.01
-        moment = max(self._last.get(line, 0), self.now + self.chance.random() * (0.3 if slow else 0.004))
+        slow = self.rng.random() < 0.01
+        moment = max(self._last.get(line, 0), self.now + self.rng.random() * (0.3 if slow else 0.004))
         self._last[line] = moment
         heapq.heappush(self._agenda, (moment, next(self._order), action))
 
@@ -34,7 +34,7 @@ class World:
                 receiver.do(partial(action, receiver))
 
         if receiver := self.at.get(address):
-            self.in_line((sender, address, socket), arrive)
+            self.in_order((sender, address, socket), arrive)
 
     def cut(self, source, target, seconds):
         self._cut_until[source, target] = self.now + seconds
@@ -63,9 +63,9 @@ class Process:
         elif self.alive:
             self.world.running = self
             action()
-            self.settle()
+            self.after_event()
 
-    def settle(self):
+    def after_event(self):
         """After each event."""
 
     def every(self, interval_s, action):
@@ -73,7 +73,7 @@ class Process:
             self.world.after(interval_s, partial(self.do, again))
             action()
 
-        self.world.after(self.world.chance.random() * interval_s, partial(self.do, again))
+        self.world.after(self.world.rng.random() * interval_s, partial(self.do, again))
 
     def freeze(self, seconds):
         if self._backlog is None:

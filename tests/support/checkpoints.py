@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from p2pkv.models.shards import Part
+from p2pkv.models.shards import WeightShard
 from p2pkv.models.weights import fill_dummy
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -144,6 +144,6 @@ def with_dummy_weights(folder, dtype, device):
         )
     for name, parameter in model.named_parameters():
         rounded = torch.empty_like(parameter, dtype=dtype)
-        fill_dummy(Part.all(name, rounded))
+        fill_dummy(WeightShard.all(name, rounded))
         parameter.copy_(rounded)
     return model.eval()

@@ -7,15 +7,16 @@ import signal
 import threading
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 import torch
+from msgspec import structs
 
 from p2pkv.protocol import codec
 from p2pkv.protocol.membership import Membership
-from p2pkv.runner.inputs import Inputs
-from p2pkv.runner.runner import Runner
+from p2pkv.runner.runner import ModelRunner
+from p2pkv.scheduling.runner_io import ChunkBlocks
 from p2pkv.scheduling.scheduler import Scheduler
+from p2pkv.scheduling.step import Step
 from p2pkv.transfer import copier, link
 from p2pkv.transfer.link import ReceiveLink
 from p2pkv_proxy.core.hub import Hub
@@ -59,29 +60,30 @@ def slow_landing(seconds=0.3):
 def slow_steps():
     """Make a request last long enough to be interrupted."""
 
-    _before(Runner, "sample", lambda *_: time.sleep(0.02))
+    _before(ModelRunner, "sample", lambda *_: time.sleep(0.02))
 
 
 def late_results():
     """As on a GPU, a step is still running when the next is planned."""
 
-    Runner.finished = lambda self: False
+    ModelRunner.output_is_ready = lambda self: False
 
 
 def damage_block(lasts=False):
     """For requests salted `damage...`, replace the second block with other tokens' valid KV."""
 
     runners, broken = [], False
-    _before(Runner, "__init__", lambda self, *_: runners.__setitem__(slice(None), [self]))
+    _before(ModelRunner, "__init__", lambda self, *_: runners.__setitem__(slice(None), [self]))
 
-    def damage(self, job, handoff):
+    def damage(self, request, handoff, received_lengths):
         nonlocal broken
-        blocks = job.sequences[0].blocks
-        if len(blocks) > 2 and (broken or job.request.cache_salt.startswith("damage")):
+        blocks = request.sequences[0].block_tables[0] if received_lengths else []
+        if len(blocks) > 2 and (broken or request.params.cache_salt.startswith("damage")):
             broken = lasts
-            runners[0].cache[:, blocks[1]] = runners[0].cache[:, blocks[2]]
+            kv = runners[0].caches[0].tensor
+            kv[:, blocks[1]] = kv[:, blocks[2]]
 
-    _before(Scheduler, "_receive", damage)
+    _before(Scheduler, "_restore", damage)
 
 
 def lasting_damage():
@@ -93,32 +95,39 @@ def lasting_damage():
 def wrong_slot():
     """A request salted `source` or `own` forks from or to a slot far beyond the pool."""
 
-    original = Inputs.load
+    forward_input = Step.forward_input
 
-    def spoiled(chunk):
-        if (end := chunk.request.cache_salt) and chunk.slots.source is not None:
-            return replace(chunk, slots=chunk.slots._replace(**{end: 99999}))
-        return chunk
+    def with_wrong_slots(step):
+        result = forward_input(step)
+        for index, chunk in enumerate(result.chunks):
+            kv_blocks, state_blocks = chunk.blocks
+            salt = step.scheduled[index].request.params.cache_salt
+            if salt and state_blocks.copy_before:
+                source, own = state_blocks.copy_before
+                source, own = (99999, own) if salt == "source" else (source, 99999)
+                wrong = ChunkBlocks([own], (source, own), state_blocks.copy_after)
+                result.chunks[index] = structs.replace(chunk, blocks=[kv_blocks, wrong])
+        return result
 
-    Inputs.load = lambda self, plan, padded: original(self, list(map(spoiled, plan)), padded)
+    Step.forward_input = with_wrong_slots
 
 
 def slower_steps():
     """Make a short request outlast a drain's start."""
 
-    _before(Runner, "sample", lambda *_: time.sleep(0.08))
+    _before(ModelRunner, "sample", lambda *_: time.sleep(0.08))
 
 
 def poison():
     """A step of a request salted `crash` raises, and one of a request salted `hang` never ends."""
 
-    def check(self, plan, stored=None):
-        salts = {chunk.request.cache_salt for chunk in plan}
+    def check(step):
+        salts = {each.request.params.cache_salt for each in step.scheduled}
         if "crash" in salts:
             raise RuntimeError("a planted fault")
         time.sleep(3600 * ("hang" in salts))
 
-    _before(Runner, "forward", check)
+    _before(Step, "forward_input", check)
 
 
 def break_cuda():
@@ -189,7 +198,7 @@ def native_chatter():
             with suppress(OSError):
                 os.write(descriptor, b"native\n")
 
-    _before(Runner, "sample", write)
+    _before(ModelRunner, "sample", write)
 
 
 def other_host():

@@ -211,7 +211,7 @@ def test_a_byte_order_mark_in_the_chat_template_is_pointed_out(folder, caplog):
 def eos_ids(folder, **flags):
     config = WorkerConfig(num_blocks=4, max_num_seqs=1, max_model_len=16, **flags)
     runner = load_runner(str(folder), config, CPU)
-    ids = sorted(runner.limits.eos_ids)
+    ids = sorted(runner.config.eos_ids)
     assert identity(str(folder), config, runner, None)["eos_token_id"] == str(ids)
     return ids
 

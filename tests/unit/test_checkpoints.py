@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from p2pkv.models.config import read_config
-from p2pkv.models.shards import Part
+from p2pkv.models.shards import WeightShard
 from p2pkv.models.weights import fill_dummy, load_model
 from p2pkv.protocol.errors import SetupError
 from tests.support import checkpoints
@@ -102,6 +102,6 @@ def test_eos_ids_come_from_the_generation_config_or_else_the_config(folder):
 def test_dummy_weights_depend_on_the_name_alone():
     first, again, other = torch.empty(3, 300, 400)
     for name, tensor in ("a.weight", first), ("b.weight", other), ("a.weight", again):
-        fill_dummy(Part.all(name, tensor))
+        fill_dummy(WeightShard.all(name, tensor))
     assert torch.equal(first, again)
     assert abs(torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1]) < 0.02

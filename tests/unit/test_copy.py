@@ -1,11 +1,14 @@
 """The bounded copy and the checksum, in both backends, against plain loops."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from p2pkv.ops.rows import FAULT_WORDS, Rows
-from p2pkv.runner.copies import Copies
-from p2pkv.scheduling.plan import Chunk
+from p2pkv.runner.caches import AttentionCache
+from p2pkv.scheduling.runner_io import Chunk, ChunkBlocks
+from tests.support.fake_model import scheduler_config
 
 POISON = -1234567
 
@@ -112,8 +115,9 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize(("targets", "spoiled"), [((1, 3), []), ((1, 99), [2]), ((-5, 99), [0, 2])])
 def test_a_refused_fork_spoils_its_own_chunk(backend, targets, spoiled):
     ops, device = backend
-    copies = Copies(ops, pools(device)[0], torch.empty(0), torch.empty(0))
-    pairs = [(0, targets[0])], [], [(2, targets[1])]
-    (launch,) = copies.before([Chunk(None, 0, [], [], [], copies=each) for each in pairs])
-    count, why = launch.refusals(launch.faults.view(torch.int32).cpu().numpy())
+    model = SimpleNamespace(ops=ops, device=torch.device(device), new_cache=lambda *_: pools(device)[0])
+    cache = AttentionCache(model, scheduler_config(6, 8, 3, 3), index=0)
+    copies = (0, targets[0]), None, (2, targets[1])
+    launch = cache.copy_before([Chunk(0, [], [ChunkBlocks([], each)]) for each in copies])
+    count, why = launch.errors(launch.faults.view(torch.int32).cpu().numpy())
     assert (count, list(why)) == (8 * len(spoiled), spoiled)

@@ -23,8 +23,8 @@ def runner_of(folder, device="cpu", **flags):
 
 
 def generate(runner, count):
-    scheduler, outputs = Scheduler(runner.limits), []
-    loop = StepLoop(scheduler, runner, None, None, Inbox(), lambda new, *_: outputs.extend(new))
+    scheduler, outputs = Scheduler(runner.config), []
+    loop = StepLoop(scheduler, runner, Inbox(), lambda new, *_: outputs.extend(new))
     scheduler.submit(Request("r", PROMPT, count, ignore_eos=True))
     while loop.step():
         pass

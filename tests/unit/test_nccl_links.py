@@ -11,9 +11,9 @@ from unittest.mock import Mock
 import pytest
 
 from p2pkv.protocol.peers import Card, Open
-from p2pkv.transfer.wires import nccl, nccl_communicator, nccl_conf
-from p2pkv.transfer.wires.ends import LinkError
-from p2pkv.transfer.wires.nccl_communicator import ID_BYTES, IN_PROGRESS, SUCCESS, Communicator
+from p2pkv.transfer.transports import nccl, nccl_communicator, nccl_conf
+from p2pkv.transfer.transports.ends import LinkError
+from p2pkv.transfer.transports.nccl_communicator import ID_BYTES, IN_PROGRESS, SUCCESS, Communicator
 from tests.support.cluster import wait_for
 
 REMOTE_ERROR = 6

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from p2pkv.transfer.wires import nccl
+from p2pkv.transfer.transports import nccl
 
 
 class Event:

@@ -15,7 +15,7 @@ from p2pkv.protocol.peers import Envelope, Ping
 from p2pkv.protocol.transfers import MAX_REMEMBERED
 from p2pkv.transfer import TransferEngine, TransferError, handles
 from p2pkv.transfer.inbound import Inbound
-from p2pkv.transfer.wires.ends import End
+from p2pkv.transfer.transports.ends import End
 from tests.support.cluster import wait_for
 
 pytestmark = pytest.mark.skipif(not shortcuts.AVAILABLE, reason="needs Linux")

@@ -1,33 +1,36 @@
 """How a worker divides its memory, on a described device."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from p2pkv.protocol.cache_specs import FullAttentionSpec
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner import sizing
-from p2pkv.runner.sizing import Sizes
-from p2pkv.scheduling.limits import Limits
+from p2pkv.runner.sizing import PoolSizes
+from tests.support.fake_model import scheduler_config
 
-ROOM, SLOT_BYTES = 3000, 100
+BUDGET, SLOT_BYTES = 3000, 100
 
 
 @pytest.fixture
 def size(monkeypatch):
-    monkeypatch.setattr(sizing, "CPU_POOL_BYTES", ROOM)
-    monkeypatch.setattr(sizing, "_gpu_room", lambda *_: ROOM)
-    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (2 * ROOM, 2 * ROOM))
+    monkeypatch.setattr(sizing, "CPU_POOL_BYTES", BUDGET)
+    monkeypatch.setattr(sizing, "_gpu_budget", lambda *_, min_bytes: BUDGET)
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (2 * BUDGET, 2 * BUDGET))
 
-    def size(asked, device="cuda", block_bytes=10, slot_bytes=SLOT_BYTES, seats=64, caching=True):
+    def size(asked, device="cuda", block_bytes=10, slot_bytes=SLOT_BYTES, max_num_seqs=64, caching=True):
         model = SimpleNamespace(
             device=SimpleNamespace(type=device),
-            new_cache=lambda *_: SimpleNamespace(nbytes=block_bytes),
-            new_states=lambda _: SimpleNamespace(nbytes=slot_bytes),
+            bytes_per_block=lambda kind, _: block_bytes if kind is FullAttentionSpec else slot_bytes,
         )
-        limits = Limits(0, 16, seats, 512, 1600, 9, frozenset(), caching)
-        limits = sizing.size_pools(model, limits, Sizes(*asked), 0.9)
-        assert limits.max_num_seqs == min(seats, limits.num_state_slots or seats)
-        return limits.num_blocks, limits.num_state_slots, limits.num_state_snapshots
+        config = replace(
+            scheduler_config(0, 16, max_num_seqs, 512), max_model_len=1600, enable_prefix_caching=caching
+        )
+        config = sizing.size_pools(model, config, PoolSizes(*asked), 0.9)
+        assert config.max_num_seqs == min(max_num_seqs, config.num_state_slots or max_num_seqs)
+        return config.num_blocks, config.num_state_slots, config.num_state_snapshots
 
     return size
 
@@ -37,7 +40,7 @@ def size(monkeypatch):
     [
         ((None, None, None), {"slot_bytes": 0}, (300, 0, 0)),
         ((None, None, None), {}, (100, 16, 4)),
-        ((None, None, None), {"seats": 5}, (100, 5, 15)),
+        ((None, None, None), {"max_num_seqs": 5}, (100, 5, 15)),
         ((None, None, None), {"caching": False}, (100, 20, 0)),
         ((None, None, None), {"block_bytes": 0}, (2400, 24, 6)),
         ((None, None, None), {"device": "cpu"}, (300, 24, 6)),

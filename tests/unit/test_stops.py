@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from p2pkv.protocol.requests import Request
-from p2pkv.protocol.spelling import Spelling
-from p2pkv.scheduling.choice import Choice, Rules
+from p2pkv.protocol.token_bytes import TokenBytes
+from p2pkv.scheduling.choice import Choice, ChoiceOptions
 from p2pkv_proxy.api.bodies import CompletionBody
 from p2pkv_proxy.api.options import read_options
 from p2pkv_proxy.app.choices import ChoiceWriter
@@ -17,17 +17,17 @@ from p2pkv_proxy.text.stops import StopFilter
 from tests.support import checkpoints
 
 BYTE_LEVEL = checkpoints.tokenizer().backend_tokenizer
-SPELL = Spelling(BYTE_LEVEL).spell
+BYTES_OF = TokenBytes(BYTE_LEVEL).bytes_of
 WORDS = st.text("abé", min_size=1, max_size=4)
 
 
 @given(st.text())
 def test_a_texts_tokens_spell_its_bytes(text):
-    assert b"".join(map(SPELL, BYTE_LEVEL.encode(text).ids)) == text.encode()
+    assert b"".join(map(BYTES_OF, BYTE_LEVEL.encode(text).ids)) == text.encode()
 
 
 def test_special_and_unknown_tokens_spell_nothing():
-    assert [SPELL(1), SPELL(10_000)] == [b"", b""]
+    assert [BYTES_OF(1), BYTES_OF(10_000)] == [b"", b""]
 
 
 def test_sentencepiece_words_keep_their_space_and_its_bytes_are_bytes():
@@ -35,20 +35,20 @@ def test_sentencepiece_words_keep_their_space_and_its_bytes_are_bytes():
     tokenizer = Tokenizer(models.WordLevel({piece: token for token, piece in enumerate(pieces)}, "s"))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
-    spelled = list(map(Spelling(tokenizer).spell, range(5)))
+    spelled = list(map(TokenBytes(tokenizer).bytes_of, range(5)))
     assert spelled == [b" the", b"s", b"\xc3", b"\xa9", "\ufffd".encode()]
 
 
 @given(st.lists(WORDS, min_size=1, max_size=8), st.lists(WORDS, min_size=1, max_size=3))
 def test_the_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, stops):
     request = Request(id="r", prompt=[1], max_tokens=len(pieces), stop_strings=stops)
-    choice = Choice.first(Rules(request, frozenset(), lambda token: pieces[token].encode()))
+    choice = Choice.empty(ChoiceOptions(request, frozenset(), lambda token: pieces[token].encode()))
     stop_filter, given_out = StopFilter(stops), ""
     for token, piece in enumerate(pieces):
-        choice.commit(token, None)
+        choice.append(token, None)
         stop_filter.add(piece)
         if choice.finish_reason:
-            given_out += stop_filter.end(choice.stop)
+            given_out += stop_filter.end(choice.stop_reason)
             break
         given_out += stop_filter.release()
 
@@ -76,12 +76,12 @@ def test_a_stop_string_may_name_special_tokens(written, stops, text, stop):
     tokens = BYTE_LEVEL.encode(written).ids
     body = CompletionBody(prompt="a", stop=stops, max_tokens=len(tokens))
     request = read_options(body, vocabulary.special_texts).template
-    choice = Choice.first(Rules(request, frozenset(), SPELL))
+    choice = Choice.empty(ChoiceOptions(request, frozenset(), BYTES_OF))
     writer = ChoiceWriter(Detokenizer(vocabulary), request, None)
     given_out = ""
     for token in tokens:
-        choice.commit(token, None)
-        given_out += writer.write(Delta([token], choice.finish_reason, stop=choice.stop), [])[0]
+        choice.append(token, None)
+        given_out += writer.write(Delta([token], choice.finish_reason, stop=choice.stop_reason), [])[0]
         if choice.finish_reason:
             break
-    assert (given_out, choice.stop) == (text, stop)
+    assert (given_out, choice.stop_reason) == (text, stop)

@@ -9,7 +9,7 @@ from p2pkv.protocol.peers import Region
 from p2pkv.transfer import PagedPool, Span, TransferEngine
 from p2pkv.transfer.copier import Copier
 from p2pkv.transfer.link import PROBE
-from p2pkv.transfer.wires import tcp
+from p2pkv.transfer.transports import tcp
 
 
 @given(st.permutations(range(5)), st.integers(0, 2), st.integers(0, 19), st.data())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from p2pkv.protocol.requests import Request
-from p2pkv.runner.startup import every_size, largest_step, smaller_steps, state_copies
+from p2pkv.runner.warm_up import run_every_size, run_largest_step, run_smaller_steps, run_state_copies
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.loading import load_runner
@@ -21,14 +21,14 @@ def test_warming_up_leaves_the_pools_poisoned_and_the_runner_right(tmp_path, mon
         monkeypatch.setattr(f"p2pkv.models.{module}.ops_for", lambda device: kernels)
     config = WorkerConfig(dtype="float32", num_blocks=4, max_num_seqs=2, max_num_batched_tokens=20)
     runner = load_runner(str(tiny), config, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
-    largest_step(runner)
-    smaller_steps(runner)
-    state_copies(runner)
-    every_size(runner)
-    assert runner.cache.isnan().all() and runner.states.isnan().all()
+    run_largest_step(runner)
+    run_smaller_steps(runner)
+    run_state_copies(runner)
+    run_every_size(runner)
+    assert all(cache.tensor.isnan().all() for cache in runner.caches)
 
-    scheduler, outputs, prompt = Scheduler(runner.limits), [], checkpoints.random_prompt(23, seed=0)
-    loop = StepLoop(scheduler, runner, None, None, Inbox(), lambda new, *_: outputs.extend(new))
+    scheduler, outputs, prompt = Scheduler(runner.config), [], checkpoints.random_prompt(23, seed=0)
+    loop = StepLoop(scheduler, runner, Inbox(), lambda new, *_: outputs.extend(new))
     scheduler.submit(Request(id="r", prompt=prompt, max_tokens=3, n=2))
     while loop.step():
         pass

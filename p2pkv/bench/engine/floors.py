@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from p2pkv.bench.timing import device_copy_ms, graph_ms
 from p2pkv.models.model import Model
+from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
 
 
 class Floors:
@@ -16,7 +17,9 @@ class Floors:
 
     def decode_ms(self, batch: int, context: float) -> float:
         """The matrix products, plus reading the batch's KV and rewriting its states at full bandwidth."""
-        moved = context * self._model.new_cache(1, 1).nbytes + 2 * self._model.new_states(1).nbytes
+        token_bytes = self._model.bytes_per_block(FullAttentionSpec, block_size=1)
+        state_bytes = self._model.bytes_per_block(RecurrentStateSpec, block_size=1)
+        moved = context * token_bytes + 2 * state_bytes
         return self._products_ms(batch, batch) + batch * moved / self._bytes_per_ms
 
     def prefill_ms(self, tokens: int) -> float:

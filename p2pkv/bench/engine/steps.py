@@ -15,10 +15,10 @@ from p2pkv.bench.models import LLAMA_8B, byte_level_tokenizer, fresh_prompt
 from p2pkv.bench.report import Row, against
 from p2pkv.grammar.grammars import Grammars
 from p2pkv.protocol.codec import encode
-from p2pkv.protocol.control import Roster
+from p2pkv.protocol.control import PeerList
 from p2pkv.protocol.membership import Membership
-from p2pkv.protocol.requests import Beams, Failure, Left, Output, Request, Sampling
-from p2pkv.runner.runner import Runner
+from p2pkv.protocol.requests import Beams, Failure, Migrated, Output, Request, Sampling
+from p2pkv.runner.runner import ModelRunner
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.loading import load_runner
@@ -53,11 +53,11 @@ class Steps:
 
 
 class Loop:
-    def __init__(self, runner: Runner, grammars: Grammars | None) -> None:
-        self._scheduler = Scheduler(runner.limits)
+    def __init__(self, runner: ModelRunner, grammars: Grammars | None) -> None:
+        self._scheduler = Scheduler(runner.config)
         self._membership = Membership("bench", "colocated", ["nowhere"], drain_timeout_s=1)
-        self._membership.hear("nowhere", Roster("bench/1", 0, {}, [], timeout_s=1), now=0)
-        self._loop = StepLoop(self._scheduler, runner, None, grammars, Inbox(), self._report)
+        self._membership.hear("nowhere", PeerList("bench/1", 0, {}, [], timeout_s=1), now=0)
+        self._loop = StepLoop(self._scheduler, runner, Inbox(), self._report, grammars=grammars)
 
     def prefill_ms(self, tokens: int) -> float:
         times = []
@@ -71,13 +71,13 @@ class Loop:
 
     def decode_ms(self, batch: int, context: int, **options: Any) -> float:
         """The mean step. Early requests decode while later prompts run, so their prompts are shorter."""
-        lead, requests = batch * context // self._scheduler.limits.max_num_batched_tokens, []
+        lead, requests = batch * context // self._scheduler.config.max_num_batched_tokens, []
         for index in range(batch):
             prompt = fresh_prompt(context - STEPS // 2 - 4 - lead * (batch - 1 - index) // batch)
             name = f"bench/{uuid.uuid4().hex}"
             requests.append(Request(id=name, prompt=prompt, max_tokens=4 * STEPS, ignore_eos=True, **options))
             self._scheduler.submit(requests[-1])
-        rows = sum(request.width for request in requests)
+        rows = sum(request.num_seqs for request in requests)
         while self._generate(1) < rows:
             pass
         self._generate(3)
@@ -101,8 +101,8 @@ class Loop:
         while self._loop.step():
             pass
 
-    def _report(self, outputs: list[Output], failures: list[Failure], left: list[Left]) -> None:
-        for _, report in self._membership.reports(outputs, failures, left):
+    def _report(self, outputs: list[Output], failures: list[Failure], migrated: list[Migrated]) -> None:
+        for _, report in self._membership.reports(outputs, failures, migrated):
             encode(report)
         if failures:
             raise RuntimeError(failures[0].reason)
@@ -115,7 +115,7 @@ def measure(device: torch.device) -> Steps:
     )
     runner = load_runner(str(LLAMA_8B), config, device)
     gc.freeze()
-    grammars = Grammars(byte_level_tokenizer(), runner.limits.vocab_size, runner.limits.eos_ids)
+    grammars = Grammars(byte_level_tokenizer(), runner.config.vocab_size, runner.config.eos_ids)
     loop, floors, rows, decodes, prefills = Loop(runner, grammars), Floors(runner.model), [], {}, {}
     for batch, context in (1, CONTEXT), (64, CONTEXT), (128, CONTEXT), (8, 16384):
         decodes[batch] = ms = loop.decode_ms(batch, context)

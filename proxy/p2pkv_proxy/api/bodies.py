@@ -16,7 +16,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
-from p2pkv.protocol.requests import MAX_WIDTH
+from p2pkv.protocol.requests import MAX_SEQS_PER_REQUEST
 from p2pkv_proxy.api.formats import Object, ResponseFormat, StructuredOutputs, at_most
 from p2pkv_proxy.api.json_limits import check_value_counts
 from p2pkv_proxy.core.errors import ApiError
@@ -46,7 +46,7 @@ Stop = Annotated[
     Discriminator(lambda stop: "list" if isinstance(stop, list) else "text"),
 ]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
-Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+Width = Annotated[int, Field(ge=1, le=MAX_SEQS_PER_REQUEST)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Length = Annotated[int, Field(ge=0, lt=1 << 64)]
 Bias = Annotated[float, Field(ge=-100, le=100)]

@@ -44,8 +44,8 @@ def _by_name(record: bytes, describe: Describe) -> dict[str, float]:
 
 def for_chat(scored: Scored, describe: Describe) -> dict[str, Any]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        name, spelling = describe(token)
-        return {"token": name, "logprob": logprob, "bytes": list(spelling)}
+        name, token_bytes = describe(token)
+        return {"token": name, "logprob": logprob, "bytes": list(token_bytes)}
 
     pairs = (unpack(record) for record in scored.records if record)
     return {

@@ -185,7 +185,7 @@ def _request(kind: type[Body], options: Options, draft: Request, route: Route) -
     prompt = draft.prompt
     max_tokens = options.max_tokens
     if max_tokens is None:  # after the choice of a route, or only the largest pool would ever fit
-        room = route.room(len(prompt), draft.width)
+        room = route.room(len(prompt), draft.num_seqs)
         max_tokens = room if kind is ChatBody else min(room, COMPLETION_TOKENS)
     if draft.min_tokens > max_tokens:
         raise ApiError(

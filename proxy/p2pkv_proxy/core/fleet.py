@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from p2pkv.protocol.control import Heartbeat, Roster, WorkerInfo
+from p2pkv.protocol.control import Heartbeat, PeerList, WorkerInfo
 from p2pkv_proxy.core.prefixes import Prefixes
 
 
@@ -82,10 +82,10 @@ class Fleet:
     def silent(self, now: float) -> list[Worker]:
         return [worker for worker in self.workers.values() if now - worker.heard_at > self._timeout_s]
 
-    def roster(self, worker: Worker) -> Roster:
+    def peer_list(self, worker: Worker) -> PeerList:
         others = [other for other in self.workers.values() if other is not worker]
         peers = [other for other in others if _may_send(worker, other) or _may_send(other, worker)]
-        return Roster(
+        return PeerList(
             worker.registration,
             worker.orders,
             peers={peer.id: peer.info.kv_addresses for peer in peers},

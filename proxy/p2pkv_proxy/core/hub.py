@@ -5,9 +5,9 @@ from collections import deque
 
 from p2pkv.protocol.control import Command, Drain, Heartbeat, Rejection, Report, Survey
 from p2pkv_proxy.core.fleet import Fleet, Worker
-from p2pkv_proxy.core.ledger import Fault, Ledger, Send
 from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.routing import Router
+from p2pkv_proxy.core.tracker import Fault, RequestTracker, Send
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ class Hub:
     def __init__(self, proxy_id: str, identity: dict[str, str], policy: Policy) -> None:
         self.fleet = Fleet(proxy_id, identity, policy.heartbeat_timeout_s)
         self.router = Router(self.fleet, policy)
-        self.ledger = Ledger(proxy_id, self.router, policy)
+        self.tracker = RequestTracker(proxy_id, self.router, policy)
         self._drained = deque[str](maxlen=256)
 
     def heartbeat(self, beat: Heartbeat, now: float) -> None:
@@ -42,7 +42,7 @@ class Hub:
         worker = self.fleet.workers.get(report.worker)
         if worker and report.number == worker.reports:
             worker.reports += 1
-            self.ledger.report(worker, report, now)
+            self.tracker.report(worker, report, now)
         elif worker:
             self.lose(worker, "sent reports that were lost", now, Fault.LOST_MESSAGES)
 
@@ -51,20 +51,20 @@ class Hub:
             if command.worker not in self.fleet.workers:
                 known = ", ".join(self.fleet.workers) or "none"
                 return Rejection(f"the proxy has no worker {command.worker!r}; it has {known}")
-            self.ledger.order(self.fleet.workers[command.worker], Drain(command.role))
+            self.tracker.order(self.fleet.workers[command.worker], Drain(command.role))
         return Survey([worker.beat for worker in self.fleet.workers.values()], list(self._drained))
 
     def tick(self, now: float) -> None:
         for worker in self.fleet.silent(now):
             self.lose(worker, "stopped answering", now)
-        self.ledger.tick(now)
+        self.tracker.tick(now)
         self._send_rosters()
 
     def discount(self, paused_s: float, now: float) -> None:
         """The proxy did not run for this long. It could hear nobody, so no timeout counts that time."""
         for worker in self.fleet.workers.values():
             worker.heard_at = min(worker.heard_at + paused_s, now)
-        self.ledger.discount(paused_s, now)
+        self.tracker.discount(paused_s, now)
 
     def disconnected(self, worker: Worker, now: float) -> None:
         """A message to it could not be sent."""
@@ -79,8 +79,10 @@ class Hub:
                 log.info("%r has left", worker.id)
             else:
                 log.warning("%r %s", worker.id, why)
-                self.ledger.counts["workers_lost"] += 1
-            self.ledger.lose(worker, why, now, fault)
+                self.tracker.counts["workers_lost"] += 1
+            self.tracker.lose(worker, why, now, fault)
 
     def _send_rosters(self) -> None:
-        self.ledger.actions += [Send(each, self.fleet.roster(each)) for each in self.fleet.workers.values()]
+        self.tracker.actions += [
+            Send(each, self.fleet.peer_list(each)) for each in self.fleet.workers.values()
+        ]

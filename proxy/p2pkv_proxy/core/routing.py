@@ -41,7 +41,7 @@ class Route:
     def fits(self, request: Request) -> bool:
         if request.prompt_only:
             return len(request.prompt) <= min(self.prefill.context, self.decode.context)
-        return self.room(len(request.prompt), request.width) >= request.max_tokens
+        return self.room(len(request.prompt), request.num_seqs) >= request.max_tokens
 
 
 def routes(fleet: Fleet) -> list[Route]:
@@ -79,7 +79,7 @@ class Router:
             prefill, decode = route.prefill, route.decode
             doubts = sum(each in suspects or now - each.heard_at > QUIET_S for each in (prefill, decode))
             cost = prefill.queued_prompt_tokens + missing[prefill]
-            fullness = decode.fullness(missing[decode], request.width)
+            fullness = decode.fullness(missing[decode], request.num_seqs)
             return (
                 doubts,
                 by_load * (cost + FULL_WORKER_TOKENS * fullness),
@@ -102,13 +102,15 @@ class Router:
             fitting = _fitting(candidates, request)
         except ApiError:
             return None
-        peer = min((route.decode for route in fitting), key=lambda peer: peer.fullness(tokens, request.width))
-        return peer if peer.fullness(tokens, request.width) <= 1 else None
+        peer = min(
+            (route.decode for route in fitting), key=lambda peer: peer.fullness(tokens, request.num_seqs)
+        )
+        return peer if peer.fullness(tokens, request.num_seqs) <= 1 else None
 
 
 def _fitting(candidates: list[Route], request: Request) -> list[Route]:
     """The paths that can see a request through. Raises a 400 that says why if there is none."""
-    prompt, width = len(request.prompt), request.width
+    prompt, width = len(request.prompt), request.num_seqs
     if (seats := max((route.seats for route in candidates), default=0)) < width:
         lowered = any(route.decode.info.state_slots_total for route in candidates)
         limit = f"--max-num-seqs, {seats}" + ", which is at most their --num-state-slots" * lowered

@@ -28,9 +28,9 @@ from p2pkv.protocol.requests import Output, Request
 from p2pkv_proxy.core.errors import ApiError, shutting_down
 from p2pkv_proxy.core.fleet import Mismatch
 from p2pkv_proxy.core.hub import Hub
-from p2pkv_proxy.core.ledger import Deliver, Send
 from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.routing import Route
+from p2pkv_proxy.core.tracker import Deliver, Send
 from p2pkv_proxy.dispatch.collector import Collector
 from p2pkv_proxy.dispatch.metrics import Metrics
 
@@ -76,8 +76,8 @@ class Dispatcher:
         self, host: str, port: int, identity: dict[str, str], policy: Policy, max_requests: int
     ) -> None:
         self._hub = Hub(secrets.token_hex(4), identity, policy)
-        self.fleet, self.router, self._ledger = self._hub.fleet, self._hub.router, self._hub.ledger
-        self.metrics = Metrics(self.fleet, self._ledger.counts)
+        self.fleet, self.router, self._tracker = self._hub.fleet, self._hub.router, self._hub.tracker
+        self.metrics = Metrics(self.fleet, self._tracker.counts)
         self._clients: dict[str, _Client] = {}
         self._max_requests = max_requests
         self.leaving = self.closed = False  # after SIGTERM: not ready, and then taking no requests either
@@ -106,14 +106,14 @@ class Dispatcher:
         encode(request)  # if it cannot be sent, it fails here and alone, and not in `_read`
         self._clients[request.id] = _Client(collector, prompt, len(request.prompt), arrived_at)
         self.metrics.prompt_tokens.inc(len(request.prompt))
-        self._ledger.open(request, route, elastic)
+        self._tracker.open(request, route, elastic)
         self.metrics.tokenize.observe(time.monotonic() - arrived_at)
         self._read()
 
     @_essential
     def fail_all(self, error: ApiError) -> None:
         for request in list(self._clients):
-            self._ledger.give_up(request, error)
+            self._tracker.give_up(request, error)
         self._read()
 
     def require_room(self, prompts: int) -> None:
@@ -129,7 +129,7 @@ class Dispatcher:
         """The client is done with a request. If that has not ended, its workers let go of it."""
         if request in self._clients:
             self._end(request, "cancelled", time.monotonic())
-            self._ledger.close(request)
+            self._tracker.close(request)
             self._read()
 
     @_essential
@@ -179,7 +179,7 @@ class Dispatcher:
 
     def _act(self) -> None:
         now = time.monotonic()
-        while actions := self._ledger.take_actions():
+        while actions := self._tracker.take_actions():
             for action in actions:
                 if isinstance(action, Deliver):
                     self._deliver(action.request, action.output, now)

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any
 
-from p2pkv.protocol.spelling import Spelling
+from p2pkv.protocol.token_bytes import TokenBytes
 
 REPLACEMENT = "\ufffd"
 
@@ -26,7 +26,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self.spelling = Spelling(tokenizer)
+        self.token_bytes = TokenBytes(tokenizer)
         added = tokenizer.get_added_tokens_decoder()
         self.special_texts: dict[int, str] = {
             token: each.content for token, each in added.items() if each.special
@@ -50,7 +50,7 @@ class Vocabulary:
             return TokenKind.UNKNOWN
         if token in self.special_texts:
             return TokenKind.SPECIAL
-        data = self.spelling.spell(token)
+        data = self.token_bytes.bytes_of(token)
         if len(data) == 1 and piece.lower() == f"<0x{data.hex()}>":
             return TokenKind.FALLBACK_BYTE
         try:
@@ -86,14 +86,14 @@ class Detokenizer:
             return ""
         if kind is TokenKind.FALLBACK_BYTE:
             self._run.append(token)
-            self._run_characters += len(self._utf8.decode(vocabulary.spelling.spell(token)))
+            self._run_characters += len(self._utf8.decode(vocabulary.token_bytes.bytes_of(token)))
             return ""
 
         run_text = self.flush() if self._run else ""
         self.offset = self.length
         if kind is TokenKind.PARTIAL:
-            data = vocabulary.spelling.spell(token)
-            self._previous = vocabulary.spelling.word
+            data = vocabulary.token_bytes.bytes_of(token)
+            self._previous = vocabulary.token_bytes.word
         else:
             data = vocabulary.text_after(self._previous, [token]).encode()
             self._previous = token
@@ -104,7 +104,7 @@ class Detokenizer:
         text = self._utf8.decode(b"", final=True)
         if self._run:
             text = self._vocabulary.text_after(self._previous, self._run)
-            self._previous = self._vocabulary.spelling.word
+            self._previous = self._vocabulary.token_bytes.word
             self._run = []
             self._run_characters = 0
         return self._give_out(text)

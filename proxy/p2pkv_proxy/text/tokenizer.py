@@ -109,9 +109,9 @@ class Tokenizer:
 
     def _describe(self, token: int) -> tuple[str, bytes]:
         """A name that tells a token from the others, and the bytes that it adds to a text."""
-        spelling = self._vocabulary.spelling.spell(token)
+        token_bytes = self._vocabulary.token_bytes.bytes_of(token)
         try:
-            name = spelling.decode() or self._backend.id_to_token(token) or f"token_id:{token}"
+            name = token_bytes.decode() or self._backend.id_to_token(token) or f"token_id:{token}"
         except UnicodeDecodeError:  # part of a character, in OpenAI's notation
-            name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
-        return name, spelling
+            name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
+        return name, token_bytes

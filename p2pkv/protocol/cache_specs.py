@@ -1,0 +1,86 @@
+"""What a layer keeps for each sequence. Layers with equal specs form a cache group.
+
+A group has one pool of blocks, with a slice of each block for each of its layers, and a sequence has one
+block table for each group. The scheduler and the transfers loop over the groups, and ask the spec for
+whatever differs between them.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass
+
+# A recurrent state is stored as one block of this many rows, because a whole layer's state could be
+# larger than one transfer message.
+STATE_ROWS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSpec(ABC):
+    dtype: str  # torch's name for the element type
+    num_heads: int  # tensor-parallel ranks divide a row by heads
+
+    @abstractmethod
+    def block_shape(self, block_size: int, num_local_heads: int) -> tuple[int, ...]:
+        """The shape of one block in one layer, on a rank with this many heads. It begins with the rows."""
+
+    @abstractmethod
+    def rows_to_transfer(self, start: int, stop: int) -> range:
+        """The rows that a receiver needs, if it lacks the tokens from `start` to `stop`."""
+
+    @abstractmethod
+    def num_final_rows(self, num_computed_tokens: int, num_tokens: int) -> int:
+        """How many rows may already be sent, when only some of a sequence's tokens are computed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FullAttentionSpec(CacheSpec):
+    """A row for each token, with the key and the value of each head. A written row never changes."""
+
+    head_dim: int
+
+    def block_shape(self, block_size: int, num_local_heads: int) -> tuple[int, ...]:
+        return block_size, num_local_heads, 2, self.head_dim
+
+    def rows_to_transfer(self, start: int, stop: int) -> range:
+        return range(start, stop)
+
+    def num_final_rows(self, num_computed_tokens: int, num_tokens: int) -> int:
+        return num_computed_tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentStateSpec(CacheSpec):
+    """One block for each sequence, called its state slot. Every token rewrites the whole of it."""
+
+    num_elements: int
+
+    def block_shape(self, block_size: int, num_local_heads: int) -> tuple[int, ...]:
+        # The copy kernels need rows that are a multiple of 16 bytes, which is four float32 elements.
+        row_length = -(-self.num_elements // (4 * STATE_ROWS)) * 4
+        return STATE_ROWS, row_length
+
+    def rows_to_transfer(self, start: int, stop: int) -> range:
+        return range(STATE_ROWS)
+
+    def num_final_rows(self, num_computed_tokens: int, num_tokens: int) -> int:
+        return STATE_ROWS if num_computed_tokens == num_tokens else 0
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    spec: CacheSpec
+    num_layers: int
+
+
+def group_layers(layer_specs: list[CacheSpec]) -> tuple[CacheGroup, ...]:
+    """Group a model's layers by their specs. The first group is always one of full attention.
+
+    That group's blocks are the ones that `--num-blocks` sets and `/status` counts. In a model without
+    attention it has no layers, so its blocks take no memory and only count tokens.
+    """
+    groups = [CacheGroup(spec, num_layers) for spec, num_layers in Counter(layer_specs).items()]
+    groups.sort(key=lambda group: not isinstance(group.spec, FullAttentionSpec))
+    if not groups or not isinstance(groups[0].spec, FullAttentionSpec):
+        empty_spec = FullAttentionSpec(dtype="float32", num_heads=1, head_dim=0)
+        groups.insert(0, CacheGroup(empty_spec, num_layers=0))
+    return tuple(groups)

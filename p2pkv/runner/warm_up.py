@@ -1,0 +1,125 @@
+"""Runs every kernel once at start-up.
+
+While an NCCL receive is pending, loading a kernel blocks, whichever stream it is for. So no kernel may be
+new once the worker has peers.
+"""
+
+import logging
+from array import array
+
+import numpy as np
+import torch
+
+from p2pkv.ops.rows import FAULT_WORDS
+from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
+from p2pkv.protocol.requests import MAX_SEQS_PER_REQUEST, Sampling
+from p2pkv.runner.host import upload
+from p2pkv.runner.runner import ModelRunner
+from p2pkv.runner.sampler import PROMPT_LOGITS_ROWS
+from p2pkv.scheduling.runner_io import (
+    Chunk,
+    ChunkBlocks,
+    ForwardInput,
+    PenaltyArrays,
+    SampleRow,
+    SamplingInput,
+)
+
+log = logging.getLogger(__name__)
+
+
+def warm_up(runner: ModelRunner) -> None:
+    if runner.model.device.type == "cpu":
+        return
+    log.info("warming kernels and capturing CUDA graphs")
+    run_largest_step(runner)  # first, so that the memory it leaves in torch's allocator serves the rest
+    run_smaller_steps(runner)
+    run_state_copies(runner)
+    runner.capture_graphs()
+    run_every_size(runner)
+    torch.cuda.synchronize()
+
+
+def run_largest_step(runner: ModelRunner) -> None:
+    config = runner.config
+    _run_step(runner, config.max_num_batched_tokens, config.max_num_seqs, beam_width=MAX_SEQS_PER_REQUEST)
+
+
+def run_smaller_steps(runner: ModelRunner) -> None:
+    """torch picks its top-k, sort and softmax kernels by the number of rows and by k."""
+    config = runner.config
+    for num_rows in 1, 8, 64:
+        for beam_width in 1, 16, 64:
+            _run_step(runner, 1, min(num_rows, config.max_num_seqs), beam_width)
+    for num_tokens in min(2, config.max_num_batched_tokens), 1:
+        _run_step(runner, num_tokens, num_rows=1, beam_width=None)
+
+
+def run_state_copies(runner: ModelRunner) -> None:
+    """The state copy is compiled for a ladder of counts. It runs here on a pool of its own."""
+    if not runner.config.num_state_slots:
+        return
+    device = runner.model.device
+    max_num_seqs = runner.config.max_num_seqs
+    pool = torch.zeros(1, 1, 4, dtype=torch.int32, device=device)
+    state_table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    for power in range(max_num_seqs.bit_length() + 1):
+        count = min(max_num_seqs, 1 << power)
+        copies = torch.zeros(count, 3, dtype=torch.int32, device=device)
+        faults = torch.zeros(FAULT_WORDS + count, dtype=torch.int64, device=device)
+        runner.model.ops.copy_states(pool, state_table, copies, 0, faults)
+
+
+def run_every_size(runner: ModelRunner) -> None:
+    """cuBLAS picks its kernels by shape, and NCCL its algorithms by size."""
+    model = runner.model
+    max_tokens = runner.config.max_num_batched_tokens
+    distinct_projections = {(each.weight.shape, each.bias is None): each for each in model.projections}
+    for projection in distinct_projections.values():
+        x = torch.zeros(max_tokens, projection.weight.shape[1], dtype=model.dtype, device=model.device)
+        for num_tokens in (*range(1, min(max_tokens, 512)), *range(512, max_tokens, 32)):
+            projection(x[:num_tokens])
+    for power in range(max_tokens.bit_length()):
+        model.group.all_reduce(model.norm.new_zeros(max_tokens >> power, model.config.hidden_size))
+
+    max_rows = max(PROMPT_LOGITS_ROWS, runner.config.max_num_seqs)
+    hidden = model.norm.new_zeros(max_rows, model.config.hidden_size)
+    logits = hidden.new_empty(max_rows, model.config.vocab_size)
+    for num_rows in range(1, max_rows + 1):
+        model.vocabulary.logits(hidden[:num_rows], out=logits[:num_rows])
+
+    for power in range(24):  # torch caches pinned memory by powers of two
+        upload(np.zeros(1 << power, np.uint8), model.device)
+
+
+def _run_step(runner: ModelRunner, num_tokens: int, num_rows: int, beam_width: int | None) -> None:
+    """Run a step in block 0 of each cache group. With a beam width, it uses every option that there is."""
+    config = runner.config
+    max_length = min(num_tokens, config.max_model_len)
+    lengths = [min(max_length, num_tokens - start) for start in range(0, num_tokens, max_length)]
+    block_table = [0] * config.blocks_for(max_length)
+    blocks = [ChunkBlocks(block_table)] * len(config.cache_groups)
+    chunks = [Chunk(0, [0] * length, blocks) for length in sorted(lengths[: config.max_num_seqs])]
+    last_chunk = chunks[-1]
+    last_chunk.num_samples = num_rows
+
+    row = SampleRow(Sampling(), choice_index=0, position=1)
+    grammar_bitmask = None
+    if beam_width:
+        last_chunk.blocks = [ChunkBlocks(block_table, (0, 0), (0, 0))] * len(config.cache_groups)
+        last_chunk.logprob_targets = last_chunk.token_ids[1:]
+        row.num_logprobs = MAX_TOP_LOGPROBS
+        row.num_beam_candidates = 2 * beam_width + len(config.eos_ids)
+        row.penalties = PenaltyArrays(array("i", [0]), array("f", [0, 2, 0]))
+        grammar_bitmask = np.full((num_rows, -(-config.vocab_size // 32)), -1, np.int32)
+
+    # The logits are saved and restored as if every mask were late, so that their memory is counted too.
+    rows = [row] * num_rows
+    runner.forward(ForwardInput(chunks, MAX_TOP_LOGPROBS))
+    runner.sample(SamplingInput(rows, grammar_bitmask, logits_to_save={0: range(num_rows)}))
+    runner.read_output()
+    runner.forward(ForwardInput([]))
+    runner.sample(SamplingInput([], logits_to_restore=[0]))
+    runner.read_output()
+    for cache in runner.caches:
+        cache.tensor[:, :1] = torch.nan

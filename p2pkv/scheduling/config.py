@@ -1,0 +1,50 @@
+"""What a worker can hold, which the scheduler and the model runner must agree on."""
+
+from dataclasses import dataclass
+
+from p2pkv.protocol.cache_specs import CacheGroup
+from p2pkv.protocol.requests import Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    cache_groups: tuple[CacheGroup, ...]
+    block_size: int
+    num_blocks: int
+    num_state_slots: int = 0  # for the running sequences of a model with recurrent layers
+    num_state_snapshots: int = 0  # for its prefix cache
+    enable_prefix_caching: bool = True
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_model_len: int
+    vocab_size: int
+    eos_ids: frozenset[int]
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+    def blocks_for_fork(self, num_prompt_tokens: int, num_tokens: int) -> int:
+        """The blocks that a sample or beam of `num_tokens` needs, besides the prompt's shared full blocks."""
+        if num_tokens == num_prompt_tokens:
+            return 0  # it writes nothing, so it can share the prompt's last block too
+        return self.blocks_for(num_tokens) - num_prompt_tokens // self.block_size
+
+    def validation_error(self, request: Request, prefill_only: bool) -> str | None:
+        """Why this worker could never run a request.
+
+        The proxy checks the same. The worker checks again because it indexes memory with these numbers.
+        """
+        num_prompt_tokens = len(request.prompt)
+        num_tokens = num_prompt_tokens
+        if not prefill_only:
+            num_tokens += request.max_tokens - 1  # the last token needs no KV
+        blocks_per_fork = self.blocks_for_fork(num_prompt_tokens, num_tokens)
+        num_blocks = self.blocks_for(num_tokens) + (request.num_seqs - 1) * blocks_per_fork
+        if num_tokens > self.max_model_len or num_blocks > self.num_blocks:
+            return f"{request.num_seqs} sequences of {num_tokens} tokens can never fit on this worker"
+        if request.num_seqs > self.max_num_seqs:
+            return f"{request.num_seqs} sequences exceed this worker's --max-num-seqs"
+        highest_token = max([max(request.prompt), *request.biased_tokens, *(request.stop_tokens or [])])
+        if highest_token >= self.vocab_size:
+            return "the request holds a token beyond the vocabulary"
+        return None

@@ -1,0 +1,102 @@
+"""What the KV cache manager asks of each cache group. There is one subclass for each kind of cache spec."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv.scheduling.kv_cache.block_pool import BlockPool
+from p2pkv.scheduling.request import WorkerRequest
+from p2pkv.scheduling.runner_io import ChunkBlocks
+from p2pkv.scheduling.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What a request needs in order to be admitted."""
+
+    num_tokens: int  # its first sequence gets blocks for this many
+    max_cached_tokens: int  # the longest prefix hit that it can use
+    is_received: bool  # whether a transfer fills the blocks, so that nothing is resumed from the hit
+    # Room must also be left for these. Without it the request would be preempted at its next step.
+    fork_lengths: list[int]  # the tokens that each of its other sequences is about to have
+    num_growing_seqs: int  # other requests' sequences, each of which may soon need a block
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixHit:
+    num_blocks: int  # the prefix from which every group can resume
+    num_known_blocks: int  # the longest prefix that any group has, which may be longer
+
+
+class GroupManager(ABC):
+    """Owns one cache group's pool, and each sequence's block table for that group."""
+
+    pool: BlockPool
+
+    def __init__(self, config: SchedulerConfig, index: int) -> None:
+        self._config = config
+        self._block_size = config.block_size
+        self._index = index  # of this group's table in a sequence's `block_tables`
+
+    @abstractmethod
+    def usage(self) -> dict[str, int]:
+        """This group's figures, by their names in `WorkerStats`. Any thread may ask."""
+
+    # Admission.
+
+    @abstractmethod
+    def longest_hit(self, request: WorkerRequest, demand: Demand, max_blocks: int) -> int:
+        """The longest prefix of at most `max_blocks` blocks from which this group can resume."""
+
+    @abstractmethod
+    def can_admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool: ...
+
+    @abstractmethod
+    def admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> list[int]:
+        """Returns the block table of the request's first sequence."""
+
+    # Forks. Each returns a block table for the new sequence.
+
+    @abstractmethod
+    def fork_prompt(self, request: WorkerRequest) -> list[int]:
+        """Share the first sequence's prompt, which has been computed or received."""
+
+    @abstractmethod
+    def fork_to_receive(self, request: WorkerRequest, num_tokens: int) -> list[int]:
+        """Share the prompt's full blocks, and allocate the rest for a transfer to fill."""
+
+    @abstractmethod
+    def replace_tables(self, old_tables: list[list[int]], new_tables: list[list[int]]) -> None:
+        """Move the references from a search's old beams to its new ones, which copy old tables."""
+
+    # Steps.
+
+    def max_chunk_stop(self, request: WorkerRequest, sequence: Sequence, stop: int) -> int:
+        """Where a chunk that could run to `stop` must end."""
+        return stop
+
+    @abstractmethod
+    def can_extend(self, request: WorkerRequest, sequence: Sequence, stop: int) -> bool: ...
+
+    @abstractmethod
+    def extend(self, request: WorkerRequest, sequence: Sequence, stop: int) -> None:
+        """Give a sequence blocks of its own for its tokens up to `stop`."""
+
+    @abstractmethod
+    def start_chunk(self, request: WorkerRequest, sequence: Sequence, stop: int) -> ChunkBlocks:
+        """What the runner needs for a chunk that ends at `stop`. The step's blocks are all allocated."""
+
+    @abstractmethod
+    def finish_chunk(
+        self, request: WorkerRequest, blocks: ChunkBlocks, stop: int, is_cacheable: bool
+    ) -> None:
+        """A chunk has been read back. If it `is_cacheable`, enter what it completed into the prefix cache."""
+
+    # Freeing.
+
+    @abstractmethod
+    def free_table(self, block_table: list[int]) -> None: ...
+
+    @abstractmethod
+    def free_request(self, request: WorkerRequest) -> None:
+        """Forget a request, after `free_table` for each of its sequences. It may never have been admitted."""

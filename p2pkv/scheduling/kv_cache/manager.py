@@ -1,0 +1,134 @@
+"""The one owner of a worker's blocks. It loops over the cache groups, and never asks which kind one is."""
+
+from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, RecurrentStateSpec
+from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv.scheduling.kv_cache.full_attention import FullAttentionManager
+from p2pkv.scheduling.kv_cache.group import Demand, GroupManager, PrefixHit
+from p2pkv.scheduling.kv_cache.recurrent import RecurrentStateManager
+from p2pkv.scheduling.request import WorkerRequest
+from p2pkv.scheduling.runner_io import Chunk, ChunkBlocks
+from p2pkv.scheduling.sequence import Sequence
+
+GROUP_MANAGERS: dict[type[CacheSpec], type[GroupManager]] = {
+    FullAttentionSpec: FullAttentionManager,
+    RecurrentStateSpec: RecurrentStateManager,
+}
+
+
+class KVCacheManager:
+    """Owns allocation, reference counts, the prefix cache and every sequence's `block_tables`.
+
+    Sequences and transfers each hold references to blocks, and a block is free once all are dropped.
+    Launched steps hold none, so the scheduler frees a request only after its last step is read back.
+    Only the step loop may call it, except for `usage`.
+    """
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._config = config
+        self.groups = [
+            GROUP_MANAGERS[type(group.spec)](config, index) for index, group in enumerate(config.cache_groups)
+        ]
+
+    def usage(self) -> dict[str, int]:
+        """The pools' figures, by their names in `WorkerStats`."""
+        return {name: count for group in self.groups for name, count in group.usage().items()}
+
+    # Admission.
+
+    def admit(self, request: WorkerRequest, demand: Demand) -> int | None:
+        """Give a request's first sequence its blocks, in every group or in none.
+
+        Returns how many of its tokens came from the prefix cache, or None if there is no room.
+        """
+        hit = self._find_prefix_hit(request, demand)
+        if not all(group.can_admit(request, demand, hit) for group in self.groups):
+            return None
+        request.sequences[0].block_tables = [group.admit(request, demand, hit) for group in self.groups]
+        return hit.num_blocks * self._config.block_size
+
+    def _find_prefix_hit(self, request: WorkerRequest, demand: Demand) -> PrefixHit:
+        """Each group in turn may shorten the hit.
+
+        Full attention is asked first. It can resume from any shorter prefix too, so its answer stays valid.
+        """
+        num_blocks = min(demand.max_cached_tokens, request.num_cacheable_tokens) // self._config.block_size
+        num_known_blocks = 0
+        for group in self.groups:
+            num_blocks = group.longest_hit(request, demand, num_blocks)
+            num_known_blocks = max(num_known_blocks, num_blocks)
+        return PrefixHit(num_blocks, num_known_blocks)
+
+    # Forks.
+
+    def fork_prompt(self, request: WorkerRequest, sequence: Sequence) -> None:
+        """Let a sequence without blocks share the first sequence's prompt, which is complete."""
+        sequence.block_tables = [group.fork_prompt(request) for group in self.groups]
+
+    def fork_to_receive(self, request: WorkerRequest, sequence: Sequence, num_tokens: int) -> int:
+        """Give a migrating sequence its blocks, from the room that `admit` left for the request's forks.
+
+        Returns how many tokens it shares with the first sequence. The transfer need not send those twice.
+        """
+        sequence.block_tables = [group.fork_to_receive(request, num_tokens) for group in self.groups]
+        block_size = self._config.block_size
+        return len(sequence.prompt) // block_size * block_size
+
+    def fork_beams(self, old_beams: list[Sequence], new_beams: list[Sequence], parents: list[int]) -> None:
+        """Let each new beam share the blocks of its parent, and free the old beams."""
+        for beam, parent in zip(new_beams, parents, strict=True):
+            beam.block_tables = [table[:] for table in old_beams[parent].block_tables]
+        for index, group in enumerate(self.groups):
+            old_tables = [beam.block_tables[index] for beam in old_beams]
+            new_tables = [beam.block_tables[index] for beam in new_beams]
+            group.replace_tables(old_tables, new_tables)
+
+    # Steps.
+
+    def max_chunk_stop(self, request: WorkerRequest, sequence: Sequence, stop: int) -> int:
+        """Where a chunk that could run to `stop` must end."""
+        for group in self.groups:
+            stop = group.max_chunk_stop(request, sequence, stop)
+        return stop
+
+    def extend(self, request: WorkerRequest, sequence: Sequence, stop: int) -> bool:
+        """Give a sequence blocks of its own for its tokens up to `stop`. Returns whether there was room."""
+        for group in self.groups:
+            if not group.can_extend(request, sequence, stop):
+                return False
+        for group in self.groups:
+            group.extend(request, sequence, stop)
+        return True
+
+    def start_chunk(self, request: WorkerRequest, sequence: Sequence, stop: int) -> list[ChunkBlocks]:
+        return [group.start_chunk(request, sequence, stop) for group in self.groups]
+
+    def finish_chunk(self, request: WorkerRequest, chunk: Chunk, is_valid: bool) -> None:
+        """A chunk has been read back. This is the only way into the prefix cache."""
+        is_cacheable = is_valid and self._config.enable_prefix_caching
+        stop = chunk.stop
+        for group, blocks in zip(self.groups, chunk.blocks, strict=True):
+            group.finish_chunk(request, blocks, stop, is_cacheable)
+
+    # Transfers.
+
+    def pin(self, block_tables: list[list[int]]) -> None:
+        for group, block_table in zip(self.groups, block_tables, strict=True):
+            group.pool.pin(block_table)
+
+    def unpin(self, block_tables: list[list[int]]) -> None:
+        for group, block_table in zip(self.groups, block_tables, strict=True):
+            group.pool.unpin(block_table)
+
+    # Freeing.
+
+    def free_sequence(self, sequence: Sequence) -> None:
+        for group, block_table in zip(self.groups, sequence.block_tables, strict=False):
+            group.free_table(block_table)
+        sequence.block_tables = []
+
+    def free(self, request: WorkerRequest) -> None:
+        """Drop all of a request's references. Blocks that a transfer has pinned stay in use."""
+        for sequence in request.sequences:
+            self.free_sequence(sequence)
+        for group in self.groups:
+            group.free_request(request)

@@ -1,0 +1,167 @@
+"""The state slots of recurrent layers, and the snapshots that make prefix hits possible for them.
+
+KV can be cut back to any token. A recurrent state cannot, because it stands for exactly the tokens that it
+has taken in. So a prefix hit needs a snapshot from the very end of the hit, and a sequence can only be
+forked at the position where it stands.
+"""
+
+from dataclasses import dataclass, field
+
+from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv.scheduling.kv_cache.block_pool import BlockPool
+from p2pkv.scheduling.kv_cache.group import Demand, GroupManager, PrefixHit
+from p2pkv.scheduling.request import WorkerRequest
+from p2pkv.scheduling.runner_io import ChunkBlocks
+from p2pkv.scheduling.sequence import Sequence
+
+
+@dataclass(slots=True)
+class _RequestSlots:
+    slots: list[int]
+    initial_snapshot: int | None = None  # the hit that its first chunk starts from
+    snapshot_positions: list[int] = field(default_factory=list)  # where in the prompt a chunk should end
+
+
+class RecurrentStateManager(GroupManager):
+    """A sequence's block table has one entry, its state slot.
+
+    A request gets a slot for each of its sequences when it is admitted, so no fork ever waits for one.
+    Forks share a slot until one of them is scheduled, and that one then gets a copy.
+    """
+
+    def __init__(self, config: SchedulerConfig, index: int) -> None:
+        super().__init__(config, index)
+        self.pool = BlockPool(config.num_state_slots)
+        # On the device, the snapshots follow the slots in one tensor.
+        self.snapshots = BlockPool(config.num_state_snapshots, first_block=config.num_state_slots)
+        self._requests: dict[WorkerRequest, _RequestSlots] = {}
+
+    def usage(self) -> dict[str, int]:
+        return {"state_slots_in_use": self.pool.num_in_use + self.snapshots.num_in_use}
+
+    def longest_hit(self, request: WorkerRequest, demand: Demand, max_blocks: int) -> int:
+        if demand.is_received:
+            return max_blocks  # the transfer brings the whole state, so no snapshot is needed
+        max_blocks = min(max_blocks, self._last_block_boundary(request) // self._block_size)
+        for num_blocks in range(max_blocks, 0, -1):
+            if self._snapshot_after(request, num_blocks) is not None:
+                return num_blocks
+        return 0
+
+    def can_admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool:
+        return _num_slots_needed(request) <= self.pool.num_free
+
+    def admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> list[int]:
+        record = _RequestSlots(self.pool.allocate(_num_slots_needed(request)))
+        self._requests[request] = record
+        if not demand.is_received:
+            # Where this prompt parts from an earlier one, later prompts are likely to part too. And the
+            # whole prompt may come again, or be continued.
+            branch_position = hit.num_known_blocks * self._block_size
+            record.snapshot_positions = [branch_position, self._last_block_boundary(request)]
+            if hit.num_blocks:
+                snapshot = self._snapshot_after(request, hit.num_blocks)
+                assert snapshot is not None
+                self.snapshots.acquire([snapshot])  # until the first chunk has been read back
+                record.initial_snapshot = snapshot
+        return [record.slots[0]]
+
+    def fork_prompt(self, request: WorkerRequest) -> list[int]:
+        return request.sequences[0].block_tables[self._index][:]
+
+    def fork_to_receive(self, request: WorkerRequest, num_tokens: int) -> list[int]:
+        return [self._unused_slot(request)]
+
+    def replace_tables(self, old_tables: list[list[int]], new_tables: list[list[int]]) -> None:
+        """The request holds the slots, so it does not matter which of its beams use them."""
+
+    def max_chunk_stop(self, request: WorkerRequest, sequence: Sequence, stop: int) -> int:
+        start = sequence.num_computed_tokens
+        num_prompt_tokens = len(sequence.prompt)
+        forks_are_waiting = not request.sequences[-1].block_tables
+        if forks_are_waiting:
+            stop = min(stop, num_prompt_tokens)
+        if start >= num_prompt_tokens or not self.snapshots.num_blocks:
+            return stop
+        for position in self._requests[request].snapshot_positions:
+            if position > start:
+                stop = min(stop, position)
+        # A snapshot can only be taken at a block boundary, so a chunk inside the prompt ends at one.
+        boundary = stop - stop % self._block_size
+        if stop < num_prompt_tokens and boundary > start:
+            return boundary
+        return stop
+
+    def can_extend(self, request: WorkerRequest, sequence: Sequence, stop: int) -> bool:
+        return True
+
+    def extend(self, request: WorkerRequest, sequence: Sequence, stop: int) -> None:
+        """A state does not grow."""
+
+    def start_chunk(self, request: WorkerRequest, sequence: Sequence, stop: int) -> ChunkBlocks:
+        record = self._requests[request]
+        block_table = sequence.block_tables[self._index]
+        source = record.initial_snapshot
+        record.initial_snapshot = None
+        if request.num_seqs > 1 and self._slots_in_tables(request).count(block_table[0]) > 1:
+            source = block_table[0]
+            block_table[0] = self._unused_slot(request)
+        (slot,) = block_table
+
+        blocks = ChunkBlocks([slot])
+        if source is not None:
+            blocks.copy_before = source, slot
+        if self._wants_snapshot(request, stop):
+            (snapshot,) = self.snapshots.allocate(1)
+            blocks.copy_after = slot, snapshot
+        return blocks
+
+    def finish_chunk(
+        self, request: WorkerRequest, blocks: ChunkBlocks, stop: int, is_cacheable: bool
+    ) -> None:
+        if blocks.copy_before:
+            source, _ = blocks.copy_before
+            if source not in self._requests[request].slots:
+                self.snapshots.release([source])
+        if blocks.copy_after:
+            _, snapshot = blocks.copy_after
+            if is_cacheable:
+                self.snapshots.cache_block(snapshot, request.block_hash(stop // self._block_size - 1))
+            self.snapshots.release([snapshot])
+
+    def free_table(self, block_table: list[int]) -> None:
+        """The request holds the slots, until `free_request`."""
+
+    def free_request(self, request: WorkerRequest) -> None:
+        if record := self._requests.pop(request, None):
+            self.pool.release(record.slots)
+
+    def _slots_in_tables(self, request: WorkerRequest) -> list[int]:
+        return [
+            sequence.block_tables[self._index][0] for sequence in request.sequences if sequence.block_tables
+        ]
+
+    def _unused_slot(self, request: WorkerRequest) -> int:
+        return min(set(self._requests[request].slots).difference(self._slots_in_tables(request)))
+
+    def _wants_snapshot(self, request: WorkerRequest, position: int) -> bool:
+        if (
+            position % self._block_size
+            or position > len(request.params.prompt)
+            or not self.snapshots.num_free
+        ):
+            return False
+        return self._snapshot_after(request, position // self._block_size) is None
+
+    def _snapshot_after(self, request: WorkerRequest, num_blocks: int) -> int | None:
+        found = self.snapshots.lookup([request.block_hash(num_blocks - 1)])
+        return found[0] if found else None
+
+    def _last_block_boundary(self, request: WorkerRequest) -> int:
+        """The last boundary before the prompt's last token. That token is always computed, for its logits."""
+        return (len(request.params.prompt) - 1) // self._block_size * self._block_size
+
+
+def _num_slots_needed(request: WorkerRequest) -> int:
+    """A prefill worker never forks, because all samples take their first token from the same logits."""
+    return 1 if request.decode_worker else request.num_seqs

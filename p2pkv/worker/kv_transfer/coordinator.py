@@ -1,0 +1,171 @@
+"""Gives the scheduler's transfer commands to every rank, and reports a transfer's end when all have ended."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from p2pkv.models.model import OnWritten
+from p2pkv.protocol.codec import BadFrame, encode
+from p2pkv.protocol.control import LinkStatus
+from p2pkv.protocol.requests import Handoff, decode_handoff
+from p2pkv.scheduling.runner_io import Chunk
+from p2pkv.scheduling.transfers import AcceptKV, CancelKV, ExpectKV, OfferKV, SendHandoff, TransferCommand
+from p2pkv.worker.kv_transfer.messages import (
+    ForgetKV,
+    RankCommand,
+    RankPair,
+    RankTransferEnded,
+    RankTransferWithdrawn,
+    SealKV,
+    SetPeers,
+)
+from p2pkv.worker.kv_transfer.rank_transfers import RankTransfers
+from p2pkv.worker.kv_transfer.sharding import worker_of
+
+_LINK_STATES_WORST_FIRST = ("failed", "opening", "open")
+
+
+@dataclass(frozen=True, slots=True)
+class TransferWithdrawn:
+    transfer_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class TransferEnded:
+    transfer_id: str
+    handoff: Handoff | None = None  # if it was received
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class _Progress:
+    num_rank_transfers: int
+    is_incoming: bool
+    accept: AcceptKV | None = None  # the latest one
+    withdrawn: set[RankPair] = field(default_factory=set)
+    ended: set[RankPair] = field(default_factory=set)
+    encoded_handoff: bytes = b""
+    error: str | None = None  # the first one
+
+
+class TransferCoordinator:
+    """Owns the progress of each transfer over all ranks. It lives on rank 0.
+
+    Only the step loop may call it, except for `merge_links`.
+    """
+
+    def __init__(
+        self,
+        own_rank: RankTransfers,
+        broadcast: Callable[[RankCommand], None],
+        emit: Callable[[TransferEnded], None],
+    ) -> None:
+        """`broadcast` gives a command to the other ranks, if there are any."""
+        self._own_rank = own_rank
+        self._broadcast = broadcast
+        self._emit = emit
+        self._progress: dict[str, _Progress] = {}
+
+    def set_peers(self, addresses: dict[str, list[str]], receivers: frozenset[str]) -> None:
+        self._run_on_all_ranks(SetPeers(addresses, receivers))
+
+    def stream_callback(self, chunks: list[Chunk]) -> OnWritten | None:
+        return self._own_rank.stream_callback(chunks)
+
+    def run(self, command: TransferCommand) -> None:
+        if isinstance(command, OfferKV | ExpectKV):
+            self._begin(command)
+            return
+        progress = self._progress.get(command.transfer_id)
+        if progress is None:
+            return  # the transfer has ended, and the scheduler is about to hear of it
+        if isinstance(command, SendHandoff):
+            self._own_rank.run(SealKV(command.transfer_id, encode(command.handoff)))
+            self._broadcast(SealKV(command.transfer_id))
+            return
+        if isinstance(command, AcceptKV):
+            progress.accept = command
+        self._run_on_all_ranks(command)
+
+    def on_rank_event(
+        self, event: RankTransferWithdrawn | RankTransferEnded
+    ) -> TransferWithdrawn | TransferEnded | None:
+        """Returns an event for the scheduler, once no rank touches the transfer's blocks any more."""
+        transfer_id = event.transfer_id
+        progress = self._progress.get(transfer_id)
+        if progress is None:
+            return None
+        if isinstance(event, RankTransferWithdrawn):
+            progress.withdrawn.add(event.ranks)
+        else:
+            progress.ended.add(event.ranks)
+            progress.encoded_handoff = progress.encoded_handoff or event.encoded_handoff
+            if event.error and not progress.error:
+                progress.error = event.error
+                self._run_on_all_ranks(CancelKV(transfer_id, event.error))
+            if len(progress.ended) == progress.num_rank_transfers:
+                return self._end(transfer_id)
+
+        all_have_answered = len(progress.withdrawn | progress.ended) == progress.num_rank_transfers
+        if not all_have_answered or progress.error:
+            return None
+        progress.withdrawn.clear()
+        if not progress.ended:
+            return TransferWithdrawn(transfer_id)
+        # One rank transfer completed before the withdrawal reached it, and it cannot be sent again. So the
+        # withdrawal is undone. The sender has computed everything, and the rest will follow at once.
+        assert progress.accept
+        self._run_on_all_ranks(progress.accept)
+        return None
+
+    def merge_links(self, rank_links: list[LinkStatus]) -> list[LinkStatus]:
+        """From the links of all ranks, make one status for each peer worker. It is that of the worst link."""
+        peer_tp_sizes = self._own_rank.peer_tp_sizes
+        links_by_peer = defaultdict[str, list[LinkStatus]](list)
+        for link in rank_links:
+            links_by_peer[worker_of(link.peer)].append(link)
+
+        merged = []
+        for peer, links in links_by_peer.items():
+            if peer not in peer_tp_sizes:
+                continue
+            if len(links) < len(self._own_rank.plan(peer_tp_sizes[peer], sending=True)):
+                links.append(LinkStatus(peer, "opening", "waiting for the other ranks"))
+            worst = min(links, key=lambda link: _LINK_STATES_WORST_FIRST.index(link.state))
+            transports = "+".join(sorted({link.transport for link in links if link.transport}))
+            status = structs.replace(
+                worst,
+                peer=peer,
+                transport=transports if worst.transport else None,
+                sent_bytes=sum(link.sent_bytes for link in links),
+                busy_seconds=max(link.busy_seconds for link in links),  # the links run side by side
+                breaks=sum(link.breaks for link in links),
+            )
+            merged.append(status)
+        return merged
+
+    def _begin(self, command: OfferKV | ExpectKV) -> None:
+        peer_tp_size = self._own_rank.peer_tp_sizes.get(command.peer)
+        if peer_tp_size is None:
+            self._emit(TransferEnded(command.transfer_id, error=f"{command.peer!r} is not a peer"))
+            return
+        is_incoming = isinstance(command, ExpectKV)
+        plan = self._own_rank.plan(peer_tp_size, sending=not is_incoming)
+        self._progress[command.transfer_id] = _Progress(len(plan), is_incoming)
+        self._run_on_all_ranks(command)
+
+    def _end(self, transfer_id: str) -> TransferEnded:
+        progress = self._progress.pop(transfer_id)
+        self._run_on_all_ranks(ForgetKV(transfer_id))
+        if progress.error or not progress.is_incoming:
+            return TransferEnded(transfer_id, error=progress.error)
+        try:
+            return TransferEnded(transfer_id, decode_handoff(progress.encoded_handoff))
+        except BadFrame as error:
+            return TransferEnded(transfer_id, error=str(error))
+
+    def _run_on_all_ranks(self, command: RankCommand) -> None:
+        self._broadcast(command)
+        self._own_rank.run(command)

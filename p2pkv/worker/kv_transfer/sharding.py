@@ -1,0 +1,107 @@
+"""Which heads go from which rank to which, when two workers have different tensor-parallel sizes."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from p2pkv.models.shards import ShardRange
+from p2pkv.protocol.cache_specs import CacheSpec
+from p2pkv.transfer import PagedPool, Span, TransferEngine
+from p2pkv.worker.kv_transfer.messages import RankPair
+
+
+def engine_name(worker: str, rank: int) -> str:
+    """Each rank has a transfer engine of its own."""
+    return f"{worker}/{rank}" if rank else worker
+
+
+def worker_of(engine: str) -> str:
+    return engine.partition("/")[0]
+
+
+class RankTransfer(NamedTuple):
+    sender: int
+    receiver: int
+    heads: tuple[range, ...]  # for each cache group
+
+    @property
+    def ranks(self) -> RankPair:
+        return self.sender, self.receiver
+
+
+def assign_heads(num_heads: int, num_senders: int, num_receivers: int) -> dict[RankPair, range]:
+    """The heads that each pair of ranks moves, so that each receiver gets each of its heads once."""
+    sender_heads = [ShardRange.share(num_heads, rank, num_senders) for rank in range(num_senders)]
+    assignment = {}
+    for receiver in range(num_receivers):
+        needed = ShardRange.share(num_heads, receiver, num_receivers)
+        for held in dict.fromkeys(sender_heads):
+            heads = range(max(held.start, needed.start), min(held.stop, needed.stop))
+            if heads:
+                # With more ranks than heads, several senders hold the same one. They share the work.
+                senders = [rank for rank, each in enumerate(sender_heads) if each == held]
+                assignment[senders[receiver % len(senders)], receiver] = heads
+    return assignment
+
+
+@cache
+def plan_rank_transfers(
+    num_heads_by_group: tuple[int, ...], num_senders: int, num_receivers: int
+) -> tuple[RankTransfer, ...]:
+    """The rank transfers that make up one transfer. The first is always between the two ranks 0."""
+    assignments = [assign_heads(num_heads, num_senders, num_receivers) for num_heads in num_heads_by_group]
+    pairs = {pair: None for assignment in assignments for pair in assignment}
+    return tuple(
+        RankTransfer(*pair, tuple(assignment.get(pair, range(0)) for assignment in assignments))
+        for pair in pairs
+    )
+
+
+class ShardedPool:
+    """One rank's memory for one cache group, registered with its engine. Its spans can cover single heads."""
+
+    def __init__(
+        self, engine: TransferEngine, tensor: Tensor, spec: CacheSpec, rank: int, tp_size: int
+    ) -> None:
+        self.spec = spec
+        self._engine = engine
+        self._local_heads = ShardRange.share(spec.num_heads, rank, tp_size)
+        self._pool = engine.register(tensor)
+        self.num_layers = self._pool.layers
+        self._views = {self._local_heads.length: self._pool}  # by the heads in a row
+
+    def prepare_for(self, peer_tp_size: int) -> None:
+        """Register the view that such a peer needs, so that a link which opens later maps it in advance."""
+        self._view(self._heads_per_row(peer_tp_size))
+
+    def spans(self, block_table: list[int], rows: range, heads: range, peer_tp_size: int) -> list[Span]:
+        """Some rows of one sequence, for some of this rank's heads."""
+        heads_per_row = self._heads_per_row(peer_tp_size)
+        view = self._view(heads_per_row)
+        if view is self._pool:
+            return [Span(view, block_table, rows.start, rows.stop)] if heads else []
+        # A narrow view has one row in each block, so a block table can pick out any heads of any tokens.
+        block_size = self._pool.block_size
+        token_rows = (np.array(block_table)[:, None] * block_size + np.arange(block_size)).ravel()
+        spans = []
+        for head in heads[::heads_per_row]:
+            head_rows = token_rows * self._local_heads.length + head - self._local_heads.start
+            spans.append(Span(view, (head_rows // heads_per_row).tolist(), rows.start, rows.stop))
+        return spans
+
+    def _heads_per_row(self, peer_tp_size: int) -> int:
+        """Both ends of a transfer must have rows of the same size."""
+        peer_heads = ShardRange.share(self.spec.num_heads, 0, peer_tp_size)
+        return math.gcd(self._local_heads.length, peer_heads.length)
+
+    def _view(self, heads_per_row: int) -> PagedPool:
+        if heads_per_row not in self._views:
+            words = self._pool.words
+            words_per_row = words.shape[3] * heads_per_row // self._local_heads.length
+            self._views[heads_per_row] = self._engine.register(
+                words.view(self.num_layers, -1, 1, words_per_row)
+            )
+        return self._views[heads_per_row]

@@ -1,0 +1,207 @@
+"""A worker made of the real step loop, scheduler, membership and transfers, around the fake model."""
+
+from functools import partial
+
+from p2pkv.models.shards import ShardRange
+from p2pkv.protocol.cache_specs import STATE_ROWS
+from p2pkv.protocol.codec import encode
+from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Heartbeat, WorkerInfo, decode_to_worker
+from p2pkv.protocol.membership import Membership
+from p2pkv.scheduling.runner_io import ForwardInput
+from p2pkv.scheduling.scheduler import Scheduler
+from p2pkv.scheduling.transfers import AcceptKV, ExpectKV
+from p2pkv.transfer import Span
+from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator
+from p2pkv.worker.kv_transfer.messages import RankTransferEnded, TransferOffered
+from p2pkv.worker.kv_transfer.rank_transfers import RankTransfers
+from p2pkv.worker.loop import Inbox, StepLoop
+from p2pkv.worker.ranks.messages import decode_to_follower
+from tests.sim.engine import Engine
+from tests.sim.grammars import FakeGrammars
+from tests.sim.world import Process
+from tests.support.fake_model import (
+    VOCAB,
+    FakePool,
+    FakeRunner,
+    bytes_of_token,
+    report_layers_written,
+    scheduler_config,
+)
+
+TIMEOUT_S = 1
+IDENTITY = {"tokenizer": "fake"}  # a worker without one gets no grammars or stop strings
+BLOCKS_OF_LARGEST_REQUEST = {2: 36, 4: 22, 8: 15}  # by the block size
+
+
+class _FakeShardedPool:
+    """One rank's memory for one cache group, as a `FakePool` for each of its heads."""
+
+    def __init__(self, group, block_size, rank, tp_size):
+        heads = ShardRange.share(group.spec.num_heads, rank, tp_size)
+        self.spec = group.spec
+        self.num_layers = group.num_layers
+        self.by_head = {head: FakePool(block_size) for head in range(heads.start, heads.stop)}
+
+    def prepare_for(self, peer_tp_size):
+        pass
+
+    def spans(self, block_table, rows, heads, peer_tp_size):
+        return [Span(self.by_head[head], block_table, rows.start, rows.stop) for head in heads]
+
+
+class _Rank:
+    """Real rank transfers. An accept claims its blocks in the pools, until its rank transfer lets go."""
+
+    def __init__(self, worker, rank, tp_size, config, streaming, emit):
+        block_sizes = config.block_size, STATE_ROWS
+        self.pools = [
+            _FakeShardedPool(group, block_size, rank, tp_size)
+            for group, block_size in zip(config.cache_groups, block_sizes, strict=False)
+        ]
+        self.engine = Engine(worker, rank, TIMEOUT_S)
+        pools = dict(enumerate(self.pools))
+        self.transfers = RankTransfers(self.engine, pools, rank, tp_size, streaming, self._on_event)
+        self._rank = rank
+        self._emit = emit
+        self._incoming = {}  # the heads of each rank transfer that has not ended, by transfer id and ranks
+
+    def observe(self, command):
+        """Call this just before the rank runs a command."""
+        if isinstance(command, ExpectKV):
+            for each in self.transfers.plan(self.transfers.peer_tp_sizes[command.peer], sending=False):
+                if each.receiver == self._rank:
+                    self._incoming[command.transfer_id, each.ranks] = each.heads
+        elif isinstance(command, AcceptKV):
+            for (transfer_id, _), heads in self._incoming.items():
+                if transfer_id == command.transfer_id:
+                    self._claim(command, heads)
+
+    def follow(self, message):
+        if not isinstance(message, ForwardInput):
+            self.observe(message)
+            self.transfers.run(message)
+        elif on_written := self.transfers.stream_callback(message.chunks):
+            report_layers_written(on_written)  # the leader's runner has already written this rank's pools
+
+    def _claim(self, command, heads):
+        for group, pool in enumerate(self.pools):
+            for sequence in command.sequences:
+                rows = pool.spec.rows_to_transfer(sequence.start, sequence.stop)
+                for head in heads[group]:
+                    pool.by_head[head].claim(command.transfer_id, sequence.block_tables[group], rows)
+
+    def _on_event(self, event):
+        if not isinstance(event, TransferOffered) and (
+            heads := self._incoming.get((event.transfer_id, event.ranks))
+        ):
+            for pool, group_heads in zip(self.pools, heads, strict=True):
+                for head in group_heads:
+                    pool.by_head[head].release(lambda writer: writer == event.transfer_id)
+            if isinstance(event, RankTransferEnded):
+                del self._incoming[event.transfer_id, event.ranks]
+        self._emit(event)
+
+
+class Worker(Process):
+    def __init__(self, world, name, role, proxies, is_recurrent):
+        super().__init__(world, f"{name}:1")
+        rng = world.rng
+        block_size = rng.choice([2, 4, 8])
+        config = scheduler_config(
+            num_blocks=BLOCKS_OF_LARGEST_REQUEST[block_size] * rng.choice([1, 1, 3]),
+            block_size=block_size,
+            max_num_seqs=rng.randint(4, 16),
+            token_budget=rng.randint(3, 24),
+            num_snapshots=rng.choice([0, 2, 20]) if is_recurrent else None,
+        )
+        streaming = rng.random() < 0.8
+        tp_size = 1 if is_recurrent else rng.choice([1, 1, 1, 2, 2, 4])
+        self._inbox = Inbox()
+        self.ranks = [
+            _Rank(self, rank, tp_size, config, streaming, partial(self._send_to_leader, rank))
+            for rank in range(tp_size)
+        ]
+        kv_pools = [pool for rank in self.ranks for pool in rank.pools[0].by_head.values()]
+        state_pool = self.ranks[0].pools[1].by_head[0] if is_recurrent else None
+
+        self.scheduler = Scheduler(config, bytes_of_token)
+        self.membership = Membership(self.address, role, proxies, drain_timeout_s=rng.choice([0.5, 5]))
+        self.grammars = FakeGrammars(self)
+        self._transfers = TransferCoordinator(self.ranks[0].transfers, self._broadcast, self._inbox.put)
+        self._loop = StepLoop(
+            self.scheduler,
+            FakeRunner(kv_pools, state_pool, rng),
+            self._inbox,
+            self._report,
+            transfers=self._transfers,
+            grammars=self.grammars,
+            broadcast=self._broadcast,
+        )
+        self._info = WorkerInfo(
+            id=self.address,
+            role=role,
+            pid=1,
+            device="sim",
+            metrics_address="none",
+            identity=IDENTITY,
+            vocab_size=VOCAB,
+            max_model_len=config.max_model_len,
+            max_num_seqs=config.max_num_seqs,
+            block_size=block_size,
+            blocks_total=config.num_blocks,
+            kv_address=self.address,
+            follower_addresses=tuple(rank.engine.address for rank in self.ranks[1:]),
+        )
+        self._max_step_s = rng.choice([0.02, 0.1, 0.2])
+        self._is_stepping = False
+        self.every(HEARTBEAT_INTERVAL_S, self._send_heartbeats)
+
+    def hear(self, proxy, frame):
+        self.membership.hear(proxy, decode_to_worker(frame), self.world.now)
+
+    def after_event(self):
+        for event in self.membership.events:
+            self._inbox.put(event)
+        self.membership.events.clear()
+        if not self._is_stepping and not self._inbox.empty():
+            self._is_stepping = True
+            self.world.after(0, partial(self.do, self._step))
+
+    def is_free(self):
+        stats = self.scheduler.stats()
+        has_transfers = any(rank.engine.open_handles() or len(rank.transfers) for rank in self.ranks)
+        return stats.is_idle and not (stats.state_slots_in_use or self.grammars.open or has_transfers)
+
+    def _step(self):
+        self._is_stepping = self._loop.step()
+        self.alive = not self._loop.stopped
+        if self._is_stepping:
+            self.world.after(self._max_step_s * self.world.rng.random(), partial(self.do, self._step))
+
+    def _broadcast(self, message):
+        self.ranks[0].observe(message)
+        for rank in self.ranks[1:]:
+            decoded = decode_to_follower(encode(message))
+            self.world.in_order(rank, partial(self.do, partial(rank.follow, decoded)))
+
+    def _send_to_leader(self, rank, event):
+        if rank == 0:
+            self._inbox.put(event)
+        else:
+            self.world.in_order((self, rank), partial(self.do, partial(self._inbox.put, event)))
+
+    def _send_heartbeats(self):
+        stats = self.scheduler.stats()
+        for rank in self.ranks:
+            rank.engine.tick(self.world.now)
+        links = self._transfers.merge_links([link for rank in self.ranks for link in rank.engine.links()])
+        self.membership.tick(self.world.now, idle=stats.is_idle)
+        self._send(self.membership.heartbeats(Heartbeat(self._info, stats, links)))
+
+    def _report(self, outputs, failures, migrated):
+        self._send(self.membership.reports(outputs, failures, migrated))
+
+    def _send(self, messages):
+        for address, message in messages:
+            frame = encode(message)
+            self.world.send(self, address, lambda proxy, frame=frame: proxy.hear(frame))
