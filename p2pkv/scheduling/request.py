@@ -11,7 +11,7 @@ from p2pkv.scheduling.status import STAGES, Status
 
 
 class WorkerRequest:
-    """`RequestQueues` writes `status`. The scheduler writes the other fields, and everyone else reads.
+    """`RequestQueues` writes `status`. The scheduler and its output processor write the other fields.
 
     Only the first sequence computes or receives the prompt. The others fork from it afterwards.
     """

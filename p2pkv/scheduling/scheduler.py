@@ -13,19 +13,18 @@ from p2pkv.protocol.control import Migrate, WorkerStats, owner_of
 from p2pkv.protocol.requests import ChoiceState, Failure, Handoff, Migrated, Request
 from p2pkv.scheduling import policy
 from p2pkv.scheduling.actions import Action, CompileGrammar, ReleaseGrammar
-from p2pkv.scheduling.beams import BeamCandidates
 from p2pkv.scheduling.choice import BytesOfToken, Choice, ChoiceOptions, Matcher
 from p2pkv.scheduling.config import SchedulerConfig
-from p2pkv.scheduling.generation import Generation
 from p2pkv.scheduling.kv_cache.group import Demand
 from p2pkv.scheduling.kv_cache.manager import KVCacheManager
+from p2pkv.scheduling.output_processor import OutputProcessor
 from p2pkv.scheduling.queues import RequestQueues, StageListener
 from p2pkv.scheduling.request import WorkerRequest
-from p2pkv.scheduling.runner_io import DEAD_END, NOT_FINITE, Chunk, RunnerOutput, SamplingInput
+from p2pkv.scheduling.runner_io import Chunk, RunnerOutput, SamplingInput
 from p2pkv.scheduling.sequence import DeferredSample, Sequence
 from p2pkv.scheduling.stats import Counters, worker_stats
 from p2pkv.scheduling.status import Status
-from p2pkv.scheduling.step import ScheduledSequence, Step
+from p2pkv.scheduling.step import Step
 from p2pkv.scheduling.transfers import KVTransfers, SequenceKV
 
 
@@ -431,136 +430,20 @@ class Scheduler:
     def update_from_output(self, step: Step, output: RunnerOutput) -> None:
         oldest_step = self._launched_steps.popleft()
         assert step is oldest_step
-        self.counters.steps += 1
-        self.counters.copy_violations += output.num_copy_violations
-        for index, error in output.copy_errors.items():
-            self._finish(step.scheduled[index].request, f"a copy was refused: {error}")
-
-        first_target = 0
-        for index, each in enumerate(step.scheduled):
-            request = each.request
-            if chunk := each.chunk:
-                # An overflow spoils even the earlier tokens of its chunk, because a masked weight of 0
-                # times NaN is NaN. But the chunk's last token reads the whole sequence. So if its output is
-                # finite, then so is all of the KV, including any that was received.
-                is_valid = request.status is not Status.FINISHED and index not in output.not_finite_chunks
-                self.kv_cache.finish_chunk(request, chunk, is_valid)
-                if chunk.logprob_targets:
-                    rows = range(first_target, first_target + len(chunk.logprob_targets))
-                    records = output.prompt_logprobs_of(rows, request.params.logprobs or 0)
-                    request.generation.add_prompt_logprobs(chunk.start, records)
-                    first_target = rows.stop
+        outcome = OutputProcessor(output, self.kv_cache, self.counters).process(step)
+        for request, failure in outcome.failures.items():
+            self._finish(request, failure.reason, failure.refused)
+        self._actions += outcome.outputs
+        for request in outcome.advanced:
             if request.status is not Status.FINISHED:
-                self._update_sequence(each, output)
-        self._advance_searches(step)
+                self._hand_off_or_finish(request)
 
-        for each in step.scheduled:
-            request = each.request
+        for scheduled in step.scheduled:
+            request = scheduled.request
             request.num_launched_chunks -= 1
             if request.status is not Status.RUNNING:
                 self._send_migration_if_paused(request)
                 self._free_if_unused(request)
-
-    def _update_sequence(self, scheduled: ScheduledSequence, output: RunnerOutput) -> None:
-        request = scheduled.request
-        prompt_is_computed = scheduled.position >= len(request.params.prompt)
-        if request.num_seqs > 1 and prompt_is_computed and scheduled.sequence is request.sequences[0]:
-            self._fork_prompt(request)
-        if scheduled.is_deferred:
-            return
-        if not scheduled.choices:
-            if prompt_is_computed and not request.samples_after_prompt:
-                self._hand_off_or_finish(request)
-        elif request.generation.search:
-            self._keep_beam_candidates(scheduled, output)
-        else:
-            self._append_samples(scheduled, output)
-
-    def _append_samples(self, scheduled: ScheduledSequence, output: RunnerOutput) -> None:
-        request = scheduled.request
-        for row, choice in enumerate(scheduled.choices, scheduled.first_row):
-            if choice.finish_reason:
-                continue  # this step was launched before its last token was read
-            token = output.token_ids[row]
-            if token == DEAD_END:
-                self.counters.dead_ends += 1
-                self._fail_at_dead_end(request, [choice])
-                return
-            if token == NOT_FINITE:
-                self._finish(request, "the model's logits are not finite")
-                return
-            logprobs = output.logprobs_of(row, request.params.logprobs)
-            self._actions.append(request.generation.append(choice, token, logprobs))
-            self.counters.tokens_generated += 1
-        scheduled.sequence.num_pending_samples -= 1
-        if request.num_seqs > 1 and not request.decode_worker:
-            self._free_finished_samples(request, scheduled)
-        self._hand_off_or_finish(request)
-
-    def _free_finished_samples(self, request: WorkerRequest, scheduled: ScheduledSequence) -> None:
-        """A finished sample gives up its blocks while the request's other samples run on."""
-        sampled = request.sequences[:] if len(scheduled.choices) > 1 else [scheduled.sequence]
-        for sequence in sampled:
-            if sequence.choice.finish_reason and not sequence.num_pending_samples:
-                self.kv_cache.free_sequence(sequence)
-                request.sequences.remove(sequence)
-
-    def _keep_beam_candidates(self, scheduled: ScheduledSequence, output: RunnerOutput) -> None:
-        request = scheduled.request
-        row = scheduled.first_row
-        token = output.token_ids[row]
-        if token == NOT_FINITE:
-            self._finish(request, "the model's logits are not finite")
-            return
-        num_candidates = scheduled.sequence.choice.options.num_beam_candidates
-        if token == DEAD_END:
-            self.counters.dead_ends += 1
-            num_candidates = 0
-        logprobs = output.logprobs_of(row, request.params.logprobs)
-        scheduled.sequence.beam_candidates = BeamCandidates(
-            output.beam_candidates_of(row, num_candidates), logprobs
-        )
-
-    def _advance_searches(self, step: Step) -> None:
-        """Rank the candidates of each search whose beams all have theirs."""
-        searching = {each.request: None for each in step.scheduled if each.request.generation.search}
-        advanced = [request for request in searching if self._advance_search(request)]
-        if not advanced:
-            return
-        Generation.finish_searches([request.generation for request in advanced])
-        for request in advanced:
-            self._actions += request.generation.undelivered_outputs()
-            self._hand_off_or_finish(request)
-
-    def _advance_search(self, request: WorkerRequest) -> bool:
-        search = request.generation.search
-        assert search
-        old_beams = request.sequences
-        candidates = [beam.beam_candidates for beam in old_beams if beam.beam_candidates]
-        if request.status is Status.FINISHED or len(candidates) < len(old_beams):
-            return False
-        parents = search.advance(candidates)
-        self.counters.tokens_generated += len(old_beams)
-        if not search.running and not search.finished:
-            self._fail_at_dead_end(request, [beam.choice for beam in old_beams])
-            return False
-        if not request.decode_worker:
-            new_beams = [request.new_sequence(choice) for choice in search.running]
-            for beam, parent in zip(new_beams, parents, strict=True):
-                beam.num_computed_tokens = old_beams[parent].num_computed_tokens
-                beam.num_tokens_to_recompute = old_beams[parent].num_tokens_to_recompute
-            self.kv_cache.fork_beams(old_beams, new_beams, parents)
-            request.sequences = new_beams
-        return True
-
-    def _fork_prompt(self, request: WorkerRequest) -> None:
-        """The first sequence has the prompt's KV, so the other samples or beams can share it and start."""
-        if request.decode_worker:
-            return  # they will start there
-        for sequence in request.sequences[1:]:
-            if not sequence.block_tables:
-                self.kv_cache.fork_prompt(request, sequence)
-                sequence.num_computed_tokens = len(sequence.prompt)
 
     def _hand_off_or_finish(self, request: WorkerRequest) -> None:
         """Hand the request to its decode worker if it has one, or finish it if every choice is done."""
@@ -650,17 +533,10 @@ class Scheduler:
         if request.generation.is_finished:
             self._finish(request)
         elif received_lengths:
-            self._fork_prompt(request)
+            self.kv_cache.fork_prompt(request)
             self._queues.set_status(request, Status.RUNNING)
         else:
             self._queues.set_status(request, Status.WAITING)
-
-    def _fail_at_dead_end(self, request: WorkerRequest, choices: list[Choice]) -> None:
-        grammar_errors = (choice.matcher.error() for choice in choices if choice.matcher)
-        cause = next(filter(None, grammar_errors), None)
-        cause = cause or "logit_bias, min_tokens and any grammar together rule out each one"
-        reason = f"no token is allowed after {len(choices[0].tokens)} of output: {cause}"
-        self._finish(request, reason, refused=True)
 
     def _finish(
         self, request: WorkerRequest, error: str | None = None, refused: bool = False, unrelated: bool = False

@@ -19,7 +19,7 @@ class DeferredSample:
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """The KV cache manager writes `block_tables`. The scheduler advances the rest."""
+    """The KV cache manager writes `block_tables`, and sets up forks. The scheduler advances the rest."""
 
     choice: Choice
     prompt: list[int]

@@ -14,9 +14,7 @@ class WorkerConfig:
     revision: Annotated[str | None, "Branch, tag or commit of a model on the hub."] = None
     tokenizer: Annotated[str | None, "Hub name or folder of the tokenizer, if not the model's."] = None
     device: Annotated[str, "auto (a GPU if there is one), cpu, cuda or cuda:N."] = "auto"
-    tensor_parallel_size: Annotated[
-        int, "Processes that split the model, each on a GPU from --device on."
-    ] = 1
+    tensor_parallel_size: Annotated[int, "Ranks that split the model, on the GPUs from --device on."] = 1
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         "auto is the checkpoint's on a GPU, float32 on a CPU.",
@@ -25,9 +23,9 @@ class WorkerConfig:
         "auto"
     )
     max_model_len: Annotated[int | None, "Longest prompt plus output. Default: the model's, or 32768."] = None
-    max_num_seqs: Annotated[int, "Most sequences in a step."] = 256
+    max_num_seqs: Annotated[int, "Maximum number of sequences in a step."] = 256
     max_num_batched_tokens: Annotated[
-        int | None, "Most tokens in a step. Default: 8192 on a GPU, else 512."
+        int | None, "Maximum number of tokens in a step. Default: 8192 on a GPU, else 512."
     ] = None
     block_size: Annotated[int, "Tokens in a KV block: a power of two from 8."] = 16
     num_blocks: Annotated[
@@ -40,8 +38,8 @@ class WorkerConfig:
         int | None, "Recurrent states kept for prefix hits. Default: 256, or what fits; 0 on decode."
     ] = None
     gpu_memory_utilization: Annotated[float, "Share of the GPU's memory to use."] = 0.9
-    enable_prefix_caching: Annotated[bool, "Reuse the KV of prompts that begin alike."] = True
-    transport: Annotated[TransportChoice, "How KV moves. auto probes each pair of workers."] = "auto"
+    enable_prefix_caching: Annotated[bool, "Reuse the KV of a prefix that an earlier prompt had."] = True
+    transport: Annotated[TransportChoice, "How KV is sent. auto chooses for each pair of workers."] = "auto"
     kv_streaming: Annotated[bool, "Send layers and chunks while later ones compute."] = True
     verify_kv: Annotated[bool, "Checksum KV at both ends, and resend it on a mismatch."] = False
     transfer_timeout: Annotated[float, "Seconds that a peer may be silent or a link stuck."] = 10
@@ -54,7 +52,7 @@ class WorkerConfig:
     advertise_host: Annotated[str | None, "Address that peers reach this worker at. Default: --host."] = None
     insecure: Annotated[bool, "Listen beyond loopback without P2PKV_CLUSTER_KEY."] = False
     kv_port: Annotated[int, "Port for transfer metadata; each rank takes the next. 0 takes a free one."] = 0
-    kv_data_port: Annotated[int, "The same for the tcp transport's data."] = 0
+    kv_data_port: Annotated[int, "Port for the tcp transport's data; otherwise as --kv-port."] = 0
     metrics_port: Annotated[int, "Port for /metrics, /health and /ready. 0 takes a free one."] = 0
 
     @property

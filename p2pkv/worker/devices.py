@@ -14,13 +14,14 @@ def choose_devices(name: str) -> list[torch.device]:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if name == "cpu" or (name == "auto" and not gpus):
         return [torch.device("cpu")]
-    if chosen := [gpu for gpu in gpus if name in ("auto", "cuda", str(gpu))]:
-        return chosen
-    raise SetupError(f"--device {name} is not available: torch {torch.__version__} sees {len(gpus)} GPUs")
+    chosen = [gpu for gpu in gpus if name in ("auto", "cuda", str(gpu))]
+    if not chosen:
+        raise SetupError(f"--device {name} is not available: torch {torch.__version__} sees {len(gpus)} GPUs")
+    return chosen
 
 
 def spread(first: torch.device, ranks: int, gpus: int) -> list[torch.device]:
-    """A worker's ranks take the GPUs from its first on, and start over if there are too few."""
+    """The device of each rank. Ranks take consecutive GPUs, and wrap around if there are too few."""
     if first.type == "cpu":
         return [first] * ranks
     return [torch.device("cuda", (first.index + rank) % gpus) for rank in range(ranks)]

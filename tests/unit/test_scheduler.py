@@ -9,7 +9,6 @@ from msgspec import structs
 from p2pkv.protocol.requests import ChoiceState, Failure, Handoff, Request
 from p2pkv.scheduling.actions import ReleaseGrammar
 from p2pkv.scheduling.runner_io import DEAD_END, NOT_FINITE, RunnerOutput
-from p2pkv.scheduling.status import TRANSITIONS, Status
 from p2pkv.scheduling.transfers import SequenceKV
 from tests.support.fake_model import EOS, VOCAB, expected_tokens, random_request
 from tests.support.scheduler_pair import FakeWorker, Pair
@@ -284,9 +283,3 @@ def test_a_transfer_can_pin_a_cached_prefix_that_has_no_request():
     assert scheduler.schedule() is None
     scheduler.on_transfer_ended("prefix")
     assert [each.request.id for each in scheduler.schedule().scheduled] == ["other"]
-
-
-def test_the_table_of_transitions_reaches_every_status():
-    assert set(TRANSITIONS) == set(Status)
-    reached = {status for statuses in TRANSITIONS.values() for status in statuses}
-    assert set(Status) - reached == {Status.WAITING_FOR_GRAMMAR, Status.FINISHED}

@@ -58,11 +58,14 @@ class KVCacheManager:
             num_known_blocks = max(num_known_blocks, num_blocks)
         return PrefixHit(num_blocks, num_known_blocks)
 
-    # Forks.
+    # Forks. A fork takes over its parent's count of computed tokens along with its blocks.
 
-    def fork_prompt(self, request: WorkerRequest, sequence: Sequence) -> None:
-        """Let a sequence without blocks share the first sequence's prompt, which is complete."""
-        sequence.block_tables = [group.fork_prompt(request) for group in self.groups]
+    def fork_prompt(self, request: WorkerRequest) -> None:
+        """Let each sequence that has no blocks share the first sequence's prompt, which is complete."""
+        for sequence in request.sequences[1:]:
+            if not sequence.block_tables:
+                sequence.block_tables = [group.fork_prompt(request) for group in self.groups]
+                sequence.num_computed_tokens = len(sequence.prompt)
 
     def fork_to_receive(self, request: WorkerRequest, sequence: Sequence, num_tokens: int) -> int:
         """Give a migrating sequence its blocks, from the room that `admit` left for the request's forks.
@@ -75,8 +78,11 @@ class KVCacheManager:
 
     def fork_beams(self, old_beams: list[Sequence], new_beams: list[Sequence], parents: list[int]) -> None:
         """Let each new beam share the blocks of its parent, and free the old beams."""
-        for beam, parent in zip(new_beams, parents, strict=True):
-            beam.block_tables = [table[:] for table in old_beams[parent].block_tables]
+        for beam, parent_index in zip(new_beams, parents, strict=True):
+            parent = old_beams[parent_index]
+            beam.block_tables = [table[:] for table in parent.block_tables]
+            beam.num_computed_tokens = parent.num_computed_tokens
+            beam.num_tokens_to_recompute = parent.num_tokens_to_recompute
         for index, group in enumerate(self.groups):
             old_tables = [beam.block_tables[index] for beam in old_beams]
             new_tables = [beam.block_tables[index] for beam in new_beams]

@@ -50,7 +50,7 @@ class MonitoringServer:
                 await self._close_oldest()
                 await asyncio.sleep(ACCEPT_RETRY_S)
                 continue
-            # The newcomer is not turned away, or idle connections could make a liveness probe fail.
+            # The oldest connection makes room. Otherwise idle ones could make a liveness probe fail.
             if len(self._connections) == MAX_CONNECTIONS:
                 await self._close_oldest()
             task = asyncio.create_task(self._serve(connection))
@@ -75,7 +75,7 @@ class MonitoringServer:
                 await self._loop.sock_sendall(connection, self._answer(head))
 
     async def _read_head(self, connection: socket.socket) -> bytes | None:
-        """None if it is too large."""
+        """Returns the request line and the headers, or None if they are too large."""
         head = b""
         while len(head) < MAX_HEAD_BYTES:
             received = await self._loop.sock_recv(connection, MAX_HEAD_BYTES - len(head))
