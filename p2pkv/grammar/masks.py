@@ -1,11 +1,12 @@
-"""Builds masks on threads of its own, and shares those threads so that no request holds up another."""
+"""Builds masks on a pool of threads, and shares those threads so that no request holds up another."""
 
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -13,116 +14,125 @@ from llguidance import LLTokenizer
 from llguidance.numpy import allocate_token_bitmask
 from numpy.typing import NDArray
 
-from p2pkv.grammar.account import BUDGET_PER_TOKEN_S, BUDGET_RESERVE_S, OVER_BUDGET, Account
-from p2pkv.grammar.batch import Batch, Consumer, Work
-from p2pkv.grammar.events import Emit, GrammarFailed, MasksReady
+from p2pkv.grammar.batch import Batch, BatchItem, TokenConsumer
+from p2pkv.grammar.events import Emit
+from p2pkv.grammar.mask_request import BUDGET_PER_TOKEN_S, MAX_BUDGET_S, OVER_BUDGET, MaskRequest
 from p2pkv.grammar.matcher import CompiledGrammar, GrammarMatcher
 
-MAX_WAIT_S = 0.02  # that a step waits for its masks
+MAX_WAIT_S = 0.02  # the longest that a step waits for its masks
 
-# A thread takes matchers in batches, since waking llguidance's thread costs more than a typical mask.
-BATCH_SIZE = 16
-BATCH_S = 0.005
+# A thread takes matchers in batches, because waking llguidance's thread costs more than a typical mask.
+MAX_BATCH_SIZE = 128
+MAX_BATCH_FORECAST_S = 0.005
 
-SUPERVISION_INTERVAL_S = 0.25
+WATCHDOG_INTERVAL_S = 0.25
 MAX_ABANDONED_THREADS = 32
 LOWEST_PRIORITY = 19
 
 
 class Masks(NamedTuple):
-    bits: NDArray[np.int32] | None  # a row for each sample, all set if it has no mask; None if none has one
-    late: set[str]  # the requests whose masks are missing
+    # A row for each sample, with every bit set if the sample has no mask. None if no sample has one.
+    bits: NDArray[np.int32] | None
+    late: set[str]  # the ids of the requests whose masks are missing
 
 
 class MaskBuilder:
-    """`masks` and `release` are for the step loop. One lock guards all of its state, and the accounts.
+    """Owns the mask threads, their queue of requests, and a watchdog thread that ends calls that are stuck.
 
-    Only one thread at a time works on a compiled grammar, because others would just wait for its lexer.
-    Only `slow_threads` work for slow requests, so the other threads and cores stay free for the rest.
+    The step loop calls `masks` and `release`. One lock guards the builder's state and every `MaskRequest`,
+    and no thread holds it during a call into llguidance. Two rules keep requests from delaying each other:
+
+    - Only one thread at a time works on a compiled grammar, because a second would just wait for its lexer.
+    - At most `max_slow_threads` work for slow requests, so the other threads and cores stay free.
     """
 
-    def __init__(self, tokenizer: LLTokenizer, threads: int, slow_threads: int) -> None:
+    def __init__(self, tokenizer: LLTokenizer, num_threads: int, max_slow_threads: int) -> None:
         self._tokenizer = tokenizer
-        self._slow_threads = slow_threads
-        self._accounts: dict[str, Account] = {}
-        self._queue: dict[Account, None] = {}  # the open accounts that have matchers
-        self._awaited: set[Account] = set()  # by the present step
+        self._max_slow_threads = max_slow_threads
+        (self._allow_all,) = allocate_token_bitmask(1, tokenizer.vocab_size)
+        self._requests: dict[str, MaskRequest] = {}
+        # An ordered set of the open requests that lack a mask. A request stays in it while its batch runs.
+        self._queue: dict[MaskRequest, None] = {}
+        self._awaited: set[MaskRequest] = set()  # the requests that the present step waits for
         self._running: dict[CompiledGrammar, Batch] = {}
         self._lock = threading.Lock()
         self._work_queued = threading.Condition(self._lock)
         self._none_awaited = threading.Condition(self._lock)
-        for _ in range(threads):
-            self._start_thread()
-        threading.Thread(target=self._supervise, name="p2pkv-grammar-supervisor", daemon=True).start()
+        for _ in range(num_threads):
+            self._start_mask_thread()
+        threading.Thread(target=self._run_watchdog, name="p2pkv-grammar-watchdog", daemon=True).start()
+
+    # On the step loop.
 
     def masks(self, samples: Sequence[tuple[str, object]], emit: Emit) -> Masks:
-        rows = [
-            (row, request, matcher)
-            for row, (request, matcher) in enumerate(samples)
+        constrained_rows = [
+            (row, request_id, matcher)
+            for row, (request_id, matcher) in enumerate(samples)
             if isinstance(matcher, GrammarMatcher)
         ]
-        if not rows:
+        if not constrained_rows:
             return Masks(None, set())
-        late = set()
-        with self._lock:
-            accounts = {self._enqueue(request, matcher, emit): None for _, request, matcher in rows}
-            self._awaited = {account for account in accounts if account in self._queue and not account.slow}
-            self._work_queued.notify()
-            self._none_awaited.wait_for(lambda: not self._awaited, MAX_WAIT_S)
-            for account in accounts:
-                if account.matchers:
-                    account.late = True
-                    late.add(account.request)
-        if len(late) == len(accounts):
-            return Masks(None, late)
-        bits = allocate_token_bitmask(len(samples), self._tokenizer.vocab_size)
-        for row, request, matcher in rows:
-            if request not in late:
-                assert matcher.mask is not None
-                bits[row] = matcher.mask
-        return Masks(bits, late)
 
-    def release(self, request: str) -> None:
         with self._lock:
-            if account := self._accounts.pop(request, None):
-                self._close(account)
+            requests = {
+                self._enqueue(request_id, matcher, emit) for _, request_id, matcher in constrained_rows
+            }
+            late_ids = self._wait_for_masks(requests)
+        if len(late_ids) == len(requests):
+            return Masks(None, late_ids)
 
-    def _enqueue(self, request: str, matcher: GrammarMatcher, emit: Emit) -> Account:
-        account = self._accounts.get(request)
-        if account is None:
-            account = Account(request, matcher.grammar, emit)
-            self._accounts[request] = account
+        masks = [self._allow_all] * len(samples)
+        for row, request_id, matcher in constrained_rows:
+            if request_id not in late_ids:
+                masks[row] = matcher.mask
+        return Masks(np.concatenate(masks).reshape(len(samples), -1), late_ids)
+
+    def release(self, request_id: str) -> None:
+        with self._lock:
+            if request := self._requests.pop(request_id, None):
+                request.close()
+                self._queue.pop(request, None)
+
+    def _enqueue(self, request_id: str, matcher: GrammarMatcher, emit: Emit) -> MaskRequest:
+        request = self._requests.get(request_id)
+        if request is None:
+            request = MaskRequest(request_id, matcher.grammar, emit)
+            self._requests[request_id] = request
         if matcher.mask is None:
-            account.add(matcher)
-            if not account.closed:
-                self._queue[account] = None
-        return account
+            request.add(matcher)
+            if not request.is_closed:
+                self._queue[request] = None
+        return request
 
-    def _close(self, account: Account) -> None:
-        account.closed = True
-        self._queue.pop(account, None)
-
-    def _refuse(self, account: Account) -> None:
-        if not account.closed:
-            self._close(account)
-            account.emit(GrammarFailed(account.request, OVER_BUDGET))
+    def _wait_for_masks(self, requests: set[MaskRequest]) -> set[str]:
+        """Wait briefly, and never for a slow request. Returns the ids of the requests that are late."""
+        self._awaited = {request for request in requests if request in self._queue and not request.is_slow}
+        self._work_queued.notify()
+        self._none_awaited.wait_for(lambda: not self._awaited, MAX_WAIT_S)
+        late_ids = set()
+        for request in requests:
+            if request.waiting_matchers:
+                request.mark_late()
+                late_ids.add(request.id)
+        return late_ids
 
     # On the mask threads.
 
-    def _start_thread(self) -> None:
-        threading.Thread(target=self._serve, name="p2pkv-grammar-masks", daemon=True).start()
+    def _start_mask_thread(self) -> None:
+        threading.Thread(target=self._run_mask_thread, name="p2pkv-grammar-masks", daemon=True).start()
 
-    def _serve(self) -> None:
-        consumer = Consumer(self._tokenizer)
-        while self._serve_batch(consumer):
+    def _run_mask_thread(self) -> None:
+        consumer = TokenConsumer(self._tokenizer)
+        while self._run_next_batch(consumer):
             pass
 
-    def _serve_batch(self, consumer: Consumer) -> bool:
-        """Returns whether this thread is still wanted."""
+    def _run_next_batch(self, consumer: TokenConsumer) -> bool:
+        """Returns False if the watchdog has replaced this thread."""
         with self._lock:
-            batch = Batch(self._work_queued.wait_for(self._next_works))
+            runnable = self._work_queued.wait_for(self._runnable_requests)
+            batch = Batch(_select_items(runnable))
             self._running[batch.grammar] = batch
-            if any(self._runnable()):
+            if any(request.grammar is not batch.grammar for request in runnable):
                 self._work_queued.notify()
 
         batch.run(consumer)
@@ -130,88 +140,94 @@ class MaskBuilder:
         with self._lock:
             del self._running[batch.grammar]
             self._record(batch)
-            if batch.abandoned:
-                self._work_queued.notify()
-            return not batch.abandoned
+            if batch.is_abandoned:
+                self._work_queued.notify()  # this thread ends, so another must take what is queued
+            return not batch.is_abandoned
 
-    def _runnable(self) -> Iterator[Account]:
-        running_slow = sum(batch.slow and not batch.abandoned for batch in self._running.values())
-        takes_slow = running_slow < self._slow_threads
-        for account in self._queue:
-            if account.grammar not in self._running and (takes_slow or not account.slow):
-                yield account
-
-    def _next_works(self) -> list[Work]:
-        """Matchers of one grammar, whose requests are all slow or all not. Empty if nothing can run."""
-        accounts = sorted(self._runnable(), key=lambda account: account.due)
-        works: list[Work] = []
-        forecast_s = 0.0
-        for account in accounts:
-            if account.grammar is not accounts[0].grammar or account.slow != accounts[0].slow:
-                continue
-            for matcher in account.matchers:
-                forecast_s += matcher.cost_s
-                if len(works) == BATCH_SIZE or (works and forecast_s > BATCH_S):
-                    return works
-                works.append(Work(account, matcher))
-        return works
+    def _runnable_requests(self) -> list[MaskRequest]:
+        running = self._running
+        num_slow_threads = sum(batch.is_slow and not batch.is_abandoned for batch in running.values())
+        may_run_slow = num_slow_threads < self._max_slow_threads
+        return [
+            request
+            for request in self._queue
+            if request.grammar not in running and (may_run_slow or not request.is_slow)
+        ]
 
     def _record(self, batch: Batch) -> None:
-        """Charge each request for its part, and tell the step loop what is ready or has failed."""
+        """Charge each request for its items, and wake the step loop once it has nothing left to wait for."""
         now = time.monotonic()
-        for work in batch.works:
-            account = work.account
-            account.charge(work.cost_s, work.tokens, now)
-            if account.budget_s < 0:
-                self._refuse(account)
-            if work.matcher.mask is not None and not account.closed:
-                del account.matchers[work.matcher]
-                if not account.matchers:
-                    self._finish(account)
-            if account.slow or account not in self._queue:
-                self._awaited.discard(account)
+        for item in batch.items:
+            request = item.request
+            request.charge(item.cost_s, item.num_tokens, now)
+            if request.budget_s < 0:
+                request.fail(OVER_BUDGET, is_culprit=True)
+            if item.matcher.mask is not None and not request.is_closed:
+                request.on_mask_built(item.matcher)
+            if request.is_closed or not request.waiting_matchers:
+                self._queue.pop(request, None)
+                self._awaited.discard(request)
+            elif request.is_slow:
+                self._awaited.discard(request)
         if not self._awaited:
             self._none_awaited.notify()
 
-    def _finish(self, account: Account) -> None:
-        del self._queue[account]
-        if account.late:
-            account.late = False
-            account.emit(MasksReady(account.request))
+    # On the watchdog's thread.
 
-    # On the supervisor's thread.
-
-    def _supervise(self) -> None:
-        """One call can take minutes. Its request fails as soon as no budget could cover it."""
+    def _run_watchdog(self) -> None:
+        """One call can take minutes, so its requests fail as soon as no budget could cover it."""
         while True:
-            time.sleep(SUPERVISION_INTERVAL_S)
+            time.sleep(WATCHDOG_INTERVAL_S)
             with self._lock:
-                self._stop_overruns()
+                self._give_up_on_stuck_batches()
 
-    def _stop_overruns(self) -> None:
+    def _give_up_on_stuck_batches(self) -> None:
         for batch in self._running.values():
-            call = batch.call
-            if call is None or call.stopwatch.elapsed_s() <= BUDGET_RESERVE_S + BUDGET_PER_TOKEN_S:
+            stuck_items = batch.stuck_items(MAX_BUDGET_S + BUDGET_PER_TOKEN_S)
+            if not stuck_items:
                 continue
-            for work in call.works:
-                self._refuse(work.account)
-            self._retire(batch.grammar)
-            abandoned = sum(each.abandoned for each in self._running.values())
-            if not batch.abandoned and abandoned < MAX_ABANDONED_THREADS:
-                self._abandon(batch)
+            for item in stuck_items:
+                item.request.fail(OVER_BUDGET, is_culprit=True)
+            self._give_up_on_grammar(batch.grammar)
+            num_abandoned = sum(other.is_abandoned for other in self._running.values())
+            if not batch.is_abandoned and num_abandoned < MAX_ABANDONED_THREADS:
+                self._replace_thread(batch)
 
-    def _retire(self, grammar: CompiledGrammar) -> None:
-        """Its lexer is locked until the call returns. The requests that wait for it fail over."""
-        grammar.retired = True
-        for account in [account for account in self._queue if account.grammar is grammar]:
-            self._close(account)
-            reason = "another request has stalled the grammar that they share"
-            account.emit(GrammarFailed(account.request, reason, refused=False, unrelated=True))
+    def _give_up_on_grammar(self, grammar: CompiledGrammar) -> None:
+        """Its lexer stays locked until the stuck call returns, so the requests that wait for it fail over."""
+        grammar.stop_reuse()
+        for request in list(self._queue):
+            if request.grammar is grammar:
+                del self._queue[request]
+                request.fail("another request has stalled the grammar that they share", is_culprit=False)
 
-    def _abandon(self, batch: Batch) -> None:
-        """A call cannot be interrupted. Its thread finishes it on CPU time that nobody wants, and ends."""
-        batch.abandoned = True
+    def _replace_thread(self, batch: Batch) -> None:
+        """A call cannot be interrupted. Its thread finishes it at the lowest priority, and then ends."""
+        batch.abandon()
         if sys.platform == "linux":  # elsewhere a thread has no priority of its own
             with suppress(OSError):  # a sandbox may forbid it
                 os.setpriority(os.PRIO_PROCESS, batch.thread_id, LOWEST_PRIORITY)
-        self._start_thread()
+        self._start_mask_thread()
+
+
+def _select_items(runnable: list[MaskRequest]) -> list[BatchItem]:
+    """Start a batch with the request that is due first, and fill it from requests that are like that one.
+
+    The requests of a batch have the same grammar, and either all of them are slow or none is.
+    """
+    due_at = attrgetter("due_at")
+    first = min(runnable, key=due_at)
+    alike = [
+        request
+        for request in runnable
+        if request.grammar is first.grammar and request.is_slow == first.is_slow
+    ]
+    items: list[BatchItem] = []
+    forecast_s = 0.0
+    for request in sorted(alike, key=due_at):
+        for matcher in request.waiting_matchers:
+            forecast_s += matcher.forecast_s
+            if len(items) == MAX_BATCH_SIZE or (items and forecast_s > MAX_BATCH_FORECAST_S):
+                return items
+            items.append(BatchItem(request, matcher))
+    return items

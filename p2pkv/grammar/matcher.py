@@ -1,12 +1,4 @@
-"""A choice's place in its grammar. The step loop only records tokens and forks; other threads do the work.
-
-Three facts about llguidance shape this package:
-
-- A call cannot be interrupted, and an ambiguous grammar can make one take minutes.
-- All copies of a compiled grammar share one lexer, behind a lock. An error in it fails them all.
-- Compiling and building a mask release the GIL. Copying and freeing a parser do not, and take time in
-  proportion to its history. Consuming a token releases it only in a batch of two or more.
-"""
+"""A choice's position in its grammar. The step loop records tokens and forks, and other threads parse."""
 
 import queue
 import threading
@@ -19,108 +11,136 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-LONG_HOLD_S = 0.001  # of the GIL
-REST_FACTOR = 4  # after a long hold, a thread leaves the GIL to the step loop for this many times as long
+# A thread that has held the GIL for this long sleeps for a multiple of that time, so the step loop can run.
+LONG_GIL_HOLD_S = 0.001
+SLEEP_FACTOR = 4
 
 
-class Janitor:
-    """Frees parsers on its own thread, a few at a time. One wide request can leave gigabytes of them."""
+class ParserDisposer:
+    """Frees parsers on a thread of its own, a few at a time. Any thread may call `discard`.
+
+    Freeing a parser holds the GIL, and one request with many samples can leave gigabytes of parsers.
+    """
 
     def __init__(self) -> None:
         self._parsers = queue.SimpleQueue[LLMatcher]()
-        threading.Thread(target=self._run, name="p2pkv-grammar-janitor", daemon=True).start()
+        threading.Thread(target=self._run, name="p2pkv-grammar-disposer", daemon=True).start()
 
     def discard(self, parser: LLMatcher) -> None:
         self._parsers.put(parser)
 
     def _run(self) -> None:
+        # The queue holds a parser's last reference, so taking the parser out frees it.
         while True:
             started = time.thread_time()
             self._parsers.get()
-            while not self._parsers.empty() and time.thread_time() - started < LONG_HOLD_S:
+            while not self._parsers.empty() and time.thread_time() - started < LONG_GIL_HOLD_S:
                 self._parsers.get()
-            time.sleep(REST_FACTOR * max(LONG_HOLD_S, time.thread_time() - started))
+            held_s = time.thread_time() - started
+            time.sleep(SLEEP_FACTOR * max(LONG_GIL_HOLD_S, held_s))
 
 
 @dataclass(eq=False)
 class CompiledGrammar:
-    """What the matchers of one compilation share."""
+    """What all matchers of one compilation share. It also stands for the lexer that they share."""
 
-    mask_words: int
-    janitor: Janitor
-    retired: bool = False  # the shared lexer may be broken or stuck, so new requests compile it again
+    num_mask_words: int
+    disposer: ParserDisposer
+    is_reusable: bool = True
+
+    def stop_reuse(self) -> None:
+        """The lexer may be broken or stuck, so new requests must compile again. Any thread may call this."""
+        self.is_reusable = False
 
 
 class _ParserState:
-    """A parser and its mask. Forks share one until they take different tokens."""
+    """One of llguidance's parsers, with its mask. Forks of a matcher share it until they consume a token."""
 
-    def __init__(self, parser: LLMatcher, janitor: Janitor) -> None:
+    def __init__(self, parser: LLMatcher, grammar: CompiledGrammar) -> None:
         self.parser = parser
-        self.mask: NDArray[np.int32] | None = None
+        self.matchers = WeakSet[GrammarMatcher]()  # those that share it
+        self.mask: NDArray[np.int32] | None = None  # None until it is built for the parser's position
         self.error = ""
-        self.users = WeakSet[GrammarMatcher]()
-        self._janitor = janitor
+        self._grammar = grammar
+        # Every mask is written to this one buffer, because an allocation costs more than a typical mask.
+        self._buffer = np.empty(grammar.num_mask_words, np.int32)
+        self._buffer_address = self._buffer.ctypes.data
 
     def __del__(self) -> None:
-        self._janitor.discard(self.parser)
+        self._grammar.disposer.discard(self.parser)
+
+    def build_mask(self) -> None:
+        self.parser.unsafe_compute_mask_ptr(self._buffer_address, self._buffer.nbytes)
+        if self.parser.is_error():
+            # A parser that has failed allows EOS, which would make a broken text look finished.
+            self._buffer.fill(0)
+            self.error = self.parser.get_error()
+            self._grammar.stop_reuse()
+        self.mask = self._buffer
 
 
 class GrammarMatcher:
-    """Belongs to the step loop, except from when its mask is asked for until that mask is built."""
+    """Owns one choice's position in its grammar: a parser, and the tokens that it has yet to consume.
+
+    It has no lock. It belongs to the step loop, except from the time that the loop asks for its mask until
+    that mask is built. For that time it belongs to the mask threads.
+    """
 
     def __init__(self, grammar: CompiledGrammar, eos_ids: frozenset[int], state: _ParserState) -> None:
         self.grammar = grammar
         self.eos_ids = eos_ids
-        self.pending = deque[int]()  # tokens that the parser has yet to consume
-        self.cost_s = 0.0  # the CPU time of its last token, as a forecast for the next
+        self.pending_tokens = deque[int]()
+        self.forecast_s = 0.0  # the CPU time of its last token and mask, which predicts that of the next
         self._state = state
-        state.users.add(self)
+        state.matchers.add(self)
 
     @classmethod
-    def first(cls, parser: LLMatcher, grammar: CompiledGrammar, eos_ids: frozenset[int]) -> "GrammarMatcher":
-        return cls(grammar, eos_ids, _ParserState(parser, grammar.janitor))
+    def at_start(
+        cls, parser: LLMatcher, grammar: CompiledGrammar, eos_ids: frozenset[int]
+    ) -> "GrammarMatcher":
+        return cls(grammar, eos_ids, _ParserState(parser, grammar))
 
     # For the step loop. None of these calls llguidance.
 
     def advance(self, token: int) -> None:
-        self.pending.append(token)
+        self.pending_tokens.append(token)
 
     def fork(self) -> "GrammarMatcher":
-        twin = GrammarMatcher(self.grammar, self.eos_ids, self._state)
-        twin.pending.extend(self.pending)
-        twin.cost_s = self.cost_s
-        return twin
+        child = GrammarMatcher(self.grammar, self.eos_ids, self._state)
+        child.pending_tokens.extend(self.pending_tokens)
+        child.forecast_s = self.forecast_s
+        return child
 
     def error(self) -> str:
+        """Why llguidance gave up on this matcher, or an empty string."""
         return self._state.error
 
     @property
     def mask(self) -> NDArray[np.int32] | None:
-        """A bit for each token that may come next, or None if that is yet to be worked out."""
-        return None if self.pending else self._state.mask
+        """A bit for each token that may come next, or None until it is built. The next mask overwrites it."""
+        return None if self.pending_tokens else self._state.mask
 
-    # For a grammar thread.
+    # For the grammar threads.
+
+    def unshare_parser(self) -> float:
+        """Copy the parser if another matcher uses it too. Returns the CPU time of the copy."""
+        shared_state = self._state
+        if len(shared_state.matchers) == 1:
+            return 0.0
+        started = time.thread_time()
+        self._state = _ParserState(shared_state.parser.deep_copy(), self.grammar)
+        self._state.matchers.add(self)
+        shared_state.matchers.discard(self)
+        held_s = time.thread_time() - started
+        if held_s > LONG_GIL_HOLD_S:
+            time.sleep(SLEEP_FACTOR * held_s)
+        return held_s
 
     def take_token(self) -> tuple[LLMatcher, int]:
-        """The next pending token, and a parser that no other matcher uses, which must consume it."""
-        shared = self._state
-        if len(shared.users) > 1:
-            started = time.thread_time()
-            self._state = _ParserState(shared.parser.deep_copy(), self.grammar.janitor)
-            self._state.users.add(self)
-            shared.users.discard(self)
-            held_s = time.thread_time() - started
-            if held_s > LONG_HOLD_S:
-                time.sleep(REST_FACTOR * held_s)
-        self._state.mask = None
-        return self._state.parser, self.pending.popleft()
+        """Return the parser, which must be unshared, and the next token. The caller must feed that in."""
+        state = self._state
+        state.mask = None
+        return state.parser, self.pending_tokens.popleft()
 
     def build_mask(self) -> None:
-        state = self._state
-        mask = np.frombuffer(state.parser.compute_bitmask(), np.int32, self.grammar.mask_words)
-        if state.parser.is_error():
-            # A parser that has failed allows EOS, which would pass a broken text off as finished.
-            mask = np.zeros_like(mask)
-            state.error = state.parser.get_error()
-            self.grammar.retired = True
-        state.mask = mask
+        self._state.build_mask()

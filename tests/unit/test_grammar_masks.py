@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from p2pkv.grammar import account, masks
+from p2pkv.grammar import mask_request, masks
 from p2pkv.grammar.batch import Stopwatch
 from p2pkv.grammar.events import GrammarFailed, MasksReady
 from p2pkv.grammar.grammars import Grammars
@@ -31,27 +31,30 @@ TIMEOUT_S = 60
 
 
 class Client:
-    """One request's use of the grammar threads, as the step loop would make it."""
+    """Calls the grammar threads for one request, as the step loop would."""
 
-    def __init__(self, grammars, name, grammar):
+    def __init__(self, grammars, request_id, grammar):
         self.grammars = grammars
-        self.name = name
+        self.request_id = request_id
         self.events = queue.SimpleQueue()
-        grammars.compile(name, grammar, self.events.put)
+        grammars.compile(request_id, grammar, self.events.put)
         self.matcher = self.next_event().matcher
 
     def next_event(self):
         return self.events.get(timeout=TIMEOUT_S)
 
     def ask(self, matchers):
-        return self.grammars.masks([(self.name, matcher) for matcher in matchers], self.events.put)
+        return self.grammars.masks([(self.request_id, matcher) for matcher in matchers], self.events.put)
 
     def masks(self, matchers):
-        """Their masks, however late, or the request's failure."""
-        while (result := self.ask(matchers)).late:
-            if isinstance(event := self.next_event(), GrammarFailed):
+        """Wait for the masks, however late they are. Returns the event instead if the request fails."""
+        while True:
+            result = self.ask(matchers)
+            if not result.late:
+                return result.bits
+            event = self.next_event()
+            if isinstance(event, GrammarFailed):
                 return event
-        return result.bits
 
     def step(self, token):
         self.matcher.advance(token)
@@ -59,7 +62,8 @@ class Client:
 
 
 def allowed_by(mask):
-    return np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+    bits = np.unpackbits(mask.view(np.uint8), bitorder="little")
+    return np.flatnonzero(bits).tolist()
 
 
 @pytest.fixture
@@ -70,21 +74,24 @@ def grammars(monkeypatch):
 
 @pytest.fixture
 def stuck(monkeypatch):
-    """Makes the masks of some matchers burn CPU time until the test ends, as one long call does."""
-    threads = {}
-    over = threading.Event()
+    """Put a matcher in this dict, and its mask burns CPU time until the test ends, as one long call does.
+
+    Once that mask has begun, the matcher's value is the id of the thread that is stuck.
+    """
+    thread_ids = {}
+    test_ended = threading.Event()
     build_mask = GrammarMatcher.build_mask
 
     def build_mask_slowly(matcher):
-        if matcher in threads:
-            threads[matcher] = threading.get_native_id()
-            while not over.wait(0.001):
+        if matcher in thread_ids:
+            thread_ids[matcher] = threading.get_native_id()
+            while not test_ended.wait(0.001):
                 sum(range(10_000))
         build_mask(matcher)
 
     monkeypatch.setattr(GrammarMatcher, "build_mask", build_mask_slowly)
-    yield threads
-    over.set()
+    yield thread_ids
+    test_ended.set()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -97,25 +104,25 @@ def test_after_any_forks_and_tokens_each_mask_is_that_of_a_fresh_parser(grammars
         assert all(parser.consume_token(token) for token in tokens)
         return np.flatnonzero(np.frombuffer(parser.compute_logit_bias(), np.uint8)).tolist()
 
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     client = Client(grammars, "r", grammar)
     histories = {client.matcher: []}
     for _ in range(12):
-        for parent in chance.choices(list(histories), k=4):
+        for parent in rng.choices(list(histories), k=4):
             histories[parent.fork()] = histories[parent][:]
-        del histories[chance.choice(list(histories))]
+        del histories[rng.choice(list(histories))]
         for matcher, tokens in histories.items():
-            for _ in range(chance.randint(0, 3)):
-                tokens.append(chance.choice(allowed_after(tokens)))
+            for _ in range(rng.randint(0, 3)):
+                tokens.append(rng.choice(allowed_after(tokens)))
                 matcher.advance(tokens[-1])
-        asked = [matcher for matcher in histories if chance.random() < 0.7] or list(histories)
+        asked = [matcher for matcher in histories if rng.random() < 0.7] or list(histories)
         for matcher, mask in zip(asked, client.masks(asked), strict=True):
             assert allowed_by(mask) == allowed_after(histories[matcher])
 
 
 def test_an_ambiguous_grammar_runs_out_of_budget_while_another_request_is_served(grammars, monkeypatch):
-    monkeypatch.setattr(account, "BUDGET_PER_TOKEN_S", 0.005)
-    monkeypatch.setattr(account, "BUDGET_RESERVE_S", 0.2)
+    monkeypatch.setattr(mask_request, "BUDGET_PER_TOKEN_S", 0.005)
+    monkeypatch.setattr(mask_request, "MAX_BUDGET_S", 0.2)
     slow = Client(grammars, "slow", AMBIGUOUS)
     ordinary = Client(grammars, "ordinary", LETTERS)
     samples = [slow.matcher.fork() for _ in range(2)]
@@ -126,7 +133,8 @@ def test_an_ambiguous_grammar_runs_out_of_budget_while_another_request_is_served
         late = slow.ask(samples).late
         assert LETTER in allowed_by(ordinary.step(LETTER)[0])
         event = slow.next_event() if late else None
-    assert event.refused and "the grammar is too slow to follow" in event.reason
+    assert event.refused
+    assert "the grammar is too slow to follow" in event.reason
 
 
 def test_an_object_of_600_optional_properties_is_within_the_budget(grammars):
@@ -147,12 +155,13 @@ def test_time_in_which_the_process_does_not_run_is_not_charged():
 
 
 def test_calls_that_never_return_fail_their_requests_and_give_up_their_threads(grammars, stuck, monkeypatch):
-    monkeypatch.setattr(masks, "BUDGET_RESERVE_S", 0.1)
-    clients = [Client(grammars, str(number), LETTERS + " " * number) for number in range(10)]  # of 8 threads
+    monkeypatch.setattr(masks, "MAX_BUDGET_S", 0.1)
+    # Ten distinct grammars are more than the pool's eight threads.
+    clients = [Client(grammars, str(number), LETTERS + " " * number) for number in range(10)]
     for client in clients:
         stuck[client.matcher] = None
         client.matcher.advance(LETTER)
-        assert client.ask([client.matcher]).late == {client.name}
+        assert client.ask([client.matcher]).late == {client.request_id}
     for client in clients:
         assert "too slow to follow" in client.next_event().reason
     # Even the same grammar is served, by a new compilation whose lexer is free.
@@ -162,25 +171,26 @@ def test_calls_that_never_return_fail_their_requests_and_give_up_their_threads(g
 
 
 def test_a_request_that_waits_behind_a_stuck_call_on_its_grammar_fails_over(grammars, stuck, monkeypatch):
-    monkeypatch.setattr(masks, "BUDGET_RESERVE_S", 0.1)
+    monkeypatch.setattr(masks, "MAX_BUDGET_S", 0.1)
     culprit = Client(grammars, "culprit", LETTERS)
     bystander = Client(grammars, "bystander", LETTERS)
     stuck[culprit.matcher] = None
     for client in culprit, bystander:
         client.matcher.advance(LETTER)
-        assert client.ask([client.matcher]).late == {client.name}
+        assert client.ask([client.matcher]).late == {client.request_id}
         wait_for(lambda: stuck[culprit.matcher], "the culprit's mask to begin")
     assert culprit.next_event().refused
     event = bystander.next_event()
-    assert (event.refused, event.unrelated) == (False, True)
+    assert not event.refused
+    assert event.unrelated
 
 
 def test_slow_requests_share_one_thread_and_a_released_one_is_dropped(grammars, stuck, monkeypatch):
-    monkeypatch.setattr(masks, "BUDGET_RESERVE_S", 1e9)
+    monkeypatch.setattr(masks, "MAX_BUDGET_S", 1e9)
     first, second = (Client(grammars, str(ways), very_ambiguous(ways)) for ways in (20, 21))
     for client in first, second:
         client.step(LONG_TOKEN)
-        while grammars._masks._accounts[client.name]._step_cost_s <= account.SLOW_S:
+        while grammars._mask_builder._requests[client.request_id]._step_cost_s <= mask_request.SLOW_STEP_S:
             client.step(LONG_TOKEN)
     for client in first, second:
         stuck[client.matcher] = None
@@ -191,9 +201,9 @@ def test_slow_requests_share_one_thread_and_a_released_one_is_dropped(grammars, 
     ordinary = Client(grammars, "ordinary", LETTERS)
     for _ in range(20):
         assert LETTER in allowed_by(ordinary.step(LETTER)[0])
-    assert second.matcher.pending
-    grammars.release(second.name)
-    assert second.name not in {each.request for each in grammars._masks._queue}
+    assert second.matcher.pending_tokens
+    grammars.release(second.request_id)
+    assert second.request_id not in {request.id for request in grammars._mask_builder._queue}
 
 
 def test_a_late_request_is_told_when_its_masks_are_ready(grammars, monkeypatch):
@@ -204,6 +214,20 @@ def test_a_late_request_is_told_when_its_masks_are_ready(grammars, monkeypatch):
     assert client.ask([client.matcher]) == (None, {"r"})
     assert client.next_event() == MasksReady("r")
     assert LETTER in allowed_by(client.ask([client.matcher]).bits[0])
+
+
+def test_a_restored_request_and_a_full_batch_of_others_each_get_their_own_mask(grammars):
+    grammar = "start: /(aaab)*/"
+    (other_letter,) = TOKENIZER.encode("b")
+    cycle = [LETTER, LETTER, LETTER, other_letter]
+    lengths = [3003] + [1 + number % 4 for number in range(masks.MAX_BATCH_SIZE + 10)]
+    client = Client(grammars, "r", f'%llguidance {{"no_forcing": true}}\n{grammar}')
+    matchers = [client.matcher.fork() for _ in lengths]
+    for matcher, length in zip(matchers, lengths, strict=True):
+        for position in range(length):
+            matcher.advance(cycle[position % 4])
+    for mask, length in zip(client.masks(matchers), lengths, strict=True):
+        assert {LETTER, other_letter} & set(allowed_by(mask)) == {cycle[length % 4]}
 
 
 def test_a_lexer_that_one_request_breaks_does_not_stay_in_the_cache(grammars, monkeypatch):
