@@ -1,1 +1,1 @@
-"""Adapters that let other servers move their KV through `p2pkv.transfer`."""
+"""Adapters that let other inference servers transfer their KV through `p2pkv.transfer`."""

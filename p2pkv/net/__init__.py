@@ -1,1 +1,1 @@
-"""ZMQ sockets, addresses and the cluster key."""
+"""Networking that every daemon shares: ZMQ sockets, addresses and the cluster key."""

@@ -1,4 +1,4 @@
-"""`HOST:PORT` strings, and listeners whose errors say which flag to change."""
+"""Parses and checks hosts and `HOST:PORT` addresses, and opens listeners with errors that users can fix."""
 
 import ipaddress
 import random
@@ -13,9 +13,10 @@ import psutil
 from p2pkv.protocol.errors import SetupError
 
 LOOPBACK = "127.0.0.1"
-# Without a free descriptor an accept fails, and leaves its connection waiting. A retry at once would spin.
+# An accept that finds no free descriptor fails, and leaves its connection waiting. Without this pause before
+# the next attempt, the accepting thread would spin.
 ACCEPT_PAUSE_S = 0.1
-_HOST = re.compile(r"\w[\w.-]*|\[[0-9a-fA-F:.]+\]", re.ASCII)
+_HOST_PATTERN = re.compile(r"\w[\w.-]*|\[[0-9a-fA-F:.]+\]", re.ASCII)
 
 
 class Hosts(NamedTuple):
@@ -31,9 +32,12 @@ class Hosts(NamedTuple):
         return cls(listening, advertise_host or listening)
 
     def check(self, setting: str) -> None:
-        """`setting` is where users give the advertised host. It may be a name that only peers can resolve."""
+        """Raise an error that names `setting` if peers could not reach the advertised host.
+
+        An advertised name is not looked up, because only the peers may be able to resolve it.
+        """
         listening, advertised = self
-        if not _HOST.fullmatch(join_address(advertised, 0).removesuffix(":0")):
+        if not _HOST_PATTERN.fullmatch(_bracket_ipv6(advertised)):
             raise SetupError(f"{advertised!r} is no host name or IP address")
         if advertised in ("0.0.0.0", "::") or (advertised == listening and is_wildcard(listening)):
             raise SetupError(f"peers cannot reach {advertised}; set {setting}")
@@ -41,17 +45,21 @@ class Hosts(NamedTuple):
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    if not _HOST.fullmatch(host) or not port.isdecimal() or not 0 < int(port) < 65536:
+    if not _HOST_PATTERN.fullmatch(host) or not port.isdecimal() or not 0 < int(port) < 65536:
         raise SetupError(f"{address!r} is not an address of the form HOST:PORT")
     return host.strip("[]"), int(port)
 
 
 def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return f"{_bracket_ipv6(host)}:{port}"
+
+
+def _bracket_ipv6(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
 
 
 def resolve(host: str) -> str:
-    """The IP address to listen on. ZMQ binds to no names."""
+    """Return the host's IP address. ZMQ cannot bind to a name."""
     try:
         return host if ":" in host else socket.gethostbyname(host)
     except (OSError, UnicodeError) as error:
@@ -70,18 +78,21 @@ def interface_of(host: str) -> str | None:
     """The network interface of this machine that has the address, if one does."""
     address = resolve(host)
     for name, entries in psutil.net_if_addrs().items():
+        # An IPv6 address may end in a zone, as in fe80::1%eth0.
         if any(entry.address.partition("%")[0] == address for entry in entries):
-            return str(name).partition(":")[0]  # without an alias's label
+            return str(name).partition(":")[0]  # an alias such as eth0:1 belongs to eth0
     return None
 
 
 def names_loopback(host: str) -> bool:
-    """As `is_loopback`, for a host that a peer gave us: it is never looked up."""
+    """Like `is_loopback`, but it never looks a name up, so it is safe for a host that a peer gave us."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
         return host == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
+        return address.ipv4_mapped.is_loopback
+    return address.is_loopback
 
 
 def listen_error(host: str, port: int, purpose: str, cause: str | None) -> SetupError:
@@ -98,7 +109,7 @@ def listen(host: str, port: int, purpose: str) -> socket.socket:
 
 
 def free_ports(count: int) -> list[int]:
-    """Loopback ports for processes yet to start. They lie below those that the kernel gives out unasked."""
+    """Find loopback ports for processes yet to start, below the range from which the kernel assigns ports."""
     ports = []
     for port in random.SystemRandom().sample(range(12000, 30000), 1000):
         with suppress(OSError), socket.create_server((LOOPBACK, port)):
@@ -109,6 +120,8 @@ def free_ports(count: int) -> list[int]:
 
 
 def raise_descriptor_limit() -> None:
-    """Each stream is a descriptor, and the usual soft limit of 1,024 would cap them unseen."""
+    """Each HTTP stream takes a descriptor, so the usual soft limit of 1,024 would silently cap them."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard if 0 < hard < 1 << 31 else 10240), hard))
+    hard_is_finite = 0 < hard < 1 << 31
+    wanted = hard if hard_is_finite else 10240
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

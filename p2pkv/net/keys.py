@@ -11,13 +11,16 @@ from zmq.utils import z85
 from p2pkv.net.addresses import is_loopback
 from p2pkv.protocol.errors import SetupError
 
-VARIABLE = "P2PKV_CLUSTER_KEY"  # no flag, since `ps` would show it
+VARIABLE = "P2PKV_CLUSTER_KEY"  # the key has no flag, because `ps` would show it
 MIN_LENGTH = 16
 
 
 class Keys(NamedTuple):
-    """Every socket's CURVE pair. A handshake needs the listener's public half, which never crosses the
-    wire, so only a holder of the cluster key gets through one."""
+    """The CURVE key pair that every socket of a fleet uses.
+
+    A handshake needs the listener's public key, which is never sent. So only a process that knows the
+    cluster key can complete one.
+    """
 
     public: bytes
     secret: bytes
@@ -33,7 +36,8 @@ def derive(key: str | None) -> Keys | None:
         return None
     if len(key) < MIN_LENGTH:
         raise SetupError(f"a cluster key needs at least {MIN_LENGTH} characters; try `openssl rand -hex 32`")
-    secret = z85.encode(hashlib.scrypt(os.fsencode(key), salt=b"p2pkv", n=1 << 14, r=8, p=1, dklen=32))
+    stretched_key = hashlib.scrypt(os.fsencode(key), salt=b"p2pkv", n=1 << 14, r=8, p=1, dklen=32)
+    secret = z85.encode(stretched_key)
     return Keys(zmq.curve_public(secret), secret)
 
 

@@ -1,1 +1,1 @@
-"""What processes say to each other, and the state machines of membership and transfers. It does no I/O."""
+"""The messages that processes exchange, and the state machines behind them. Nothing here does I/O."""

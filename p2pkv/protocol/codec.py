@@ -1,6 +1,6 @@
-"""Typed messages as msgpack frames: `[protocol version, message]`.
+"""Encodes typed messages as msgpack frames of the form `[protocol version, message]`.
 
-A message is checked when it is decoded. Making one checks nothing, and so costs next to nothing.
+A message is validated when it is decoded. Constructing one validates nothing, and so is very cheap.
 """
 
 from typing import Annotated, Any, Generic, TypeVar, dataclass_transform
@@ -17,11 +17,14 @@ Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Message(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """One that shares a socket with others has `tag=True`, which puts its name on the wire."""
+    """The base of all messages, which are immutable.
+
+    A type that shares a socket with other types has `tag=True`, which puts its class name in the frame.
+    """
 
 
 class BadFrame(Exception):
-    """The peer sent bytes that are no message of ours."""
+    """The peer sent bytes that are not a valid message."""
 
 
 class WrongVersion(BadFrame):
@@ -29,7 +32,9 @@ class WrongVersion(BadFrame):
         super().__init__(f"protocol differs: {PROTOCOL_VERSION} here, {version} at the peer")
 
 
-_encode, _open = msgpack.Encoder().encode, msgpack.Decoder(tuple[int, Raw]).decode
+_encode = msgpack.Encoder().encode
+# This leaves the message undecoded, so that a frame of another version is reported as that.
+_split_frame = msgpack.Decoder(tuple[int, Raw]).decode
 
 
 def encode(message: Message) -> bytes:
@@ -42,12 +47,12 @@ T = TypeVar("T")
 class Decoder(Generic[T]):
     """Decodes the messages that one kind of socket may carry, and nothing else."""
 
-    def __init__(self, messages: Any) -> None:
-        self._decode = msgpack.Decoder(messages).decode
+    def __init__(self, message_types: Any) -> None:
+        self._decode = msgpack.Decoder(message_types).decode
 
     def __call__(self, frame: bytes) -> T:
         try:
-            version, body = _open(frame)
+            version, body = _split_frame(frame)
             if version != PROTOCOL_VERSION:
                 raise WrongVersion(version)
             message: T = self._decode(body)

@@ -1,7 +1,7 @@
 """Messages between a proxy and its workers, and an operator's commands.
 
-ZMQ reconnects silently and loses what was on the way. So both directions count their messages, and a
-count that does not add up ends the worker's registration, as a silence does.
+ZMQ reconnects silently, and loses the messages that were on the way. So both sides count their messages.
+If a count is wrong, the worker's registration ends, just as it does when heartbeats stop.
 """
 
 import hashlib
@@ -18,23 +18,25 @@ LinkState = Literal["opening", "open", "failed"]
 
 HEARTBEAT_INTERVAL_S = 0.25
 MAX_RANKS = 16  # of one worker
-# A worker reads orders on a socket named by its id. The one that it writes to has this added.
+# A worker has two sockets to a proxy. The one on which it reads orders has the worker's id as its identity.
+# The one on which it writes has this suffix after the id.
 UPLINK = b">"
 
 
 def attempt_name(proxy: str, request: str, number: int) -> str:
-    """What workers call one attempt at a request."""
+    """The request id that workers see. Each attempt at a client's request has its own."""
     return f"{proxy}/{request}.{number}"
 
 
 def attempt_fields(name: str) -> dict[str, object]:
-    """For a log line, which then carries the id that the client was given."""
-    request, _, number = name.partition("/")[2].rpartition(".")
+    """Split an attempt's name into log fields, so that a log line has the id that the client was given."""
+    _, _, request_and_number = name.partition("/")
+    request, _, number = request_and_number.rpartition(".")
     return {"request": request, "attempt": number}
 
 
 def owner_of(name: str) -> str:
-    """The proxy process that minted a request id or a registration."""
+    """The proxy process that created a request id or a registration."""
     return name.partition("/")[0]
 
 
@@ -49,7 +51,7 @@ class WorkerInfo(Message):
     pid: int
     device: Name
     metrics_address: Name
-    identity: dict[Name, Name]  # what must equal the rest of the fleet's
+    identity: dict[Name, Name]  # the properties that all workers of a fleet must share
     vocab_size: Count
     max_model_len: Count
     max_num_seqs: Positive
@@ -67,15 +69,15 @@ class WorkerInfo(Message):
 
 
 class LinkStatus(Message):
-    """The way from a sender to one peer, and why it was chosen or why there is none."""
+    """A sender's link to one peer. The reason says why it has this transport, or why it has failed."""
 
     peer: Name
     state: LinkState
     reason: str
     transport: Name | None = None
-    # Totals of all links that there have been to this peer.
+    # These are totals over every link that there has been to this peer.
     sent_bytes: Count = 0
-    busy_seconds: float = 0  # with a piece under way
+    busy_seconds: float = 0  # the time during which it was sending
     breaks: Count = 0
 
 
@@ -83,10 +85,10 @@ class WorkerStats(Message):
     running: Count = 0
     waiting: Count = 0
     blocks_in_use: Count = 0
-    blocks_cached: Count = 0  # in use or not
-    blocks_wanted: Count = 0  # by the prompts of those that wait
+    blocks_cached: Count = 0  # in the prefix cache, whether they are in use or not
+    blocks_wanted: Count = 0  # by the prompts of the waiting requests
     state_slots_in_use: Count = 0
-    sequences: Count = 0  # of the requests that stay here, waiting or not
+    sequences: Count = 0  # of the requests that will decode here, whether they run or wait
     queued_prompt_tokens: Count = 0
     steps: Count = 0
     prompt_tokens_computed: Count = 0
@@ -111,15 +113,15 @@ class WorkerStats(Message):
 
 
 class Heartbeat(Message, tag=True):
-    """Also the registration, so that daemons may start and restart in any order."""
+    """A worker's heartbeat. It also registers the worker, so daemons may start and restart in any order."""
 
     info: WorkerInfo
     stats: WorkerStats
     links: list[LinkStatus]
-    reports: Count = 0  # sent before this
-    drain: Count = 0  # which of the worker's drains is under way; 0 while it takes requests
-    renounced: Name | None = None  # a registration whose requests it has dropped
-    lost_orders: bool = False  # whether that was because some of its orders never came
+    reports: Count = 0  # the number of reports that it has sent to this proxy
+    drain: Count = 0  # the number of the drain that is under way, counted from 1, or 0 if there is none
+    renounced: Name | None = None  # the last registration that the worker ended, dropping its requests
+    lost_orders: bool = False  # whether it ended that registration because orders were lost
 
     def describe(self) -> dict[str, Any]:
         """A worker as `/status` shows it."""
@@ -133,7 +135,7 @@ class Heartbeat(Message, tag=True):
 
 
 class Report(Message, tag=True):
-    """What one turn of a worker's loop produced, in this order."""
+    """What one step of a worker produced. The proxy handles the lists in the order of the fields."""
 
     worker: Name
     number: Count
@@ -146,21 +148,24 @@ class PeerList(Message, tag=True):
     """The proxy's heartbeat. A new `registration` means that it has forgotten the worker's requests."""
 
     registration: Name
-    orders: Count  # sent before this, in this registration
+    orders: Count  # the number of orders that the proxy has sent in this registration
     peers: dict[Name, Annotated[list[Name], Meta(min_length=1, max_length=MAX_RANKS)]]  # their KV addresses
     receivers: list[Name]  # the peers to keep a link open to
     timeout_s: Annotated[float, Meta(gt=0)]
-    released: Count = 0  # a drain for which the proxy has nothing left on this worker
+    released: Count = 0  # the number of a drain that may end, since the proxy has no request left here
 
 
 class Rejection(Message, tag=True):
+    """The proxy refuses a worker's registration or an operator's command."""
+
     reason: str
 
 
 class Submit(Message, tag=True):
     """Compute this prompt. With `decode`, hand the request to that worker after its first token.
 
-    After a failover, `resume` has the tokens that the client already has. Nothing is then sampled first.
+    After a failover, `resume` has the tokens that the client already has, and the worker samples no
+    first token.
     """
 
     request: Request
@@ -169,7 +174,7 @@ class Submit(Message, tag=True):
 
 
 class Reserve(Message, tag=True):
-    """Make room for a request that `sender` will hand over: from prefill, or `moving` in mid-stream."""
+    """Make room for a request that `sender` will hand over, after its prefill or in a migration."""
 
     request: Request
     sender: Name
@@ -177,13 +182,13 @@ class Reserve(Message, tag=True):
 
 
 class Migrate(Message, tag=True):
-    """Hand a running request to `target`, where it is called `attempt`. If that fails, go on with it."""
+    """Hand a running request to `target`, where its id is `attempt`. If that fails, keep running it."""
 
     request: Name
     attempt: Name
     target: Name
-    delivered: list[Count]  # the tokens of each sample that the proxy has
-    max_tokens: Positive  # there
+    delivered: list[Count]  # for each sample, the number of tokens that the proxy has
+    max_tokens: Positive  # the request's limit on the target
 
 
 class Cancel(Message, tag=True):
@@ -191,7 +196,7 @@ class Cancel(Message, tag=True):
 
 
 class Drain(Message, tag=True):
-    """Get rid of all requests. Then take up `role`, or without one, exit."""
+    """Finish or migrate all requests. Then switch to `role`, or exit if it is None."""
 
     role: Role | None = None
 
@@ -204,8 +209,10 @@ class Command(Message, tag=True):
 
 
 class Survey(Message, tag=True):
+    """The proxy's answer to an operator: the last heartbeat of each worker."""
+
     workers: list[Heartbeat]
-    drained: list[Name]  # the last workers that exited in a drain
+    drained: list[Name]  # the workers that most recently exited at the end of a drain
 
 
 Order = Submit | Reserve | Migrate | Cancel | Drain

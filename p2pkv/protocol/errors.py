@@ -1,4 +1,4 @@
-"""The one error that every daemon can raise on its way up."""
+"""The error that any daemon may raise while it starts."""
 
 
 class SetupError(Exception):

@@ -1,5 +1,6 @@
-"""One position's log-probs, packed: (token id, log-prob) for its own token, then for the likeliest ones.
+"""The packed form of one position's log-probs, which is called a record.
 
+A record is a series of (token id, log-prob) pairs: first the chosen token, then the most likely ones.
 The device writes this layout, and only the proxy unpacks it.
 """
 
@@ -19,5 +20,5 @@ def unpack(record: bytes) -> list[tuple[int, float]]:
 
 
 def for_token(record: bytes, token: int, logprob: float) -> bytes:
-    """The same position's record, had another token been taken."""
+    """Return a copy of the record with another chosen token. The most likely tokens stay the same."""
     return PAIR.pack(token, logprob) + record[PAIR.size :]

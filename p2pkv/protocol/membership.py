@@ -1,4 +1,4 @@
-"""A worker's standing with its proxies: whose requests it holds, who its peers are, and its drains."""
+"""A worker's registrations with its proxies, the peers that those list, and the worker's drains."""
 
 import logging
 from collections import defaultdict
@@ -24,24 +24,28 @@ from p2pkv.protocol.requests import Failure, Migrated, Output
 
 log = logging.getLogger(__name__)
 
-SETTLE_S = 2  # in which all live proxies and workers have heard of each other
+DISCOVERY_S = 2  # within this time, all live proxies and workers have heard of each other
 
 
 @dataclass(frozen=True)
 class Orphaned:
-    """A proxy is gone, or one of us has given up on the other. Only these still wait for their requests."""
+    """A registration has ended. Drop every request that does not belong to one of these proxies."""
 
     owners: frozenset[str]
 
 
 @dataclass(frozen=True)
 class Peers:
-    addresses: dict[str, list[str]] = field(default_factory=dict)
-    receivers: frozenset[str] = frozenset()
+    """The worker's peers have changed."""
+
+    addresses: dict[str, list[str]] = field(default_factory=dict)  # the KV addresses of each peer's ranks
+    receivers: frozenset[str] = frozenset()  # the peers to keep a link open to
 
 
 @dataclass(frozen=True)
 class Stop:
+    """The worker must exit."""
+
     error: str | None = None
 
 
@@ -49,150 +53,210 @@ ControlEvent = Submit | Reserve | Migrate | Cancel | Orphaned | Peers | Stop
 
 
 @dataclass
-class _Session:
+class _ProxyState:
     address: str
-    peer_list: PeerList | None = None  # while we are registered
-    renounced: str | None = None
-    lost_orders: bool = False  # whether that was the reason
+    peer_list: PeerList | None = None  # the latest one, or None while the worker is not registered
+    ended_registration: str | None = None  # the latest that the worker has ended
+    lost_orders: bool = False  # whether lost orders were the reason for that
     rejection: str | None = None
-    heard_at: float = 0
-    orders: int = 0
-    reports: int = 0
+    last_heard_at: float = 0
+    num_orders_received: int = 0  # in the present registration
+    num_reports_sent: int = 0
 
 
 class Membership:
-    """Proxies are named by their addresses. What the step loop must know collects in `events`."""
+    """Owns a worker's role, its drain and its state with each proxy, which it knows by address.
+
+    It does no I/O and has no lock, so its caller must make one call at a time. Any thread may read `ready`
+    and `role`. Events for the step loop collect in `events`, which the caller empties.
+
+    Whenever a registration ends, an `Orphaned` event has the step loop drop that proxy's requests. The worker
+    never takes that registration up again.
+    """
 
     def __init__(self, worker: str, role: Role, proxies: list[str], drain_timeout_s: float) -> None:
-        self.worker, self.role, self.proxies = worker, role, proxies
+        self.worker = worker
+        self.role = role
+        self.proxies = proxies
         self.events: list[ControlEvent] = []
         self._drain_timeout_s = drain_timeout_s
-        self._sessions = {address: _Session(address) for address in proxies}
+        self._proxy_states = {address: _ProxyState(address) for address in proxies}
         self._peers = Peers()
-        self._registered_at: float | None = None  # the last time
-        self._refused_at: float | None = None  # the first time
-        self._drains = 0
-        self._goal: Drain | None = None
-        self._deadline = 0.0
+        self._last_registered_at: float | None = None
+        self._first_rejected_at: float | None = None
+        self._num_drains = 0
+        self._drain: Drain | None = None  # the one that is under way
+        self._drain_deadline = 0.0
 
     @property
     def ready(self) -> bool:
-        return not self._goal and bool(self._rosters())
+        return not self._drain and bool(self._peer_lists())
 
     def hear(self, proxy: str, message: ToWorker, now: float) -> None:
-        session = self._sessions[proxy]
-        session.heard_at = now
+        """Handle a message from the proxy at this address. Orders are ignored without a registration."""
+        state = self._proxy_states[proxy]
+        state.last_heard_at = now
         if isinstance(message, PeerList):
-            self._on_peer_list(session, message, now)
+            self._on_peer_list(state, message, now)
         elif isinstance(message, Rejection):
-            self._on_rejection(session, message.reason, now)
-        elif session.peer_list:
-            session.orders += 1
+            self._on_rejection(state, message.reason, now)
+        elif state.peer_list:
+            state.num_orders_received += 1
             if isinstance(message, Drain):
                 self.drain(message, now)
             else:
                 self.events.append(message)
 
-    def drain(self, goal: Drain, now: float) -> None:
-        if self._goal is None and goal.role != self.role:
-            log.info("draining, to %s", f"become a {goal.role} worker" if goal.role else "exit")
-            self._goal, self._deadline = goal, now + self._drain_timeout_s
-            self._drains += 1
-        elif self._goal and self._goal.role:  # an exit is final
-            self._goal = goal
+    def drain(self, order: Drain, now: float) -> None:
+        """Begin a drain, or change what follows the present one. A drain that ends in an exit is final."""
+        if self._drain is None and order.role != self.role:
+            log.info("draining, to %s", f"become a {order.role} worker" if order.role else "exit")
+            self._drain = order
+            self._drain_deadline = now + self._drain_timeout_s
+            self._num_drains += 1
+        elif self._drain and self._drain.role:
+            self._drain = order
 
     def tick(self, now: float, idle: bool) -> None:
-        for session in self._sessions.values():
-            if session.peer_list and now - session.heard_at > session.peer_list.timeout_s:
-                self._renounce(session, "it is silent")
-        if self._goal is None:
+        """Give up on silent proxies, and end a drain that is complete or overdue."""
+        for state in self._proxy_states.values():
+            if state.peer_list and now - state.last_heard_at > state.peer_list.timeout_s:
+                self._end_registration(state, "it is silent")
+        if self._drain is None:
             return
-        # A proxy releases us once it has had our last output, and after its last order.
-        if not (idle and all(peer_list.released == self._drains for peer_list in self._rosters())):
-            if now < self._deadline:
-                return
-            for session in self._sessions.values():
-                self._renounce(session, f"the drain has taken {self._drain_timeout_s:g} s")
-        if self._goal.role:
-            self.role, self._goal = self._goal.role, None
-            log.info("now a %s worker", self.role)
-        else:
-            self.events.append(Stop())
+        # A proxy releases the worker after it has received the last output and sent its last order.
+        is_released = all(peer_list.released == self._num_drains for peer_list in self._peer_lists())
+        if idle and is_released:
+            self._finish_drain(self._drain.role)
+        elif now >= self._drain_deadline:
+            for state in self._proxy_states.values():
+                self._end_registration(state, f"the drain has taken {self._drain_timeout_s:g} s")
+            self._finish_drain(self._drain.role)
 
-    def heartbeats(self, beat: Heartbeat) -> list[tuple[str, Heartbeat]]:
-        """This heartbeat, completed for each proxy."""
-        info = structs.replace(beat.info, role=self.role)
-        beat = structs.replace(beat, info=info, drain=self._drains if self._goal else 0)
+    def heartbeats(self, heartbeat: Heartbeat) -> list[tuple[str, Heartbeat]]:
+        """Return each proxy's address, and a copy of the heartbeat that is filled in for that proxy."""
+        info = structs.replace(heartbeat.info, role=self.role)
+        drain_number = self._num_drains if self._drain else 0
         heartbeats = []
-        for proxy, session in self._sessions.items():
-            completed = structs.replace(
-                beat, reports=session.reports, renounced=session.renounced, lost_orders=session.lost_orders
+        for address, state in self._proxy_states.items():
+            filled_in = structs.replace(
+                heartbeat,
+                info=info,
+                drain=drain_number,
+                reports=state.num_reports_sent,
+                renounced=state.ended_registration,
+                lost_orders=state.lost_orders,
             )
-            heartbeats.append((proxy, completed))
+            heartbeats.append((address, filled_in))
         return heartbeats
 
     def reports(
         self, outputs: list[Output], failures: list[Failure], migrated: list[Migrated]
     ) -> list[tuple[str, Report]]:
-        """One message for each proxy that has news. Another begins after a prompt's or a beam's log-probs."""
-        batches = defaultdict[str, list[list[Output]]](lambda: [[]])
-        for output in outputs:
-            (ours := batches[owner_of(output.request)])[-1].append(output)
-            if output.prompt_logprobs or (output.logprobs and len(output.logprobs) > 1):
-                ours.append([])
+        """Sort one step's results into numbered reports, each with the address of the proxy that gets it."""
+        batches_by_owner = _batch_outputs(outputs)
         reports = []
-        for proxy, session in self._sessions.items():
-            owner = owner_of(session.peer_list.registration) if session.peer_list else ""
-            *early, last = batches[owner]
-            failed = [each for each in failures if owner_of(each.request) == owner]
-            gone = [each for each in migrated if owner_of(each.request) == owner]
-            for news in *((batch, [], []) for batch in early), (last, failed, gone):
-                if any(news):
-                    reports.append((proxy, Report(self.worker, session.reports, *news)))
-                    session.reports += 1
+        for address, state in self._proxy_states.items():
+            if state.peer_list is None:
+                continue
+            owner = owner_of(state.peer_list.registration)
+            *full_batches, last_batch = batches_by_owner[owner]
+            for batch in full_batches:
+                reports.append((address, self._next_report(state, batch, [], [])))
+            # Failures and migrations go in the last report, because they must follow their requests' outputs.
+            its_failures = [failure for failure in failures if owner_of(failure.request) == owner]
+            its_migrated = [migration for migration in migrated if owner_of(migration.request) == owner]
+            if last_batch or its_failures or its_migrated:
+                reports.append((address, self._next_report(state, last_batch, its_failures, its_migrated)))
         return reports
 
-    def _rosters(self) -> list[PeerList]:
-        return [session.peer_list for session in self._sessions.values() if session.peer_list]
+    def _next_report(
+        self, state: _ProxyState, outputs: list[Output], failures: list[Failure], migrated: list[Migrated]
+    ) -> Report:
+        report = Report(self.worker, state.num_reports_sent, outputs, failures, migrated)
+        state.num_reports_sent += 1
+        return report
 
-    def _on_peer_list(self, session: _Session, peer_list: PeerList, now: float) -> None:
-        if peer_list.registration == session.renounced:
+    def _peer_lists(self) -> list[PeerList]:
+        """One from each proxy with which the worker is registered."""
+        return [state.peer_list for state in self._proxy_states.values() if state.peer_list]
+
+    def _finish_drain(self, new_role: Role | None) -> None:
+        if new_role:
+            self.role = new_role
+            self._drain = None
+            log.info("now a %s worker", self.role)
+        else:
+            self.events.append(Stop())
+
+    def _on_peer_list(self, state: _ProxyState, peer_list: PeerList, now: float) -> None:
+        if peer_list.registration == state.ended_registration:
             return
-        if session.peer_list is None or session.peer_list.registration != peer_list.registration:
-            self._renounce(session, "it has registered us anew")
-            log.info("registered with the proxy at %s", session.address)
-            session.orders, session.rejection, self._registered_at = 0, None, now
-        session.peer_list = peer_list
-        if peer_list.orders != session.orders:
-            self._renounce(session, "some of its orders were lost", lost_orders=True)
-        self._gather_peers(now)
+        if state.peer_list is None or state.peer_list.registration != peer_list.registration:
+            self._end_registration(state, "it has registered us anew")
+            log.info("registered with the proxy at %s", state.address)
+            state.num_orders_received = 0
+            state.rejection = None
+            self._last_registered_at = now
+        state.peer_list = peer_list
+        if peer_list.orders != state.num_orders_received:
+            self._end_registration(state, "some of its orders were lost", lost_orders=True)
+        self._update_peers(now)
 
-    def _on_rejection(self, session: _Session, reason: str, now: float) -> None:
-        """Only a newcomer exits. One wrong proxy, or one that has met a wrong worker first, ends no fleet."""
-        self._renounce(session, "it refuses us")
-        news, session.rejection = reason != session.rejection, reason
-        self._refused_at = now if self._refused_at is None else self._refused_at
-        all_refuse = all(each.rejection for each in self._sessions.values())
-        hopeless = all_refuse or now - self._refused_at > SETTLE_S
-        if hopeless and self._registered_at is None:
-            self.events.append(Stop(f"the proxy at {session.address} refused this worker: {reason}"))
-        elif news:
-            log.error("the proxy at %s refuses this worker: %s", session.address, reason)
+    def _on_rejection(self, state: _ProxyState, reason: str, now: float) -> None:
+        """Only a worker that has never been registered exits.
 
-    def _renounce(self, session: _Session, why: str, lost_orders: bool = False) -> None:
-        if session.peer_list:
-            log.warning("dropping any requests of the proxy at %s: %s", session.address, why)
-            session.renounced, session.peer_list = session.peer_list.registration, None
-            session.lost_orders = lost_orders
-            self.events.append(Orphaned(frozenset(owner_of(each.registration) for each in self._rosters())))
+        Otherwise one misconfigured proxy, or one that met a misconfigured worker first, would stop a fleet.
+        """
+        self._end_registration(state, "it refuses us")
+        is_new_reason = reason != state.rejection
+        state.rejection = reason
+        if self._first_rejected_at is None:
+            self._first_rejected_at = now
+        all_have_rejected = all(other.rejection for other in self._proxy_states.values())
+        others_had_time = now - self._first_rejected_at > DISCOVERY_S
+        if self._last_registered_at is None and (all_have_rejected or others_had_time):
+            self.events.append(Stop(f"the proxy at {state.address} refused this worker: {reason}"))
+        elif is_new_reason:
+            log.error("the proxy at %s refuses this worker: %s", state.address, reason)
 
-    def _gather_peers(self, now: float) -> None:
-        """A peer stays while any proxy lists it, and while a new proxy may not know it yet."""
-        settling = self._registered_at is not None and now - self._registered_at < SETTLE_S
-        addresses, receivers = dict(self._peers.addresses) if settling else {}, set[str]()
-        for peer_list in self._rosters():
+    def _end_registration(self, state: _ProxyState, reason: str, lost_orders: bool = False) -> None:
+        if state.peer_list is None:
+            return
+        log.warning("dropping any requests of the proxy at %s: %s", state.address, reason)
+        state.ended_registration = state.peer_list.registration
+        state.lost_orders = lost_orders
+        state.peer_list = None
+        live_owners = frozenset(owner_of(peer_list.registration) for peer_list in self._peer_lists())
+        self.events.append(Orphaned(live_owners))
+
+    def _update_peers(self, now: float) -> None:
+        """A peer stays while any proxy lists it. It also stays while a new proxy may not know it yet."""
+        peer_lists = self._peer_lists()
+        if not peer_lists:
+            return
+        addresses: dict[str, list[str]] = {}
+        if self._last_registered_at is not None and now - self._last_registered_at < DISCOVERY_S:
+            addresses |= self._peers.addresses
+        receivers: set[str] = set()
+        for peer_list in peer_lists:
             addresses |= peer_list.peers
             receivers.update(peer_list.receivers)
-        if self._rosters() and (peers := Peers(addresses, frozenset(receivers))) != self._peers:
+        peers = Peers(addresses, frozenset(receivers))
+        if peers != self._peers:
             self._peers = peers
             self.events.append(peers)
+
+
+def _batch_outputs(outputs: list[Output]) -> defaultdict[str, list[list[Output]]]:
+    """Group outputs by the proxy that owns them. Each proxy has at least one batch, which may be empty.
+
+    A batch ends after the log-probs of a whole prompt or beam, because several of those could exceed a frame.
+    """
+    batches_by_owner = defaultdict[str, list[list[Output]]](lambda: [[]])
+    for output in outputs:
+        batches = batches_by_owner[owner_of(output.request)]
+        batches[-1].append(output)
+        if output.prompt_logprobs or (output.logprobs and len(output.logprobs) > 1):
+            batches.append([])
+    return batches_by_owner

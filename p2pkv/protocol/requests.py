@@ -1,4 +1,4 @@
-"""A request, what comes out of it, and the handoff that lets another worker continue it."""
+"""A request, its outputs, and the handoff that lets another worker continue it."""
 
 import hashlib
 from itertools import pairwise
@@ -14,7 +14,7 @@ BAN = -100  # the bias that rules a token out
 
 FinishReason = Literal["stop", "length"]
 TokenId = Annotated[int, Meta(ge=0, lt=1 << 31)]
-Width = Annotated[int, Meta(ge=1, le=MAX_SEQS_PER_REQUEST)]
+NumSeqs = Annotated[int, Meta(ge=1, le=MAX_SEQS_PER_REQUEST)]
 
 
 class Sampling(Message):
@@ -38,7 +38,8 @@ class Penalties(Message):
 
 
 class Beams(Message):
-    widths: Annotated[list[Width], Meta(min_length=1)]  # at each step; the last one holds from then on
+    # The beam width for each output token. The last entry also holds for all later tokens.
+    widths: Annotated[list[NumSeqs], Meta(min_length=1)]
     length_penalty: Annotated[float, Meta(ge=0, le=32)] = 1.0
     early_stopping: bool | Literal["never"] = False
     diversity_rate: Annotated[float, Meta(ge=-1e30, le=1e30)] = 0.0
@@ -49,21 +50,24 @@ class Beams(Message):
 
 
 class Request(Message):
-    id: Name  # minted by the proxy for one attempt at one prompt
+    """One prompt with its generation options, as workers see it."""
+
+    id: Name  # chosen by the proxy, and new for each attempt at each prompt
     prompt: Annotated[list[TokenId], Meta(min_length=1)]
     max_tokens: Positive
     min_tokens: Count = 0
-    n: Width = 1
+    n: NumSeqs = 1
     sampling: Sampling = Sampling()
     penalties: Penalties | None = None
     beams: Beams | None = None
-    grammar: str | None = None  # as llguidance takes it
+    grammar: str | None = None  # in the form that llguidance compiles
     ignore_eos: bool = False
     stop_strings: list[Annotated[str, Meta(min_length=1)]] | None = None
-    stop_special_texts: dict[TokenId, str] | None = None  # of the special tokens that a stop string names
+    # The text of each special token that a stop string contains. Stop matching skips other special tokens.
+    stop_special_texts: dict[TokenId, str] | None = None
     stop_tokens: list[TokenId] | None = None
-    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None  # how many alternatives
-    score_prompt: bool = False  # log-probs for the prompt too
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None  # the number of alternatives
+    score_prompt: bool = False  # return log-probs for the prompt too
     prompt_only: bool = False  # the proxy drops the one token that is sampled, so that token needs no room
     cache_salt: str = ""
 
@@ -77,15 +81,18 @@ class Request(Message):
         return [bias.token for bias in self.penalties.biases] if self.penalties else []
 
     def digest(self) -> bytes:
-        """Alike for all who decoded one request. Equal ones that were built apart may encode otherwise."""
+        """A hash that is equal in all processes that decoded the same frame.
+
+        Two equal requests that were constructed separately may encode differently, and so hash differently.
+        """
         return hashlib.sha256(encode(self)).digest()
 
 
 class ChoiceState(Message):
-    """A sample or a beam. Its grammar, penalties and stop matching are rebuilt from the tokens."""
+    """A sample or a beam. The receiver rebuilds its grammar, penalty and stop state from the tokens."""
 
     tokens: Annotated[list[TokenId], Meta(min_length=1)]
-    delivered: Count = 0  # the proxy is known to have this many, and `logprobs` begin after them
+    delivered: Count = 0  # the proxy is known to have this many tokens, and `logprobs` begin after them
     logprobs: list[Record] | None = None
     score: float = 0.0
     cumulative_logprob: float = 0.0
@@ -93,13 +100,15 @@ class ChoiceState(Message):
 
 
 class Handoff(Message):
-    """All that is needed to continue a request, besides the request itself, which the proxy gave both ends.
+    """What a worker needs to continue a request, apart from the `Request`, which it gets from the proxy.
 
-    The KV beside it covers the prompt, or every token but the last of each choice that goes on.
+    The KV that is sent with it covers either the prompt, or every token but the last of each unfinished
+    choice.
     """
 
     request: Name
-    digest: bytes  # of the request: sending a long prompt again would delay the next token by a millisecond
+    # The request's digest stands in for it, because a long prompt would delay the next token by 1 ms.
+    digest: bytes
     choices: list[ChoiceState]  # every sample, or the live beams
     cached_tokens: Count
     finished_beams: list[ChoiceState] | None = None  # best first
@@ -112,9 +121,10 @@ class BeamScores(Message):
 
 
 class Output(Message):
-    """New tokens of one choice. They reach the proxy from several workers, so each names its place.
+    """New tokens of one choice. Outputs reach the proxy from several workers, so each has its position.
 
-    A beam search has no tokens to give until it ends. An empty output says who has it meanwhile.
+    A beam search has no tokens to report until it ends. Meanwhile, an output with no tokens tells the proxy
+    which worker has the request.
     """
 
     request: Name
@@ -126,8 +136,9 @@ class Output(Message):
     stop: str | TokenId | None = None  # the stop string or stop token that ended it
     scores: BeamScores | None = None
     cached_tokens: Count = 0
-    prompt_logprobs: list[Record] | None = None  # from the second token on; in each worker's first output
-    last: bool = False  # of the whole request
+    # These begin at the prompt's second token, and come with each worker's first output.
+    prompt_logprobs: list[Record] | None = None
+    last: bool = False  # whether this is the last output of the whole request
 
 
 class Failure(Message):
@@ -138,10 +149,10 @@ class Failure(Message):
 
 
 class Migrated(Message):
-    """A request has moved to another worker, and every output of ours came before this."""
+    """A request has migrated to another worker. This follows all of its outputs from the old worker."""
 
     request: Name
-    attempt: Name  # its name there
+    attempt: Name  # the request's id on the migration target
 
 
 decode_handoff = Decoder[Handoff](Handoff)

@@ -1,11 +1,14 @@
-"""A vLLM KV connector over `p2pkv.transfer`. Only `connector` and `metrics` import vLLM.
+"""A vLLM KV connector over `p2pkv.transfer`. Only connector.py and metrics.py import vLLM.
 
-`planner` runs in vLLM's scheduler. `mover` runs in its worker, with `holder` and `loader`.
+It has two sides, as vLLM's own connectors do. The scheduler side (scheduler.py) writes and checks the
+`kv_transfer_params` of requests. At each step it passes connector metadata (metadata.py) to the worker side
+(worker.py), which sends blocks on a prefill server (sender.py) and receives them on a decode server
+(receiver.py).
 """
 
 
 def __getattr__(name: str) -> type:
-    # On demand, so that the other modules can be imported where there is no vLLM.
+    # The class is imported on demand, so that the other modules work where vLLM is not installed.
     if name == "P2pkvConnector":
         from p2pkv.integrations.vllm.connector import P2pkvConnector
 

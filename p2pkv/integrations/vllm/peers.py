@@ -1,4 +1,4 @@
-"""The servers that tickets and claims have named. No registry reports their deaths, so we watch for them."""
+"""Connections to the servers that tickets and claims name. Nothing reports their deaths, so we watch."""
 
 import threading
 import time
@@ -8,95 +8,100 @@ from dataclasses import dataclass, field
 
 import zmq
 
-from p2pkv.integrations.vllm.tickets import Claim, Endpoint
+from p2pkv.integrations.vllm.metadata import Claim, ServerInfo
 from p2pkv.net import sockets
 from p2pkv.net.keys import Keys
 from p2pkv.transfer import TransferEngine, TransferError
 
-# A live peer that is dropped and added again looks restarted, and loses a transfer. So we are slow to drop.
-FORGET_AFTER_S = 60
-# An earlier start's tickets stop soon after we meet the next. After that, a clock was set back.
-STRAGGLERS_S = 300
+# This is long, because a live peer that is removed and added again looks restarted, and loses a transfer.
+REMOVE_AFTER_S = 60
+# For this long after we add a server, one at the same address that started earlier is its predecessor,
+# whose tickets are stale. After that, it is taken for a successor whose clock was set back.
+STALE_TICKETS_S = 300
 
 
 @dataclass
 class _Peer:
-    endpoint: Endpoint
-    probe: sockets.Socket  # sends nothing; it is connected while the peer's engine listens
-    claims: sockets.Socket | None = None
-    missing_since: float | None = None
-    met_at: float = field(default_factory=time.monotonic)
+    server: ServerInfo
+    probe_socket: sockets.Socket  # sends nothing, and is connected for as long as the peer's engine listens
+    claim_socket: sockets.Socket | None = None
+    disconnected_since: float | None = None
+    added_at: float = field(default_factory=time.monotonic)
 
 
-@contextmanager
-def _reaching(endpoint: Endpoint) -> Iterator[None]:
-    """A process out of descriptors gets no new socket. That must fail one request, and not vLLM's step."""
-    try:
-        yield
-    except zmq.ZMQError as error:
-        raise TransferError(f"cannot connect to the server at {endpoint.address}: {error}") from error
+class PeerConnections:
+    """Owns the transfer engine's peers and the sockets to them. Any thread may call it.
 
-
-class Peers:
-    """Thread-safe."""
+    Each address has at most one peer, so a server that restarts replaces its predecessor.
+    """
 
     def __init__(self, engine: TransferEngine, keys: Keys | None) -> None:
-        self._engine, self._keys = engine, keys
+        self._engine = engine
+        self._keys = keys
         self._lock = threading.Lock()
         self._by_address: dict[str, _Peer] = {}
 
-    def meet(self, endpoint: Endpoint) -> None:
+    def add(self, server: ServerInfo) -> None:
         with self._lock:
-            self._meet(endpoint)
+            self._get_or_add(server)
 
-    def send(self, claim: Claim) -> None:
+    def send_claim(self, claim: Claim) -> None:
         with self._lock:
-            holder = claim.ticket.holder
-            assert holder.claims
-            peer = self._meet(holder)
-            with _reaching(holder):
-                peer.claims = peer.claims or sockets.connect(zmq.PUSH, holder.claims, self._keys)
-            sockets.send(peer.claims, claim)
+            sender = claim.ticket.sender
+            assert sender.claim_address
+            peer = self._get_or_add(sender)
+            if peer.claim_socket is None:
+                with _as_transfer_error(sender):
+                    peer.claim_socket = sockets.connect(zmq.PUSH, sender.claim_address, self._keys)
+            sockets.send(peer.claim_socket, claim)
 
-    def sweep(self, now: float) -> None:
+    def remove_dead(self, now: float) -> None:
         with self._lock:
             for peer in list(self._by_address.values()):
-                if sockets.is_connected(peer.probe):
-                    peer.missing_since = None
-                elif peer.missing_since is None:
-                    peer.missing_since = now
-                elif now - peer.missing_since > FORGET_AFTER_S:
-                    self._drop(peer)
+                if sockets.is_connected(peer.probe_socket):
+                    peer.disconnected_since = None
+                elif peer.disconnected_since is None:
+                    peer.disconnected_since = now
+                elif now - peer.disconnected_since > REMOVE_AFTER_S:
+                    self._remove(peer)
 
     def close(self) -> None:
         with self._lock:
             for peer in list(self._by_address.values()):
-                self._drop(peer)
+                self._remove(peer)
 
-    def _meet(self, endpoint: Endpoint) -> _Peer:
-        if known := self._by_address.get(endpoint.address):
-            if known.endpoint.name == endpoint.name:
+    def _get_or_add(self, server: ServerInfo) -> _Peer:
+        if known := self._by_address.get(server.address):
+            if known.server.name == server.name:
                 return known
-            if (
-                known.endpoint.started_at > endpoint.started_at
-                and time.monotonic() - known.met_at < STRAGGLERS_S
-            ):
-                raise TransferError(f"the server at {endpoint.address} was restarted")
-            self._drop(known)
-        with _reaching(endpoint):
-            self._engine.add_peer(endpoint.name, endpoint.address)
+            started_earlier = server.started_at < known.server.started_at
+            if started_earlier and time.monotonic() - known.added_at < STALE_TICKETS_S:
+                raise TransferError(f"the server at {server.address} was restarted")
+            self._remove(known)
+        with _as_transfer_error(server):
+            self._engine.add_peer(server.name, server.address)
             try:
                 identity = self._engine.name.encode()
-                probe = sockets.connect(zmq.PUSH, endpoint.address, self._keys, identity=identity)
+                probe_socket = sockets.connect(zmq.PUSH, server.address, self._keys, identity=identity)
             except zmq.ZMQError:
-                self._engine.remove_peer(endpoint.name)  # without a probe, nothing would ever drop it
+                self._engine.remove_peer(server.name)  # without a probe, nothing would ever remove it
                 raise
-        peer = self._by_address[endpoint.address] = _Peer(endpoint, probe)
+        peer = _Peer(server, probe_socket)
+        self._by_address[server.address] = peer
         return peer
 
-    def _drop(self, peer: _Peer) -> None:
-        del self._by_address[peer.endpoint.address]
-        self._engine.remove_peer(peer.endpoint.name)
-        peer.probe.close()
-        if peer.claims:
-            peer.claims.close()
+    def _remove(self, peer: _Peer) -> None:
+        del self._by_address[peer.server.address]
+        self._engine.remove_peer(peer.server.name)
+        peer.probe_socket.close()
+        if peer.claim_socket:
+            peer.claim_socket.close()
+
+
+@contextmanager
+def _as_transfer_error(server: ServerInfo) -> Iterator[None]:
+    """A process that is out of descriptors gets no socket. That must fail one request, not vLLM's step."""
+    try:
+        yield
+    except zmq.ZMQError as error:
+        raise TransferError(f"cannot connect to the server at {server.address}: {error}") from error

@@ -1,4 +1,4 @@
-"""The connector's settings, and the vLLM settings that it refuses."""
+"""The connector's settings, and the check for vLLM settings that it does not support."""
 
 from typing import Annotated, Any
 
@@ -30,39 +30,42 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
 class Settings(Struct, frozen=True):
     options: Options
     cluster_key: str
-    port: int
-    sends: bool
-    loads: bool
+    kv_port: int
+    is_kv_producer: bool
+    is_kv_consumer: bool
 
     @property
     def hosts(self) -> Hosts:
         return Hosts.given(self.options.host, self.options.advertise_host)
 
 
-def read_settings(transfer: Any) -> Settings:
-    """From vLLM's `KVTransferConfig` and the environment."""
-    extra = transfer.kv_connector_extra_config
+def read_settings(config: Any) -> Settings:
+    """Read and check vLLM's `KVTransferConfig`, and the cluster key in the environment."""
+    extra_config = config.kv_connector_extra_config
     try:
-        options = msgspec.convert(extra, Options)
+        options = msgspec.convert(extra_config, Options)
     except msgspec.ValidationError as error:
         raise SetupError(f"bad kv_connector_extra_config: {error}") from None
     for name in ("claim_port", "hold_timeout"):
-        if name in extra and not transfer.is_kv_producer:
-            raise SetupError(f"{name} is a setting of the prefill server, and kv_role is {transfer.kv_role}")
-    if not 0 <= transfer.kv_port <= 65535:
-        raise SetupError(f"kv_port must be from 0 to 65535, not {transfer.kv_port}")
-    if (key := keys.cluster_key()) is None:
+        if name in extra_config and not config.is_kv_producer:
+            raise SetupError(f"{name} is a setting of the prefill server, and kv_role is {config.kv_role}")
+    if not 0 <= config.kv_port <= 65535:
+        raise SetupError(f"kv_port must be from 0 to 65535, not {config.kv_port}")
+    cluster_key = keys.cluster_key()
+    if cluster_key is None:
         raise SetupError(f"set {keys.VARIABLE} to one secret on every server; try `openssl rand -hex 32`")
-    keys.derive(key)  # refuses a short one
-    settings = Settings(options, key, transfer.kv_port, transfer.is_kv_producer, transfer.is_kv_consumer)
+    keys.derive(cluster_key)  # this raises if the key is too short
+    settings = Settings(options, cluster_key, config.kv_port, config.is_kv_producer, config.is_kv_consumer)
     settings.hosts.check("advertise_host")
     return settings
 
 
 def check_supported(config: Any, device_type: str) -> None:
     """Refuse a `VllmConfig` under which one worker's blocks are not the whole state of a prompt."""
-    parallel, model, transfer = config.parallel_config, config.model_config, config.kv_transfer_config
-    unsupported = {
+    parallel = config.parallel_config
+    model = config.model_config
+    transfer = config.kv_transfer_config
+    unsupported_features = {
         "tensor parallelism": parallel.tensor_parallel_size > 1,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": parallel.prefill_context_parallel_size > 1,
@@ -75,5 +78,6 @@ def check_supported(config: Any, device_type: str) -> None:
         f"kv_buffer_device={transfer.kv_buffer_device}": transfer.kv_buffer_device != device_type,
         f"the device {device_type}": device_type not in ("cpu", "cuda"),
     }
-    if causes := [cause for cause, found in unsupported.items() if found]:
-        raise SetupError(f"p2pkv's connector does not support {' or '.join(causes)}")
+    features_in_use = [feature for feature, is_used in unsupported_features.items() if is_used]
+    if features_in_use:
+        raise SetupError(f"p2pkv's connector does not support {' or '.join(features_in_use)}")
