@@ -38,14 +38,21 @@ def test_each_token_advances_the_grammar_once(split, allowed):
         for constraint, pattern in CONSTRAINTS
         for limit in (1, 2, 64)
     ]
-    replies = at_once(lambda case: split.complete(PROMPT, structured_outputs=case[0], **case[2]), cases)
+
+    def complete(case):
+        constraint, _, fields = case
+        return split.complete(PROMPT, structured_outputs=constraint, **fields)
+
+    replies = at_once(complete, cases)
     for (constraint, pattern, fields), reply in zip(cases, replies, strict=True):
         for choice in reply["choices"]:
             expected = sample(split.model, PROMPT, fields, choice["index"], allowed=allowed(constraint))
             assert choice["token_ids"] == expected
             assert choice["finish_reason"] == ("stop" if expected[-1] in EOS else "length")
-            assert fields["max_tokens"] < 64 or choice["finish_reason"] == "stop"
-            assert choice["finish_reason"] == "length" or re.fullmatch(pattern, choice["text"])
+            if fields["max_tokens"] == 64:
+                assert choice["finish_reason"] == "stop"
+            if choice["finish_reason"] == "stop":
+                assert re.fullmatch(pattern, choice["text"])
 
 
 @pytest.mark.parametrize("route", ["completions", "chat/completions"])
@@ -58,9 +65,11 @@ def test_response_format_on_both_routes(split, route):
         return choice["text"] if route == "completions" else choice["message"]["content"]
 
     named = {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": SCHEMA}}
-    assert json.loads(text(named)).keys() == json.loads(text(named, ignore_eos=True)).keys() == {"ok", "size"}
-    closers = split.http.post("/tokenize", json={"prompt": '}":'}).json()["tokens"]
-    biases = dict(zip(map(str, closers), (9, 7, 7), strict=True))
+    assert json.loads(text(named)).keys() == {"ok", "size"}
+    assert json.loads(text(named, ignore_eos=True)).keys() == {"ok", "size"}
+    # Without a bias towards these, a random model would never close the object.
+    closing_tokens = split.http.post("/tokenize", json={"prompt": '}":'}).json()["tokens"]
+    biases = dict(zip(map(str, closing_tokens), (9, 7, 7), strict=True))
     assert isinstance(json.loads(text({"type": "json_object"}, logit_bias=biases)), dict)
 
 
@@ -77,29 +86,32 @@ def test_a_wide_pydantic_model_with_a_tagged_union_is_served_whole(split):
 
 def test_a_dead_end_fails_its_request_alone_and_is_counted(split, tokenizer):
     a, b = (str(tokenizer.encode(letter)[0]) for letter in "ab")
-    before = sum(worker["dead_ends"] for worker in split.idle())
-    doomed = [
+    count_before = sum(worker["dead_ends"] for worker in split.idle())
+    dead_ends = [
         {"structured_outputs": {"choice": ["a"]}, "logit_bias": {a: -100}},  # on prefill
         {"structured_outputs": {"regex": "[ac]b"}, "logit_bias": {b: -100}},  # on decode
         {"structured_outputs": {"choice": ["a"]}, "min_tokens": 2},
         {"logit_bias": dict.fromkeys(map(str, range(3, VOCAB)), -100) | {"0": -100}, "min_tokens": 1},
     ]
-    bodies = [split.body(PROMPT, max_tokens=30, **fields) for fields in [{}, *doomed]]
+    bodies = [split.body(PROMPT, max_tokens=30, **fields) for fields in [{}, *dead_ends]]
     plain, *failed = at_once(lambda body: split.http.post("/v1/completions", json=body), bodies)
     assert plain.json()["choices"][0]["token_ids"] == greedy(split.model, PROMPT, 30)
     for response, position in zip(failed, (0, 1, 1, 0), strict=True):
         assert response.status_code == 400
         assert f"no token is allowed after {position} of output" in response.json()["error"]["message"]
-    assert sum(worker["dead_ends"] for worker in split.idle()) - before == 4
+    assert sum(worker["dead_ends"] for worker in split.idle()) - count_before == 4
     *events, error, _ = split.events(bodies[2])
     assert "no token is allowed" in error["error"]["message"]
     assert sum(len(event["choices"][0]["token_ids"]) for event in events) <= 1
 
 
-def test_a_grammar_that_would_wreck_the_compiler_is_refused_and_others_go_on(split):
+def test_a_grammar_that_would_crash_the_compiler_is_refused_and_others_go_on(split):
     def nested(depth):
-        levels = {str(at): {"type": "array", "items": {"$ref": f"#/$defs/{at + 1}"}} for at in range(depth)}
-        return {"json": {"$ref": "#/$defs/0", "$defs": levels | {str(depth): {"type": "null"}}}}
+        definitions = {}
+        for level in range(depth):
+            definitions[str(level)] = {"type": "array", "items": {"$ref": f"#/$defs/{level + 1}"}}
+        definitions[str(depth)] = {"type": "null"}
+        return {"json": {"$ref": "#/$defs/0", "$defs": definitions}}
 
     def post(constraint):
         return split.http.post("/v1/completions", json=split.body(PROMPT, structured_outputs=constraint))
@@ -112,16 +124,17 @@ def test_a_grammar_that_would_wreck_the_compiler_is_refused_and_others_go_on(spl
 
 
 def test_a_dead_beam_is_dropped_while_others_live(split, tokenizer, allowed):
-    constraint, fields = {"regex": "AX|[BCD][0-9]{3}"}, {"n": 4, "max_tokens": 8}
+    constraint = {"regex": "AX|[BCD][0-9]{3}"}
+    fields = {"n": 4, "max_tokens": 8}
     fields["logit_bias"] = {str(tokenizer.encode("X")[0]): -100}
     before = split.total("decode", "dead_ends")
     choices = split.complete(PROMPT, use_beam_search=True, structured_outputs=constraint, **fields)["choices"]
     expected = model_search(split.model, PROMPT, fields, allowed=allowed(constraint))
-    assert [each["token_ids"] for each in choices] == [beam.tokens for beam in expected]
-    assert [each["beam_score"] for each in choices] == pytest.approx(
-        [beam.score for beam in expected], abs=1e-4
-    )
-    assert (len(choices), split.total("decode", "dead_ends") - before) == (4, 1)
+    assert [choice["token_ids"] for choice in choices] == [beam.tokens for beam in expected]
+    expected_scores = [beam.score for beam in expected]
+    assert [choice["beam_score"] for choice in choices] == pytest.approx(expected_scores, abs=1e-4)
+    assert len(choices) == 4
+    assert split.total("decode", "dead_ends") - before == 1
 
     body = split.body(PROMPT, use_beam_search=True, structured_outputs={"regex": "[AB]X"}, **fields)
     assert "no token is allowed" in split.http.post("/v1/completions", json=body).json()["error"]["message"]
@@ -131,11 +144,14 @@ def test_a_dead_beam_is_dropped_while_others_live(split, tokenizer, allowed):
 @pytest.mark.parametrize("roles", [("prefill", "decode"), ("colocated",)], ids=["split", "colocated"])
 def test_all_generation_state_survives_preemption(tiny, path, roles, allowed, decode):
     digits = {"regex": "([a-z]{2}[0-9]){14}"}
-    warm = {"temperature": 1.0, "seed": 9, "n": 3, "max_tokens": 48, "ignore_eos": True}
-    cases = [warm, warm | {"frequency_penalty": 1.0, "min_tokens": 30, "stop": ["zz"], "ignore_eos": False}]
-    cases += [warm | {"structured_outputs": digits, "ignore_eos": False}]
-    searches = [{"n": 3, "max_tokens": 40, "use_beam_search": True, "min_tokens": 35}]
-    searches += [searches[0] | {"structured_outputs": digits, "beam_width_array": [1, 2, 3]}]
+    sampled = {"temperature": 1.0, "seed": 9, "n": 3, "max_tokens": 48, "ignore_eos": True}
+    cases = [
+        sampled,
+        sampled | {"frequency_penalty": 1.0, "min_tokens": 30, "stop": ["zz"], "ignore_eos": False},
+    ]
+    cases += [sampled | {"structured_outputs": digits, "ignore_eos": False}]
+    search = {"n": 3, "max_tokens": 40, "use_beam_search": True, "min_tokens": 35}
+    searches = [search, search | {"structured_outputs": digits, "beam_width_array": [1, 2, 3]}]
     expected = []
     for fields in cases + searches:
         mask = allowed(digits) if "structured_outputs" in fields else None
@@ -144,17 +160,18 @@ def test_all_generation_state_survives_preemption(tiny, path, roles, allowed, de
         else:
             expected.append([sample(tiny, PROMPT, fields, choice, decode, mask) for choice in range(3)])
 
-    flags = {"device": path[0], "block_size": 8, "num_blocks": 26, "max_num_batched_tokens": 16}
+    device, _ = path
+    flags = {"device": device, "block_size": 8, "num_blocks": 26, "max_num_batched_tokens": 16}
     with Cluster(tiny, **flags) as cluster:
         for role in roles:
             cluster.start_worker(role, fault="late_results")
         cluster.start_proxy()
         cluster.ready()
-        choices = at_once(lambda fields: cluster.streamed(PROMPT, **fields), (cases + searches) * 2)
-        assert [[choice["token_ids"] for choice in each] for each in choices] == expected * 2
+        replies = at_once(lambda fields: cluster.streamed(PROMPT, **fields), (cases + searches) * 2)
+        assert [[choice["token_ids"] for choice in choices] for choices in replies] == expected * 2
         assert cluster.total(roles[-1], "preemptions") >= 5
         assert cluster.total("decode", "prompt_tokens_computed") == 0
 
         response = cluster.http.post("/v1/completions", json=cluster.body(PROMPT, n=3, max_tokens=62))
         assert "in each of 3 sequences, and there is room for 61" in response.json()["error"]["message"]
-        assert len(cluster.tokens(PROMPT, **warm | {"max_tokens": 61})) == 61
+        assert len(cluster.tokens(PROMPT, **sampled | {"max_tokens": 61})) == 61

@@ -1,4 +1,4 @@
-"""A request whose masks are late sits out steps, with the same answer. One over its budget fails alone."""
+"""A request whose masks are late sits out steps, with the same answer. One over budget fails alone."""
 
 import queue
 import random
@@ -30,34 +30,34 @@ PATTERN = "([a-z]{2}[0-9]){9}"
 
 
 class OftenLate(Grammars):
-    """Waits for all of the real work, and then withholds masks as a seed decides, for a few steps."""
+    """Builds every mask in time, but pretends at random that a request's masks are late for a few steps."""
 
     def __init__(self, tokenizer):
         super().__init__(tokenizer, VOCAB, frozenset(EOS))
         self.times_late = 0
-        self.withheld = []
-        self._chance = random.Random(0)
+        self._late_ids = []
+        self._rng = random.Random(0)
 
-    def compile(self, request, grammar, emit):
+    def compile(self, request_id, grammar, emit):
         events = queue.SimpleQueue()
-        super().compile(request, grammar, events.put)
+        super().compile(request_id, grammar, events.put)
         emit(events.get())
 
     def masks(self, samples, emit):
         while (masks := super().masks(samples, lambda event: None)).late:
             pass
-        requests = sorted({request for request, matcher in samples if matcher})
-        late = [request for request in requests if self._chance.random() < 0.4]
-        for row, (request, _) in enumerate(samples):
-            if request in late:
+        request_ids = sorted({request_id for request_id, matcher in samples if matcher})
+        late = [request_id for request_id in request_ids if self._rng.random() < 0.4]
+        for row, (request_id, _) in enumerate(samples):
+            if request_id in late:
                 masks.bits[row] = -1
         self.times_late += len(late)
-        self.withheld += late
+        self._late_ids += late
         return Masks(masks.bits, set(late))
 
-    def deliver_some(self, inbox):
-        if self.withheld and self._chance.random() < 0.6:
-            inbox.put(MasksReady(self.withheld.pop(0)))
+    def maybe_report_ready(self, inbox):
+        if self._late_ids and self._rng.random() < 0.6:
+            inbox.put(MasksReady(self._late_ids.pop(0)))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -82,34 +82,39 @@ def test_samples_beams_and_log_probs_do_not_depend_on_late_masks(
 
     loop = StepLoop(scheduler, runner, inbox, report, grammars=grammars)
     grammar = f'%llguidance {{"no_forcing": true}}\nstart: /{PATTERN}/'
-    warm = Sampling(temperature=1.0, seed=9)
-    scheduler.submit(Request("samples", PROMPT, 16, n=3, sampling=warm, grammar=grammar, logprobs=0))
+    sampling = Sampling(temperature=1.0, seed=9)
+    scheduler.submit(Request("samples", PROMPT, 16, n=3, sampling=sampling, grammar=grammar, logprobs=0))
     scheduler.submit(Request("beams", PROMPT, 16, n=3, beams=Beams([3]), grammar=grammar))
     scheduler.submit(Request("greedy", PROMPT, 30, grammar=grammar))
     scheduler.submit(Request("plain", PROMPT, 30))
     while sum(output.last for output in outputs) < 4:
         loop.step()
-        grammars.deliver_some(inbox)
+        grammars.maybe_report_ready(inbox)
     while loop.step():
         pass
 
-    def tokens(request, choice=0):
-        ours = [output for output in outputs if (output.request, output.choice) == (request, choice)]
-        return [token for output in ours for token in output.tokens]
+    def outputs_of(request_id, choice):
+        return [output for output in outputs if output.request == request_id and output.choice == choice]
+
+    def tokens(request_id, choice=0):
+        return [token for output in outputs_of(request_id, choice) for token in output.tokens]
 
     mask = allowed({"regex": PATTERN})
     for choice in range(3):
         fields = {"temperature": 1.0, "seed": 9, "max_tokens": 16}
         assert tokens("samples", choice) == sample(model, PROMPT, fields, choice, allowed=mask)
-    records = [each.logprobs[0] for each in outputs if (each.request, each.choice) == ("samples", 2)]
+    records = [output.logprobs[0] for output in outputs_of("samples", 2)]
     logprobs = [np.frombuffer(record, np.float32)[1] for record in records]
-    assert logprobs == pytest.approx(logprobs_of(model, PROMPT, tokens("samples", 2))[1], abs=1e-3)
+    _, expected_logprobs = logprobs_of(model, PROMPT, tokens("samples", 2))
+    assert logprobs == pytest.approx(expected_logprobs, abs=1e-3)
     beams = model_search(model, PROMPT, {"n": 3, "max_tokens": 16}, allowed=mask)
     assert [tokens("beams", choice) for choice in range(3)] == [beam.tokens for beam in beams]
     assert tokens("greedy") == sample(model, PROMPT, {"max_tokens": 30}, allowed=mask)
     assert tokens("plain") == greedy(model, PROMPT, 30)
-    assert grammars.times_late > 15 and scheduler.counters.preemptions > 0
-    assert scheduler.stats().blocks_in_use == scheduler.stats().state_slots_in_use == 0
+    assert grammars.times_late > 15
+    assert scheduler.counters.preemptions > 0
+    assert scheduler.stats().blocks_in_use == 0
+    assert scheduler.stats().state_slots_in_use == 0
 
 
 @pytest.fixture(scope="module", params=PATHS[:2])
@@ -122,7 +127,8 @@ def cluster(request, tiny):
         cluster.start_worker("decode", tensor_parallel_size=2 if device == "cpu" else 1)
         cluster.start_worker("decode")
         yield cluster.ready()
-        assert cluster.metric("p2pkv_failovers_total") == cluster.metric("p2pkv_workers_lost_total") == 0
+        assert cluster.metric("p2pkv_failovers_total") == 0
+        assert cluster.metric("p2pkv_workers_lost_total") == 0
 
 
 def test_a_request_whose_masks_are_slow_sits_out_steps_and_can_be_drained(cluster, allowed):
@@ -147,9 +153,9 @@ def test_a_request_whose_masks_are_slow_sits_out_steps_and_can_be_drained(cluste
 
 def test_a_request_over_its_budget_is_refused_alone(cluster, tokenizer, allowed):
     (long_token,) = tokenizer.encode(" continues")
-    doomed = {"structured_outputs": {"grammar": very_ambiguous(60)}, "logit_bias": {str(long_token): 100}}
+    too_slow = {"structured_outputs": {"grammar": very_ambiguous(60)}, "logit_bias": {str(long_token): 100}}
     ordinary = {"structured_outputs": {"regex": PATTERN}}
-    bodies = [cluster.body(PROMPT, max_tokens=40, **fields) for fields in (doomed, ordinary, {})]
+    bodies = [cluster.body(PROMPT, max_tokens=40, **fields) for fields in (too_slow, ordinary, {})]
     refused, *served = at_once(lambda body: cluster.http.post("/v1/completions", json=body), bodies)
     assert refused.status_code == 400
     assert "the grammar is too slow to follow" in refused.json()["error"]["message"]

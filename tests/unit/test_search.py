@@ -11,16 +11,18 @@ from p2pkv.scheduling.beams import BeamCandidates, BeamSearch, all_final, which_
 from p2pkv.scheduling.choice import Choice, ChoiceOptions
 
 
-def start(widths, max_tokens=10, **options):
+def start_search(widths, max_tokens=10, **options):
     request = Request(id="r", prompt=[1], max_tokens=max_tokens, beams=Beams(widths=widths, **options))
     return BeamSearch(request.beams, Choice.empty(ChoiceOptions(request, frozenset([0]))))
 
 
 def advance(search, *rows):
-    """Each row maps a running beam's next tokens to their log-probs."""
-    return search.advance(
-        [BeamCandidates([(token, logprob, logprob) for token, logprob in row.items()], None) for row in rows]
-    )
+    """Each row maps a running beam's next tokens to their log-probs. Returns each new beam's parent."""
+    candidates = []
+    for row in rows:
+        entries = [(token, logprob, logprob) for token, logprob in row.items()]
+        candidates.append(BeamCandidates(entries, None))
+    return search.advance(candidates)
 
 
 def tokens(beams):
@@ -36,7 +38,7 @@ def test_the_finish_reduction_equals_a_loop_whatever_the_padding_holds():
 
 
 def test_searches_of_unequal_widths_end_on_their_own():
-    searches = [start([width], early_stopping=True) for width in (2, 4, 1)]
+    searches = [start_search([width], early_stopping=True) for width in (2, 4, 1)]
     for search in searches:
         advance(search, {0: -1, 1: -2, 2: -3, 3: -4, 4: -5})
     assert which_are_done(searches) == [False, False, True]
@@ -44,32 +46,37 @@ def test_searches_of_unequal_widths_end_on_their_own():
     assert which_are_done(searches) == [True, False, True]
 
 
-def test_a_finished_beams_slot_refills_and_it_is_kept_once():
-    search = start([2])
+def test_a_finished_beam_is_kept_once_and_another_takes_its_place():
+    search = start_search([2])
     advance(search, {1: -1, 2: -2})
     assert advance(search, {0: -0.1, 3: -0.5, 4: -5}, {5: -0.2}) == [0, 1]
-    assert (tokens(search.running), tokens(search.finished)) == ([[1, 3], [2, 5]], [[1, 0]])
+    assert tokens(search.running) == [[1, 3], [2, 5]]
+    assert tokens(search.finished) == [[1, 0]]
     assert advance(search, {6: -3, 7: -4}, {8: -0.1, 9: -0.2}) == [1, 1]
-    assert (tokens(search.running), tokens(search.finished)) == ([[2, 5, 8], [2, 5, 9]], [[1, 0]])
+    assert tokens(search.running) == [[2, 5, 8], [2, 5, 9]]
+    assert tokens(search.finished) == [[1, 0]]
     assert [beam.score for beam in search.running] == pytest.approx([-2.3, -2.4])
-    assert (search.finished[0].finish_reason, search.beam_score(search.finished[0])) == ("stop", -0.55)
+    assert search.finished[0].finish_reason == "stop"
+    assert search.beam_score(search.finished[0]) == -0.55
 
 
 def test_a_finished_candidate_beyond_the_width_is_not_kept():
-    search = start([2])
+    search = start_search([2])
     advance(search, {1: -1, 0: -3, 2: -2, 3: -4})
-    assert (tokens(search.running), search.finished) == ([[1], [2]], [])
+    assert tokens(search.running) == [[1], [2]]
+    assert search.finished == []
 
 
-@pytest.mark.parametrize(("early_stopping", "over"), [(True, True), (False, False), ("never", False)])
+@pytest.mark.parametrize(("early_stopping", "is_done"), [(True, True), (False, False), ("never", False)])
 def test_a_running_beam_that_outscores_the_finished_ones_joins_them_only_at_the_length_limit(
-    early_stopping, over
+    early_stopping, is_done
 ):
-    search = start([2], max_tokens=3, early_stopping=early_stopping)
+    search = start_search([2], max_tokens=3, early_stopping=early_stopping)
     advance(search, {1: -0.1, 0: -3, 2: -4})
     advance(search, {1: -0.1, 0: -3.9, 2: -5}, {1: -5})
     assert search.beam_score(search.running[0]) > search.beam_score(search.finished[0])
-    assert (tokens(search.finished), which_are_done([search])) == ([[1, 0], [0]], [over])
+    assert tokens(search.finished) == [[1, 0], [0]]
+    assert which_are_done([search]) == [is_done]
     advance(search, {1: -0.1, 2: -9}, {1: -9})
     assert [(beam.tokens, beam.finish_reason) for beam in search.finished] == [
         ([1, 1, 1], "length"),
@@ -79,13 +86,13 @@ def test_a_running_beam_that_outscores_the_finished_ones_joins_them_only_at_the_
 
 
 def test_diversity_changes_the_ranking_and_no_stored_score():
-    search = start([2], diversity_rate=1.0)
+    search = start_search([2], diversity_rate=1.0)
     advance(search, {1: -1, 2: -1.5})
     assert advance(search, {3: -1, 4: -1.1}, {5: -1}) == [1, 0]
     assert [beam.score for beam in search.running] == [-2.5, -2]
 
 
-def test_tokens_that_are_ruled_out_never_fill_a_slot():
-    search = start([3])
+def test_tokens_that_are_ruled_out_never_become_beams():
+    search = start_search([3])
     advance(search, {1: -1, 2: -math.inf, 3: -math.inf})
     assert tokens(search.running) == [[1]]
