@@ -13,7 +13,7 @@ from p2pkv.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-# A star also matches a slash, so these take indexes and chat templates in subfolders too.
+# In the hub's patterns a star also matches a slash, so these include indexes and templates in subfolders.
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"]
 _TOKENIZER_SETTINGS = ["config.json", "tokenizer_config.json"]
@@ -23,7 +23,7 @@ _INDEX_FILE = "model.safetensors.index.json"
 
 
 def locate(model: str, revision: str | None, weights: bool) -> Path:
-    """The checkpoint's folder, after downloading what is missing."""
+    """The checkpoint's folder. What it lacks is downloaded first, and the weights only if asked for."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
@@ -33,8 +33,8 @@ def locate(model: str, revision: str | None, weights: bool) -> Path:
     if not weights:
         return folder
     # A repository may hold several copies of the weights, so only those that will be read are downloaded.
-    if _named_weights(folder) is None:
-        _download(model, revision, [_SINGLE_FILE])  # it is preferred to an index
+    if _weights_named_in_config(folder) is None:
+        _download(model, revision, [_SINGLE_FILE])  # transformers prefers the single file to an index
     names = [path.relative_to(folder).as_posix() for path in weight_files(folder)]
     return _download(model, revision, [glob.escape(name) for name in names])
 
@@ -49,6 +49,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
 
 
 def locate_tokenizer(model: str, revision: str | None, tokenizer: str | None) -> Path:
+    """The folder of the tokenizer that `--tokenizer` names, or else of the model's own."""
     folder = locate(tokenizer, None, weights=False) if tokenizer else locate(model, revision, weights=False)
     if has_tokenizer(folder):
         _check_tokenizer_settings(folder)
@@ -60,11 +61,11 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def _check_tokenizer_settings(folder: Path) -> None:
-    """transformers reads these files itself. It does not say which one it fails on, or why."""
+    """Name a broken file here, because transformers' own error says neither which file nor why."""
     _check_plain_json(folder, _TOKENIZER_SETTINGS)
     path = folder / "tokenizer_config.json"
     settings = read_json(path) if path.exists() else {}
-    if "added_tokens_decoder" not in settings:  # otherwise it does not read the old files
+    if "added_tokens_decoder" not in settings:  # only then does transformers read the old files
         _check_plain_json(folder, _OLD_TOKENIZER_SETTINGS)
     max_length = settings.get("model_max_length")
     if not isinstance(max_length, int | float | None):
@@ -76,21 +77,22 @@ def _check_tokenizer_settings(folder: Path) -> None:
 
 def _check_plain_json(folder: Path, names: list[str]) -> None:
     for name in names:
-        if (path := folder / name).exists():
+        path = folder / name
+        if path.exists():
             try:
                 json.loads(path.read_text(encoding="utf-8"))
             except (OSError, ValueError) as error:
                 raise SetupError(f"{path} must be JSON in UTF-8, with no byte order mark: {error}") from error
 
 
-def _special_float(fields: dict[str, Any]) -> Any:
-    """transformers saves infinity, which JSON lacks, as an object."""
+def _decode_special_float(fields: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers saves it as an object with the one key `__float__`."""
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes(), object_hook=_special_float)
+        content = json.loads(path.read_bytes(), object_hook=_decode_special_float)
     except (OSError, TypeError, ValueError) as error:
         raise SetupError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
@@ -99,10 +101,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The file that `config.json` names, or else the single file, or else the index's shards."""
-    entry = _named_weights(folder)
+    """The file that `config.json` names, or else the single file, or else the files in the index."""
+    entry = _weights_named_in_config(folder)
     if entry is None:
-        entry = folder / (_SINGLE_FILE if (folder / _SINGLE_FILE).exists() else _INDEX_FILE)
+        entry = folder / _SINGLE_FILE
+        if not entry.exists():
+            entry = folder / _INDEX_FILE
         if not entry.exists():
             raise SetupError(
                 f"{folder} has neither {_SINGLE_FILE} nor {_INDEX_FILE}. "
@@ -113,22 +117,22 @@ def weight_files(folder: Path) -> list[Path]:
     weight_map = read_json(entry).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise SetupError(f"{entry} must have a weight_map from the tensors' names to their files")
-    # Shards are named from the checkpoint's folder, wherever the index is.
-    return sorted({_inside(folder, name, str(entry)) for name in weight_map.values()})
+    # The names are relative to the checkpoint's folder, even if the index is in a subfolder.
+    return sorted({_path_in_folder(folder, name, str(entry)) for name in weight_map.values()})
 
 
-def _named_weights(folder: Path) -> Path | None:
+def _weights_named_in_config(folder: Path) -> Path | None:
     name = read_json(folder / "config.json").get("transformers_weights")
     if name is None:
         return None
     source = f"transformers_weights in {folder / 'config.json'}"
     if not str(name).endswith((".safetensors", ".safetensors.index.json")):
         raise SetupError(f"{source} must name a safetensors file or index, not {name!r}")
-    return _inside(folder, name, source)
+    return _path_in_folder(folder, name, source)
 
 
-def _inside(folder: Path, name: object, source: str) -> Path:
-    """This judges the name alone, because the hub's cache is made of links that lead out of the folder."""
+def _path_in_folder(folder: Path, name: object, source: str) -> Path:
+    """Refuse a name that leaves the folder. Links are not resolved, since the hub's cache is made of them."""
     if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
         raise SetupError(f"{source} must name files inside the checkpoint's folder, not {name!r}")
     return folder / name

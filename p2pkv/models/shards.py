@@ -1,7 +1,7 @@
-"""Which part of each weight a rank holds.
+"""Which part of each weight a tensor-parallel rank holds.
 
-A sublayer's first product is split by its outputs and its second by its inputs, so the ranks meet once in
-each sublayer, to add up their results. The vocabulary is split too.
+A sublayer's first linear layer is split by its outputs and its second by its inputs, so each sublayer needs
+one all-reduce. The vocabulary is split too.
 """
 
 import math
@@ -12,77 +12,97 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from p2pkv.models.config import ModelConfig
+from p2pkv.models.sublayer_configs import RECURRENT_SUBLAYER_KINDS, AttentionConfig
 from p2pkv.protocol.errors import SetupError
 
 
 class ShardRange(NamedTuple):
-    """`start` to `stop` of a dimension of length `whole`."""
+    """The indexes from `start` to `stop` of a dimension whose length is `full_length`."""
 
     start: int
     stop: int
-    whole: int
+    full_length: int
 
     @classmethod
-    def all(cls, length: int) -> "ShardRange":
+    def unsplit(cls, length: int) -> "ShardRange":
         return cls(0, length, length)
 
     @classmethod
-    def share(cls, length: int, rank: int, size: int) -> "ShardRange":
-        """With more ranks than there is to share, as with KV heads, neighbours hold the same one."""
-        start = rank * length // size
-        return cls(start, max(start + 1, (rank + 1) * length // size), length)
+    def share(cls, length: int, rank: int, tp_size: int) -> "ShardRange":
+        """One rank's share. If there are more ranks than items, neighbouring ranks hold the same item."""
+        start = rank * length // tp_size
+        stop = max(start + 1, (rank + 1) * length // tp_size)
+        return cls(start, stop, length)
 
     @property
     def length(self) -> int:
         return self.stop - self.start
 
-    def times(self, factor: int) -> "ShardRange":
-        return ShardRange(*(factor * each for each in self))
+    def scaled(self, factor: int) -> "ShardRange":
+        """The same range in a smaller unit, such as a range of heads in elements."""
+        return ShardRange(self.start * factor, self.stop * factor, self.full_length * factor)
 
 
 class WeightShard(NamedTuple):
-    """The memory that some of a checkpoint's tensor fills, with a cut for each dimension."""
+    """This rank's part of one of a checkpoint's tensors."""
 
-    name: str
-    tensor: Tensor
-    cuts: tuple[ShardRange, ...]
+    name: str  # of the tensor in the checkpoint
+    tensor: Tensor  # the model's memory that the part is loaded into
+    ranges: tuple[ShardRange, ...]  # one for each dimension
 
     @classmethod
-    def all(cls, name: str, tensor: Tensor) -> "WeightShard":
-        return cls(name, tensor, tuple(map(ShardRange.all, tensor.shape)))
+    def unsplit(cls, name: str, tensor: Tensor) -> "WeightShard":
+        return cls(name, tensor, tuple(ShardRange.unsplit(length) for length in tensor.shape))
 
     @property
-    def whole_shape(self) -> list[int]:
-        return [cut.whole for cut in self.cuts]
+    def full_shape(self) -> list[int]:
+        return [each.full_length for each in self.ranges]
 
-    def outward(self, index: Tensor) -> Tensor:
-        """From flat places in this part to those in the whole tensor."""
-        if self.tensor.numel() == math.prod(self.whole_shape):
-            return index
-        places, stride = 0 * index, 1
-        for cut in reversed(self.cuts):
-            places += (index % cut.length + cut.start) * stride
-            index, stride = index // cut.length, stride * cut.whole
-        return places
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """What selects this shard from the full tensor."""
+        return tuple(slice(each.start, each.stop) for each in self.ranges)
 
-    def inward(self, places: NDArray[np.int64]) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
-        """Which flat places of the whole tensor lie in this part, and where."""
-        starts, stops, _ = np.array(self.cuts).T[..., None]
-        at = np.array(np.unravel_index(places, self.whole_shape))
-        inside = ((starts <= at) & (at < stops)).all(0)
-        return inside, np.asarray(np.ravel_multi_index(tuple((at - starts)[:, inside]), self.tensor.shape))
+    def to_full_indexes(self, local_indexes: Tensor) -> Tensor:
+        """Convert flat indexes into this shard to flat indexes into the full tensor."""
+        if self.tensor.numel() == math.prod(self.full_shape):
+            return local_indexes
+        full_indexes = local_indexes.new_zeros(local_indexes.shape)
+        stride = 1
+        for shard_range in reversed(self.ranges):
+            full_indexes += (local_indexes % shard_range.length + shard_range.start) * stride
+            local_indexes = local_indexes // shard_range.length
+            stride *= shard_range.full_length
+        return full_indexes
+
+    def to_local_indexes(
+        self, full_indexes: NDArray[np.int64]
+    ) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+        """Which flat indexes into the full tensor lie in this shard, and the flat index here of each."""
+        starts = np.array([[each.start] for each in self.ranges])
+        stops = np.array([[each.stop] for each in self.ranges])
+        coordinates = np.array(np.unravel_index(full_indexes, self.full_shape))  # [dimensions, indexes]
+        is_local = np.asarray(((starts <= coordinates) & (coordinates < stops)).all(0))
+        local_coordinates = (coordinates - starts)[:, is_local]
+        return is_local, np.asarray(np.ravel_multi_index(tuple(local_coordinates), self.tensor.shape))
 
 
-def check_split(config: ModelConfig, size: int) -> None:
-    def refuse(why: str) -> SetupError:
-        return SetupError(f"--tensor-parallel-size {size} cannot split this model: {why}")
+def check_split(config: ModelConfig, tp_size: int) -> None:
+    """Raise `SetupError` if the model cannot be divided among this many ranks."""
+    if tp_size > 1 and (reason := _split_error(config, tp_size)):
+        raise SetupError(f"--tensor-parallel-size {tp_size} cannot split this model: {reason}")
 
-    if size == 1:
-        return
-    if config.mamba or not (attention := config.attention):
-        raise refuse("Mamba2 layers run on one rank only")
-    for name, count in ("num_attention_heads", attention.heads), ("MLP's width", config.intermediate_size):
-        if count % size:
-            raise refuse(f"it does not divide the {name}, {count}")
-    if attention.kv_heads % size and size % attention.kv_heads:
-        raise refuse(f"it must divide num_key_value_heads, {attention.kv_heads}, or be a multiple of it")
+
+def _split_error(config: ModelConfig, tp_size: int) -> str | None:
+    if config.has_recurrent_layers:
+        return f"{RECURRENT_SUBLAYER_KINDS} layers run on one rank only"
+    for sublayer in config.sublayers:
+        for name, size in sublayer.split_sizes().items():
+            if size % tp_size:
+                return f"it does not divide the {name}, {size}"
+    for sublayer in config.sublayers:
+        if isinstance(sublayer, AttentionConfig):
+            num_kv_heads = sublayer.num_kv_heads
+            if num_kv_heads % tp_size and tp_size % num_kv_heads:
+                return f"it must divide num_key_value_heads, {num_kv_heads}, or be a multiple of it"
+    return None

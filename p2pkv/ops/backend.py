@@ -6,70 +6,92 @@ import torch
 from torch import Tensor
 
 from p2pkv.ops import reference
-from p2pkv.ops.batch import Batch, Dynamics, SampleRows
+from p2pkv.ops.metadata import AttentionMetadata, RecurrentMetadata, SamplingMetadata, ScanParameters
 from p2pkv.ops.rows import Rows
 
 
 class Ops(Protocol):
     def pack(self, weight: Tensor) -> Tensor:
-        """The weight in the layout that `linear` reads fastest. Nothing else may be able to read it."""
+        """The weight in the layout that `linear` reads fastest. It may be unreadable to anything else."""
 
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """`x @ weight.T + bias`. `out` is for a product without a bias."""
+        """`x @ weight.T + bias`. `out` may be given only if there is no bias."""
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the normalized sum."""
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """SwiGLU over the two halves of each row."""
+        """`silu(gate) * up`, where `gate` and `up` are the two halves of each row."""
 
     def rope_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, qk_norm: Tensor | None, eps: float, cache: Tensor, batch: Batch
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+        kv_cache: Tensor,
+        metadata: AttentionMetadata,
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to one layer's cache.
 
-        `qkv` is [tokens, heads + 2 * kv_heads, head_dim] and `cache` is [slots, kv_heads, 2, head_dim].
-        `qk_norm` holds the weights of an RMS norm that each query and key head takes first.
+        `qkv` is [tokens, heads + 2 * kv_heads, head_dim] and `kv_cache` is [slots, kv_heads, 2, head_dim].
+        `qk_norm` is [2, head_dim]: the weights of RMS norms that apply first, to each query and key head.
         """
 
-    def attention(self, q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    def attention(self, q: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, scale: float) -> Tensor:
         """Causal attention of each token over its own sequence's blocks."""
 
-    def convolve(
-        self, xbc: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, batch: Batch
+    def causal_conv1d(
+        self,
+        xbc: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        conv_states: Tensor,
+        metadata: RecurrentMetadata,
     ) -> Tensor:
-        """A causal convolution of each channel, then SiLU. It moves each sequence's window along.
+        """A causal convolution of each channel, followed by SiLU. It updates each sequence's conv state.
 
-        `taps` is [channels, 1, taps] and `windows` is [slots, taps - 1, channels].
+        `weight` is [channels, 1, conv_kernel] and `conv_states` is [slots, conv_kernel - 1, channels].
         """
 
-    def scan(self, xbc: Tensor, dt: Tensor, dynamics: Dynamics, matrices: Tensor, batch: Batch) -> Tensor:
-        """Take each sequence's tokens into its matrices, [slots, heads, head_dim, state_size]."""
+    def selective_scan(
+        self,
+        xbc: Tensor,
+        dt: Tensor,
+        parameters: ScanParameters,
+        ssm_states: Tensor,
+        metadata: RecurrentMetadata,
+    ) -> Tensor:
+        """Each token's output. It updates `ssm_states`, which is [slots, heads, head_dim, state_size]."""
 
-    def gated_rms_norm(self, y: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float) -> Tensor:
-        """`y * silu(gate)`, with each of its groups normalized."""
+    def gated_rms_norm(self, y: Tensor, gate: Tensor, weight: Tensor, num_groups: int, eps: float) -> Tensor:
+        """`y * silu(gate)`, with each group of its columns normalized separately."""
 
-    def sample(self, logits: Tensor, rows: SampleRows, out: Tensor) -> None:
-        """Gumbel-max sampling into `out`. A row with a NaN or without a finite maximum gives -1."""
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
+        """Write each row's token to `out`. A row with a NaN, or without a finite maximum, gives -1."""
 
     def copy_rows(self, source: Rows, target: Rows, table: Tensor, faults: Tensor, stream: int = 0) -> None:
         """Copy between pools. A token whose address is out of bounds is skipped and recorded in `faults`.
 
-        `stream` is the handle of a CUDA stream to launch on in place of the current one.
+        `stream` is the handle of the CUDA stream to launch on, or 0 for the current stream.
         """
 
-    def copy_states(self, pool: Tensor, table: Tensor, copies: Tensor, offset: int, faults: Tensor) -> None:
-        """Copy slots within a pool, int32 [layers, slots, words], as if all were read before any is written.
+    def copy_states(
+        self, pool: Tensor, table: Tensor, copies: Tensor, column_offset: int, faults: Tensor
+    ) -> None:
+        """Copy state slots within a pool, as if all sources were read before any target is written.
 
-        A copy is a row of the table, and the columns of its source and its target, to which `offset` is
-        added. One with a null slot is skipped. One that is out of bounds copies nothing, is recorded in
-        `faults`, and sets its own word there: they follow the record.
+        `pool` is int32 [layers, slots, words], and `table` holds slot ids. Each row of `copies` names a row
+        of the table, the source's column and the target's column. `column_offset` is added to both columns.
+
+        A copy from or to the null slot is skipped. A copy that is out of bounds is skipped too, but it is
+        recorded in `faults`. After that record, `faults` has a word for each copy, which is then set to 1.
         """
 
     def checksum_rows(self, rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:
-        """Add each word times an odd number that depends on its place to `total`, modulo 2**64."""
+        """Add `word * (2 * index + 1)` to `total`, modulo 2**64, for each word of the rows in order."""
 
 
 def ops_for(device: torch.device) -> Ops:

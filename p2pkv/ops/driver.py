@@ -1,4 +1,4 @@
-"""The few calls into CUDA's driver that torch and Triton lack, or make slower than a short transfer."""
+"""Direct calls into CUDA's driver, for what torch and Triton lack or do too slowly for a short transfer."""
 
 import ctypes
 import struct
@@ -32,52 +32,68 @@ def _check(status: int, failure: str) -> None:
 
 
 def allocation(pointer: int) -> tuple[int, int]:
-    """The start and size of the allocation around a pointer."""
-    base, size = _pointer(), ctypes.c_size_t()
+    """The start and the size of the device allocation that contains an address."""
+    base = _pointer()
+    size = ctypes.c_size_t()
     status = _library().cuMemGetAddressRange_v2(ctypes.byref(base), ctypes.byref(size), _pointer(pointer))
     _check(status, "this is not device memory that can be shared")
     return base.value or 0, size.value
 
 
 class Mirror:
-    """A standing copy between two tensors of one size, on the device or in pinned host memory."""
+    """A copy that can be launched again and again. Its tensors are on the device or in pinned host memory."""
 
     def __init__(self, target: Tensor, source: Tensor) -> None:
         assert target.nbytes == source.nbytes
-        self._tensors = target, source  # keeps the addresses valid
+        self._tensors = target, source  # keeps them alive, so that their addresses stay valid
         self._arguments = target.data_ptr(), source.data_ptr(), source.nbytes
 
     def launch(self, stream: int) -> None:
         _check(_library().cuMemcpyAsync(*self._arguments, stream), "a copy could not be launched")
 
 
-class Launcher(threading.local):
-    """Launches a kernel that Triton has compiled and run, with each thread's arguments kept apart.
+class KernelLauncher(threading.local):
+    """Launches a kernel that Triton has already compiled and run, without Triton's overhead.
 
-    `kinds` has a letter for each argument: P for an address, i for a 32-bit integer. Triton must not have
-    specialized on any integer, since it would then have left that argument out.
+    Any thread may call it, because each thread gets its own argument buffer. `argument_types` has a letter
+    for each argument: P for an address and i for a 32-bit integer. Triton must not have specialized the
+    kernel on any integer, since it would then have left that argument out.
     """
 
-    SCRATCH = 4  # Triton appends addresses of scratch memory, which stay null; the driver ignores spare ones
+    # Triton appends addresses of scratch memory to the arguments. They stay null here, and the driver ignores
+    # those that the kernel does not take.
+    NUM_SCRATCH_ARGUMENTS = 4
 
-    def __init__(self, kernel: Any, kinds: str) -> None:
+    def __init__(self, kernel: Any, argument_types: str) -> None:
         self._kernel = kernel  # keeps its module loaded
-        self._function, self._shared = kernel.function, kernel.metadata.shared
-        self._threads = 32 * kernel.metadata.num_warps
-        count = len(kinds) + self.SCRATCH
+        self._function = kernel.function
+        self._shared_bytes = kernel.metadata.shared
+        self._num_threads = 32 * kernel.metadata.num_warps
+        # Each argument gets 8 bytes, and the driver takes an array of pointers to them.
+        count = len(argument_types) + self.NUM_SCRATCH_ARGUMENTS
         self._values = (ctypes.c_int64 * count)()
-        self._places = (_pointer * count)(*(ctypes.addressof(self._values) + 8 * at for at in range(count)))
-        self._pack = struct.Struct(kinds.replace("i", "i4x")).pack_into
+        addresses = [ctypes.addressof(self._values) + 8 * index for index in range(count)]
+        self._value_pointers = (_pointer * count)(*addresses)
+        self._pack_into = struct.Struct(argument_types.replace("i", "i4x")).pack_into
 
     def launch(self, grid: tuple[int, int, int], stream: int, *arguments: int) -> None:
-        self._pack(self._values, 0, *arguments)
-        shape = *grid, self._threads, 1, 1, self._shared
-        status = _library().cuLaunchKernel(self._function, *shape, stream, self._places, None)
+        self._pack_into(self._values, 0, *arguments)
+        status = _library().cuLaunchKernel(
+            self._function,
+            *grid,
+            self._num_threads,
+            1,
+            1,
+            self._shared_bytes,
+            stream,
+            self._value_pointers,
+            None,
+        )
         _check(status, "a kernel could not be launched")
 
 
 def pause(stream: int, seconds: float) -> None:
-    """Hold a stream back without using the GPU. The driver's thread runs libc's sleep, so it needs no GIL."""
+    """Delay a stream without using the GPU. The driver's thread calls libc's sleep, which needs no GIL."""
     status = _library().cuLaunchHostFunc(stream, _usleep(), round(1e6 * seconds))
     _check(status, "a pause could not be launched")
 

@@ -1,4 +1,4 @@
-"""The ranks of one worker, and the collectives between them. One rank alone needs no process group."""
+"""The tensor-parallel ranks of one worker, and the collectives between them."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,11 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Group:
-    """Stands for torch's default process group. On a GPU, no call waits for the device."""
+class TensorParallelGroup:
+    """Wraps torch's default process group. A single rank needs none, except for `all_gather`.
+
+    On a GPU, the collectives are only launched, and none waits for the device.
+    """
 
     rank: int = 0
     size: int = 1
@@ -24,16 +27,17 @@ class Group:
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """Rank 0's `x`, in place."""
+        """Overwrite `x` with rank 0's."""
         if self.size > 1:
             dist.broadcast(x, 0)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Each rank's [rows, columns], as [rows, size * columns]."""
+        """Join all ranks' [rows, columns] side by side, into [rows, size * columns]."""
         gathered = x.new_empty(self.size, *x.shape)
         dist.all_gather(list(gathered), x)
         return gathered.transpose(0, 1).flatten(1)
 
 
-ALONE = Group()
+SINGLE_RANK = TensorParallelGroup()
+Group = TensorParallelGroup  # the name that `worker/ranks/rank.py` imports

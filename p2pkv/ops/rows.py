@@ -1,9 +1,13 @@
-"""Where the rows of a copy live, and the record of addresses that were refused."""
+"""One side of a copy between pools, and the record of addresses that a copy refused.
+
+Copies move 32-bit words, whatever the pool's element type is.
+"""
 
 from msgspec import Struct
 from torch import Tensor
 
-# The words of a `faults` tensor: how many addresses were refused, then one offender's row, column and block.
+# A `faults` tensor holds the number of refused addresses, and then the table row, the table column and the
+# block id of one of them.
 FAULT_WORDS = 4
 
 
@@ -11,7 +15,7 @@ class Rows(Struct, frozen=True):
     """Tokens `start` to `start + tokens` of one sequence, in some layers of a pool."""
 
     pool: Tensor  # int32 [layers, blocks, block_size, words], contiguous
-    row: int | None  # the row of the block table that maps the tokens; None if they lie in order
+    row: int | None  # the sequence's row in the table of block ids; None if its blocks are 0, 1, 2 and so on
     first_layer: int
     layers: int
     start: int
@@ -23,17 +27,19 @@ class Rows(Struct, frozen=True):
 
     @classmethod
     def packed(cls, buffer: Tensor, layers: int, tokens: int, words: int) -> "Rows":
-        """The wire layout: by layer, then token, at the start of a flat buffer."""
-        return cls(
-            buffer[: layers * tokens * words].view(layers, tokens, 1, words), None, 0, layers, 0, tokens
-        )
+        """Rows at the start of a flat buffer, as they are sent: by layer, and then by token."""
+        pool = buffer[: layers * tokens * words].view(layers, tokens, 1, words)
+        return cls(pool, row=None, first_layer=0, layers=layers, start=0, tokens=tokens)
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The number of layers, of tokens, and of words in a row."""
         return self.layers, self.tokens, self.pool.shape[3]
 
     def shape_shared_with(self, other: "Rows") -> tuple[int, int, int]:
-        if (shape := self.shape) != other.shape:
+        """The shape that both sides of a copy have. Raises `ValueError` if they differ."""
+        shape = self.shape
+        if shape != other.shape:
             raise ValueError(f"cannot copy rows of shape {other.shape} to rows of shape {shape}")
         return shape
 

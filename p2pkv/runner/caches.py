@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from p2pkv.models.model import Model
-from p2pkv.ops.batch import NULL_SLOT, OWN, QUERY_TILE, SOURCE, STATE_COLUMNS, Batch, StateRows
+from p2pkv.ops.metadata import (
+    NULL_SLOT,
+    NUM_STATE_COLUMNS,
+    OWN_COLUMN,
+    QUERY_TILE,
+    SOURCE_COLUMN,
+    AttentionMetadata,
+    CacheMetadata,
+    RecurrentMetadata,
+)
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
 from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, RecurrentStateSpec
 from p2pkv.runner.host import InputBuffer, upload
@@ -66,7 +75,7 @@ class GroupCache(ABC):
         """Upload the chunks' block tables. For a CUDA graph, they are padded to `graph_size` tokens."""
 
     @abstractmethod
-    def batch(self, shape: BatchShape, positions: Tensor, tiles: Tensor) -> Batch:
+    def metadata(self, shape: BatchShape, positions: Tensor, query_tiles: Tensor) -> CacheMetadata:
         """What this group's kernels take. A CUDA graph captures these tensors' addresses."""
 
     @abstractmethod
@@ -99,14 +108,14 @@ class AttentionCache(GroupCache):
         host["block_tables"][: len(block_tables)] = block_tables
         self._buffer.upload(len(block_tables))
 
-    def batch(self, shape: BatchShape, positions: Tensor, tiles: Tensor) -> Batch:
+    def metadata(self, shape: BatchShape, positions: Tensor, query_tiles: Tensor) -> AttentionMetadata:
         on_device = self._buffer.on_device
-        return Batch(
+        return AttentionMetadata(
             positions=positions,
-            table_starts=on_device["table_starts"][: shape.num_tokens],
-            blocks=on_device["block_tables"],
-            tiles=tiles,
-            decodes=shape.num_decodes,
+            block_tables=on_device["block_tables"],
+            block_table_starts=on_device["table_starts"][: shape.num_tokens],
+            query_tiles=query_tiles,
+            num_decodes=shape.num_decodes,
             block_size=self._block_size,
         )
 
@@ -138,18 +147,18 @@ class RecurrentStateCache(GroupCache):
         num_slots = config.num_state_slots + config.num_state_snapshots
         self.tensor = model.new_cache(config.cache_groups[index], num_slots, config.block_size)
         sizes = {
-            "state_table": STATE_COLUMNS * config.max_num_seqs,
-            "runs": 2 * config.max_num_seqs,
-            "tile_rows": max_tiles_per_step(config),
+            "state_table": NUM_STATE_COLUMNS * config.max_num_seqs,
+            "chunks": 2 * config.max_num_seqs,
+            "tile_seq_indexes": max_tiles_per_step(config),
         }
         self._buffer = InputBuffer(sizes, model.device)
-        self._state_table = self._buffer.on_device["state_table"].view(-1, STATE_COLUMNS)
+        self._state_table = self._buffer.on_device["state_table"].view(-1, NUM_STATE_COLUMNS)
         self._words = self.tensor.flatten(2).view(torch.int32)
 
     def load(self, chunks: list[Chunk], graph_size: int) -> None:
         state_table: list[int] = []
-        runs: list[int] = []
-        tile_rows: list[int] = []
+        chunk_extents: list[int] = []
+        tile_seq_indexes: list[int] = []
         first_token = 0
         for row, chunk in enumerate(chunks):
             blocks = chunk.blocks[self._index]
@@ -157,28 +166,25 @@ class RecurrentStateCache(GroupCache):
             snapshot = blocks.copy_after[1] if blocks.copy_after else NULL_SLOT
             state_table += source, blocks.block_table[0], snapshot
             length = len(chunk.token_ids)
-            runs += first_token, length
+            chunk_extents += first_token, length
             first_token += length
             if length > 1:
-                tile_rows += [row] * -(-length // QUERY_TILE)
+                tile_seq_indexes += [row] * -(-length // QUERY_TILE)
         host = self._buffer.next_host_arrays()
         host["state_table"][: len(state_table)] = state_table
-        host["runs"][: len(runs)] = runs
-        host["tile_rows"][: len(tile_rows)] = tile_rows
+        host["chunks"][: len(chunk_extents)] = chunk_extents
+        host["tile_seq_indexes"][: len(tile_seq_indexes)] = tile_seq_indexes
         self._buffer.upload()
 
-    def batch(self, shape: BatchShape, positions: Tensor, tiles: Tensor) -> Batch:
+    def metadata(self, shape: BatchShape, positions: Tensor, query_tiles: Tensor) -> RecurrentMetadata:
         on_device = self._buffer.on_device
-        runs = on_device["runs"].view(-1, 2)[: shape.num_decodes + shape.num_prefills]
-        no_blocks = positions[:0]
-        return Batch(
+        return RecurrentMetadata(
             positions=positions,
-            table_starts=no_blocks,
-            blocks=no_blocks,
-            tiles=tiles,
-            decodes=shape.num_decodes,
-            block_size=self._block_size,
-            states=StateRows(self._state_table, runs, on_device["tile_rows"]),
+            state_table=self._state_table,
+            chunks=on_device["chunks"].view(-1, 2)[: shape.num_decodes + shape.num_prefills],
+            query_tiles=query_tiles,
+            tile_seq_indexes=on_device["tile_seq_indexes"],
+            num_decodes=shape.num_decodes,
         )
 
     def copy_before(self, chunks: list[Chunk]) -> LaunchedCopy | None:
@@ -194,7 +200,7 @@ class RecurrentStateCache(GroupCache):
         if not rows:
             return None
         device = self._words.device
-        copies = upload(np.array([(row, SOURCE, OWN) for row in rows], np.int32), device)
+        copies = upload(np.array([(row, SOURCE_COLUMN, OWN_COLUMN) for row in rows], np.int32), device)
         faults = torch.zeros(FAULT_WORDS + len(rows), dtype=torch.int64, device=device)
         self._ops.copy_states(self._words, self._state_table, copies, column_offset, faults)
         return _StateCopies(rows, faults)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from p2pkv.ops.batch import QUERY_TILE
+from p2pkv.ops.metadata import QUERY_TILE
 from p2pkv.runner.host import InputBuffer
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.runner_io import Chunk

@@ -137,7 +137,7 @@ class ModelRunner:
         sizes = [*(size for size in ladder if size < max_size), max_size]
         self._load([], graph_size=max_size)
         # With several ranks, a thread of torch's polls the collectives during the capture.
-        error_mode = "thread_local" if self.model.group.size > 1 else "global"
+        error_mode = "thread_local" if self.model.tp_group.size > 1 else "global"
         memory_pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -170,11 +170,11 @@ class ModelRunner:
 
     def _run_model(self, shape: BatchShape, on_written: OnWritten | None = None) -> Tensor:
         # Only rank 0 has the previous step's samples.
-        token_ids = self.model.group.broadcast(self._inputs.token_ids(shape, self._samples))
+        token_ids = self.model.tp_group.broadcast(self._inputs.token_ids(shape, self._samples))
         positions = self._inputs.positions(shape)
         tiles = self._inputs.tiles(shape)
-        batches = [cache.batch(shape, positions, tiles) for cache in self.caches]
-        hidden = self.model.forward(token_ids, [cache.tensor for cache in self.caches], batches, on_written)
+        metadata = [cache.metadata(shape, positions, tiles) for cache in self.caches]
+        hidden = self.model.forward(token_ids, [cache.tensor for cache in self.caches], metadata, on_written)
         self._nan_probes[: shape.num_tokens].copy_(hidden[:, 0])
         return hidden
 

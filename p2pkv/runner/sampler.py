@@ -10,7 +10,7 @@ from torch import Tensor
 from p2pkv.models.model import Model
 from p2pkv.ops import logits_processors
 from p2pkv.ops.backend import Ops
-from p2pkv.ops.batch import SampleRows
+from p2pkv.ops.metadata import SamplingMetadata
 from p2pkv.ops.noise import sample_key
 from p2pkv.runner.host import InputBuffer, upload
 from p2pkv.scheduling.runner_io import DEAD_END, ForwardInput, SampleRow
@@ -33,14 +33,14 @@ class Sampler:
 
         This may overwrite `logits`.
         """
-        options = self._upload_options(rows)
+        metadata = self._upload_metadata(rows)
         max_logprobs = max((row.num_logprobs for row in rows if row.num_logprobs is not None), default=None)
         max_candidates = max(row.num_beam_candidates for row in rows)
         needs_logprobs = max_logprobs is not None or max_candidates > 0
         has_penalties = any(row.penalties for row in rows)
         may_ban_all = has_penalties or grammar_bitmask is not None
         if not needs_logprobs and not may_ban_all:
-            self._ops.sample(logits, options, out)
+            self._ops.sample(logits, metadata, out)
             return {}
 
         scores = logits.float()
@@ -52,20 +52,20 @@ class Sampler:
         if has_penalties:
             self._apply_penalties(scores, rows)
         if grammar_bitmask is not None:
-            logits_processors.mask(scores, upload(grammar_bitmask, self._device))
-        dead_ends = logits_processors.dead_ends(scores) if may_ban_all else None
-        self._ops.sample(scores, options, out)
+            logits_processors.apply_bitmask(scores, upload(grammar_bitmask, self._device))
+        dead_ends = logits_processors.reset_dead_ends(scores) if may_ban_all else None
+        self._ops.sample(scores, metadata, out)
         if dead_ends is not None:
             out.masked_fill_(dead_ends, DEAD_END)
 
         results = {}
         if max_logprobs is not None:
-            results["logprobs"] = logits_processors.records(logprobs, out, max_logprobs)
+            results["logprobs"] = logits_processors.gather_logprobs(logprobs, out, max_logprobs)
         if max_candidates:
-            results["beam_candidates"] = logits_processors.candidates(scores, logprobs, max_candidates)
+            results["beam_candidates"] = logits_processors.beam_candidates(scores, logprobs, max_candidates)
         return results
 
-    def _upload_options(self, rows: list[SampleRow]) -> SampleRows:
+    def _upload_metadata(self, rows: list[SampleRow]) -> SamplingMetadata:
         host = self._buffer.next_host_arrays()
         temperature = host["temperature"].view(np.float32)
         top_p = host["top_p"].view(np.float32)
@@ -85,12 +85,12 @@ class Sampler:
 
         on_device = self._buffer.on_device
         count = len(rows)
-        return SampleRows(
+        return SamplingMetadata(
             temperature=on_device["temperature"][:count].view(torch.float32),
             top_p=on_device["top_p"][:count].view(torch.float32),
             top_k=on_device["top_k"][:count],
             log_min_p=on_device["log_min_p"][:count].view(torch.float32),
-            keys=on_device["keys"].view(-1, 2)[:count],
+            noise_keys=on_device["keys"].view(-1, 2)[:count],
         )
 
     def _apply_penalties(self, scores: Tensor, rows: list[SampleRow]) -> None:
@@ -101,7 +101,7 @@ class Sampler:
             if row.penalties:
                 flat_indexes.append(np.array(row.penalties.token_ids, np.int64) + index * vocab_size)
                 values.append(row.penalties.values)
-        logits_processors.edit(
+        logits_processors.apply_penalties(
             scores,
             upload(np.concatenate(flat_indexes), self._device),
             upload(np.concatenate(values).reshape(-1, 3), self._device),
@@ -125,5 +125,7 @@ def prompt_logprobs(model: Model, hidden: Tensor, forward_input: ForwardInput) -
         logits = hidden.new_empty(len(some_indexes), model.config.vocab_size)
         model.vocabulary.logits(hidden[some_indexes], out=logits)
         logprobs = logits.float().log_softmax(1)
-        records.append(logits_processors.records(logprobs, some_targets, forward_input.num_prompt_logprobs))
+        records.append(
+            logits_processors.gather_logprobs(logprobs, some_targets, forward_input.num_prompt_logprobs)
+        )
     return torch.cat(records)

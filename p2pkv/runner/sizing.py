@@ -114,7 +114,7 @@ def _gpu_budget(model: Model, config: SchedulerConfig, gpu_memory_utilization: f
             f"{gpu_memory_utilization:g} allows {allowed / GIB:.1f} GiB"
         )
     # All ranks use the same block ids, so the rank with the least room decides.
-    return -int(model.group.all_reduce_max(torch.tensor([needed - allowed], device=model.device)))
+    return -int(model.tp_group.all_reduce_max(torch.tensor([needed - allowed], device=model.device)))
 
 
 def _check_free_memory(pool_bytes: int, gpu_memory_utilization: float) -> None:

@@ -74,16 +74,18 @@ def run_every_size(runner: ModelRunner) -> None:
     """cuBLAS picks its kernels by shape, and NCCL its algorithms by size."""
     model = runner.model
     max_tokens = runner.config.max_num_batched_tokens
-    distinct_projections = {(each.weight.shape, each.bias is None): each for each in model.projections}
-    for projection in distinct_projections.values():
-        x = torch.zeros(max_tokens, projection.weight.shape[1], dtype=model.dtype, device=model.device)
+    distinct_linears = {(each.weight.shape, each.bias is None): each for each in model.linears}
+    for linear in distinct_linears.values():
+        x = torch.zeros(max_tokens, linear.weight.shape[1], dtype=model.dtype, device=model.device)
         for num_tokens in (*range(1, min(max_tokens, 512)), *range(512, max_tokens, 32)):
-            projection(x[:num_tokens])
+            linear(x[:num_tokens])
     for power in range(max_tokens.bit_length()):
-        model.group.all_reduce(model.norm.new_zeros(max_tokens >> power, model.config.hidden_size))
+        model.tp_group.all_reduce(
+            model.final_norm_weight.new_zeros(max_tokens >> power, model.config.hidden_size)
+        )
 
     max_rows = max(PROMPT_LOGITS_ROWS, runner.config.max_num_seqs)
-    hidden = model.norm.new_zeros(max_rows, model.config.hidden_size)
+    hidden = model.final_norm_weight.new_zeros(max_rows, model.config.hidden_size)
     logits = hidden.new_empty(max_rows, model.config.vocab_size)
     for num_rows in range(1, max_rows + 1):
         model.vocabulary.logits(hidden[:num_rows], out=logits[:num_rows])

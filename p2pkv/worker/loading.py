@@ -13,8 +13,9 @@ from p2pkv.models.config import ModelConfig, read_config
 from p2pkv.models.families import describe_shape
 from p2pkv.models.model import Model
 from p2pkv.models.shards import check_split
+from p2pkv.models.sublayer_configs import RECURRENT_SUBLAYER_KINDS
 from p2pkv.models.weights import load_model
-from p2pkv.ops.group import ALONE, Group
+from p2pkv.ops.group import SINGLE_RANK, TensorParallelGroup
 from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
@@ -31,18 +32,21 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 
 def load_runner(
-    model_name: str, config: WorkerConfig, device: torch.device, group: Group = ALONE
+    model_name: str, config: WorkerConfig, device: torch.device, tp_group: TensorParallelGroup = SINGLE_RANK
 ) -> ModelRunner:
     model_config = read_config(locate(model_name, config.revision, weights=False))
-    check_split(model_config, group.size)
+    check_split(model_config, tp_group.size)
     max_model_len = _max_model_len(config, model_config)
-    if (config.num_state_slots or config.num_state_snapshots) and not model_config.mamba:
-        raise SetupError("--num-state-slots and --num-state-snapshots are for models with Mamba2 layers")
+    if (config.num_state_slots or config.num_state_snapshots) and not model_config.has_recurrent_layers:
+        raise SetupError(
+            "--num-state-slots and --num-state-snapshots are for models with "
+            f"{RECURRENT_SUBLAYER_KINDS} layers"
+        )
     eos_ids = _eos_ids(model_name, config, model_config)
     folder = None if config.load_format == "dummy" else locate(model_name, config.revision, weights=True)
     dtype = _dtype(config, model_config, device)
     try:
-        model = load_model(model_config, folder, max_model_len, dtype, device, group)
+        model = load_model(model_config, folder, max_model_len, dtype, device, tp_group)
         unsized_config = SchedulerConfig(
             cache_groups=model.cache_groups,
             block_size=config.block_size,
@@ -61,7 +65,9 @@ def load_runner(
     except RuntimeError as error:
         if "allocate" not in str(error):  # on a CPU, torch has no error type for this
             raise
-        state_flags = "--num-state-slots, --num-state-snapshots, " if model_config.mamba else ""
+        state_flags = (
+            "--num-state-slots, --num-state-snapshots, " if model_config.has_recurrent_layers else ""
+        )
         raise SetupError(
             f"{device} is out of memory; see --num-blocks, {state_flags}--max-model-len and "
             f"--gpu-memory-utilization. {error}"
@@ -70,7 +76,7 @@ def load_runner(
 
 
 def _max_model_len(config: WorkerConfig, model_config: ModelConfig) -> int:
-    max_positions = model_config.max_positions
+    max_positions = model_config.decoder.max_positions
     max_model_len = config.max_model_len or max_positions or DEFAULT_CONTEXT
     if max_positions and max_model_len > max_positions:
         raise SetupError(f"--max-model-len {max_model_len} exceeds the model's {max_positions} positions")

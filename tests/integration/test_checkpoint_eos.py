@@ -1,4 +1,4 @@
-"""A checkpoint whose configs name another EOS than its tokenizer does."""
+"""A checkpoint whose configs and whose tokenizer name different EOS tokens."""
 
 import json
 import shutil
@@ -21,12 +21,12 @@ def test_the_tokenizers_eos_ends_a_turn_on_either_side_of_the_handoff(tiny, tmp_
         cluster.ready()
 
         def complete(**fields):
-            (choice,) = cluster.complete("a", max_tokens=8, logit_bias={END_OF_TURN: 100}, **fields)[
-                "choices"
-            ]
+            reply = cluster.complete("a", max_tokens=8, logit_bias={END_OF_TURN: 100}, **fields)
+            (choice,) = reply["choices"]
             return choice["token_ids"], choice["finish_reason"]
 
         assert complete() == ([END_OF_TURN], "stop")
         tokens, reason = complete(min_tokens=3)
-        assert (tokens[3:], reason) == ([END_OF_TURN], "stop")
+        assert tokens[3:] == [END_OF_TURN]
+        assert reason == "stop"
         assert complete(ignore_eos=True) == ([END_OF_TURN] * 8, "length")

@@ -1,4 +1,4 @@
-"""Dummy weights, in bf16, judged as a load test judges its canary."""
+"""Dummy weights in bf16. The output is checked as the load test checks its canary, by the log-prob gap."""
 
 import pytest
 import torch
@@ -8,9 +8,17 @@ from p2pkv.bench.models import made_up
 from tests.support import checkpoints, vllm_client
 from tests.support.cluster import Cluster
 
-SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 32, "num_attention_heads": 4}
-SHAPE |= {"num_key_value_heads": 2, "vocab_size": 60000, "max_position_embeddings": 16384}
-SHAPE |= {"bos_token_id": 1, "eos_token_id": 2}
+SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 60000,
+    "max_position_embeddings": 16384,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 
 
 @pytest.fixture(scope="module")
@@ -30,13 +38,11 @@ def cluster():
 def test_the_answer_is_the_references_and_one_damaged_block_shows(cluster):
     reference = checkpoints.with_dummy_weights(cluster.model, torch.bfloat16, "cpu")
     prompt = checkpoints.random_prompt(96, seed=0, vocab=60000)
-    sound, damaged = (cluster.tokens(prompt, max_tokens=32, cache_salt=salt) for salt in ("sound", "damage"))
-    assert len(set(sound)) > 16
-    assert (
-        checkpoints.logprob_gap(reference, prompt, sound)
-        < 1
-        < checkpoints.logprob_gap(reference, prompt, damaged)
-    )
+    undamaged = cluster.tokens(prompt, max_tokens=32, cache_salt="sound")
+    damaged = cluster.tokens(prompt, max_tokens=32, cache_salt="damage")  # this salt triggers the fault
+    assert len(set(undamaged)) > 16
+    assert checkpoints.logprob_gap(reference, prompt, undamaged) < 1
+    assert checkpoints.logprob_gap(reference, prompt, damaged) > 1
 
 
 def test_ids_beyond_the_tokenizer_decode_to_nothing(cluster):
@@ -49,11 +55,14 @@ def test_ids_beyond_the_tokenizer_decode_to_nothing(cluster):
 
 @vllm_client.needs_client
 def test_vllms_client_gets_every_token(cluster):
-    def counted():
+    def count_tokens():
         cluster.idle()
-        (prefill,), (decode,) = cluster.status("prefill"), cluster.status("decode")
+        (prefill,) = cluster.status("prefill")
+        (decode,) = cluster.status("decode")
         return prefill["prompt_tokens_computed"], prefill["tokens_generated"] + decode["tokens_generated"]
 
-    prompt, output = counted()
+    input_before, output_before = count_tokens()
     result = vllm_client.bench(cluster, checkpoints.SMOLLM, requests=12, prompt=64, output=16, rate=20)
-    assert counted() == (prompt + result["total_input_tokens"], output + result["total_output_tokens"])
+    input_after, output_after = count_tokens()
+    assert input_after - input_before == result["total_input_tokens"]
+    assert output_after - output_before == result["total_output_tokens"]

@@ -1,4 +1,4 @@
-"""A prompt whose activations overflow fails alone, and leaves nothing in a cache that fails another."""
+"""A prompt whose activations overflow fails alone, and caches nothing that would fail another request."""
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ BAD_PROMPT = [*SYSTEM, 5, OVERFLOWING, *QUESTION]
 
 
 def make_overflowing(family, folder):
-    """Finite weights, with which one token overflows float32 in the first layer and no other does.
+    """Make a checkpoint with finite weights, in whose first layer exactly one token id overflows float32.
 
     Only that token's embedding has a first component, and the first projections multiply it by 1e38.
     """
@@ -50,7 +50,7 @@ def models(tmp_path_factory):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["llama", "mamba2", "granitemoehybrid"])
 def test_whenever_an_overflowing_request_ends_the_caches_hold_only_finite_values(models, family, device):
-    """Its chunks are 32 tokens, so the second holds both the system prompt's end and the overflow."""
+    """A chunk is 32 tokens, so the second one holds both the system prompt's end and the overflow."""
     config = WorkerConfig(
         dtype="float32", block_size=8, num_blocks=128, max_num_seqs=4, max_num_batched_tokens=32
     )
@@ -77,11 +77,12 @@ def test_whenever_an_overflowing_request_ends_the_caches_hold_only_finite_values
         while loop.step():
             pass
         assert [token for output in outputs for token in output.tokens] == expected
-        assert outputs[0].cached_tokens == 32  # the chunk before the overflow is sound, and stays useful
-        groups = scheduler.kv_cache.groups
-        assert runner.caches[0].tensor[:, groups[0].pool.cached_blocks()].isfinite().all()
-        if family != "llama":
-            snapshots = runner.caches[1].tensor[:, groups[1].snapshots.cached_blocks()]
+        assert outputs[0].cached_tokens == 32  # the chunk before the overflow is finite, so it stays cached
+        kv_group, *state_groups = scheduler.kv_cache.groups
+        kv_cache, *state_caches = runner.caches
+        assert kv_cache.tensor[:, kv_group.pool.cached_blocks()].isfinite().all()
+        for state_group, state_cache in zip(state_groups, state_caches, strict=True):
+            snapshots = state_cache.tensor[:, state_group.snapshots.cached_blocks()]
             assert snapshots[:, :, 0].isfinite().all()  # the last rows hold padding that nobody writes
     assert {(each.request, each.reason) for each in failures} == {
         ("bad", "the model's logits are not finite")
@@ -89,7 +90,7 @@ def test_whenever_an_overflowing_request_ends_the_caches_hold_only_finite_values
 
 
 @pytest.mark.parametrize("path", PATHS[:2])
-def test_a_system_prompt_outlives_a_request_that_overflows_after_it(models, path):
+def test_a_system_prompt_stays_usable_after_a_request_that_starts_with_it_overflows(models, path):
     device, transport = path
     with Cluster(models["llama"], device=device, transport=transport, block_size=8) as cluster:
         cluster.start_worker("prefill", tensor_parallel_size=2 if device == "cpu" else 1)
@@ -101,7 +102,7 @@ def test_a_system_prompt_outlives_a_request_that_overflows_after_it(models, path
         assert "logits are not finite" in response.text
         assert [worker["blocks_cached"] for worker in cluster.idle()] == [0, 0]
 
-        # Here the prompt is sound, and decode meets the overflow in the token that prefill sampled.
+        # This prompt does not overflow, but decode meets the overflow in the token that prefill sampled.
         forced = cluster.body(GOOD_PROMPT, logit_bias={str(OVERFLOWING): 100})
         assert cluster.http.post("/v1/completions", json=forced).status_code == 500
         reply = cluster.complete(GOOD_PROMPT, max_tokens=4)

@@ -13,7 +13,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 384  # more than the tokenizer has, as in most real checkpoints
 EOS = [1, 2]
 CONTEXT = 2048
-TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # the Llama's layers, KV heads, K and V, head_dim, float32
+TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # a token's KV in the Llama: layers, KV heads, K and V, head_dim, float32
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{{ mood | default('') }}{% endif %}"
@@ -26,6 +26,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+# What each family's checkpoint sets besides the shape in `make`.
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE},
     "qwen2": {"tie_word_embeddings": True, "num_attention_heads": 6, "hidden_size": 96},
@@ -76,6 +77,7 @@ def tokenizer():
 
 
 def make(family, folder, seed=0, **changes):
+    """Save a random model and a tokenizer in the folder. `changes` override its config."""
     shape = {
         "vocab_size": VOCAB,
         "hidden_size": 64,
@@ -89,14 +91,16 @@ def make(family, folder, seed=0, **changes):
         "bos_token_id": 0,
     }
     torch.manual_seed(seed)
-    known = vars(transformers.AutoConfig.for_model(family))
-    shape = {name: value for name, value in shape.items() if name in known}
+    known_settings = vars(transformers.AutoConfig.for_model(family))
+    shape = {name: value for name, value in shape.items() if name in known_settings}
     config = transformers.AutoConfig.for_model(family, **shape | FAMILIES[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):  # transformers' heads all forget at once, which would hide a wrong state
+        # With transformers' initial values, every head forgets at once, which would hide a wrong state.
+        if name.endswith("A_log"):
             parameter.data = torch.linspace(-6, 1, len(parameter))
-        if parameter.dim() == 1:  # transformers starts norms at 1 and biases at 0, which would hide a mix-up
+        # transformers starts all norms at 1 and all biases at 0, which would hide two that were swapped.
+        if parameter.dim() == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.generation_config.eos_token_id = EOS
     model.save_pretrained(folder, max_shard_size="200KB")
@@ -106,18 +110,20 @@ def make(family, folder, seed=0, **changes):
 
 @cache
 def reference(model):
+    """transformers' model in float32, for a folder or a name on the hub."""
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
 
 def greedy(model, prompt, max_tokens, ignore_eos=False):
     ids = torch.tensor([prompt])
+    options = {"eos_token_id": []} if ignore_eos else {}
     output = reference(model).generate(
         ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=max_tokens,
         do_sample=False,
         pad_token_id=0,
-        **({"eos_token_id": []} if ignore_eos else {}),
+        **options,
     )
     return output[0, len(prompt) :].tolist()
 
@@ -128,7 +134,7 @@ def random_prompt(length, seed, vocab=VOCAB):
 
 @torch.no_grad()
 def logprob_gap(model, prompt, output):
-    """How far the worst output token falls behind the reference's best, when it is fed that output."""
+    """Feed the output to the reference, and return its tokens' largest gap to the reference's best."""
     ids = torch.tensor([prompt + output[:-1]], device=model.device)
     logits = model(ids, logits_to_keep=len(output)).logits[0].float()
     chosen = logits.gather(1, torch.tensor(output, device=model.device)[:, None])[:, 0]
@@ -144,6 +150,6 @@ def with_dummy_weights(folder, dtype, device):
         )
     for name, parameter in model.named_parameters():
         rounded = torch.empty_like(parameter, dtype=dtype)
-        fill_dummy(WeightShard.all(name, rounded))
+        fill_dummy(WeightShard.unsplit(name, rounded))
         parameter.copy_(rounded)
     return model.eval()

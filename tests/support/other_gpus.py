@@ -1,6 +1,7 @@
 """Compiles the kernels for a GPU that this machine lacks, and applies that GPU's limit on shared memory.
 
-This replaces Triton's driver, so it runs as a process of its own. It prints the kernels that would have run.
+It replaces Triton's driver, so it must run as a process of its own. Its argument is JSON: a GPU, and a list
+of cases, each of which names a function below, a dtype and a size. It prints the launches that it compiled.
 """
 
 import json
@@ -13,16 +14,16 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
 from p2pkv.ops import kernels
-from p2pkv.ops.batch import Dynamics, SampleRows
 from p2pkv.ops.kernels.attention import FEW_TILES
-from p2pkv.ops.rows import Rows
+from p2pkv.ops.metadata import SamplingMetadata, ScanParameters
+from p2pkv.ops.rows import FAULT_WORDS, Rows
 from p2pkv.protocol.errors import SetupError
-from tests.support.batches import make_batch
+from tests.support.batches import attention_metadata, recurrent_metadata
 
-launched = []
+launches = []
 
 
-def pretend(name, capability, shared_kib):
+def pretend_gpu(name, capability, shared_kib):
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
@@ -34,17 +35,20 @@ def pretend(name, capability, shared_kib):
 
     def compile_only(self, *arguments, grid, warmup, **options):
         kernel = run(self, *arguments, grid=grid, warmup=True, **options)
-        if kernel.metadata.shared > shared_kib << 10:  # Triton's own check, which needs the real driver
-            raise OutOfResources(kernel.metadata.shared, shared_kib << 10, "shared memory")
-        launched.append({"kernel": kernel.name, "grid": list(grid)})
+        # Triton makes this check itself, but only with the real driver.
+        shared_bytes = shared_kib * 1024
+        if kernel.metadata.shared > shared_bytes:
+            raise OutOfResources(kernel.metadata.shared, shared_bytes, "shared memory")
+        launches.append({"kernel": kernel.name, "grid": list(grid)})
 
     triton.JITFunction.run = compile_only
 
 
-def attention(dtype, head_dim, tiles=1):
-    batch = make_batch([(5, 1), (0, 128 * tiles)], 16, 256, "cpu")
-    q = torch.zeros(len(batch.positions), 8, head_dim, dtype=dtype)
-    kernels.attention(q, torch.zeros(64, 2, 2, head_dim, dtype=dtype), batch, 0.1)
+def attention(dtype, head_dim, num_tiles=1):
+    metadata = attention_metadata([(5, 1), (0, 128 * num_tiles)], block_size=16, num_blocks=256, device="cpu")
+    q = torch.zeros(len(metadata.positions), 8, head_dim, dtype=dtype)
+    kv_cache = torch.zeros(64, 2, 2, head_dim, dtype=dtype)
+    kernels.attention(q, kv_cache, metadata, 0.1)
 
 
 def long_attention(dtype, head_dim):
@@ -52,38 +56,47 @@ def long_attention(dtype, head_dim):
 
 
 def mamba(dtype, state_size):
-    heads, head_dim = 8, 64
-    batch = make_batch([(5, 1), (0, 127)], 16, 256, "cpu", slots=2)
-    channels = heads * head_dim + 2 * state_size
-    xbc = torch.zeros(128, channels, dtype=dtype)
-    kernels.convolve(xbc, torch.zeros(channels, 1, 4, dtype=dtype), None, torch.zeros(2, 3, channels), batch)
-    dynamics = Dynamics(*torch.zeros(3, heads, dtype=dtype), (0.0, 1.0))
-    matrices = torch.zeros(2, heads, head_dim, state_size)
-    y = kernels.scan(xbc, torch.zeros(128, heads, dtype=dtype), dynamics, matrices, batch)
+    num_heads = 8
+    head_dim = 64
+    num_channels = num_heads * head_dim + 2 * state_size
+    metadata = recurrent_metadata([(5, 1), (0, 127)], num_slots=2, device="cpu")
+    xbc = torch.zeros(128, num_channels, dtype=dtype)
+    conv_weight = torch.zeros(num_channels, 1, 4, dtype=dtype)
+    conv_states = torch.zeros(2, 3, num_channels)
+    kernels.causal_conv1d(xbc, conv_weight, None, conv_states, metadata)
+
+    dt_bias, a_log, d = torch.zeros(3, num_heads, dtype=dtype)
+    parameters = ScanParameters(dt_bias=dt_bias, a_log=a_log, d=d, dt_limits=(0.0, 1.0))
+    dt = torch.zeros(128, num_heads, dtype=dtype)
+    ssm_states = torch.zeros(2, num_heads, head_dim, state_size)
+    y = kernels.selective_scan(xbc, dt, parameters, ssm_states, metadata)
     kernels.gated_rms_norm(y, y, y[0], 1, 1e-5)
 
 
-def layers(dtype, width):
-    x = torch.zeros(2, width, dtype=dtype)
+def layers(dtype, hidden_size):
+    x = torch.zeros(2, hidden_size, dtype=dtype)
     kernels.add_rms_norm(x, x, x[0], 1e-5)
     kernels.silu_mul(x)
-    batch = make_batch([(0, 2)], 16, 4, "cpu")
+    metadata = attention_metadata([(0, 2)], block_size=16, num_blocks=4, device="cpu")
     qkv = torch.zeros(2, 20, 256, dtype=dtype)
-    cache = torch.zeros(64, 2, 2, 256, dtype=dtype)
-    kernels.rope_and_store(qkv, torch.zeros(2, 256), qkv[0, :2], 1e-5, cache, batch)
+    kv_cache = torch.zeros(64, 2, 2, 256, dtype=dtype)
+    kernels.rope_and_store(qkv, torch.zeros(2, 256), qkv[0, :2], 1e-5, kv_cache, metadata)
 
 
-def sample(dtype, vocab):
+def sample(dtype, vocab_size):
     floats = torch.zeros(2)
     integers = torch.zeros(2, dtype=torch.int32)
-    rows = SampleRows(floats, floats, integers, floats, integers)
-    kernels.sample(torch.zeros(2, vocab, dtype=dtype), rows, integers)
+    metadata = SamplingMetadata(
+        temperature=floats, top_p=floats, top_k=integers, log_min_p=floats, noise_keys=integers
+    )
+    kernels.sample(torch.zeros(2, vocab_size, dtype=dtype), metadata, integers)
 
 
-def copies(_, sequences):
-    table = torch.zeros(sequences, 4, dtype=torch.int32)
-    faults = torch.zeros(4 + sequences, dtype=torch.int64)
-    rows = Rows(torch.zeros(2, 4, 16, 1024, dtype=torch.int32), 0, 0, 2, 0, 16)
+def copies(_dtype, num_seqs):
+    table = torch.zeros(num_seqs, 4, dtype=torch.int32)
+    faults = torch.zeros(FAULT_WORDS + num_seqs, dtype=torch.int64)
+    pool = torch.zeros(2, 4, 16, 1024, dtype=torch.int32)
+    rows = Rows(pool, row=0, first_layer=0, layers=2, start=0, tokens=16)
     kernels.copy_rows(rows, rows, table, faults)
     kernels.checksum_rows(rows, table, faults, faults[:1])
     kernels.copy_states(torch.zeros(2, 4, 1024, dtype=torch.int32), table, table[:, :3], 0, faults)
@@ -91,10 +104,10 @@ def copies(_, sequences):
 
 if __name__ == "__main__":
     gpu, cases = json.loads(sys.argv[1])
-    pretend(*gpu)
+    pretend_gpu(*gpu)
     try:
         for operation, dtype, size in cases:
             globals()[operation](getattr(torch, dtype), size)
     except SetupError as error:
         sys.exit(str(error))
-    print(json.dumps(launched))
+    print(json.dumps(launches))

@@ -48,6 +48,7 @@ def take_weights(folder):
 
 
 def save(folder, weights, files, index=None):
+    """Spread the weights over these files, and write an index if it is given a name."""
     weight_map = {name: files[number % len(files)] for number, name in enumerate(weights)}
     for file in files:
         (folder / file).parent.mkdir(exist_ok=True)
@@ -56,15 +57,19 @@ def save(folder, weights, files, index=None):
         (folder / index).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
-def assert_loads_as_in_transformers(ours, theirs):
-    with mock.patch.object(Model, "seal"):  # it would pack the matrices, which hides their values
-        model = load_model(read_config(ours), ours, 64, torch.float32, CPU)
-    expected = checkpoints.reference(theirs).state_dict()
-    for part in model.parts():
-        assert torch.equal(part.tensor, expected[part.name][tuple(slice(*cut[:2]) for cut in part.cuts)])
-    assert expected.keys() - {part.name for part in model.parts()} == ({HEAD} if model.config.tied else set())
-    if model.config.tied:
-        assert torch.equal(model.parts()[0].tensor, expected[HEAD])
+def assert_loads_as_in_transformers(our_folder, reference_folder):
+    with mock.patch.object(Model, "finish_loading"):  # it would pack the matrices, which hides their values
+        model = load_model(read_config(our_folder), our_folder, 64, torch.float32, CPU)
+    expected = checkpoints.reference(reference_folder).state_dict()
+    shards = model.weight_shards()
+    for shard in shards:
+        assert torch.equal(shard.tensor, expected[shard.name][shard.slices])
+    not_loaded = expected.keys() - {shard.name for shard in shards}
+    if model.config.tie_word_embeddings:
+        assert not_loaded == {HEAD}
+        assert torch.equal(model.vocabulary.embedding, expected[HEAD])
+    else:
+        assert not not_loaded
 
 
 @pytest.fixture
@@ -84,7 +89,7 @@ def hub(folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("files", "index", "named"),
+    ("files", "index", "named_in_config"),
     [
         (["model.safetensors"], None, None),
         ([f"model.safetensors-0000{number}-of-00002.safetensors" for number in (1, 2)], INDEX, None),
@@ -93,13 +98,15 @@ def hub(folder, tmp_path, monkeypatch):
         (["v2/a.safetensors", "b.safetensors"], "v2/x.safetensors.index.json", "v2/x.safetensors.index.json"),
     ],
 )
-def test_the_files_that_transformers_reads_are_downloaded_and_no_others(folder, hub, files, index, named):
+def test_the_files_that_transformers_reads_are_downloaded_and_no_others(
+    folder, hub, files, index, named_in_config
+):
     weights = take_weights(folder)
     save(folder, weights, files, index)
     decoys = {name: torch.zeros_like(tensor) for name, tensor in weights.items()}
     save(folder, decoys, ["model-old.safetensors"], None if index == INDEX else INDEX)
-    if named:
-        edit(folder / "config.json", transformers_weights=named)
+    if named_in_config:
+        edit(folder / "config.json", transformers_weights=named_in_config)
         save(folder, decoys, ["model.safetensors"])
 
     assert not list(checkpoint.locate("some/model", None, weights=False).rglob("*.safetensors"))
@@ -125,10 +132,11 @@ def test_an_index_that_names_no_file_of_the_checkpoint_is_refused(folder, weight
 
 @pytest.mark.parametrize("family", ["qwen3", "mamba2"])
 @pytest.mark.parametrize("form", ["base model", "wrapped", "head only", "both differ"])
-def test_tensors_are_found_under_each_name_that_transformers_takes(tmp_path, family, form):
+def test_tensors_are_found_under_each_name_that_transformers_accepts(tmp_path, family, form):
     weights = take_weights(checkpoints.make(family, tmp_path, tie_word_embeddings=True))
     (embedding,) = (name for name in weights if ".embed" in name)
-    prefix = embedding.partition(".")[0] + "."
+    base_model, _, _ = embedding.partition(".")
+    prefix = f"{base_model}."
     if form == "base model":
         weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
         edit(tmp_path / "config.json", architectures=[f"{family.capitalize()}Model"])
@@ -175,7 +183,7 @@ def test_a_folder_with_only_a_sentencepiece_model_gives_sentencepieces_tokens(fo
 
 
 def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(folder):
-    """DeepSeek's Llama checkpoints are saved so. Before 5.22, transformers believed the name."""
+    """DeepSeek's Llama checkpoints are like this. Before 5.22, transformers went by the class's name."""
     edit(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", legacy=True)
     prompt = "the prefill worker é\n世界"
     expected = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(prompt).ids
@@ -209,6 +217,7 @@ def test_a_byte_order_mark_in_the_chat_template_is_pointed_out(folder, caplog):
 
 
 def eos_ids(folder, **flags):
+    """A worker's EOS ids. This also checks that it reports the same ones to the proxy."""
     config = WorkerConfig(num_blocks=4, max_num_seqs=1, max_model_len=16, **flags)
     runner = load_runner(str(folder), config, CPU)
     ids = sorted(runner.config.eos_ids)

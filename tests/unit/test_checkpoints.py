@@ -1,8 +1,10 @@
-"""What is refused at start, and by which name."""
+"""Checkpoints that are refused at start, and how the error names the cause."""
 
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -72,16 +74,25 @@ def test_recurrent_models_that_we_would_compute_wrongly_are_refused(tmp_path, fa
         load(tmp_path)
 
 
-def test_a_window_that_is_switched_off_is_no_obstacle(folder):
+def test_asking_whether_a_checkpoint_is_supported_imports_neither_torch_nor_transformers():
+    code = "import sys, p2pkv.models.families; print(*{'torch', 'transformers'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+def test_a_window_that_is_switched_off_is_accepted(folder):
     edit(folder / "config.json", **QWEN2, use_sliding_window=False, sliding_window=64)
-    assert read_config(folder).attention.qkv_bias
+    attention, _ = read_config(folder).decoder.layers[0]
+    assert attention.qkv_bias
 
 
-@pytest.mark.parametrize("damage", ["missing", "cut"])
-def test_a_damaged_shard_is_named(folder, damage):
-    shard = sorted(folder.glob("model-*.safetensors"))[1]
-    shard.unlink() if damage == "missing" else shard.write_bytes(shard.read_bytes()[:-100])
-    with pytest.raises(SetupError, match=shard.name):
+@pytest.mark.parametrize("damage", ["missing", "truncated"])
+def test_a_damaged_weight_file_is_named(folder, damage):
+    path = sorted(folder.glob("model-*.safetensors"))[1]
+    if damage == "missing":
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(SetupError, match=path.name):
         load(folder)
 
 
@@ -102,6 +113,7 @@ def test_eos_ids_come_from_the_generation_config_or_else_the_config(folder):
 def test_dummy_weights_depend_on_the_name_alone():
     first, again, other = torch.empty(3, 300, 400)
     for name, tensor in ("a.weight", first), ("b.weight", other), ("a.weight", again):
-        fill_dummy(WeightShard.all(name, tensor))
+        fill_dummy(WeightShard.unsplit(name, tensor))
     assert torch.equal(first, again)
-    assert abs(torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1]) < 0.02
+    correlation = torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1]
+    assert abs(correlation) < 0.02

@@ -1,4 +1,4 @@
-"""The variants of each recurrent family in one process."""
+"""Variants of the families with recurrent layers, run in this process and compared with transformers."""
 
 import pytest
 import torch
@@ -18,14 +18,15 @@ DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 GRANITE = "granitemoehybrid"
 
 
-def runner_of(folder, device="cpu", **flags):
+def load(folder, device="cpu", **flags):
     return load_runner(str(folder), WorkerConfig(**{"dtype": "float32"} | flags), torch.device(device))
 
 
-def generate(runner, count):
-    scheduler, outputs = Scheduler(runner.config), []
+def generate(runner, num_tokens):
+    scheduler = Scheduler(runner.config)
+    outputs = []
     loop = StepLoop(scheduler, runner, Inbox(), lambda new, *_: outputs.extend(new))
-    scheduler.submit(Request("r", PROMPT, count, ignore_eos=True))
+    scheduler.submit(Request("r", PROMPT, num_tokens, ignore_eos=True))
     while loop.step():
         pass
     return [output.tokens[0] for output in outputs]
@@ -43,33 +44,36 @@ def generate(runner, count):
 )
 def test_each_variant_equals_transformers(tmp_path, family, changes):
     checkpoints.make(family, tmp_path, **changes)
-    output = generate(runner_of(tmp_path, num_blocks=16, max_num_seqs=2, max_num_batched_tokens=100), 12)
+    output = generate(load(tmp_path, num_blocks=16, max_num_seqs=2, max_num_batched_tokens=100), 12)
     assert len(output) == 12
-    assert output == logits_of(tmp_path, PROMPT + output[:-1])[-12:].argmax(1).tolist()
+    expected_logits = logits_of(tmp_path, PROMPT + output[:-1])[-12:]
+    assert output == expected_logits.argmax(1).tolist()
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["mamba2", GRANITE])
-def test_dummy_weights_in_bf16_stay_close_to_the_reference_and_need_the_early_prompt(
+def test_dummy_weights_in_bf16_stay_close_to_the_reference_and_depend_on_the_whole_prompt(
     tmp_path, family, device
 ):
     checkpoints.make(family, tmp_path)
-    runner = runner_of(tmp_path, device, dtype="bfloat16", load_format="dummy", num_blocks=16, max_num_seqs=2)
-    reference, output = checkpoints.with_dummy_weights(tmp_path, torch.bfloat16, "cpu"), generate(runner, 40)
+    runner = load(tmp_path, device, dtype="bfloat16", load_format="dummy", num_blocks=16, max_num_seqs=2)
+    reference = checkpoints.with_dummy_weights(tmp_path, torch.bfloat16, "cpu")
+    output = generate(runner, 40)
     assert checkpoints.logprob_gap(reference, PROMPT, output) < 0.3
     assert checkpoints.logprob_gap(reference, PROMPT[-10:], output) > 1
 
 
 def test_mamba_ssms_name_for_the_embedding_is_understood(tmp_path):
-    expected = generate(runner_of(checkpoints.make("mamba2", tmp_path), max_num_seqs=1), 4)
+    checkpoints.make("mamba2", tmp_path)
+    expected = generate(load(tmp_path, max_num_seqs=1), 4)
     weights = dict(checkpoints.reference(tmp_path).state_dict())
     weights["backbone.embedding.weight"] = weights.pop("backbone.embeddings.weight")
     save_file(weights, tmp_path / "model.safetensors")
-    assert generate(runner_of(tmp_path, max_num_seqs=1), 4) == expected
+    assert generate(load(tmp_path, max_num_seqs=1), 4) == expected
 
 
-def test_state_flags_that_could_do_nothing_are_refused(tiny):
+def test_state_flags_that_would_have_no_effect_are_refused(tiny):
     with pytest.raises(SetupError, match="for models with Mamba2 layers"):
-        runner_of(tiny, num_state_slots=4)
+        load(tiny, num_state_slots=4)
     with pytest.raises(SetupError, match="prefix caching, which is switched off"):
         WorkerConfig(num_state_snapshots=4, enable_prefix_caching=False)

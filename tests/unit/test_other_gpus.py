@@ -5,16 +5,23 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 pytest.importorskip("triton")
 
-# The name, the compute capability, and the KiB of shared memory that one program may have.
-T4 = "Tesla T4", 75, 64
-A100 = "NVIDIA A100", 80, 163
-L4 = "NVIDIA L4", 89, 99
-H100 = "NVIDIA H100", 90, 227
+
+class Gpu(NamedTuple):
+    name: str
+    compute_capability: int
+    shared_kib: int  # the shared memory that one program may use
+
+
+T4 = Gpu("Tesla T4", 75, 64)
+A100 = Gpu("NVIDIA A100", 80, 163)
+L4 = Gpu("NVIDIA L4", 89, 99)
+H100 = Gpu("NVIDIA H100", 90, 227)
 
 
 def compile_for(gpu, *cases):
@@ -24,14 +31,15 @@ def compile_for(gpu, *cases):
     return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
 
 
-def launches(gpu, *cases):
-    done = compile_for(gpu, *cases)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+def launches_on(gpu, *cases):
+    result = compile_for(gpu, *cases)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
 
 
-def programs_per_tile(launched):
-    return [each["grid"][2] for each in launched if each["kernel"] == "_chunks"]
+def programs_per_tile(launches):
+    """For each launch of the prefill attention, how many programs share a query tile."""
+    return [each["grid"][2] for each in launches if each["kernel"] == "_prefill_attention"]
 
 
 @pytest.mark.parametrize(
@@ -40,24 +48,33 @@ def programs_per_tile(launched):
     ids=["L4", "T4"],
 )
 def test_attention_takes_smaller_tiles_where_the_usual_do_not_fit(gpu, dtype, head_dim):
-    (programs,) = programs_per_tile(launches(gpu, ("attention", dtype, head_dim)))
+    (programs,) = programs_per_tile(launches_on(gpu, ("attention", dtype, head_dim)))
     assert programs > 1
 
 
 def test_a_gpu_that_no_tiles_fit_is_refused_by_name():
-    done = compile_for(("NVIDIA Tiny", 89, 1), ("attention", "float32", 32))
-    assert "the NVIDIA Tiny cannot run this model's decode attention" in done.stderr
-    assert "of shared memory, and it has 1024" in done.stderr
+    result = compile_for(Gpu("NVIDIA Tiny", 89, 1), ("attention", "float32", 32))
+    assert "the NVIDIA Tiny cannot run this model's decode attention" in result.stderr
+    assert "of shared memory, and it has 1024" in result.stderr
 
 
 @pytest.mark.load
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("gpu", [T4, A100, L4, H100], ids=lambda gpu: gpu[0].split()[1])
+@pytest.mark.parametrize("gpu", [T4, A100, L4, H100], ids=lambda gpu: gpu.name.split()[-1])
 def test_every_kernel_fits_at_the_largest_sizes_of_real_models(gpu, dtype):
-    sizes = [("attention", 64), ("attention", 128), ("attention", 256), ("long_attention", 128)]
-    sizes += [("mamba", 128), ("mamba", 256), ("layers", 16384), ("sample", 262144), ("copies", 1024)]
-    launched = launches(gpu, *[(operation, dtype, size) for operation, size in sizes])
-    assert len({each["kernel"] for each in launched}) == 14
+    sizes = [
+        ("attention", 64),
+        ("attention", 128),
+        ("attention", 256),
+        ("long_attention", 128),
+        ("mamba", 128),
+        ("mamba", 256),
+        ("layers", 16384),
+        ("sample", 262144),
+        ("copies", 1024),
+    ]
+    launches = launches_on(gpu, *[(operation, dtype, size) for operation, size in sizes])
+    assert len({each["kernel"] for each in launches}) == 14
     if gpu == H100:
-        assert set(programs_per_tile(launched)) == {1}
+        assert set(programs_per_tile(launches)) == {1}

@@ -1,4 +1,4 @@
-"""How a worker divides its memory, on a described device."""
+"""How a worker divides its memory. Pool sizes are the numbers of blocks, state slots and snapshots."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,16 +11,20 @@ from p2pkv.runner import sizing
 from p2pkv.runner.sizing import PoolSizes
 from tests.support.fake_model import scheduler_config
 
-BUDGET, SLOT_BYTES = 3000, 100
+BUDGET = 3000
+SLOT_BYTES = 100
 
 
 @pytest.fixture
-def size(monkeypatch):
+def size_pools(monkeypatch):
+    """Sizes the pools on a fake device, which has `BUDGET` bytes for them."""
     monkeypatch.setattr(sizing, "CPU_POOL_BYTES", BUDGET)
     monkeypatch.setattr(sizing, "_gpu_budget", lambda *_, min_bytes: BUDGET)
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (2 * BUDGET, 2 * BUDGET))
 
-    def size(asked, device="cuda", block_bytes=10, slot_bytes=SLOT_BYTES, max_num_seqs=64, caching=True):
+    def size_pools(
+        given, device="cuda", block_bytes=10, slot_bytes=SLOT_BYTES, max_num_seqs=64, caching=True
+    ):
         model = SimpleNamespace(
             device=SimpleNamespace(type=device),
             bytes_per_block=lambda kind, _: block_bytes if kind is FullAttentionSpec else slot_bytes,
@@ -28,15 +32,15 @@ def size(monkeypatch):
         config = replace(
             scheduler_config(0, 16, max_num_seqs, 512), max_model_len=1600, enable_prefix_caching=caching
         )
-        config = sizing.size_pools(model, config, PoolSizes(*asked), 0.9)
+        config = sizing.size_pools(model, config, PoolSizes(*given), 0.9)
         assert config.max_num_seqs == min(max_num_seqs, config.num_state_slots or max_num_seqs)
         return config.num_blocks, config.num_state_slots, config.num_state_snapshots
 
-    return size
+    return size_pools
 
 
 @pytest.mark.parametrize(
-    ("asked", "setting", "expected"),
+    ("given", "settings", "expected"),
     [
         ((None, None, None), {"slot_bytes": 0}, (300, 0, 0)),
         ((None, None, None), {}, (100, 16, 4)),
@@ -50,18 +54,18 @@ def size(monkeypatch):
         ((7, 99, 8), {}, (7, 99, 8)),
     ],
 )
-def test_what_is_not_given_takes_what_fits(size, asked, setting, expected):
-    assert size(asked, **setting) == expected
+def test_a_pool_whose_size_is_not_given_takes_what_fits(size_pools, given, settings, expected):
+    assert size_pools(given, **settings) == expected
 
 
 @pytest.mark.parametrize(
-    ("asked", "cause"),
+    ("given", "cause"),
     [
         ((None, None, 20), "none for a running sequence"),
         ((299, None, None), "none for a running sequence"),
         ((None, 31, None), "more memory than there is"),
     ],
 )
-def test_what_leaves_no_room_for_the_rest_is_refused(size, asked, cause):
+def test_a_size_that_leaves_no_room_for_the_other_pools_is_refused(size_pools, given, cause):
     with pytest.raises(SetupError, match=cause):
-        size(asked)
+        size_pools(given)

@@ -1,4 +1,4 @@
-"""Only a GPU worker warms up, so its steps are also run here, with the kernels that it would use."""
+"""Only a worker on a GPU warms up. This runs the same steps, with the same kernels, on any machine."""
 
 import pytest
 import torch
@@ -15,23 +15,24 @@ kernels = pytest.importorskip("p2pkv.ops.kernels")
 
 
 @pytest.mark.parametrize("family", ["llama", "mamba2"])
-def test_warming_up_leaves_the_pools_poisoned_and_the_runner_right(tmp_path, monkeypatch, family):
-    tiny = checkpoints.make(family, tmp_path)
-    for module in "model", "sublayers", "vocabulary":
-        monkeypatch.setattr(f"p2pkv.models.{module}.ops_for", lambda device: kernels)
+def test_warming_up_leaves_the_pools_poisoned_and_later_output_unchanged(tmp_path, monkeypatch, family):
+    folder = checkpoints.make(family, tmp_path)
+    monkeypatch.setattr("p2pkv.models.model.ops_for", lambda device: kernels)
     config = WorkerConfig(dtype="float32", num_blocks=4, max_num_seqs=2, max_num_batched_tokens=20)
-    runner = load_runner(str(tiny), config, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
+    runner = load_runner(str(folder), config, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
     run_largest_step(runner)
     run_smaller_steps(runner)
     run_state_copies(runner)
     run_every_size(runner)
     assert all(cache.tensor.isnan().all() for cache in runner.caches)
 
-    scheduler, outputs, prompt = Scheduler(runner.config), [], checkpoints.random_prompt(23, seed=0)
+    scheduler = Scheduler(runner.config)
+    prompt = checkpoints.random_prompt(23, seed=0)
+    outputs = []
     loop = StepLoop(scheduler, runner, Inbox(), lambda new, *_: outputs.extend(new))
     scheduler.submit(Request(id="r", prompt=prompt, max_tokens=3, n=2))
     while loop.step():
         pass
     for choice in 0, 1:
         tokens = [output.tokens[0] for output in outputs if output.choice == choice]
-        assert tokens == checkpoints.greedy(tiny, prompt, 3)
+        assert tokens == checkpoints.greedy(folder, prompt, 3)

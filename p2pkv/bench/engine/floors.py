@@ -8,55 +8,65 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from p2pkv.bench.timing import device_copy_ms, graph_ms
 from p2pkv.models.model import Model
+from p2pkv.models.sublayer_configs import AttentionConfig
 from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
+
+ATTENTION_REPEATS = 4  # in one timed graph
 
 
 class Floors:
+    """Measures the work that a step of this model cannot avoid, with torch's own kernels."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
 
-    def decode_ms(self, batch: int, context: float) -> float:
+    def decode_ms(self, batch_size: int, context_len: float) -> float:
         """The matrix products, plus reading the batch's KV and rewriting its states at full bandwidth."""
         token_bytes = self._model.bytes_per_block(FullAttentionSpec, block_size=1)
         state_bytes = self._model.bytes_per_block(RecurrentStateSpec, block_size=1)
-        moved = context * token_bytes + 2 * state_bytes
-        return self._products_ms(batch, batch) + batch * moved / self._bytes_per_ms
+        bytes_per_seq = context_len * token_bytes + 2 * state_bytes
+        products_ms = self._products_ms(batch_size, num_sampled=batch_size)
+        return products_ms + batch_size * bytes_per_seq / self._bytes_per_ms
 
-    def prefill_ms(self, tokens: int) -> float:
+    def prefill_ms(self, num_tokens: int) -> float:
         """The matrix products, plus the fastest causal attention that torch has."""
-        config, layers = self._model.config.attention, self._model.config.recurrent.count(False)
-        assert config
-        q, k, v = (
-            self._randn(1, heads, tokens, config.head_dim) for heads in (config.heads, *[config.kv_heads] * 2)
-        )
+        layers = [each for each in self._model.config.sublayers if isinstance(each, AttentionConfig)]
+        config = layers[0]  # the benchmark's attention layers all have one shape
+        q = self._randn(1, config.num_heads, num_tokens, config.head_dim)
+        k = self._randn(1, config.num_kv_heads, num_tokens, config.head_dim)
+        v = self._randn(1, config.num_kv_heads, num_tokens, config.head_dim)
 
-        def attend_four_times() -> list[torch.Tensor]:
-            attend = F.scaled_dot_product_attention
-            return [attend(q, k, v, is_causal=True, enable_gqa=True) for _ in range(4)]
+        def attend_repeatedly() -> list[torch.Tensor]:
+            return [
+                F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+                for _ in range(ATTENTION_REPEATS)
+            ]
 
         def attention_ms(backend: SDPBackend) -> float:
             with sdpa_kernel(backend):
-                return graph_ms(attend_four_times) / 4
+                return graph_ms(attend_repeatedly) / ATTENTION_REPEATS
 
-        fastest = min(map(attention_ms, (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)))
-        return self._products_ms(tokens, 1) + layers * fastest
+        fastest_ms = min(attention_ms(SDPBackend.CUDNN_ATTENTION), attention_ms(SDPBackend.FLASH_ATTENTION))
+        return self._products_ms(num_tokens, num_sampled=1) + len(layers) * fastest_ms
 
     @cached_property
     def _bytes_per_ms(self) -> float:
+        """The memory's bandwidth. A copy both reads and writes each byte."""
         source = self._randn(1 << 29)
         return 2 * int(source.nbytes) / device_copy_ms(source)
 
-    def _products_ms(self, tokens: int, sampled: int) -> float:
+    def _products_ms(self, num_tokens: int, num_sampled: int) -> float:
         model = self._model
-        weights = [each.weight for each in model.projections]
-        inputs = {width: self._randn(tokens, width) for width in {weight.shape[1] for weight in weights}}
+        weights = [linear.weight for linear in model.linears]
+        input_sizes = {weight.shape[1] for weight in weights}
+        inputs = {size: self._randn(num_tokens, size) for size in input_sizes}
 
-        def products() -> None:
+        def run_products() -> None:
             for weight in weights:
                 F.linear(inputs[weight.shape[1]], weight)
-            F.linear(inputs[model.config.hidden_size][:sampled], model.vocabulary.head)
+            F.linear(inputs[model.config.hidden_size][:num_sampled], model.vocabulary.lm_head)
 
-        return graph_ms(products)
+        return graph_ms(run_products)
 
     def _randn(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=self._model.dtype, device=self._model.device)

@@ -1,7 +1,8 @@
-"""Paged attention. Decodes and prompt chunks share one online-softmax loop over the cache.
+"""Paged attention. Decodes and prefills share one online-softmax loop over the cache.
 
-They differ in what makes the rows of a program's matrix products: for a chunk, a tile of tokens in
-one head; for a decode, the query heads that share a KV head, over one split of the context.
+They differ in what the rows of a program's matrix products are. For a prefill they are a tile of tokens, in
+one head. For a decode they are the query heads that share a KV head, and the program sees only one split of
+the context. A second kernel then merges the splits.
 """
 
 import functools
@@ -13,211 +14,200 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from p2pkv.ops.batch import QUERY_TILE, Batch
-from p2pkv.ops.kernels.tiling import launch_fitting, uses_tensor_cores
+from p2pkv.ops.kernels.tiling import launch_first_fitting, uses_tensor_cores
+from p2pkv.ops.metadata import QUERY_TILE, AttentionMetadata
 
-FEW_TILES = 16
+FEW_TILES = 16  # a step with no more query tiles than this does not fill the GPU
 MAX_SPLITS = 32
-MIN_SPLITS = 2  # or one long context among short ones would set the pace alone
-DECODE_PROGRAMS = 512  # contexts are split until about this many programs share the GPU
+MIN_SPLITS = 2  # otherwise a single program would take a long context among many short ones
+TARGET_DECODE_PROGRAMS = 512  # contexts are split until about this many programs share the GPU
 _QUERY_TILE = tl.constexpr(QUERY_TILE)
 
 
 @triton.jit
 def _attend(
-    q,
-    q_positions,
-    weighted,
-    total,
-    peak,
-    head_cache,
-    table,
-    start,
-    stop,
-    scale,
-    SLOT_STRIDE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
+    q, q_positions, acc, exp_sum, max_score, head_cache, block_table, start, stop, scale,
+    SLOT_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEY_TILE: tl.constexpr,
     MASKED: tl.constexpr,
-):
-    """Fold keys `start` to `stop` into a running softmax. Unmasked ones are whole tiles, seen by all."""
+):  # fmt: skip
+    """Add the keys from `start` to `stop` to an online softmax, whose state is returned.
+
+    Without `MASKED`, the range must consist of whole key tiles that every query sees.
+    """
     dims = tl.arange(0, q.shape[1])[None, :]
-    for first in range(start, stop, KEYS):
-        keys = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
-        live = keys < stop if MASKED else tl.full([KEYS], True, tl.int1)
-        blocks = tl.load(table + keys // BLOCK_SIZE, live, 0).to(tl.int64)
-        at = head_cache + (blocks * BLOCK_SIZE + keys % BLOCK_SIZE)[:, None] * SLOT_STRIDE + dims
-        readable = live[:, None]
+    for tile_start in range(start, stop, KEY_TILE):
+        key_positions = tl.multiple_of(tile_start, KEY_TILE) + tl.arange(0, KEY_TILE)
+        key_mask = key_positions < stop if MASKED else tl.full([KEY_TILE], True, tl.int1)
+        blocks = tl.load(block_table + key_positions // BLOCK_SIZE, key_mask, 0).to(tl.int64)
+        slots = blocks * BLOCK_SIZE + key_positions % BLOCK_SIZE
+        k_ptrs = head_cache + slots[:, None] * SLOT_STRIDE + dims
+        kv_mask = key_mask[:, None]
         if q.shape[1] != HEAD_DIM:
-            readable &= dims < HEAD_DIM
-        scores = tl.dot(q, tl.trans(tl.load(at, readable, 0.0)), input_precision="ieee")
+            kv_mask &= dims < HEAD_DIM
+        scores = tl.dot(q, tl.trans(tl.load(k_ptrs, kv_mask, 0.0)), input_precision="ieee")
         if MASKED:
-            scores = tl.where(keys[None, :] <= q_positions[:, None], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 1)
-        v = tl.load(at + HEAD_DIM, readable, 0.0)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return weighted, total, peak
+            scores = tl.where(key_positions[None, :] <= q_positions[:, None], scores, -float("inf"))
+        new_max_score = tl.maximum(max_score, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_max_score[:, None])
+        rescale = tl.exp2(max_score - new_max_score)
+        exp_sum = exp_sum * rescale + tl.sum(weights, 1)
+        v = tl.load(k_ptrs + HEAD_DIM, kv_mask, 0.0)
+        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        max_score = new_max_score
+    return acc, exp_sum, max_score
 
 
 @triton.jit
-def _chunks(
-    q,
-    out,
-    cache,
-    positions,
-    table_starts,
-    blocks,
-    tiles,
-    scale,
-    Q_STRIDE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-    TILE: tl.constexpr,
-):
+def _prefill_attention(
+    q, out, kv_cache, positions, block_table_starts, block_tables, query_tiles, scale,
+    Q_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEY_TILE: tl.constexpr, NUM_QUERIES: tl.constexpr,
+):  # fmt: skip
+    """One program takes `NUM_QUERIES` tokens of one query tile, in one head."""
     head = tl.program_id(0)
     tile = tl.num_programs(1) - 1 - tl.program_id(1)  # late tiles see the most keys, so they start first
-    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
-    if TILE < _QUERY_TILE:  # several programs share the batch's tile
-        skipped = tl.program_id(2) * TILE
-        if skipped >= count:
+    first_token = tl.load(query_tiles + 2 * tile)
+    num_tokens = tl.load(query_tiles + 2 * tile + 1)
+    if NUM_QUERIES < _QUERY_TILE:  # several programs share the query tile
+        num_skipped = tl.program_id(2) * NUM_QUERIES
+        if num_skipped >= num_tokens:
             return
-        first += skipped
-        count = tl.minimum(count - skipped, TILE)
-    position = tl.load(positions + first)
-    table = blocks + tl.load(table_starts + first)
-    rows, dims = tl.arange(0, TILE), tl.arange(0, PADDED_DIM)[None, :]
-    tokens = (first + rows).to(tl.int64)[:, None]
-    inside = (rows < count)[:, None] & (dims < HEAD_DIM)
-    queries = tl.load(q + tokens * Q_STRIDE + head * HEAD_DIM + dims, inside, 0.0)
+        first_token += num_skipped
+        num_tokens = tl.minimum(num_tokens - num_skipped, NUM_QUERIES)
+    first_position = tl.load(positions + first_token)
+    block_table = block_tables + tl.load(block_table_starts + first_token)
+    rows = tl.arange(0, NUM_QUERIES)
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    tokens = (first_token + rows).to(tl.int64)[:, None]
+    q_mask = (rows < num_tokens)[:, None] & (dims < HEAD_DIM)
+    queries = tl.load(q + tokens * Q_STRIDE + head * HEAD_DIM + dims, q_mask, 0.0)
 
-    weighted = tl.zeros([TILE, PADDED_DIM], tl.float32)
-    total = tl.zeros([TILE], tl.float32)
-    peak = tl.full([TILE], -float("inf"), tl.float32)
-    head_cache = cache + head // GROUP * 2 * HEAD_DIM
-    diagonal = position // KEYS * KEYS
+    acc = tl.zeros([NUM_QUERIES, PADDED_DIM], tl.float32)
+    exp_sum = tl.zeros([NUM_QUERIES], tl.float32)
+    max_score = tl.full([NUM_QUERIES], -float("inf"), tl.float32)
+    head_cache = kv_cache + head // QUERIES_PER_KV * 2 * HEAD_DIM
+    # All these queries see every key before `diagonal`, so the first pass needs no causal mask.
+    diagonal = first_position // KEY_TILE * KEY_TILE
     for masked in tl.static_range(2):
-        start, stop = (diagonal, position + count) if masked else (0, diagonal)
-        weighted, total, peak = _attend(
-            queries, position + rows, weighted, total, peak, head_cache, table, start, stop, scale,
-            KV_HEADS * 2 * HEAD_DIM, HEAD_DIM, BLOCK_SIZE, KEYS, masked,
+        start, stop = (diagonal, first_position + num_tokens) if masked else (0, diagonal)
+        acc, exp_sum, max_score = _attend(
+            queries, first_position + rows, acc, exp_sum, max_score, head_cache, block_table, start, stop,
+            scale, NUM_KV_HEADS * 2 * HEAD_DIM, HEAD_DIM, BLOCK_SIZE, KEY_TILE, masked,
         )  # fmt: skip
-    tl.store(out + (tokens * KV_HEADS * GROUP + head) * HEAD_DIM + dims, weighted / total[:, None], inside)
+    out_ptrs = out + (tokens * NUM_KV_HEADS * QUERIES_PER_KV + head) * HEAD_DIM + dims
+    tl.store(out_ptrs, acc / exp_sum[:, None], q_mask)
 
 
 @triton.jit
-def _decode_splits(
-    q,
-    partial,
-    log_totals,
-    cache,
-    positions,
-    table_starts,
-    blocks,
-    scale,
-    Q_STRIDE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-    ROWS: tl.constexpr,
-):
-    kv_head, split, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    splits = tl.num_programs(1)
-    length = tl.load(positions + token) + 1
-    share = tl.cdiv(tl.cdiv(length, KEYS), splits) * KEYS
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
-    heads = kv_head * GROUP + rows
-    inside = (rows < GROUP)[:, None] & (dims < HEAD_DIM)
-    queries = tl.load(q + token * Q_STRIDE + heads[:, None] * HEAD_DIM + dims, inside, 0.0)
+def _decode_attention(
+    q, split_outputs, split_log_sums, kv_cache, positions, block_table_starts, block_tables, scale,
+    Q_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEY_TILE: tl.constexpr, NUM_ROWS: tl.constexpr,
+):  # fmt: skip
+    """One program takes one split of one decode's context, for the query heads that share one KV head."""
+    kv_head = tl.program_id(0)
+    split = tl.program_id(1)
+    token = tl.program_id(2)
+    num_splits = tl.num_programs(1)
+    seq_len = tl.load(positions + token) + 1
+    split_len = tl.cdiv(tl.cdiv(seq_len, KEY_TILE), num_splits) * KEY_TILE
+    rows = tl.arange(0, NUM_ROWS)
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    heads = kv_head * QUERIES_PER_KV + rows
+    q_mask = (rows < QUERIES_PER_KV)[:, None] & (dims < HEAD_DIM)
+    queries = tl.load(q + token * Q_STRIDE + heads[:, None] * HEAD_DIM + dims, q_mask, 0.0)
 
-    weighted, total, peak = _attend(
-        queries, tl.full([ROWS], -1, tl.int32) + length,
-        tl.zeros([ROWS, PADDED_DIM], tl.float32), tl.zeros([ROWS], tl.float32),
-        tl.full([ROWS], -float("inf"), tl.float32),
-        cache + kv_head * 2 * HEAD_DIM, blocks + tl.load(table_starts + token),
-        split * share, tl.minimum((split + 1) * share, length), scale,
-        KV_HEADS * 2 * HEAD_DIM, HEAD_DIM, BLOCK_SIZE, KEYS, True,
+    q_positions = tl.full([NUM_ROWS], -1, tl.int32) + seq_len
+    acc = tl.zeros([NUM_ROWS, PADDED_DIM], tl.float32)
+    exp_sum = tl.zeros([NUM_ROWS], tl.float32)
+    max_score = tl.full([NUM_ROWS], -float("inf"), tl.float32)
+    head_cache = kv_cache + kv_head * 2 * HEAD_DIM
+    block_table = block_tables + tl.load(block_table_starts + token)
+    start = split * split_len
+    stop = tl.minimum((split + 1) * split_len, seq_len)
+    acc, exp_sum, max_score = _attend(
+        queries, q_positions, acc, exp_sum, max_score, head_cache, block_table, start, stop, scale,
+        NUM_KV_HEADS * 2 * HEAD_DIM, HEAD_DIM, BLOCK_SIZE, KEY_TILE, True,
     )  # fmt: skip
-    total = tl.where(total == 0, 1.0, total)  # an empty split: its peak of -inf gives it no weight
-    at = (token * KV_HEADS * GROUP + heads) * splits + split
-    tl.store(partial + at[:, None] * HEAD_DIM + dims, weighted / total[:, None], inside)
-    tl.store(log_totals + at, peak + tl.log2(total), rows < GROUP)
+    # An empty split must not divide by 0. Its `max_score` is -inf, so the merge gives it no weight.
+    exp_sum = tl.where(exp_sum == 0, 1.0, exp_sum)
+    out_rows = (token * NUM_KV_HEADS * QUERIES_PER_KV + heads) * num_splits + split
+    tl.store(split_outputs + out_rows[:, None] * HEAD_DIM + dims, acc / exp_sum[:, None], q_mask)
+    tl.store(split_log_sums + out_rows, max_score + tl.log2(exp_sum), rows < QUERIES_PER_KV)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _decode_merge(
-    partial, log_totals, out, splits, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, SPLITS: tl.constexpr
-):
-    head = tl.program_id(0)
-    each, dims = tl.arange(0, SPLITS), tl.arange(0, PADDED_DIM)
-    at = head * splits + each
-    inside = (each < splits)[:, None] & (dims < HEAD_DIM)[None, :]
-    values = tl.load(partial + at[:, None] * HEAD_DIM + dims[None, :], inside, 0.0)
-    logs = tl.load(log_totals + at, each < splits, -float("inf"))
-    weights = tl.exp2(logs - tl.maximum(tl.max(logs), -1e30))  # padding has no split at all
-    merged = tl.sum(values * weights[:, None], 0) / tl.maximum(tl.sum(weights), 1.0)
-    tl.store(out + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge_splits(
+    split_outputs, split_log_sums, out, num_splits,
+    HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, PADDED_SPLITS: tl.constexpr,
+):  # fmt: skip
+    """One program takes one head of one decode, and weights each split by its share of the softmax."""
+    out_row = tl.program_id(0)
+    splits = tl.arange(0, PADDED_SPLITS)
+    dims = tl.arange(0, PADDED_DIM)
+    rows = out_row * num_splits + splits
+    mask = (splits < num_splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    outputs = tl.load(split_outputs + rows[:, None] * HEAD_DIM + dims[None, :], mask, 0.0)
+    log_sums = tl.load(split_log_sums + rows, splits < num_splits, -float("inf"))
+    # All splits of a CUDA graph's padding are empty. The two lower bounds keep its result finite.
+    weights = tl.exp2(log_sums - tl.maximum(tl.max(log_sums), -1e30))
+    merged = tl.sum(outputs * weights[:, None], 0) / tl.maximum(tl.sum(weights), 1.0)
+    tl.store(out + out_row * HEAD_DIM + dims, merged, dims < HEAD_DIM)
 
 
 class Tiling(NamedTuple):
-    queries: int  # tokens of a prompt chunk in one program
-    keys: int
-    stages: int
+    num_queries: int  # the tokens that one prefill program takes
+    key_tile: int
+    num_stages: int
 
 
 @functools.cache
-def _tilings(tensor_cores: bool, padded_dim: int) -> list[Tiling]:
-    """The fastest first, and then ones that need ever less shared memory."""
-    if not tensor_cores:
-        return [Tiling(queries, 16, 1) for queries in (QUERY_TILE, 64, 32, 16)]
-    keys = min(64, 8192 // padded_dim)
-    return [Tiling(QUERY_TILE, keys, 3), Tiling(64, keys, 3), Tiling(32, 16, 2), Tiling(16, 16, 1)]
+def _tilings(has_tensor_cores: bool, padded_dim: int) -> list[Tiling]:
+    """The fastest tiling comes first. Each later one needs less shared memory."""
+    if not has_tensor_cores:
+        return [Tiling(num_queries, 16, 1) for num_queries in (QUERY_TILE, 64, 32, 16)]
+    key_tile = min(64, 8192 // padded_dim)
+    return [Tiling(QUERY_TILE, key_tile, 3), Tiling(64, key_tile, 3), Tiling(32, 16, 2), Tiling(16, 16, 1)]
 
 
-def attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-    _, heads, head_dim = q.shape
-    kv_heads, padded_dim = cache.shape[1], max(16, triton.next_power_of_2(head_dim))
-    group = heads // kv_heads
+def attention(q: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, scale: float) -> Tensor:
+    _, num_heads, head_dim = q.shape
+    num_kv_heads = kv_cache.shape[1]
+    queries_per_kv = num_heads // num_kv_heads
+    padded_dim = max(16, triton.next_power_of_2(head_dim))
     out = q.new_empty(q.shape)
-    tables = (cache, batch.positions, batch.table_starts, batch.blocks)
-    scale *= math.log2(math.e)
-    shape = (q.stride(0), kv_heads, group, head_dim, padded_dim, batch.block_size)
+    scale *= math.log2(math.e)  # the kernels use exp2
+    cache_args = kv_cache, metadata.positions, metadata.block_table_starts, metadata.block_tables
+    shape_args = q.stride(0), num_kv_heads, queries_per_kv, head_dim, padded_dim, metadata.block_size
     tilings = _tilings(uses_tensor_cores(q.dtype, q.device), padded_dim)
 
-    if batch.decodes:
-        splits = min(MAX_SPLITS, max(MIN_SPLITS, DECODE_PROGRAMS // (batch.decodes * kv_heads)))
-        partial = q.new_empty(batch.decodes * heads, splits, head_dim, dtype=torch.float32)
-        log_totals = q.new_empty(batch.decodes * heads, splits, dtype=torch.float32)
-        rows = max(16, triton.next_power_of_2(group))
+    if num_decodes := metadata.num_decodes:
+        num_splits = min(MAX_SPLITS, max(MIN_SPLITS, TARGET_DECODE_PROGRAMS // (num_decodes * num_kv_heads)))
+        split_outputs = q.new_empty(num_decodes * num_heads, num_splits, head_dim, dtype=torch.float32)
+        split_log_sums = q.new_empty(num_decodes * num_heads, num_splits, dtype=torch.float32)
+        num_rows = max(16, triton.next_power_of_2(queries_per_kv))
 
         def launch_decodes(tiling: Tiling) -> None:
-            _decode_splits[(kv_heads, splits, batch.decodes)](
-                q, partial, log_totals, *tables, scale, *shape, tiling.keys, rows,
-                num_warps=4, num_stages=tiling.stages,
+            _decode_attention[(num_kv_heads, num_splits, num_decodes)](
+                q, split_outputs, split_log_sums, *cache_args, scale, *shape_args, tiling.key_tile, num_rows,
+                num_warps=4, num_stages=tiling.num_stages,
             )  # fmt: skip
 
-        launch_fitting("decode attention", q.device, (q.dtype, shape), tilings, launch_decodes)
-        _decode_merge[(len(partial),)](partial, log_totals, out, splits, head_dim, padded_dim, MAX_SPLITS)
-    if tiles := len(batch.tiles):
-        # Two narrow programs to a multiprocessor are faster, once there are enough to fill the GPU.
-        warps = 4 if tiles > FEW_TILES and padded_dim * q.element_size() <= 256 else 8
+        launch_first_fitting("decode attention", q.device, (q.dtype, shape_args), tilings, launch_decodes)
+        _merge_splits[(num_decodes * num_heads,)](
+            split_outputs, split_log_sums, out, num_splits, head_dim, padded_dim, MAX_SPLITS
+        )
 
-        def launch_chunks(tiling: Tiling) -> None:
-            _chunks[(heads, tiles, QUERY_TILE // tiling.queries)](
-                q, out, *tables, batch.tiles, scale, *shape, tiling.keys, tiling.queries,
-                num_warps=warps, num_stages=tiling.stages,
+    if num_tiles := len(metadata.query_tiles):
+        # With 4 warps, two programs share a multiprocessor. That is faster once they fill the GPU.
+        num_warps = 4 if num_tiles > FEW_TILES and padded_dim * q.element_size() <= 256 else 8
+
+        def launch_prefills(tiling: Tiling) -> None:
+            _prefill_attention[(num_heads, num_tiles, QUERY_TILE // tiling.num_queries)](
+                q, out, *cache_args, metadata.query_tiles, scale, *shape_args,
+                tiling.key_tile, tiling.num_queries, num_warps=num_warps, num_stages=tiling.num_stages,
             )  # fmt: skip
 
-        launch_fitting("prefill attention", q.device, (q.dtype, shape, warps), tilings, launch_chunks)
+        variant = q.dtype, shape_args, num_warps
+        launch_first_fitting("prefill attention", q.device, variant, tilings, launch_prefills)
     return out

@@ -1,6 +1,8 @@
-"""Bounded copies between paged pools. Either pool may be another process's, or pinned host memory.
+"""Bounds-checked copies between pools. Either pool may be another process's, or in pinned host memory.
 
-Each kernel compiles once for all pools, so the probe that opens a link warms what its transfers use.
+Each kernel is compiled once for all pools. So the probe that opens a link loads every kernel that the link's
+transfers will use. A row's length is passed in quads of four words, which tells the compiler that every row
+is aligned to 16 bytes.
 """
 
 from contextlib import nullcontext
@@ -10,110 +12,118 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from p2pkv.ops.driver import Launcher
+from p2pkv.ops.driver import KernelLauncher
 from p2pkv.ops.kernels.guards import look_up, record_faults
 from p2pkv.ops.rows import Rows
 
-TOKENS = tl.constexpr(16)
-WORDS = tl.constexpr(256)
+# One program takes this many words of this many tokens, in one layer.
+TILE_TOKENS = tl.constexpr(16)
+TILE_WORDS = tl.constexpr(256)
 
 
 @triton.jit
-def _tile(tokens, quads):
-    """This program's tokens and words, and which of them exist. Rows count in 16-byte quads of words."""
-    tiles_per_row = tl.cdiv(quads * 4, WORDS)
-    index = tl.program_id(0) // tiles_per_row * TOKENS + tl.arange(0, TOKENS)
-    words = tl.program_id(0) % tiles_per_row * WORDS + tl.arange(0, WORDS)
-    counts_faults = (tl.program_id(0) % tiles_per_row == 0) & (tl.program_id(1) == 0)
-    return index, index < tokens, words[None, :], (words // 4 < quads)[None, :], counts_faults
+def _tile(num_tokens, num_quads):
+    """This program's tokens and words, each with its mask, and whether it records its tokens' faults."""
+    tiles_per_row = tl.cdiv(num_quads * 4, TILE_WORDS)
+    tokens = tl.program_id(0) // tiles_per_row * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
+    words = tl.program_id(0) % tiles_per_row * TILE_WORDS + tl.arange(0, TILE_WORDS)
+    # Many programs check the same token, and only one of them may count it.
+    records_faults = (tl.program_id(0) % tiles_per_row == 0) & (tl.program_id(1) == 0)
+    return tokens, tokens < num_tokens, words[None, :], (words // 4 < num_quads)[None, :], records_faults
 
 
 @triton.jit
 def _slots(
-    index, live, table, table_rows, table_columns, faults, counts_faults,
-    paged, row, first_layer, start, num_blocks, block_shift,
+    tokens, token_mask, table, num_table_rows, num_table_columns, faults, records_faults,
+    is_paged, row, first_layer, start, num_blocks, block_shift,
 ):  # fmt: skip
-    """Each token's slot in this program's layer, and whether it has one. No address precedes its check."""
-    position = index.to(tl.int64) + start
+    """Each token's slot in this program's layer, and whether it is valid. An invalid one is in block 0."""
+    position = tokens.to(tl.int64) + start
     column = position >> block_shift
-    block, _ = look_up(table, table_rows, table_columns, row, column, paged != 0, live)
-    block = tl.where(paged != 0, block, column)
-    valid = live & (block >= 0) & (block < num_blocks)
-    if counts_faults:
-        record_faults(faults, live & ~valid, row, column, block)
+    block, _ = look_up(table, num_table_rows, num_table_columns, row, column, is_paged != 0, token_mask)
+    block = tl.where(is_paged != 0, block, column)
+    valid = token_mask & (block >= 0) & (block < num_blocks)
+    if records_faults:
+        record_faults(faults, token_mask & ~valid, row, column, block)
     block = tl.where(valid, block, 0) + (first_layer.to(tl.int64) + tl.program_id(1)) * num_blocks
     return (block << block_shift) + (position - (column << block_shift)), valid
 
 
-_SHAPE = ["table_rows", "table_columns", "tokens", "quads"]
-_SIDE = ["paged", "row", "first_layer", "start", "num_blocks", "block_shift"]
+_SHAPE_ARGS = ["num_table_rows", "num_table_columns", "num_tokens", "num_quads"]
+_ROWS_ARGS = ["is_paged", "row", "first_layer", "start", "num_blocks", "block_shift"]
+_SOURCE_ARGS = [f"source_{name}" for name in _ROWS_ARGS]
+_TARGET_ARGS = [f"target_{name}" for name in _ROWS_ARGS]
 
 
-@triton.jit(do_not_specialize=_SHAPE + _SIDE + [f"to_{name}" for name in _SIDE])
-def _copy(
-    table, faults, pool, to_pool, table_rows, table_columns, tokens, quads,
-    paged, row, first_layer, start, num_blocks, block_shift,
-    to_paged, to_row, to_first_layer, to_start, to_num_blocks, to_block_shift,
+@triton.jit(do_not_specialize=_SHAPE_ARGS + _SOURCE_ARGS + _TARGET_ARGS)
+def _copy_rows(
+    table, faults, source_pool, target_pool, num_table_rows, num_table_columns, num_tokens, num_quads,
+    source_is_paged, source_row, source_first_layer, source_start, source_num_blocks, source_block_shift,
+    target_is_paged, target_row, target_first_layer, target_start, target_num_blocks, target_block_shift,
 ):  # fmt: skip
-    index, live, words, in_row, counts_faults = _tile(tokens, quads)
-    read, readable = _slots(
-        index, live, table, table_rows, table_columns, faults, counts_faults,
-        paged, row, first_layer, start, num_blocks, block_shift,
+    tokens, token_mask, words, word_mask, records_faults = _tile(num_tokens, num_quads)
+    source_slots, source_valid = _slots(
+        tokens, token_mask, table, num_table_rows, num_table_columns, faults, records_faults,
+        source_is_paged, source_row, source_first_layer, source_start, source_num_blocks, source_block_shift,
     )  # fmt: skip
-    write, writable = _slots(
-        index, live, table, table_rows, table_columns, faults, counts_faults,
-        to_paged, to_row, to_first_layer, to_start, to_num_blocks, to_block_shift,
+    target_slots, target_valid = _slots(
+        tokens, token_mask, table, num_table_rows, num_table_columns, faults, records_faults,
+        target_is_paged, target_row, target_first_layer, target_start, target_num_blocks, target_block_shift,
     )  # fmt: skip
-    mask = (readable & writable)[:, None] & in_row
-    data = tl.load(pool + (read * quads * 4)[:, None] + words, mask)
-    tl.store(to_pool + (write * quads * 4)[:, None] + words, data, mask)
+    mask = (source_valid & target_valid)[:, None] & word_mask
+    data = tl.load(source_pool + (source_slots * num_quads * 4)[:, None] + words, mask)
+    tl.store(target_pool + (target_slots * num_quads * 4)[:, None] + words, data, mask)
 
 
-@triton.jit(do_not_specialize=_SHAPE + _SIDE)
-def _checksum(
-    table, faults, pool, total, table_rows, table_columns, tokens, quads,
-    paged, row, first_layer, start, num_blocks, block_shift,
+@triton.jit(do_not_specialize=_SHAPE_ARGS + _ROWS_ARGS)
+def _checksum_rows(
+    table, faults, pool, total, num_table_rows, num_table_columns, num_tokens, num_quads,
+    is_paged, row, first_layer, start, num_blocks, block_shift,
 ):  # fmt: skip
-    index, live, words, in_row, counts_faults = _tile(tokens, quads)
-    read, readable = _slots(
-        index, live, table, table_rows, table_columns, faults, counts_faults,
-        paged, row, first_layer, start, num_blocks, block_shift,
+    tokens, token_mask, words, word_mask, records_faults = _tile(num_tokens, num_quads)
+    slots, valid = _slots(
+        tokens, token_mask, table, num_table_rows, num_table_columns, faults, records_faults,
+        is_paged, row, first_layer, start, num_blocks, block_shift,
     )  # fmt: skip
-    data = tl.load(pool + (read * quads * 4)[:, None] + words, readable[:, None] & in_row, 0)
-    places = ((tl.program_id(1).to(tl.int64) * tokens + index) * quads * 4)[:, None] + words
-    tl.atomic_add(total, tl.sum(data.to(tl.int64) * (2 * places + 1)), sem="relaxed")
+    data = tl.load(pool + (slots * num_quads * 4)[:, None] + words, valid[:, None] & word_mask, 0)
+    word_indexes = ((tl.program_id(1).to(tl.int64) * num_tokens + tokens) * num_quads * 4)[:, None] + words
+    tl.atomic_add(total, tl.sum(data.to(tl.int64) * (2 * word_indexes + 1)), sem="relaxed")
 
 
-_launchers: dict[int, Launcher] = {}  # by device
+_copy_launchers: dict[int, KernelLauncher] = {}  # by device index
 
 
-def _side(rows: Rows) -> tuple[int, ...]:
+def _rows_args(rows: Rows) -> tuple[int, ...]:
+    """The values of `_ROWS_ARGS`. A block size is always a power of two."""
     _, num_blocks, block_size, _ = rows.pool.shape
-    paged, block_shift = int(rows.row is not None), block_size.bit_length() - 1
-    return paged, rows.row or 0, rows.first_layer, rows.start, num_blocks, block_shift
+    is_paged = int(rows.row is not None)
+    block_shift = block_size.bit_length() - 1
+    return is_paged, rows.row or 0, rows.first_layer, rows.start, num_blocks, block_shift
 
 
-def _grid(layers: int, tokens: int, words: int) -> tuple[int, int, int]:
-    return -(-tokens // TOKENS.value) * -(-words // WORDS.value), layers, 1
+def _grid(num_layers: int, num_tokens: int, num_words: int) -> tuple[int, int, int]:
+    return -(-num_tokens // TILE_TOKENS.value) * -(-num_words // TILE_WORDS.value), num_layers, 1
 
 
 def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor, stream: int = 0) -> None:
-    layers, tokens, words = target.shape_shared_with(source)
+    num_layers, num_tokens, num_words = target.shape_shared_with(source)
     tensors = table, faults, source.pool, target.pool
-    numbers = *table.shape, tokens, words // 4, *_side(source), *_side(target)
-    grid, device = _grid(layers, tokens, words), table.get_device()
-    # Triton's own launch takes longer than a short copy. It looks for the right variant, and there is one.
-    if launcher := _launchers.get(device):
+    integers = *table.shape, num_tokens, num_words // 4, *_rows_args(source), *_rows_args(target)
+    grid = _grid(num_layers, num_tokens, num_words)
+    device = table.get_device()
+    # Triton's launch searches for the right compiled variant, which takes longer than a short copy does.
+    # There is only one variant, so every copy after the first launches it directly.
+    if launcher := _copy_launchers.get(device):
         stream = stream or torch.cuda.current_stream(device).cuda_stream
-        if tokens and layers:
-            launcher.launch(grid, stream, *map(Tensor.data_ptr, tensors), *numbers)
+        if num_tokens and num_layers:
+            launcher.launch(grid, stream, *map(Tensor.data_ptr, tensors), *integers)
         return
     with torch.cuda.stream(torch.cuda.ExternalStream(stream)) if stream else nullcontext():
-        if kernel := _copy[grid](*tensors, *numbers):  # None in Triton's interpreter
-            _launchers[device] = Launcher(kernel, "P" * len(tensors) + "i" * len(numbers))
+        if kernel := _copy_rows[grid](*tensors, *integers):  # Triton's interpreter returns None
+            _copy_launchers[device] = KernelLauncher(kernel, "P" * len(tensors) + "i" * len(integers))
 
 
 def checksum_rows(rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:
-    _, tokens, words = rows.shape
-    numbers = *table.shape, tokens, words // 4, *_side(rows)
-    _checksum[_grid(*rows.shape)](table, faults, rows.pool, total, *numbers)
+    num_layers, num_tokens, num_words = rows.shape
+    integers = *table.shape, num_tokens, num_words // 4, *_rows_args(rows)
+    _checksum_rows[_grid(num_layers, num_tokens, num_words)](table, faults, rows.pool, total, *integers)

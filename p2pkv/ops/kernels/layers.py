@@ -5,121 +5,127 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from p2pkv.ops.batch import Batch
+from p2pkv.ops.metadata import AttentionMetadata
+
+SILU_TILE = 1024  # the columns that one program takes
 
 
 @triton.jit
-def _add_rms_norm(x, residual, weight, out, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
-    columns = tl.arange(0, PADDED)
-    inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    scale = tl.load(weight + columns, inside)
-    total = tl.load(x + at, inside, 0.0) + tl.load(residual + at, inside, 0.0)
-    tl.store(residual + at, total, inside)
-    wide = total.to(tl.float32)
-    normed = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    tl.store(out + at, scale * normed.to(scale.dtype), inside)
+def _add_rms_norm(x, residual, weight, out, eps, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr):
+    columns = tl.arange(0, PADDED_SIZE)
+    mask = columns < SIZE
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
+    weights = tl.load(weight + columns, mask)
+    total = tl.load(x + offsets, mask, 0.0) + tl.load(residual + offsets, mask, 0.0)
+    tl.store(residual + offsets, total, mask)
+    total_fp32 = total.to(tl.float32)
+    normed = total_fp32 * tl.rsqrt(tl.sum(total_fp32 * total_fp32) / SIZE + eps)
+    tl.store(out + offsets, weights * normed.to(weights.dtype), mask)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    tokens, width = x.shape
+    num_tokens, size = x.shape
     out = torch.empty_like(x)
-    _add_rms_norm[(tokens,)](x, residual, weight, out, eps, width, triton.next_power_of_2(width), num_warps=8)
+    _add_rms_norm[(num_tokens,)](
+        x, residual, weight, out, eps, size, triton.next_power_of_2(size), num_warps=8
+    )
     return out
 
 
 @triton.jit
-def _silu_mul(gate_up, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    token = tl.program_id(0).to(tl.int64) // tl.cdiv(WIDTH, TILE)
-    columns = tl.program_id(0) % tl.cdiv(WIDTH, TILE) * TILE + tl.arange(0, TILE)
-    inside = columns < WIDTH
-    gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+def _silu_mul(gate_up, out, SIZE: tl.constexpr, TILE: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64) // tl.cdiv(SIZE, TILE)
+    columns = tl.program_id(0) % tl.cdiv(SIZE, TILE) * TILE + tl.arange(0, TILE)
+    mask = columns < SIZE
+    gate = tl.load(gate_up + token * 2 * SIZE + columns, mask).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, mask).to(tl.float32)
+    tl.store(out + token * SIZE + columns, gate * tl.sigmoid(gate) * up, mask)
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
-    tokens, width, tile = len(gate_up), gate_up.shape[1] // 2, 1024
-    out = gate_up.new_empty(tokens, width)
-    _silu_mul[(tokens * triton.cdiv(width, tile),)](gate_up, out, width, tile)
+    num_tokens = len(gate_up)
+    size = gate_up.shape[1] // 2
+    out = gate_up.new_empty(num_tokens, size)
+    _silu_mul[(num_tokens * triton.cdiv(size, SILU_TILE),)](gate_up, out, size, SILU_TILE)
     return out
 
 
 @triton.jit
-def _rotate(source, target, mask, cos, sin, norm, eps, HALF: tl.constexpr, NORM: tl.constexpr):
-    low = tl.load(source, mask, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, mask, 0.0).to(tl.float32)
-    if NORM:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
-        low *= scale * tl.load(norm + tl.zeros(low.shape, tl.int32), mask, 0.0)
-        high *= scale * tl.load(norm + tl.zeros(low.shape, tl.int32) + HALF, mask, 0.0)
-    tl.store(target, low * cos - high * sin, mask)
-    tl.store(target + HALF, high * cos + low * sin, mask)
+def _rotate(source, target, mask, cos, sin, norm, eps, HALF_DIM: tl.constexpr, HAS_NORM: tl.constexpr):
+    """Apply RoPE to some heads, after an RMS norm if there is one. The pointers are to the first halves."""
+    x1 = tl.load(source, mask, 0.0).to(tl.float32)
+    x2 = tl.load(source + HALF_DIM, mask, 0.0).to(tl.float32)
+    if HAS_NORM:
+        scale = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / (2 * HALF_DIM) + eps)
+        # Adding zeros broadcasts the norm's pointers to all the heads.
+        x1 *= scale * tl.load(norm + tl.zeros(x1.shape, tl.int32), mask, 0.0)
+        x2 *= scale * tl.load(norm + tl.zeros(x1.shape, tl.int32) + HALF_DIM, mask, 0.0)
+    tl.store(target, x1 * cos - x2 * sin, mask)
+    tl.store(target + HALF_DIM, x2 * cos + x1 * sin, mask)
 
 
 @triton.jit
 def _rope_and_store(
-    qkv,
-    cos_sin,
-    qk_norm,
-    eps,
-    cache,
-    positions,
-    table_starts,
-    blocks,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HALF: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    NORM: tl.constexpr,
-    PADDED_GROUP: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
-):
-    """One program takes one token's key and value head, and the query heads that share them."""
-    token, head = tl.program_id(0).to(tl.int64) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    qkv, cos_sin, qk_norm, eps, kv_cache, positions, block_table_starts, block_tables,
+    NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HALF_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, HAS_NORM: tl.constexpr,
+    PADDED_QUERIES: tl.constexpr, PADDED_HALF_DIM: tl.constexpr,
+):  # fmt: skip
+    """One program takes one KV head of one token, and the query heads that share it."""
+    token = tl.program_id(0).to(tl.int64) // NUM_KV_HEADS
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
     position = tl.load(positions + token)
-    if position < 0:
+    if position < 0:  # the padding of a CUDA graph
         return
-    block = tl.load(blocks + tl.load(table_starts + token) + position // BLOCK_SIZE).to(tl.int64)
-    dims = tl.arange(0, PADDED_HALF)[None, :]
-    inside = dims < HALF
-    cos = tl.load(cos_sin + position * 2 * HALF + dims, inside)
-    sin = tl.load(cos_sin + position * 2 * HALF + HALF + dims, inside)
+    block_table = block_tables + tl.load(block_table_starts + token)
+    block = tl.load(block_table + position // BLOCK_SIZE).to(tl.int64)
+    dims = tl.arange(0, PADDED_HALF_DIM)[None, :]
+    mask = dims < HALF_DIM
+    cos = tl.load(cos_sin + position * 2 * HALF_DIM + dims, mask)
+    sin = tl.load(cos_sin + position * 2 * HALF_DIM + HALF_DIM + dims, mask)
 
-    heads = qkv + token * (GROUP + 2) * KV_HEADS * 2 * HALF + dims
-    group = tl.arange(0, PADDED_GROUP)[:, None]
-    q = heads + (head * GROUP + group) * 2 * HALF
-    k = heads + (GROUP * KV_HEADS + head) * 2 * HALF
-    v = k + KV_HEADS * 2 * HALF
-    slot = cache + ((block * BLOCK_SIZE + position % BLOCK_SIZE) * KV_HEADS + head) * 4 * HALF + dims
-    v_low, v_high = tl.load(v, inside), tl.load(v + HALF, inside)
-    _rotate(q, q, inside & (group < GROUP), cos, sin, qk_norm + dims, eps, HALF, NORM)
-    _rotate(k, slot, inside, cos, sin, qk_norm + 2 * HALF + dims, eps, HALF, NORM)
-    tl.store(slot + 2 * HALF, v_low, inside)
-    tl.store(slot + 3 * HALF, v_high, inside)
+    first_head = qkv + token * (QUERIES_PER_KV + 2) * NUM_KV_HEADS * 2 * HALF_DIM + dims
+    queries = tl.arange(0, PADDED_QUERIES)[:, None]
+    q = first_head + (kv_head * QUERIES_PER_KV + queries) * 2 * HALF_DIM
+    k = first_head + (QUERIES_PER_KV * NUM_KV_HEADS + kv_head) * 2 * HALF_DIM
+    v = k + NUM_KV_HEADS * 2 * HALF_DIM
+    slot = block * BLOCK_SIZE + position % BLOCK_SIZE
+    cached = kv_cache + (slot * NUM_KV_HEADS + kv_head) * 4 * HALF_DIM + dims  # the key, and then the value
+    v1 = tl.load(v, mask)
+    v2 = tl.load(v + HALF_DIM, mask)
+    _rotate(q, q, mask & (queries < QUERIES_PER_KV), cos, sin, qk_norm + dims, eps, HALF_DIM, HAS_NORM)
+    _rotate(k, cached, mask, cos, sin, qk_norm + 2 * HALF_DIM + dims, eps, HALF_DIM, HAS_NORM)
+    tl.store(cached + 2 * HALF_DIM, v1, mask)
+    tl.store(cached + 3 * HALF_DIM, v2, mask)
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin: Tensor, qk_norm: Tensor | None, eps: float, cache: Tensor, batch: Batch
+    qkv: Tensor,
+    cos_sin: Tensor,
+    qk_norm: Tensor | None,
+    eps: float,
+    kv_cache: Tensor,
+    metadata: AttentionMetadata,
 ) -> None:
-    tokens, all_heads, head_dim = qkv.shape
-    kv_heads = cache.shape[1]
-    group, half = all_heads // kv_heads - 2, head_dim // 2
-    _rope_and_store[(tokens * kv_heads,)](
+    num_tokens, num_qkv_heads, head_dim = qkv.shape
+    num_kv_heads = kv_cache.shape[1]
+    queries_per_kv = num_qkv_heads // num_kv_heads - 2
+    half_dim = head_dim // 2
+    _rope_and_store[(num_tokens * num_kv_heads,)](
         qkv,
         cos_sin,
-        qkv if qk_norm is None else qk_norm,
+        qkv if qk_norm is None else qk_norm,  # without a norm, any pointer will do
         eps,
-        cache,
-        batch.positions,
-        batch.table_starts,
-        batch.blocks,
-        kv_heads,
-        group,
-        half,
-        batch.block_size,
+        kv_cache,
+        metadata.positions,
+        metadata.block_table_starts,
+        metadata.block_tables,
+        num_kv_heads,
+        queries_per_kv,
+        half_dim,
+        metadata.block_size,
         qk_norm is not None,
-        triton.next_power_of_2(group),
-        triton.next_power_of_2(half),
+        triton.next_power_of_2(queries_per_kv),
+        triton.next_power_of_2(half_dim),
         num_warps=1,
     )

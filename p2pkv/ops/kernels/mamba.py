@@ -1,221 +1,321 @@
-"""The parts of a Mamba2 mixer. A sequence at position 0 ignores its slot, so a reused one starts clean."""
+"""The parts of a Mamba2 mixer.
+
+A sequence at position 0 ignores what its state slot holds, so slots never need clearing. A sequence whose
+slot lies outside the pool writes no state, and its output is NaN.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from p2pkv.ops.batch import OWN, QUERY_TILE, STATE_COLUMNS, Batch, Dynamics
-from p2pkv.ops.kernels.tiling import launch_fitting, uses_tensor_cores
+from p2pkv.ops.kernels.tiling import launch_first_fitting, uses_tensor_cores
+from p2pkv.ops.metadata import NUM_STATE_COLUMNS, OWN_COLUMN, QUERY_TILE, RecurrentMetadata, ScanParameters
 
-_OWN, _COLUMNS = tl.constexpr(OWN), tl.constexpr(STATE_COLUMNS)
-HEAD_TILE = 32  # of a head's dimensions in one program; two such programs fill a GPU with one prompt
-SCAN_TILINGS = [(64, 3), (32, 2), (16, 1)]  # tokens and stages, the fastest first
+
+class ScanTiling(NamedTuple):
+    token_tile: int
+    num_stages: int
+
+
+SCAN_TILINGS = [ScanTiling(64, 3), ScanTiling(32, 2), ScanTiling(16, 1)]  # the fastest comes first
+# The dimensions of a head that one program takes. With two programs for a head, one prompt fills the GPU.
+HEAD_DIM_TILE = 32
+# The channels that one program of the convolution takes.
+DECODE_CHANNEL_TILE = 512
+PREFILL_CHANNEL_TILE = 32
+_OWN_COLUMN = tl.constexpr(OWN_COLUMN)
+_NUM_STATE_COLUMNS = tl.constexpr(NUM_STATE_COLUMNS)
 
 
 @triton.jit
-def _slot(pool, table, row, num_slots, SLOT_STRIDE: tl.constexpr):
-    """A sequence's slot, and 1 if it lies in the pool. If not, it is never written, and the output is NaN."""
-    slot = tl.load(table + row * _COLUMNS + _OWN).to(tl.int64)
-    sound = (slot >= 0) & (slot < num_slots)
-    return pool + tl.where(sound, slot, 0) * SLOT_STRIDE, tl.where(sound, 1, 0)
+def _own_state(pool, state_table, seq, num_slots, SLOT_STRIDE: tl.constexpr):
+    """A pointer to a sequence's state, and 1. If its slot is outside the pool, a pointer to slot 0, and 0."""
+    slot = tl.load(state_table + seq * _NUM_STATE_COLUMNS + _OWN_COLUMN).to(tl.int64)
+    in_pool = (slot >= 0) & (slot < num_slots)
+    return pool + tl.where(in_pool, slot, 0) * SLOT_STRIDE, tl.where(in_pool, 1, 0)
 
 
 @triton.jit
 def _conv_inputs(
-    run, window, offsets, wanted, resumes, STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr
-):
-    """The inputs at these offsets from a sequence's first token in this step. Earlier ones are its window."""
-    new = tl.load(run + offsets.to(tl.int64) * STRIDE, wanted & (offsets >= 0), 0.0)
-    old = tl.load(window + (offsets + TAPS - 1) * CHANNELS, wanted & (offsets < 0), 0.0)
-    return new.to(tl.float32) + tl.where(resumes, old, 0.0)
+    chunk, conv_state, offsets, mask, has_state,
+    X_STRIDE: tl.constexpr, NUM_CHANNELS: tl.constexpr, CONV_KERNEL: tl.constexpr,
+):  # fmt: skip
+    """The inputs at these offsets from a chunk's first token. Negative offsets are in the conv state."""
+    from_chunk = tl.load(chunk + offsets.to(tl.int64) * X_STRIDE, mask & (offsets >= 0), 0.0)
+    from_state = tl.load(conv_state + (offsets + CONV_KERNEL - 1) * NUM_CHANNELS, mask & (offsets < 0), 0.0)
+    return from_chunk.to(tl.float32) + tl.where(has_state, from_state, 0.0)
 
 
 @triton.jit(do_not_specialize=["num_slots"])
-def _convolve(
-    xbc, taps, bias, windows, out, positions, table, runs, tiles, tile_rows, num_slots,
-    STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
-    BIAS: tl.constexpr, KEPT: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr,
+def _causal_conv1d(
+    xbc, weight, bias, conv_states, out, positions, state_table, chunks, query_tiles, tile_seq_indexes,
+    num_slots,
+    X_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, NUM_CHANNELS: tl.constexpr, CONV_KERNEL: tl.constexpr,
+    HAS_BIAS: tl.constexpr, PADDED_STATE_LEN: tl.constexpr, TOKEN_TILE: tl.constexpr,
+    CHANNEL_TILE: tl.constexpr,
 ):  # fmt: skip
-    """A tile of tokens, or a decode. Only a sequence's first tile reads the window, so it also writes it."""
-    if TOKENS == 1:
-        row, begin, length, first = tl.program_id(1), tl.program_id(1), 1, tl.program_id(1)
+    """One program takes some channels of one decode or one query tile.
+
+    Only a chunk's first tile reads the conv state. So that tile also writes the new one, and no program can
+    overwrite what another still needs.
+    """
+    if TOKEN_TILE == 1:
+        seq = tl.program_id(1)
+        chunk_start = tl.program_id(1)
+        chunk_len = 1
+        tile_start = tl.program_id(1)
     else:
-        row, first = tl.load(tile_rows + tl.program_id(1)), tl.load(tiles + 2 * tl.program_id(1))
-        begin, length = tl.load(runs + 2 * row), tl.load(runs + 2 * row + 1)
-    position = tl.load(positions + begin)
-    if position < 0:
+        seq = tl.load(tile_seq_indexes + tl.program_id(1))
+        tile_start = tl.load(query_tiles + 2 * tl.program_id(1))
+        chunk_start = tl.load(chunks + 2 * seq)
+        chunk_len = tl.load(chunks + 2 * seq + 1)
+    position = tl.load(positions + chunk_start)
+    if position < 0:  # the padding of a CUDA graph
         return
-    channels = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    inside, offsets = channels < CHANNELS, first - begin + tl.arange(0, TOKENS)[:, None]
-    run, live = xbc + begin.to(tl.int64) * STRIDE + channels, inside & (offsets < length)
-    window, sound = _slot(windows, table, row, num_slots, SLOT_STRIDE)
-    window += channels
+    channels = tl.program_id(0) * CHANNEL_TILE + tl.arange(0, CHANNEL_TILE)[None, :]
+    channel_mask = channels < NUM_CHANNELS
+    offsets = tile_start - chunk_start + tl.arange(0, TOKEN_TILE)[:, None]
+    chunk = xbc + chunk_start.to(tl.int64) * X_STRIDE + channels
+    mask = channel_mask & (offsets < chunk_len)
+    conv_state, in_pool = _own_state(conv_states, state_table, seq, num_slots, SLOT_STRIDE)
+    conv_state += channels
 
-    # The scan passes a NaN on.
-    total = tl.zeros([TOKENS, WIDTH], tl.float32) + tl.where(sound > 0, 0.0, float("nan"))
-    if BIAS:
-        total += tl.load(bias + channels, inside)
-    for tap in tl.static_range(TAPS):
+    # The NaN for a slot outside the pool is made here, and the scan passes it on.
+    total = tl.zeros([TOKEN_TILE, CHANNEL_TILE], tl.float32) + tl.where(in_pool > 0, 0.0, float("nan"))
+    if HAS_BIAS:
+        total += tl.load(bias + channels, channel_mask)
+    for tap in tl.static_range(CONV_KERNEL):
+        tap_offsets = offsets + tap + 1 - CONV_KERNEL
         inputs = _conv_inputs(
-            run, window, offsets + tap + 1 - TAPS, live, position > 0, STRIDE, CHANNELS, TAPS
+            chunk, conv_state, tap_offsets, mask, position > 0, X_STRIDE, NUM_CHANNELS, CONV_KERNEL
         )
-        total += inputs * tl.load(taps + channels * TAPS + tap, inside)
-    tl.store(out + (begin + offsets).to(tl.int64) * CHANNELS + channels, total * tl.sigmoid(total), live)
+        total += inputs * tl.load(weight + channels * CONV_KERNEL + tap, channel_mask)
+    out_ptrs = out + (chunk_start + offsets).to(tl.int64) * NUM_CHANNELS + channels
+    tl.store(out_ptrs, total * tl.sigmoid(total), mask)
 
-    if (first == begin) & (sound > 0):
-        places = tl.arange(0, KEPT)[:, None]
-        kept = inside & (places < TAPS - 1)
-        last = _conv_inputs(
-            run, window, length + places + 1 - TAPS, kept, position > 0, STRIDE, CHANNELS, TAPS
+    if (tile_start == chunk_start) & (in_pool > 0):
+        state_rows = tl.arange(0, PADDED_STATE_LEN)[:, None]
+        state_mask = channel_mask & (state_rows < CONV_KERNEL - 1)
+        last_offsets = chunk_len + state_rows + 1 - CONV_KERNEL
+        last_inputs = _conv_inputs(
+            chunk, conv_state, last_offsets, state_mask, position > 0, X_STRIDE, NUM_CHANNELS, CONV_KERNEL
         )
-        tl.debug_barrier()  # the window shifts, so every thread reads before any writes
-        tl.store(window + places * CHANNELS, last, kept)
+        tl.debug_barrier()  # the state shifts in place, so every thread must read before any writes
+        tl.store(conv_state + state_rows * NUM_CHANNELS, last_inputs, state_mask)
 
 
-def convolve(xbc: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, batch: Batch) -> Tensor:
-    assert batch.states
-    (channels, _, count), states, out = taps.shape, batch.states, xbc.new_empty(xbc.shape)
-    tensors = xbc, taps, taps if bias is None else bias, windows, out, batch.positions
-    tables = states.table, states.runs, batch.tiles, states.tile_rows, len(windows)
-    shape = xbc.stride(0), windows.stride(0), channels, count, bias is not None
-    for programs, tokens, width in (batch.decodes, 1, 512), (len(batch.tiles), QUERY_TILE, 32):
-        if programs:
-            _convolve[triton.cdiv(channels, width), programs](
-                *tensors, *tables, *shape, triton.next_power_of_2(count - 1), tokens, width
-            )
+def causal_conv1d(
+    xbc: Tensor, weight: Tensor, bias: Tensor | None, conv_states: Tensor, metadata: RecurrentMetadata
+) -> Tensor:
+    num_channels, _, conv_kernel = weight.shape
+    out = xbc.new_empty(xbc.shape)
+    has_bias = bias is not None
+    args = (
+        xbc,
+        weight,
+        bias if has_bias else weight,  # without a bias, any pointer will do
+        conv_states,
+        out,
+        metadata.positions,
+        metadata.state_table,
+        metadata.chunks,
+        metadata.query_tiles,
+        metadata.tile_seq_indexes,
+        len(conv_states),
+        xbc.stride(0),
+        conv_states.stride(0),
+        num_channels,
+        conv_kernel,
+        has_bias,
+        triton.next_power_of_2(conv_kernel - 1),
+    )
+    if num_decodes := metadata.num_decodes:
+        grid = triton.cdiv(num_channels, DECODE_CHANNEL_TILE), num_decodes
+        _causal_conv1d[grid](*args, 1, DECODE_CHANNEL_TILE)
+    if num_tiles := len(metadata.query_tiles):
+        grid = triton.cdiv(num_channels, PREFILL_CHANNEL_TILE), num_tiles
+        _causal_conv1d[grid](*args, QUERY_TILE, PREFILL_CHANNEL_TILE)
     return out
 
 
 @triton.jit
-def _time_step(raw, low, high):
-    """Softplus, within its limits."""
-    small = tl.exp(-tl.abs(raw))
+def _clamped_softplus(x, low, high):
+    small = tl.exp(-tl.abs(x))
+    # For a very small argument, log(1 + small) would lose its digits, so the series is used.
     log1p = tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    return tl.minimum(tl.maximum(tl.maximum(raw, 0.0) + log1p, low), high)
+    return tl.minimum(tl.maximum(tl.maximum(x, 0.0) + log1p, low), high)
 
 
 @triton.jit
 def _head_tile(
-    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, DIMS: tl.constexpr
-):
-    """This program's head and some of its dimensions, and where its B starts in a row of x, B and C."""
-    parts = tl.cdiv(HEAD_DIM, DIMS)
-    head, dims = tl.program_id(0) // parts, tl.program_id(0) % parts * DIMS + tl.arange(0, DIMS)
-    return head, dims, HEADS * HEAD_DIM + head // (HEADS // GROUPS) * SIZE
+    NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, NUM_GROUPS: tl.constexpr, STATE_SIZE: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+):  # fmt: skip
+    """This program's head, its dimensions of that head, and where that head's B starts in a row of `xbc`."""
+    tiles_per_head = tl.cdiv(HEAD_DIM, DIM_TILE)
+    head = tl.program_id(0) // tiles_per_head
+    dims = tl.program_id(0) % tiles_per_head * DIM_TILE + tl.arange(0, DIM_TILE)
+    return head, dims, NUM_HEADS * HEAD_DIM + head // (NUM_HEADS // NUM_GROUPS) * STATE_SIZE
 
 
 @triton.jit(do_not_specialize=["num_slots"])
-def _step(
-    xbc, dt, dt_bias, log_decay, skip, matrices, out, positions, table, num_slots, low, high,
-    DT_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    GROUPS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, DIMS: tl.constexpr,
+def _decode_scan(
+    xbc, dt, dt_bias, a_log, d, ssm_states, out, positions, state_table, num_slots, dt_min, dt_max,
+    DT_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    NUM_GROUPS: tl.constexpr, STATE_SIZE: tl.constexpr, PADDED_STATE_SIZE: tl.constexpr,
+    DIM_TILE: tl.constexpr,
 ):  # fmt: skip
-    """One decode. Its state is read once and written once, which is nearly all of the cost."""
+    """One program takes part of one head of one decode. Reading and writing the state is most of the cost."""
     token = tl.program_id(1).to(tl.int64)
     position = tl.load(positions + token)
-    if position < 0:
+    if position < 0:  # the padding of a CUDA graph
         return
-    head, dims, b_start = _head_tile(HEADS, HEAD_DIM, GROUPS, SIZE, DIMS)
-    places = tl.arange(0, PADDED_SIZE)[None, :]
-    inside = (dims < HEAD_DIM)[:, None] & (places < SIZE)
-    at, sound = _slot(matrices, table, token, num_slots, SLOT_STRIDE)
-    at += (head * HEAD_DIM + dims)[:, None] * SIZE + places
-    state = tl.where(position > 0, tl.load(at, inside, 0.0), 0.0)
+    head, dims, b_start = _head_tile(NUM_HEADS, HEAD_DIM, NUM_GROUPS, STATE_SIZE, DIM_TILE)
+    state_dims = tl.arange(0, PADDED_STATE_SIZE)[None, :]
+    state_mask = (dims < HEAD_DIM)[:, None] & (state_dims < STATE_SIZE)
+    state_ptrs, in_pool = _own_state(ssm_states, state_table, token, num_slots, SLOT_STRIDE)
+    state_ptrs += (head * HEAD_DIM + dims)[:, None] * STATE_SIZE + state_dims
+    state = tl.where(position > 0, tl.load(state_ptrs, state_mask, 0.0), 0.0)
 
-    row = xbc + token * (HEADS * HEAD_DIM + 2 * GROUPS * SIZE)
+    row = xbc + token * (NUM_HEADS * HEAD_DIM + 2 * NUM_GROUPS * STATE_SIZE)
     x = tl.load(row + head * HEAD_DIM + dims, dims < HEAD_DIM, 0.0).to(tl.float32)
-    b = tl.load(row + b_start + places, places < SIZE, 0.0).to(tl.float32)
-    c = tl.load(row + b_start + GROUPS * SIZE + places, places < SIZE, 0.0).to(tl.float32)
-    raw = tl.load(dt + token * DT_STRIDE + head).to(tl.float32) + tl.load(dt_bias + head)
-    step = _time_step(raw, low, high)
-    state = state * tl.exp(-step * tl.exp(tl.load(log_decay + head).to(tl.float32))) + (x * step)[:, None] * b
-    tl.store(at, state, inside & (dims < sound * HEAD_DIM)[:, None])
-    y = tl.sum(state * c, 1) + x * tl.load(skip + head)
-    tl.store(out + (token * HEADS + head) * HEAD_DIM + dims, y, dims < HEAD_DIM)
+    b = tl.load(row + b_start + state_dims, state_dims < STATE_SIZE, 0.0).to(tl.float32)
+    c_ptrs = row + b_start + NUM_GROUPS * STATE_SIZE + state_dims
+    c = tl.load(c_ptrs, state_dims < STATE_SIZE, 0.0).to(tl.float32)
+    raw_dt = tl.load(dt + token * DT_STRIDE + head).to(tl.float32) + tl.load(dt_bias + head)
+    time_step = _clamped_softplus(raw_dt, dt_min, dt_max)
+    decay = tl.exp(-time_step * tl.exp(tl.load(a_log + head).to(tl.float32)))
+    state = state * decay + (x * time_step)[:, None] * b
+    # If `in_pool` is 0, no dimension passes the mask.
+    tl.store(state_ptrs, state, state_mask & (dims < in_pool * HEAD_DIM)[:, None])
+    y = tl.sum(state * c, 1) + x * tl.load(d + head)
+    tl.store(out + (token * NUM_HEADS + head) * HEAD_DIM + dims, y, dims < HEAD_DIM)
 
 
-@triton.jit(do_not_specialize=["num_slots", "first_row"])
-def _scan(
-    xbc, dt, dt_bias, log_decay, skip, matrices, out, positions, table, num_slots, low, high, runs, first_row,
-    DT_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    GROUPS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, DIMS: tl.constexpr,
-    TOKENS: tl.constexpr,
+@triton.jit(do_not_specialize=["num_slots", "num_decodes"])
+def _prefill_scan(
+    xbc, dt, dt_bias, a_log, d, ssm_states, out, positions, state_table, num_slots, dt_min, dt_max,
+    chunks, num_decodes,
+    DT_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    NUM_GROUPS: tl.constexpr, STATE_SIZE: tl.constexpr, PADDED_STATE_SIZE: tl.constexpr,
+    DIM_TILE: tl.constexpr, TOKEN_TILE: tl.constexpr,
 ):  # fmt: skip
-    """One prompt chunk, `TOKENS` at a time, as matrix products. The state stays in registers throughout."""
-    row = first_row + tl.program_id(1)
-    begin, length = tl.load(runs + 2 * row), tl.load(runs + 2 * row + 1)
-    head, dims, b_start = _head_tile(HEADS, HEAD_DIM, GROUPS, SIZE, DIMS)
-    dims, places, order = dims[None, :], tl.arange(0, PADDED_SIZE), tl.arange(0, TOKENS)
-    inside = (places < SIZE)[:, None] & (dims < HEAD_DIM)
-    at, sound = _slot(matrices, table, row, num_slots, SLOT_STRIDE)
-    at += (head * HEAD_DIM + dims) * SIZE + places[:, None]
-    state = tl.where(tl.load(positions + begin) > 0, tl.load(at, inside, 0.0), 0.0)  # transposed
-    rate = -tl.exp(tl.load(log_decay + head).to(tl.float32))
-    bias, passed = tl.load(dt_bias + head).to(tl.float32), tl.load(skip + head).to(tl.float32)
+    """One program takes part of one head of one chunk, `TOKEN_TILE` tokens at a time, as matrix products.
 
-    for done in range(0, length, TOKENS):
-        tokens, live = (begin + done + order).to(tl.int64), done + order < length
-        rows = xbc + tokens[:, None] * (HEADS * HEAD_DIM + 2 * GROUPS * SIZE)
-        has_x, has_bc = live[:, None] & (dims < HEAD_DIM), live[:, None] & (places < SIZE)[None, :]
-        x = tl.load(rows + head * HEAD_DIM + dims, has_x, 0.0)
-        b = tl.trans(tl.load(rows + b_start + places[None, :], has_bc, 0.0))
-        c = tl.load(rows + b_start + GROUPS * SIZE + places[None, :], has_bc, 0.0)
-        raw = tl.load(dt + tokens * DT_STRIDE + head, live, 0.0).to(tl.float32) + bias
-        step = tl.where(live, _time_step(raw, low, high), 0.0)  # a step of 0 leaves the state alone
-        total, whole = tl.cumsum(step * rate, 0), tl.sum(step * rate, 0)
+    The state stays in registers throughout, transposed to [state dimensions, head dimensions].
+    """
+    seq = num_decodes + tl.program_id(1)
+    chunk_start = tl.load(chunks + 2 * seq)
+    chunk_len = tl.load(chunks + 2 * seq + 1)
+    head, dims, b_start = _head_tile(NUM_HEADS, HEAD_DIM, NUM_GROUPS, STATE_SIZE, DIM_TILE)
+    dims = dims[None, :]
+    state_dims = tl.arange(0, PADDED_STATE_SIZE)
+    offsets = tl.arange(0, TOKEN_TILE)
+    state_mask = (state_dims < STATE_SIZE)[:, None] & (dims < HEAD_DIM)
+    state_ptrs, in_pool = _own_state(ssm_states, state_table, seq, num_slots, SLOT_STRIDE)
+    state_ptrs += (head * HEAD_DIM + dims) * STATE_SIZE + state_dims[:, None]
+    state = tl.where(tl.load(positions + chunk_start) > 0, tl.load(state_ptrs, state_mask, 0.0), 0.0)
+    a = -tl.exp(tl.load(a_log + head).to(tl.float32))
+    head_dt_bias = tl.load(dt_bias + head).to(tl.float32)
+    head_d = tl.load(d + head).to(tl.float32)
+
+    for tile_start in range(0, chunk_len, TOKEN_TILE):
+        tokens = (chunk_start + tile_start + offsets).to(tl.int64)
+        token_mask = tile_start + offsets < chunk_len
+        rows = xbc + tokens[:, None] * (NUM_HEADS * HEAD_DIM + 2 * NUM_GROUPS * STATE_SIZE)
+        x_mask = token_mask[:, None] & (dims < HEAD_DIM)
+        bc_mask = token_mask[:, None] & (state_dims < STATE_SIZE)[None, :]
+        x = tl.load(rows + head * HEAD_DIM + dims, x_mask, 0.0)
+        b = tl.trans(tl.load(rows + b_start + state_dims[None, :], bc_mask, 0.0))
+        c = tl.load(rows + b_start + NUM_GROUPS * STATE_SIZE + state_dims[None, :], bc_mask, 0.0)
+        raw_dt = tl.load(dt + tokens * DT_STRIDE + head, token_mask, 0.0).to(tl.float32) + head_dt_bias
+        # Past the chunk's end the time step is 0, which leaves the state unchanged.
+        time_step = tl.where(token_mask, _clamped_softplus(raw_dt, dt_min, dt_max), 0.0)
+        log_decay = tl.cumsum(time_step * a, 0)  # from the tile's start to each token
+        tile_log_decay = tl.sum(time_step * a, 0)
 
         # `reference.mamba._advance` explains these products.
-        since = tl.where(order[:, None] >= order[None, :], total[:, None] - total[None, :], -float("inf"))
-        weights = tl.dot(c, b, input_precision="ieee") * tl.exp(since) * step[None, :]
-        y = tl.dot(c, state.to(c.dtype), input_precision="ieee") * tl.exp(total)[:, None] + x * passed
+        causal = offsets[:, None] >= offsets[None, :]
+        log_decay_between = tl.where(causal, log_decay[:, None] - log_decay[None, :], -float("inf"))
+        weights = tl.dot(c, b, input_precision="ieee") * tl.exp(log_decay_between) * time_step[None, :]
+        y = tl.dot(c, state.to(c.dtype), input_precision="ieee") * tl.exp(log_decay)[:, None] + x * head_d
         y = tl.dot(weights.to(x.dtype), x, y, input_precision="ieee")
-        tl.store(out + (tokens[:, None] * HEADS + head) * HEAD_DIM + dims, y, has_x)
-        inputs = x * (step * tl.exp(tl.minimum(whole - total, 0.0)))[:, None]
-        state = tl.dot(b, inputs.to(b.dtype), state * tl.exp(whole), input_precision="ieee")
-    tl.store(at, state, inside & (dims < sound * HEAD_DIM))
+        tl.store(out + (tokens[:, None] * NUM_HEADS + head) * HEAD_DIM + dims, y, x_mask)
+        inputs = x * (time_step * tl.exp(tl.minimum(tile_log_decay - log_decay, 0.0)))[:, None]
+        state = tl.dot(b, inputs.to(b.dtype), state * tl.exp(tile_log_decay), input_precision="ieee")
+    # If `in_pool` is 0, no dimension passes the mask.
+    tl.store(state_ptrs, state, state_mask & (dims < in_pool * HEAD_DIM))
 
 
-def scan(xbc: Tensor, dt: Tensor, dynamics: Dynamics, matrices: Tensor, batch: Batch) -> Tensor:
-    assert batch.states
-    slots, heads, head_dim, size = matrices.shape
-    groups, out = (xbc.shape[1] - heads * head_dim) // (2 * size), xbc.new_empty(len(xbc), heads * head_dim)
-    weights = dynamics.dt_bias, dynamics.log_decay, dynamics.skip
-    tensors = xbc, dt, *weights, matrices, out, batch.positions, batch.states.table
-    arguments = *tensors, slots, *dynamics.dt_limits
-    padded_size = max(16, triton.next_power_of_2(size))
-    shape = dt.stride(0), matrices.stride(0), heads, head_dim, groups, size, padded_size, HEAD_TILE
-    programs = heads * triton.cdiv(head_dim, HEAD_TILE)
-    if batch.decodes:
-        _step[programs, batch.decodes](*arguments, *shape, num_warps=8)
-    if chunks := len(batch.states.runs) - batch.decodes:
-        runs = batch.states.runs
+def selective_scan(
+    xbc: Tensor, dt: Tensor, parameters: ScanParameters, ssm_states: Tensor, metadata: RecurrentMetadata
+) -> Tensor:
+    num_slots, num_heads, head_dim, state_size = ssm_states.shape
+    num_groups = (xbc.shape[1] - num_heads * head_dim) // (2 * state_size)
+    out = xbc.new_empty(len(xbc), num_heads * head_dim)
+    args = (
+        xbc,
+        dt,
+        parameters.dt_bias,
+        parameters.a_log,
+        parameters.d,
+        ssm_states,
+        out,
+        metadata.positions,
+        metadata.state_table,
+        num_slots,
+        *parameters.dt_limits,
+    )
+    shape_args = (
+        dt.stride(0),
+        ssm_states.stride(0),
+        num_heads,
+        head_dim,
+        num_groups,
+        state_size,
+        max(16, triton.next_power_of_2(state_size)),
+        HEAD_DIM_TILE,
+    )
+    programs_per_seq = num_heads * triton.cdiv(head_dim, HEAD_DIM_TILE)
+    if metadata.num_decodes:
+        _decode_scan[programs_per_seq, metadata.num_decodes](*args, *shape_args, num_warps=8)
+    if num_prefills := metadata.num_prefills:
 
-        def launch(tiling: tuple[int, int]) -> None:
-            tokens, stages = tiling
-            _scan[programs, chunks](*arguments, runs, batch.decodes, *shape, tokens, num_stages=stages)
+        def launch(tiling: ScanTiling) -> None:
+            _prefill_scan[programs_per_seq, num_prefills](
+                *args, metadata.chunks, metadata.num_decodes, *shape_args, tiling.token_tile,
+                num_stages=tiling.num_stages,
+            )  # fmt: skip
 
         tilings = SCAN_TILINGS if uses_tensor_cores(xbc.dtype, xbc.device) else SCAN_TILINGS[-1:]
-        launch_fitting("Mamba2 scan", xbc.device, (xbc.dtype, shape), tilings, launch)
+        launch_first_fitting("Mamba2 scan", xbc.device, (xbc.dtype, shape_args), tilings, launch)
     return out
 
 
 @triton.jit
 def _gated_rms_norm(
     y, gate, weight, out, eps,
-    GATE_STRIDE: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    GATE_STRIDE: tl.constexpr, NUM_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
 ):  # fmt: skip
-    token, inside = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED) < WIDTH
-    columns = tl.program_id(1) * WIDTH + tl.arange(0, PADDED)
-    z = tl.load(gate + token * GATE_STRIDE + columns, inside, 0.0).to(tl.float32)
-    gated = tl.load(y + token * GROUPS * WIDTH + columns, inside, 0.0) * z * tl.sigmoid(z)
-    scale, normed = tl.load(weight + columns, inside), gated * tl.rsqrt(tl.sum(gated * gated) / WIDTH + eps)
-    tl.store(out + token * GROUPS * WIDTH + columns, scale * normed.to(scale.dtype), inside)
+    """One program takes one group of one token."""
+    token = tl.program_id(0).to(tl.int64)
+    mask = tl.arange(0, PADDED_SIZE) < GROUP_SIZE
+    columns = tl.program_id(1) * GROUP_SIZE + tl.arange(0, PADDED_SIZE)
+    z = tl.load(gate + token * GATE_STRIDE + columns, mask, 0.0).to(tl.float32)
+    gated = tl.load(y + token * NUM_GROUPS * GROUP_SIZE + columns, mask, 0.0) * z * tl.sigmoid(z)
+    weights = tl.load(weight + columns, mask)
+    normed = gated * tl.rsqrt(tl.sum(gated * gated) / GROUP_SIZE + eps)
+    tl.store(out + token * NUM_GROUPS * GROUP_SIZE + columns, weights * normed.to(weights.dtype), mask)
 
 
-def gated_rms_norm(y: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float) -> Tensor:
-    width, out = y.shape[1] // groups, torch.empty_like(y)
-    _gated_rms_norm[len(y), groups](
-        y, gate, weight, out, eps, gate.stride(0), groups, width, triton.next_power_of_2(width), num_warps=8
+def gated_rms_norm(y: Tensor, gate: Tensor, weight: Tensor, num_groups: int, eps: float) -> Tensor:
+    group_size = y.shape[1] // num_groups
+    padded_size = triton.next_power_of_2(group_size)
+    out = torch.empty_like(y)
+    _gated_rms_norm[len(y), num_groups](
+        y, gate, weight, out, eps, gate.stride(0), num_groups, group_size, padded_size, num_warps=8
     )
     return out

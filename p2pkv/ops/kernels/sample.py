@@ -1,14 +1,15 @@
-"""Gumbel-max sampling with top-k, top-p and min-p, one program a row, and no sort."""
+"""Gumbel-max sampling with top-k, top-p and min-p. One program takes one row, and nothing is sorted."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from p2pkv.ops import noise
-from p2pkv.ops.batch import SampleRows
+from p2pkv.ops.metadata import SamplingMetadata
 
 MIX_A = tl.constexpr(noise.MIX_A)
 MIX_B = tl.constexpr(noise.MIX_B)
+VOCAB_TILE = 8192  # a program goes through its row this many logits at a time
 
 
 @triton.jit
@@ -19,109 +20,121 @@ def _mix(x):
 
 
 @triton.jit
-def _gumbel(keys, tokens):
-    low, high = tl.load(keys).to(tl.uint32, bitcast=True), tl.load(keys + 1).to(tl.uint32, bitcast=True)
-    bits = _mix(_mix(tokens.to(tl.uint32) ^ low) ^ high)
+def _gumbel_noise(noise_key, token_ids):
+    """It is made from the same random numbers as `noise.uniform` gives."""
+    key_low = tl.load(noise_key).to(tl.uint32, bitcast=True)
+    key_high = tl.load(noise_key + 1).to(tl.uint32, bitcast=True)
+    bits = _mix(_mix(token_ids.to(tl.uint32) ^ key_low) ^ key_high)
     return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
 
 
 @triton.jit
-def _load(row, first, VOCAB: tl.constexpr, TILE: tl.constexpr):
-    tokens = first + tl.arange(0, TILE)
-    return tokens, tl.load(row + tokens, tokens < VOCAB, -float("inf")).to(tl.float32)
+def _load_tile(row, start, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
+    token_ids = start + tl.arange(0, TILE)
+    return token_ids, tl.load(row + token_ids, token_ids < VOCAB_SIZE, -float("inf")).to(tl.float32)
 
 
 @triton.jit
-def _winner(
-    row, keys, peak, temperature, floor, log_min_p,
-    NOISY: tl.constexpr, VOCAB: tl.constexpr, TILE: tl.constexpr,
+def _argmax(
+    row, noise_key, max_logit, temperature, threshold, log_min_p,
+    WITH_NOISE: tl.constexpr, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """The best score and its first token. With noise, only logits above `floor` and min-p take part."""
-    best, where = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.int32)
-    for first in range(0, VOCAB, TILE):
-        tokens, logits = _load(row, first, VOCAB, TILE)
-        if NOISY:
-            scaled = (logits - peak) / temperature
-            kept = (logits > floor) & (scaled >= log_min_p)
-            score = tl.where(kept, scaled + _gumbel(keys, tokens), -float("inf"))
+    """The best score, and the first token that has it.
+
+    With noise, only the logits above `threshold` that pass min-p take part. Without noise, a score is the
+    logit itself, and the arguments after `row` are ignored.
+    """
+    best_scores = tl.full([TILE], -float("inf"), tl.float32)
+    best_ids = tl.zeros([TILE], tl.int32)
+    for start in range(0, VOCAB_SIZE, TILE):
+        token_ids, logits = _load_tile(row, start, VOCAB_SIZE, TILE)
+        if WITH_NOISE:
+            scaled = (logits - max_logit) / temperature
+            kept = (logits > threshold) & (scaled >= log_min_p)
+            scores = tl.where(kept, scaled + _gumbel_noise(noise_key, token_ids), -float("inf"))
         else:
-            score = tl.where(logits == logits, logits, float("inf"))  # a NaN must not go unnoticed
-        where = tl.where(score > best, tokens, where)
-        best = tl.maximum(best, score)
-    top = tl.max(best)
-    return top, tl.min(tl.where(best == top, where, VOCAB))
+            # A NaN counts as infinity, so that it wins and the caller notices it.
+            scores = tl.where(logits == logits, logits, float("inf"))
+        best_ids = tl.where(scores > best_scores, token_ids, best_ids)
+        best_scores = tl.maximum(best_scores, scores)
+    best_score = tl.max(best_scores)
+    return best_score, tl.min(tl.where(best_scores == best_score, best_ids, VOCAB_SIZE))
 
 
 @triton.jit
-def _mass_above(row, peak, temperature, floor, VOCAB: tl.constexpr, TILE: tl.constexpr):
+def _mass_above(row, max_logit, temperature, threshold, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
+    """The unnormalized probability of all tokens whose logits are above `threshold`."""
     mass = tl.zeros([TILE], tl.float32)
-    for first in range(0, VOCAB, TILE):
-        _, logits = _load(row, first, VOCAB, TILE)
-        mass += tl.where(logits > floor, tl.exp((logits - peak) / temperature), 0.0)
+    for start in range(0, VOCAB_SIZE, TILE):
+        _, logits = _load_tile(row, start, VOCAB_SIZE, TILE)
+        mass += tl.where(logits > threshold, tl.exp((logits - max_logit) / temperature), 0.0)
     return tl.sum(mass)
 
 
 @triton.jit
-def _as_float(rank):
-    """The float32 of an integer rank. Ranks order as their floats do."""
-    bits = rank.to(tl.int32)
+def _float_from_ordinal(ordinal):
+    """Map integers to float32 values, so that a larger integer gives a larger float."""
+    bits = ordinal.to(tl.int32)
     return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _top_k_floor(row, k, VOCAB: tl.constexpr, TILE: tl.constexpr):
-    """By bisection, a value with the k largest logits and their ties above it, and no others."""
-    low, high = tl.full([], -0x7F800001, tl.int64), tl.full([], 0x7F800000, tl.int64)  # -inf and +inf
+def _top_k_threshold(row, k, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
+    """Bisect for a value that only the k largest logits, and those that tie with them, are above."""
+    low = tl.full([], -0x7F800001, tl.int64)  # the ordinal of -inf
+    high = tl.full([], 0x7F800000, tl.int64)  # the ordinal of +inf
     while high - low > 1:
         middle = (low + high) >> 1
         counts = tl.zeros([TILE], tl.int32)
-        for first in range(0, VOCAB, TILE):
-            _, logits = _load(row, first, VOCAB, TILE)
-            counts += (logits > _as_float(middle)).to(tl.int32)
-        count = tl.sum(counts)
-        low = tl.where(count >= k, middle, low)
-        high = tl.where(count <= k, middle, high)
-    return _as_float(low)
+        for start in range(0, VOCAB_SIZE, TILE):
+            _, logits = _load_tile(row, start, VOCAB_SIZE, TILE)
+            counts += (logits > _float_from_ordinal(middle)).to(tl.int32)
+        num_above = tl.sum(counts)
+        low = tl.where(num_above >= k, middle, low)
+        high = tl.where(num_above <= k, middle, high)
+    return _float_from_ordinal(low)
 
 
 @triton.jit
 def _sample(
-    logits, temperatures, top_ps, top_ks, log_min_ps, all_keys, out, VOCAB: tl.constexpr, TILE: tl.constexpr
-):
+    logits, temperatures, top_ps, top_ks, log_min_ps, noise_keys, out,
+    VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
     index = tl.program_id(0)
-    row, keys = logits + index.to(tl.int64) * VOCAB, all_keys + 2 * index
-    temperature, top_p, top_k = (
-        tl.load(temperatures + index),
-        tl.load(top_ps + index),
-        tl.load(top_ks + index),
-    )
-    peak, token = _winner(row, keys, 0.0, 1.0, 0.0, 0.0, False, VOCAB, TILE)
-    if tl.abs(peak) == float("inf"):
-        token = -1
+    row = logits + index.to(tl.int64) * VOCAB_SIZE
+    noise_key = noise_keys + 2 * index
+    temperature = tl.load(temperatures + index)
+    top_p = tl.load(top_ps + index)
+    top_k = tl.load(top_ks + index)
+    max_logit, token_id = _argmax(row, noise_key, 0.0, 1.0, 0.0, 0.0, False, VOCAB_SIZE, TILE)
+    if tl.abs(max_logit) == float("inf"):
+        token_id = -1
     elif temperature > 0:
-        floor = tl.full([], -float("inf"), tl.float32)
-        if (top_k > 0) & (top_k < VOCAB):
-            floor = _top_k_floor(row, top_k, VOCAB, TILE)
-        allowed = tl.full([], float("inf"), tl.float32)
+        threshold = tl.full([], -float("inf"), tl.float32)
+        if (top_k > 0) & (top_k < VOCAB_SIZE):
+            threshold = _top_k_threshold(row, top_k, VOCAB_SIZE, TILE)
+        max_mass = tl.full([], float("inf"), tl.float32)
         if top_p < 1:
-            allowed = top_p * _mass_above(row, peak, temperature, floor, VOCAB, TILE)
-        # A winner with too much mass above it is outside the nucleus, and so is all below it. The noise
-        # is fixed, so the first winner inside is the very token that cutting first would have given.
+            max_mass = top_p * _mass_above(row, max_logit, temperature, threshold, VOCAB_SIZE, TILE)
+        # Top-p is applied by rejection. A winner with more than `max_mass` above it is outside the nucleus,
+        # and so is every smaller logit, so we try again above it. The noise is the same in each round, so
+        # the first winner inside the nucleus is the token that filtering before sampling would have given.
         rejected = tl.full([], True, tl.int1)
         while rejected:
-            _, token = _winner(
-                row, keys, peak, temperature, floor, tl.load(log_min_ps + index), True, VOCAB, TILE
+            log_min_p = tl.load(log_min_ps + index)
+            _, token_id = _argmax(
+                row, noise_key, max_logit, temperature, threshold, log_min_p, True, VOCAB_SIZE, TILE
             )
-            floor = tl.load(row + token).to(tl.float32)
+            threshold = tl.load(row + token_id).to(tl.float32)
             rejected = top_p < 1
             if rejected:
-                rejected = _mass_above(row, peak, temperature, floor, VOCAB, TILE) > allowed
-    tl.store(out + index, token)
+                rejected = _mass_above(row, max_logit, temperature, threshold, VOCAB_SIZE, TILE) > max_mass
+    tl.store(out + index, token_id)
 
 
-def sample(logits: Tensor, rows: SampleRows, out: Tensor) -> None:
-    count, vocab = logits.shape
-    _sample[(count,)](
-        logits, rows.temperature, rows.top_p, rows.top_k, rows.log_min_p, rows.keys, out,
-        vocab, 8192, num_warps=32,
+def sample(logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
+    num_rows, vocab_size = logits.shape
+    _sample[(num_rows,)](
+        logits, metadata.temperature, metadata.top_p, metadata.top_k, metadata.log_min_p, metadata.noise_keys,
+        out, vocab_size, VOCAB_TILE, num_warps=32,
     )  # fmt: skip

@@ -1,81 +1,98 @@
-"""Bounded copies between paged pools, in NumPy: it moves whole rows, on the calling thread alone."""
+"""Bounds-checked copies between pools. They use NumPy, which copies whole rows and starts no threads."""
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from p2pkv.ops.batch import NULL_SLOT
+from p2pkv.ops.metadata import NULL_SLOT
 from p2pkv.ops.rows import FAULT_WORDS, Rows
 
-Indices = NDArray[np.int64]
 
-
-def _record(faults: Tensor, count: int, row: int, column: int, block: int) -> None:
+def _record_faults(faults: Tensor, count: int, row: int, column: int, block: int) -> None:
     record = faults.numpy()
-    if not record[0]:
+    if not record[0]:  # only the first refused address is kept
         record[1:FAULT_WORDS] = row, column, block
     record[0] += count
 
 
-def _slots(rows: Rows, table: Tensor, faults: Tensor) -> Indices:
-    """Each token's slot in the pool, or -1 if its row, column or block id is out of bounds."""
+def _slots(rows: Rows, table: Tensor, faults: Tensor) -> NDArray[np.int64]:
+    """Each token's slot in the pool, or -1 if its table row, table column or block id is out of bounds."""
     _, num_blocks, block_size, _ = rows.pool.shape
-    columns, offsets = np.divmod(np.arange(rows.start, rows.start + rows.tokens, dtype=np.int64), block_size)
+    positions = np.arange(rows.start, rows.start + rows.tokens, dtype=np.int64)
+    columns, offsets = np.divmod(positions, block_size)
     blocks = columns
     if rows.row is not None:
+        num_table_rows, num_table_columns = table.shape
         blocks = np.full_like(columns, -1)
-        if 0 <= rows.row < table.shape[0]:
-            listed = (columns >= 0) & (columns < table.shape[1])
-            blocks[listed] = table.numpy()[rows.row, columns[listed]]
-    bad = (blocks < 0) | (blocks >= num_blocks)
-    if bad.any():
-        offender = bad.argmax()
-        _record(faults, bad.sum(), rows.row or 0, columns[offender], blocks[offender])
-    return np.where(bad, -1, blocks * block_size + offsets)
+        if 0 <= rows.row < num_table_rows:
+            in_table = (columns >= 0) & (columns < num_table_columns)
+            blocks[in_table] = table.numpy()[rows.row, columns[in_table]]
+    refused = (blocks < 0) | (blocks >= num_blocks)
+    if refused.any():
+        first = refused.argmax()
+        _record_faults(faults, refused.sum(), rows.row or 0, columns[first], blocks[first])
+    return np.where(refused, -1, blocks * block_size + offsets)
 
 
 def _layers(rows: Rows) -> NDArray[np.int32]:
+    """The pool's memory in the rows' layers, as [layers, slots, words]."""
     return rows.pool[rows.first_layer : rows.first_layer + rows.layers].flatten(1, 2).numpy()
 
 
 def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor, stream: int = 0) -> None:
-    assert not stream  # a CPU has none
+    assert not stream  # a CPU has no streams
     target.shape_shared_with(source)
-    read, write = _slots(source, table, faults), _slots(target, table, faults)
-    valid = (read >= 0) & (write >= 0)
-    # Indexing both sides would copy twice, so a side whose tokens lie in order is sliced instead.
-    for origin, destination in zip(_layers(source), _layers(target), strict=True):
-        if valid.all() and target.row is None:
-            origin.take(read, axis=0, out=destination[write[0] : write[-1] + 1], mode="clip")
-        elif valid.all() and source.row is None:
-            destination[write] = origin[read[0] : read[-1] + 1]
+    source_slots = _slots(source, table, faults)
+    target_slots = _slots(target, table, faults)
+    valid = (source_slots >= 0) & (target_slots >= 0)
+    all_valid = valid.all()
+    # Indexing both sides would copy the data twice, so a side without a block table is sliced instead.
+    for source_layer, target_layer in zip(_layers(source), _layers(target), strict=True):
+        if all_valid and target.row is None:
+            out = target_layer[target_slots[0] : target_slots[-1] + 1]
+            source_layer.take(source_slots, axis=0, out=out, mode="clip")
+        elif all_valid and source.row is None:
+            target_layer[target_slots] = source_layer[source_slots[0] : source_slots[-1] + 1]
         else:
-            destination[write[valid]] = origin[read[valid]]
+            target_layer[target_slots[valid]] = source_layer[source_slots[valid]]
 
 
-def copy_states(pool: Tensor, table: Tensor, copies: Tensor, offset: int, faults: Tensor) -> None:
-    (rows, columns), pairs = table.shape, []
-    for index, (row, *ends) in enumerate(copies.tolist()):
-        slots = []
-        for given in ends:
-            column = given + offset if 0 <= given < columns else given
-            listed = 0 <= row < rows and 0 <= column < columns
-            slots.append(int(table[row, column]) if listed else -1)
-            if not (listed and (slots[-1] == NULL_SLOT or 0 <= slots[-1] < pool.shape[1])):
-                _record(faults, 1, row, column, slots[-1])
-                faults[FAULT_WORDS + index] = 1
-                break
-        else:
-            pairs += [] if NULL_SLOT in slots else [slots]
-    sources, targets = np.array(pairs, np.int64).reshape(-1, 2).T
+def copy_states(pool: Tensor, table: Tensor, copies: Tensor, column_offset: int, faults: Tensor) -> None:
+    num_slots = pool.shape[1]
+    num_rows, num_columns = table.shape
+
+    def look_up(row: int, column: int) -> int | None:
+        """The slot at this place in the table. If either is out of bounds, record a fault and return None."""
+        if 0 <= column < num_columns:  # the offset must not bring a column back into bounds
+            column += column_offset
+        in_table = 0 <= row < num_rows and 0 <= column < num_columns
+        slot = int(table[row, column]) if in_table else -1
+        if in_table and (slot == NULL_SLOT or 0 <= slot < num_slots):
+            return slot
+        _record_faults(faults, 1, row, column, slot)
+        return None
+
+    sources = []
+    targets = []
+    for index, (row, source_column, target_column) in enumerate(copies.tolist()):
+        source = look_up(row, source_column)
+        target = None if source is None else look_up(row, target_column)  # a copy counts as one fault at most
+        if source is None or target is None:
+            faults[FAULT_WORDS + index] = 1
+        elif NULL_SLOT not in (source, target):
+            sources.append(source)
+            targets.append(target)
+    source_slots, target_slots = np.array([sources, targets], np.int64)
     for layer in pool.numpy():
-        layer[targets] = layer[sources]  # the right side is a copy
+        layer[target_slots] = layer[source_slots]  # the right side is a copy, so all reads come first
 
 
 def checksum_rows(rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:
     slots = _slots(rows, table, faults)
-    _, tokens, words = rows.shape
-    places = np.arange(tokens * words, dtype=np.int64).reshape(tokens, words)[slots >= 0]
-    for index, layer in enumerate(_layers(rows)):
-        weights = 2 * (places + index * tokens * words) + 1
-        total += int((layer[slots[slots >= 0]] * weights).sum())
+    valid = slots >= 0
+    _, num_tokens, num_words = rows.shape
+    words_per_layer = num_tokens * num_words
+    word_indexes = np.arange(words_per_layer, dtype=np.int64).reshape(num_tokens, num_words)[valid]
+    for layer_index, layer in enumerate(_layers(rows)):
+        multipliers = 2 * (word_indexes + layer_index * words_per_layer) + 1
+        total += int((layer[slots[valid]] * multipliers).sum())

@@ -1,4 +1,4 @@
-"""The parts of a Mamba2 mixer. Decodes go as one batch, and each prompt chunk on its own."""
+"""The parts of a Mamba2 mixer. All decodes are computed as one batch, and each longer chunk by itself."""
 
 from collections.abc import Iterator
 
@@ -6,70 +6,92 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from p2pkv.ops.batch import OWN, Batch, Dynamics
+from p2pkv.ops.metadata import OWN_COLUMN, RecurrentMetadata, ScanParameters
 
-SCAN_TOKENS = 64
-
-
-def _groups(pool: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
-    """Sequences with equally many tokens: those [sequences, tokens], and their states to update in place."""
-    assert batch.states
-    runs, slots = batch.states.runs, batch.states.table[:, OWN]
-    groups = [slice(row, row + 1) for row in range(batch.decodes, len(runs))]
-    for rows in [slice(batch.decodes)] * bool(batch.decodes) + groups:
-        first, count = runs[rows].unbind(1)
-        sound = (slots[rows] >= 0) & (slots[rows] < len(pool))
-        states = pool[slots[rows] * sound]
-        states[batch.positions[first] == 0] = 0  # whatever the slot's last holder left
-        states[~sound] = torch.nan  # a slot outside the pool fails its request, and is never written
-        yield first[:, None] + torch.arange(int(count[0]), device=pool.device), states
-        pool[slots[rows][sound]] = states if sound.all() else states[sound]
+SCAN_TOKENS = 64  # the scan advances by this many tokens at a time
 
 
-def convolve(xbc: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, batch: Batch) -> Tensor:
+def _batches_with_states(pool: Tensor, metadata: RecurrentMetadata) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each batch's token indexes [sequences, tokens], and a copy of its sequences' states.
+
+    The caller updates the copy in place. It is written back to the pool when the loop continues.
+    """
+    num_decodes = metadata.num_decodes
+    batches = [slice(num_decodes)] if num_decodes else []
+    batches += [slice(index, index + 1) for index in range(num_decodes, len(metadata.chunks))]
+    for sequences in batches:
+        first_tokens, lengths = metadata.chunks[sequences].unbind(1)
+        slots = metadata.state_table[sequences, OWN_COLUMN]
+        in_pool = (slots >= 0) & (slots < len(pool))
+        states = pool[slots.where(in_pool, 0)]
+        states[metadata.positions[first_tokens] == 0] = 0  # a new sequence ignores what its slot holds
+        states[~in_pool] = torch.nan  # a slot outside the pool fails its request, and is never written
+        yield first_tokens[:, None] + torch.arange(int(lengths[0]), device=pool.device), states
+        pool[slots[in_pool]] = states if in_pool.all() else states[in_pool]
+
+
+def causal_conv1d(
+    xbc: Tensor, weight: Tensor, bias: Tensor | None, conv_states: Tensor, metadata: RecurrentMetadata
+) -> Tensor:
     out = xbc.new_empty(xbc.shape)
-    for tokens, window in _groups(windows, batch):
-        inputs, count = torch.cat((window, xbc[tokens].float()), dim=1), tokens.shape[1]
-        total = (inputs.unfold(1, taps.shape[2], 1) * taps[:, 0]).sum(3)
-        out[tokens] = F.silu(total if bias is None else total + bias).to(out.dtype)
-        window.copy_(inputs[:, count:])
+    conv_kernel = weight.shape[2]
+    for token_indexes, states in _batches_with_states(conv_states, metadata):
+        num_tokens = token_indexes.shape[1]
+        inputs = torch.cat((states, xbc[token_indexes].float()), dim=1)
+        total = (inputs.unfold(1, conv_kernel, 1) * weight[:, 0]).sum(3)
+        if bias is not None:
+            total = total + bias
+        out[token_indexes] = F.silu(total).to(out.dtype)
+        states.copy_(inputs[:, num_tokens:])
     return out
 
 
-def scan(xbc: Tensor, dt: Tensor, dynamics: Dynamics, matrices: Tensor, batch: Batch) -> Tensor:
-    _, heads, head_dim, size = matrices.shape
-    groups = (xbc.shape[1] - heads * head_dim) // (2 * size)
-    x, b, c = xbc.float().split([heads * head_dim, groups * size, groups * size], dim=1)
-    x, b, c = x.view(len(x), groups, -1, head_dim), b.view(-1, groups, size), c.view(-1, groups, size)
-    dt = F.softplus(dt.float() + dynamics.dt_bias).clamp(*dynamics.dt_limits).view(x.shape[:3])
-    log_decay = -dynamics.log_decay.float().exp().view(groups, -1) * dt
+def selective_scan(
+    xbc: Tensor, dt: Tensor, parameters: ScanParameters, ssm_states: Tensor, metadata: RecurrentMetadata
+) -> Tensor:
+    _, num_heads, head_dim, state_size = ssm_states.shape
+    x_size = num_heads * head_dim
+    num_groups = (xbc.shape[1] - x_size) // (2 * state_size)
+    x, b, c = xbc.float().split([x_size, num_groups * state_size, num_groups * state_size], dim=1)
+    x = x.view(len(x), num_groups, -1, head_dim)
+    b = b.view(-1, num_groups, state_size)
+    c = c.view(-1, num_groups, state_size)
+    dt = F.softplus(dt.float() + parameters.dt_bias).clamp(*parameters.dt_limits).view(x.shape[:3])
+    log_decay = -parameters.a_log.float().exp().view(num_groups, -1) * dt
     inputs = x * dt[..., None]
-    y: Tensor = x * dynamics.skip.view(groups, -1, 1)
-    for tokens, states in _groups(matrices, batch):
-        grouped = states.view(len(states), groups, -1, head_dim, size)
-        for some in tokens.split(SCAN_TOKENS, dim=1):
-            y[some] += _advance(grouped, inputs[some], b[some], c[some], log_decay[some])
+    y: Tensor = x * parameters.d.view(num_groups, -1, 1)
+    for token_indexes, states in _batches_with_states(ssm_states, metadata):
+        grouped_states = states.view(len(states), num_groups, -1, head_dim, state_size)
+        for tokens in token_indexes.split(SCAN_TOKENS, dim=1):
+            y[tokens] += _advance(grouped_states, inputs[tokens], b[tokens], c[tokens], log_decay[tokens])
     return y.flatten(1).to(xbc.dtype)
 
 
 def _advance(states: Tensor, inputs: Tensor, b: Tensor, c: Tensor, log_decay: Tensor) -> Tensor:
-    """Take some tokens into the states, in place, and return their outputs.
+    """Advance the states in place by some tokens, and return those tokens' outputs.
 
-    Token by token, that is `state = decay * state + outer(input, b)` and `output = state @ c`. Unrolled,
-    each output is a weighted sum of the inputs up to it, as in attention, plus what the first state gives.
-    The letters: sequence, token, earlier token (u), group, head, head's dimension, state's dimension.
+    For one token, `state = decay * state + outer(input, b)` and `output = state @ c`. When that is unrolled,
+    each output is a weighted sum of the inputs up to it, as in attention, plus a term from the initial state.
+
+    The einsum letters are s for the sequence, t for the token, u for an earlier token, g for the group, h for
+    the head, p for the head's dimension and n for the state's dimension.
     """
-    total = log_decay.double().cumsum(1)  # only differences count, and float32 would lose them
-    causal = torch.ones(2 * total.shape[1:2], dtype=torch.bool, device=total.device).tril()[..., None, None]
-    decay = (total[:, :, None] - total[:, None]).float().where(causal, -torch.inf).exp()
-    weights, kept = torch.einsum("stgn,sugn->stug", c, b)[..., None] * decay, total.float().exp()
+    # The differences of these sums matter, and float32 would lose them.
+    cumulative = log_decay.double().cumsum(1)
+    num_tokens = cumulative.shape[1]
+    causal = torch.ones(num_tokens, num_tokens, dtype=torch.bool, device=states.device).tril()
+    log_decay_between = (cumulative[:, :, None] - cumulative[:, None]).float()
+    decay_between = log_decay_between.where(causal[..., None, None], -torch.inf).exp()
+    decay_from_start = cumulative.float().exp()
+
+    weights = torch.einsum("stgn,sugn->stug", c, b)[..., None] * decay_between
     outputs = torch.einsum("stugh,sughp->stghp", weights, inputs)
-    outputs += torch.einsum("stgn,sghpn->stghp", c, states) * kept[..., None]
-    added = torch.einsum("sughp,sugn->sghpn", inputs * decay[:, -1, ..., None], b)
-    states.mul_(kept[:, -1, ..., None, None]).add_(added)
+    outputs += torch.einsum("stgn,sghpn->stghp", c, states) * decay_from_start[..., None]
+    added = torch.einsum("sughp,sugn->sghpn", inputs * decay_between[:, -1, ..., None], b)
+    states.mul_(decay_from_start[:, -1, ..., None, None]).add_(added)
     return outputs
 
 
-def gated_rms_norm(y: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float) -> Tensor:
-    gated = (y.float() * F.silu(gate.float())).view(len(y), groups, -1)
+def gated_rms_norm(y: Tensor, gate: Tensor, weight: Tensor, num_groups: int, eps: float) -> Tensor:
+    gated = (y.float() * F.silu(gate.float())).view(len(y), num_groups, -1)
     return weight * F.rms_norm(gated, gated.shape[2:], eps=eps).flatten(1).to(y.dtype)

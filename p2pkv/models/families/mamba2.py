@@ -1,0 +1,42 @@
+"""Mamba2. Every layer is a recurrent mixer, with no attention and no MLP."""
+
+from typing import Any
+
+from p2pkv.models.family import DecoderConfig, Family, ModuleNames
+from p2pkv.models.sublayer_configs import read_mamba, require_silu
+
+NAMES = ModuleNames(
+    base_model="backbone",
+    embedding="backbone.embeddings",
+    layers="backbone.layers",
+    final_norm="backbone.norm_f",
+    tensor_aliases={"backbone.embedding.weight": "backbone.embeddings.weight"},  # as mamba_ssm saves it
+)
+
+
+class Mamba2(Family):
+    model_type = "mamba2"
+    architecture = "Mamba2ForCausalLM"
+
+    def read_decoder(self, config: Any) -> DecoderConfig:
+        require_silu(config.hidden_act)
+        mixer = read_mamba(
+            config,
+            name="mixer",
+            norm_name="norm",
+            num_heads_key="num_heads",
+            head_dim_key="head_dim",
+            num_groups_key="n_groups",
+            state_size_key="state_size",
+            conv_kernel_key="conv_kernel",
+            conv_bias=config.use_conv_bias,
+            projection_bias=config.use_bias,
+        )
+        layer = (mixer,)
+        return DecoderConfig(
+            names=NAMES,
+            layers=(layer,) * config.num_hidden_layers,
+            norm_eps=config.layer_norm_epsilon,
+            max_positions=None,
+            residual_in_float32=config.residual_in_fp32,
+        )

@@ -1,0 +1,47 @@
+"""Qwen3. Every layer is attention and then an MLP. Each query head and key head has an RMS norm."""
+
+from typing import Any
+
+from p2pkv.models.family import DecoderConfig, Family, ModuleNames
+from p2pkv.models.sublayer_configs import (
+    MlpConfig,
+    layer_with_mlp,
+    read_attention,
+    require_full_attention,
+    require_silu,
+)
+
+NAMES = ModuleNames(
+    base_model="model",
+    embedding="model.embed_tokens",
+    layers="model.layers",
+    final_norm="model.norm",
+)
+
+
+class Qwen3(Family):
+    model_type = "qwen3"
+    architecture = "Qwen3ForCausalLM"
+
+    def read_decoder(self, config: Any) -> DecoderConfig:
+        require_silu(config.hidden_act)
+        require_full_attention(config)
+        attention = read_attention(
+            config,
+            name="self_attn",
+            norm_name="input_layernorm",
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            qk_norm=True,
+        )
+        mlp = MlpConfig(
+            name="mlp",
+            norm_name="post_attention_layernorm",
+            intermediate_size=config.intermediate_size,
+        )
+        return DecoderConfig(
+            names=NAMES,
+            layers=(layer_with_mlp(attention, mlp),) * config.num_hidden_layers,
+            norm_eps=config.rms_norm_eps,
+            max_positions=config.max_position_embeddings,
+        )

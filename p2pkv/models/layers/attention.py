@@ -1,0 +1,55 @@
+"""Causal attention over the paged KV cache. Ranks divide the heads."""
+
+from torch import Tensor
+
+from p2pkv.models.layers.linear import Linear
+from p2pkv.models.layers.settings import LayerSettings
+from p2pkv.models.layers.sublayer import LayerCache, Sublayer
+from p2pkv.models.shards import ShardRange
+from p2pkv.models.sublayer_configs import AttentionConfig
+from p2pkv.ops.metadata import AttentionMetadata
+from p2pkv.protocol.cache_specs import FullAttentionSpec
+
+
+class Attention(Sublayer):
+    def __init__(self, settings: LayerSettings, config: AttentionConfig) -> None:
+        super().__init__(settings)
+        self._ops = settings.ops
+        self._norm_eps = settings.norm_eps
+        self._config = config
+        self._cos_sin = settings.rope_tables.get(config)
+        self.cache_spec = FullAttentionSpec(
+            dtype=str(settings.dtype).removeprefix("torch."),
+            num_heads=config.num_kv_heads,
+            head_dim=config.head_dim,
+        )
+
+        local_heads = settings.local_range(config.num_heads)
+        self._num_local_heads = local_heads.length
+        hidden = ShardRange.unsplit(settings.hidden_size)
+        q = local_heads.scaled(config.head_dim)
+        kv = settings.local_range(config.num_kv_heads).scaled(config.head_dim)
+        self._qkv_proj = Linear(
+            settings, hidden, [("q_proj", q), ("k_proj", kv), ("v_proj", kv)], config.qkv_bias
+        )
+        self._o_proj = Linear(settings, q, [("o_proj", hidden)], config.output_bias)
+        self.linears = self._qkv_proj, self._o_proj
+        self._qk_norm = settings.new_weight(2, config.head_dim) if config.qk_norm else None
+
+    def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
+        assert cache
+        metadata = cache.metadata
+        assert isinstance(metadata, AttentionMetadata)
+        kv_cache = cache.tensor.flatten(0, 1)
+        qkv = self._qkv_proj(x).view(len(x), -1, self._config.head_dim)
+        self._ops.rope_and_store(qkv, self._cos_sin, self._qk_norm, self._norm_eps, kv_cache, metadata)
+        if cache.on_written:
+            cache.on_written()
+        q = qkv[:, : self._num_local_heads]
+        return self._o_proj(self._ops.attention(q, kv_cache, metadata, self._config.scale).flatten(1))
+
+    def _replicated_weights(self) -> dict[str, Tensor | None]:
+        if self._qk_norm is None:
+            return {}
+        q_norm, k_norm = self._qk_norm
+        return {"q_norm.weight": q_norm, "k_norm.weight": k_norm}

@@ -1,0 +1,30 @@
+"""The SwiGLU MLP. Ranks divide its intermediate size."""
+
+from torch import Tensor
+
+from p2pkv.models.layers.linear import Linear
+from p2pkv.models.layers.settings import LayerSettings
+from p2pkv.models.layers.sublayer import LayerCache, Sublayer
+from p2pkv.models.shards import ShardRange
+from p2pkv.models.sublayer_configs import MlpConfig
+
+
+class Mlp(Sublayer):
+    def __init__(self, settings: LayerSettings, config: MlpConfig) -> None:
+        super().__init__(settings)
+        self._ops = settings.ops
+        size = config.intermediate_size
+        hidden = ShardRange.unsplit(settings.hidden_size)
+        local = settings.local_range(size)
+        gate = up = local
+        if config.gate_name == config.up_name:  # one tensor holds both, with the gate in its first half
+            gate = ShardRange(local.start, local.stop, 2 * size)
+            up = ShardRange(size + local.start, size + local.stop, 2 * size)
+        self._gate_up_proj = Linear(
+            settings, hidden, [(config.gate_name, gate), (config.up_name, up)], config.bias
+        )
+        self._down_proj = Linear(settings, local, [(config.down_name, hidden)], config.bias)
+        self.linears = self._gate_up_proj, self._down_proj
+
+    def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
+        return self._down_proj(self._ops.silu_mul(self._gate_up_proj(x)))
