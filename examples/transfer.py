@@ -1,4 +1,4 @@
-"""Move a named tensor and some KV blocks between two processes, on a GPU if there is one.
+"""Send a named tensor and some KV blocks from one process to another, on a GPU if there is one.
 
 python examples/transfer.py
 """
@@ -9,41 +9,69 @@ import torch
 
 from p2pkv.transfer import Span, TensorExchange, TransferEngine
 
-LAYERS, HEADS, TOKENS = 4, 8, 40
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+NUM_LAYERS = 4
+NUM_BLOCKS = 8
+NUM_TOKENS = 40
+ROW_SIZE = 8  # the numbers that one token has in one layer
 
 
-def run(name, peer, pipe):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.manual_seed(0)  # both sides know the data, so that the receiver can check it
-    greeting, kv = torch.randn(3, 5).to(device), torch.randn(LAYERS, TOKENS, HEADS).to(device)
+def example_data():
+    """Both processes make the same data, so that the receiver can check what it gets."""
+    torch.manual_seed(0)
+    greeting = torch.randn(3, 5).to(DEVICE)
+    kv = torch.randn(NUM_LAYERS, NUM_TOKENS, ROW_SIZE).to(DEVICE)
+    return greeting, kv
 
-    with TransferEngine(name, device=device) as engine:
+
+def token_rows(block_table, block_size):
+    """Where each token lies in a layer whose blocks are laid end to end."""
+    return [block_table[token // block_size] * block_size + token % block_size for token in range(NUM_TOKENS)]
+
+
+def send(pipe):
+    greeting, kv = example_data()
+    block_size = 16
+    block_table = [7, 2, 5]
+    cache = torch.zeros(NUM_LAYERS, NUM_BLOCKS, block_size, ROW_SIZE, device=DEVICE)
+    cache.flatten(1, 2)[:, token_rows(block_table, block_size)] = kv
+
+    with TransferEngine("sender", device=DEVICE) as engine:
         tensors = TensorExchange(engine)
-        block_size, blocks = (16, [7, 2, 5]) if name == "sender" else (32, [3, 0])  # they need not agree
-        cache = torch.zeros(LAYERS, 8, block_size, HEADS, device=device)
-        span = Span(engine.register(cache), blocks, 0, TOKENS)
-        slots = [blocks[token // block_size] * block_size + token % block_size for token in range(TOKENS)]
-
+        pool = engine.register(cache)
         pipe.send(engine.address)
-        engine.add_peer(peer, pipe.recv())
+        engine.add_peer("receiver", pipe.recv())
 
-        if name == "sender":
-            tensors.put(peer, "greeting", greeting, timeout=60)
-            cache.flatten(1, 2)[:, slots] = kv
-            engine.send(peer, "request-1", [span], note=b"first token: 42").wait(60)
-            pipe.send(engine.links()[0])  # for the receiver to print
-        else:
-            print("tensor:", torch.equal(tensors.get(peer, "greeting", timeout=60), greeting))
-            note = engine.receive(peer, "request-1", [span]).wait(60)
-            print("blocks:", torch.equal(cache.flatten(1, 2)[:, slots], kv), note)
-            link = pipe.recv()
-            print(f"sent over {link.transport}: {link.reason}")
+        tensors.put("receiver", "greeting", greeting, timeout=60)
+        span = Span(pool, block_table, 0, NUM_TOKENS)
+        engine.send("receiver", "request-1", [span], note=b"first token: 42").wait(60)
+        pipe.send(engine.links()[0])  # for the receiver to print
+
+
+def receive(pipe):
+    greeting, kv = example_data()
+    block_size = 32  # it need not be the sender's
+    block_table = [3, 0]
+    cache = torch.zeros(NUM_LAYERS, NUM_BLOCKS, block_size, ROW_SIZE, device=DEVICE)
+
+    with TransferEngine("receiver", device=DEVICE) as engine:
+        tensors = TensorExchange(engine)
+        pool = engine.register(cache)
+        pipe.send(engine.address)
+        engine.add_peer("sender", pipe.recv())
+
+        print("tensor:", torch.equal(tensors.get("sender", "greeting", timeout=60), greeting))
+        span = Span(pool, block_table, 0, NUM_TOKENS)
+        note = engine.receive("sender", "request-1", [span]).wait(60)
+        print("blocks:", torch.equal(cache.flatten(1, 2)[:, token_rows(block_table, block_size)], kv), note)
+        link = pipe.recv()
+        print(f"sent over {link.transport}: {link.reason}")
 
 
 if __name__ == "__main__":
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    sender = context.Process(target=run, args=("sender", "receiver", theirs))
+    receiver_pipe, sender_pipe = context.Pipe()
+    sender = context.Process(target=send, args=(sender_pipe,))
     sender.start()
-    run("receiver", "sender", ours)
+    receive(receiver_pipe)
     sender.join()

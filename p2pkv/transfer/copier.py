@@ -1,4 +1,4 @@
-"""Runs one link's bounded copies and checksums, on a stream of its own."""
+"""Runs one link's bounds-checked copies and checksums, on a stream of its own."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -11,84 +11,104 @@ from p2pkv.ops.driver import Mirror, synchronize
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
 from p2pkv.protocol.peers import Region
 
+INITIAL_TABLE_ROW_BYTES = 4096
+SOURCE_ROW = 0  # of the block table
+TARGET_ROW = 1
 
-class Place(Struct, frozen=True):
-    """Where a region lies: in these blocks of a pool, or with no blocks, packed in a staging buffer."""
+
+class Location(Struct, frozen=True):
+    """The memory that holds a region: these blocks of a pool, or without blocks, a staging buffer."""
 
     words: Tensor
     blocks: bytes | None = None  # 32-bit ids
 
 
-class Outcome(Struct, frozen=True):
-    violations: int
+class CopyResult(Struct, frozen=True):
+    violations: int  # addresses that were out of bounds, and so were not copied
     error: str | None
     checksum: int
 
 
 class Copier:
-    """One thread at a time may use it. `finish` waits for its stream alone.
+    """Owns the block table and the status words of one link's copies. One thread at a time may use it.
 
-    A call into torch costs as much as copying a hundred tokens, so a usual copy makes none.
+    Each `launch` must be followed by a `finish`. A call into torch costs as much as copying a hundred tokens,
+    so a usual copy makes none.
     """
 
     def __init__(self, device: torch.device, stream: torch.cuda.Stream | None) -> None:
-        self._device, self._ops, self._stream = device, ops_for(device), stream
-        self.stream: int = stream.cuda_stream if stream else 0  # its handle
-        self._status, host_status = self._twins((FAULT_WORDS + 1,), torch.int64)
-        self._faults, self._checksum = self._status[:FAULT_WORDS], self._status[FAULT_WORDS:]
-        self._download, self._status_words = Mirror(host_status, self._status), host_status.numpy().data
-        self._make_table(4096)
+        self._device = device
+        self._ops = ops_for(device)
+        self._stream = stream
+        self.stream_handle: int = stream.cuda_stream if stream else 0
+        self._status, host_status = self._zeros_on_device_and_host((FAULT_WORDS + 1,), torch.int64)
+        self._faults = self._status[:FAULT_WORDS]
+        self._checksum = self._status[FAULT_WORDS:]
+        self._status_download = Mirror(host_status, self._status)
+        self._host_status = host_status.numpy().data
+        self._allocate_table(INITIAL_TABLE_ROW_BYTES)
 
-    def launch(self, region: Region, words: int, source: Place, target: Place | None, checksum: bool) -> None:
-        """Copy a region if there is a target, and checksum it on the side that is our own pool."""
-        places = [source, target] if target else [source]
-        self._fill_table([place.blocks or b"" for place in places])
-        rows = [_rows(place, row, region, words) for row, place in enumerate(places)]
+    def launch(
+        self, region: Region, row_words: int, source: Location, target: Location | None, checksum: bool
+    ) -> None:
+        """Copy a region if there is a target. A checksum is taken on the side that is our own pool."""
+        source_blocks = source.blocks or b""
+        self._upload_table([source_blocks, target.blocks or b""] if target else [source_blocks])
+        source_rows = _rows(source, SOURCE_ROW, region, row_words)
+        own_rows = source_rows
         if target:
-            self._ops.copy_rows(rows[0], rows[1], self._table, self._faults, self.stream)
+            target_rows = _rows(target, TARGET_ROW, region, row_words)
+            self._ops.copy_rows(source_rows, target_rows, self._table, self._faults, self.stream_handle)
+            if target.blocks is not None:
+                own_rows = target_rows
         if checksum:
-            paged = [each for each in rows if each.row is not None]
-            with self._current():
-                self._ops.checksum_rows(paged[-1], self._table, self._faults, self._checksum)
+            with self._on_stream():
+                self._ops.checksum_rows(own_rows, self._table, self._faults, self._checksum)
 
-    def finish(self) -> Outcome:
+    def finish(self) -> CopyResult:
+        """Wait for the launched work. This waits for no other stream."""
         if self._stream:
-            self._download.launch(self.stream)
-            synchronize(self.stream)
-        *faults, checksum = self._status_words.tolist()
-        if faults[0] or checksum:
-            with self._current():
+            self._status_download.launch(self.stream_handle)
+            synchronize(self.stream_handle)
+        *faults, checksum = self._host_status.tolist()
+        num_violations = faults[0]
+        if num_violations or checksum:
+            with self._on_stream():
                 self._status.zero_()
-        return Outcome(faults[0], describe_faults(faults) if faults[0] else None, checksum)
+        error = describe_faults(faults) if num_violations else None
+        return CopyResult(num_violations, error, checksum)
 
-    def _fill_table(self, rows: list[bytes]) -> None:
-        if (longest := max(map(len, rows))) > self._row_bytes:
-            self._make_table(4 * longest)
-        for at, blocks in enumerate(rows):
-            # The rest of the row is -1, which is no block.
-            self._host_rows[at][:] = blocks.ljust(self._row_bytes, b"\xff")
+    def _upload_table(self, rows: list[bytes]) -> None:
+        longest = max(map(len, rows))
+        if longest > self._table_row_bytes:
+            self._allocate_table(4 * longest)
+        for index, blocks in enumerate(rows):
+            # The rest of the row is filled with -1, which is no block.
+            self._host_table_rows[index][:] = blocks.ljust(self._table_row_bytes, b"\xff")
         if self._stream:
-            self._upload.launch(self.stream)
+            self._table_upload.launch(self.stream_handle)
 
-    def _make_table(self, row_bytes: int) -> None:
-        self._table, host_table = self._twins((2, row_bytes // 4), torch.int32)
-        self._row_bytes, self._upload = row_bytes, Mirror(self._table, host_table)
-        self._host_rows = [row.data.cast("B") for row in host_table.numpy()]
+    def _allocate_table(self, row_bytes: int) -> None:
+        self._table, host_table = self._zeros_on_device_and_host((2, row_bytes // 4), torch.int32)
+        self._table_row_bytes = row_bytes
+        self._table_upload = Mirror(self._table, host_table)
+        self._host_table_rows = [row.data.cast("B") for row in host_table.numpy()]
 
-    def _current(self) -> AbstractContextManager[object]:
+    def _on_stream(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
-    def _twins(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Zeros on the device, and on the host. Without a GPU they are one tensor."""
-        with self._current():
-            tensor = torch.zeros(shape, dtype=dtype, device=self._device)
-        return tensor, torch.zeros(
-            shape, dtype=dtype, device="cpu", pin_memory=True
-        ) if self._stream else tensor
+    def _zeros_on_device_and_host(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Without a GPU, the two are one tensor."""
+        with self._on_stream():
+            on_device = torch.zeros(shape, dtype=dtype, device=self._device)
+        if not self._stream:
+            return on_device, on_device
+        return on_device, torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
-def _rows(place: Place, row: int, region: Region, words: int) -> Rows:
-    if place.blocks is None:
-        return Rows.packed(place.words, region.layers, region.tokens, words)
-    start = region.start % place.words.shape[2]
-    return Rows(place.words, row, region.first_layer, region.layers, start, region.tokens)
+def _rows(location: Location, table_row: int, region: Region, row_words: int) -> Rows:
+    if location.blocks is None:
+        return Rows.packed(location.words, region.layers, region.tokens, row_words)
+    block_size = location.words.shape[2]
+    start = region.start % block_size  # the blocks begin with the one that holds the region's first token
+    return Rows(location.words, table_row, region.first_layer, region.layers, start, region.tokens)

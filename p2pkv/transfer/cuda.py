@@ -10,14 +10,16 @@ import torch
 
 from p2pkv.protocol.errors import SetupError
 
+# A fence passes once some work on a stream is done. None stands for one that has passed already.
 Fence = torch.cuda.Event | None
 
-_CUPY_BUILDS = {"cupy-cuda12x": "12", "cupy-cuda13x": "13"}
+_CUDA_MAJOR_BY_CUPY_BUILD = {"cupy-cuda12x": "12", "cupy-cuda13x": "13"}
 
 
 def installed_cupy() -> list[str]:
+    """The names of the CuPy distributions that are installed."""
     found = []
-    for name in ("cupy", *_CUPY_BUILDS):
+    for name in ("cupy", *_CUDA_MAJOR_BY_CUPY_BUILD):
         try:
             metadata.version(name)
         except metadata.PackageNotFoundError:
@@ -27,20 +29,21 @@ def installed_cupy() -> list[str]:
 
 
 def check_cupy(installed: list[str], torch_cuda: str) -> None:
-    """CuPy drives the NCCL library that torch brings, so both must be built for one CUDA release."""
-    major = torch_cuda.partition(".")[0]
-    wrong = [name for name in installed if _CUPY_BUILDS.get(name, major) != major]
-    if wrong:
-        raise SetupError(
-            f"torch is built for CUDA {torch_cuda}, but {wrong[0]} is installed. "
-            f"Uninstall it, and install cupy-cuda{major}x."
-        )
+    """CuPy loads the NCCL library that comes with torch, so both must be built for one CUDA release."""
+    major, _, _ = torch_cuda.partition(".")
+    for name in installed:
+        if _CUDA_MAJOR_BY_CUPY_BUILD.get(name, major) != major:
+            raise SetupError(
+                f"torch is built for CUDA {torch_cuda}, but {name} is installed. "
+                f"Uninstall it, and install cupy-cuda{major}x."
+            )
 
 
-def fence(device: torch.device) -> Fence:
-    """Passes once the work now queued on the caller's stream is done. None if there is none.
+def record_fence(device: torch.device) -> Fence:
+    """A fence behind the work that is now queued on the caller's stream.
 
-    Recording an event is GPU work, and on a shared GPU it would take the turn from the receiver.
+    An idle stream gets no event. Recording one is GPU work, and on a shared GPU it would take a time slice
+    from the receiver.
     """
     if device.type != "cuda" or torch.accelerator.current_stream(device.index).query():
         return None
@@ -56,37 +59,42 @@ def on_device(device: torch.device) -> Iterator[None]:
         yield
         return
     with torch.cuda.device(device):
-        torch.accelerator.current_stream(device.index).query()  # a thread's first real call gets its context
+        # A thread has no CUDA context until its first real call.
+        torch.accelerator.current_stream(device.index).query()
         yield
 
 
 def spawn(target: Callable[[], None], device: torch.device, name: str) -> threading.Thread:
+    """Start a daemon thread that may call CUDA's driver for the device."""
     thread = threading.Thread(target=on_device(device)(target), name=name, daemon=True)
     thread.start()
     return thread
 
 
-class Streams:
-    """Lends streams that outrank the model's.
+class StreamPool:
+    """Owns the idle streams of an engine's links, which have priority over the model's. It is thread-safe.
 
-    torch hands out 32 streams per priority and then repeats them, and it caches freed memory per
-    stream. Taking streams back keeps live links apart, and keeps reopened ones from leaking.
+    torch makes 32 streams for each priority and then hands out the same ones again, and it caches freed
+    memory for each stream. So a closed link's streams are reused. Otherwise two live links could come to
+    share a stream, and each reopened link would leave cached memory behind.
     """
 
-    COPY, WIRE = -1, -2
+    COPY_PRIORITY = -1
+    NCCL_PRIORITY = -2
 
     def __init__(self, device: torch.device) -> None:
+        self.has_served_nccl = False  # a stuck NCCL call can hold up any stream in its hardware queue
         self._device = device
-        self.had_wire = False  # a stuck NCCL call can hold up any stream that shares its hardware queue
-        self._idle: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
+        self._idle_by_priority: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 
-    def take(self, priority: int) -> torch.cuda.Stream:
-        self.had_wire |= priority == self.WIRE
+    def acquire(self, priority: int) -> torch.cuda.Stream:
+        if priority == self.NCCL_PRIORITY:
+            self.has_served_nccl = True
         try:
-            return self._idle[priority].pop()
+            return self._idle_by_priority[priority].pop()
         except IndexError:
             return torch.cuda.Stream(self._device, priority=priority)
 
-    def give_back(self, stream: torch.cuda.Stream, priority: int) -> None:
+    def release(self, stream: torch.cuda.Stream, priority: int) -> None:
         stream.synchronize()
-        self._idle[priority].append(stream)
+        self._idle_by_priority[priority].append(stream)

@@ -1,45 +1,38 @@
-"""The transfer engine: one per process and device, with any number of peers."""
+"""The transfer engine: one for each process and device, with any number of peers."""
 
-import logging
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Self, get_args
 
 import torch
-from msgspec import structs
 from torch import Tensor
 
 from p2pkv.net.addresses import join_address
 from p2pkv.net.keys import derive
 from p2pkv.protocol.control import LinkStatus
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.peers import Envelope, TransportChoice
-from p2pkv.transfer.cuda import Streams, fence, spawn
-from p2pkv.transfer.handles import Incoming, Outgoing, TransferError, check_size, check_spans
-from p2pkv.transfer.link import ReceiveLink, SendLink
-from p2pkv.transfer.mailbox import Mailbox
+from p2pkv.protocol.peers import TransportChoice
+from p2pkv.transfer.channel.peer_channel import Channel
+from p2pkv.transfer.context import EngineContext
+from p2pkv.transfer.cuda import record_fence
+from p2pkv.transfer.handles import Incoming, Outgoing, check_size, check_spans
+from p2pkv.transfer.link import Link
 from p2pkv.transfer.peer import Peer
 from p2pkv.transfer.pool import PagedPool, Span
-from p2pkv.transfer.site import Site
+from p2pkv.transfer.records import TransferError
+from p2pkv.transfer.runtime import TICK_S, Runtime, RuntimeConfig, SystemRuntime
 from p2pkv.transfer.stats import TransferStats
-from p2pkv.transfer.topology import own_card
-from p2pkv.transfer.transports.tcp import DataPort
+from p2pkv.transfer.topology import describe_engine
 
-log = logging.getLogger(__name__)
-
-TICK_S = 0.25
-FAULT_PAUSE_S = 0.01
-CLOSE_TIMEOUT_S = 3
+MIN_TIMEOUT_S = 4 * TICK_S
 
 
 class TransferEngine:
-    """Listens at once. Two engines talk after each has named the other with `add_peer`.
+    """Owns a process's peers and its links to them. It listens from the start. Any thread may call it.
 
-    `timeout` bounds a peer's silence and a link's lack of progress. `queue_timeout` bounds a whole
-    transfer, waiting included. With a `cluster_key`, only engines that share it can connect.
-    All methods are thread-safe.
+    Two engines talk once each has named the other with `add_peer`. With a `cluster_key`, only engines that
+    share the key can connect. `timeout` bounds a peer's silence and a link's lack of progress.
+    `queue_timeout` bounds a whole transfer, including its waiting.
     """
 
     def __init__(
@@ -59,139 +52,132 @@ class TransferEngine:
     ) -> None:
         if transport not in get_args(TransportChoice):
             raise SetupError(f"the transport must be one of {get_args(TransportChoice)}, not {transport!r}")
-        if timeout < 4 * TICK_S:
-            raise SetupError(f"the transfer timeout must be at least {4 * TICK_S:g} s")
+        if timeout < MIN_TIMEOUT_S:
+            raise SetupError(f"the transfer timeout must be at least {MIN_TIMEOUT_S:g} s")
         _check_name("an engine's name", name)
         self.name = name
         try:
-            self.device = torch.empty(0, device=device).device  # with its index, if it has one
-        except (AssertionError, RuntimeError) as error:  # a torch without CUDA asserts
+            self.device = torch.empty(0, device=device).device  # this adds the index of a GPU
+        except (AssertionError, RuntimeError) as error:  # a torch without CUDA raises AssertionError
             raise SetupError(f"cannot use the device {str(device)!r}: {error}") from error
-        card, keys = own_card(self.device, transport, verify), derive(cluster_key)
-        mailbox = Mailbox(host, port, keys, self.device, self._deliver)
-        self.port = mailbox.port
-        self.address = join_address(advertise_host or host, self.port)
-        try:
-            data = DataPort(host, data_port)
-        except SetupError:
-            mailbox.close()
-            raise
-        card = structs.replace(card, data_port=data.port, shortcut=mailbox.shortcut)
-        self._site = Site(
-            name,
-            advertise_host or host,
-            keys,
-            self.device,
-            card,
-            mailbox,
-            data,
-            Streams(self.device),
-            timeout,
-            queue_timeout,
-        )
+
+        # This dictionary is replaced and never changed, so that it can be read without the lock.
         self._peers: dict[str, Peer] = {}
-        self._closed = False
-        self._faults = 0
-        self._thread = spawn(self._run, self.device, "p2pkv-engine")
+        self._is_closed = False
+        config = RuntimeConfig(
+            device=self.device,
+            host=host,
+            advertised_host=advertise_host or host,
+            port=port,
+            data_port=data_port,
+            info=describe_engine(self.device, transport, verify),
+            keys=derive(cluster_key),
+            timeout_s=timeout,
+            find_channel=self._find_channel,
+            tick=self._tick,
+        )
+        self._runtime = self._create_runtime(config)
+        self._context = EngineContext(name, self._runtime, timeout, queue_timeout)
+        self.port = self._runtime.port
+        self.address = join_address(config.advertised_host, self.port)
+        self._runtime.start()
 
     def register(self, tensor: Tensor) -> PagedPool:
-        """A pool over [layers, blocks, block_size, ...] memory. Links that open later map it in advance."""
+        """Make a pool of a [layers, blocks, block_size, ...] tensor. Later links map it when they open."""
         pool = PagedPool(tensor)
         check_spans([Span(pool, [], 0, 0)], self.device)
-        self._site.pools.append(pool)
+        self._context.pools.append(pool)
         return pool
 
     def add_peer(self, name: str, address: str) -> None:
         """Accept messages from the engine of this name, and reach it at `HOST:PORT`."""
         _check_name("a peer's name", name)
-        if name in self._peers and self._peers[name].channel.address != address:
+        known = self._peers.get(name)
+        if known and known.address != address:
             self.remove_peer(name)
-        with self._site.lock:
-            if self._closed:
+        with self._context.lock:
+            if self._is_closed:
                 raise TransferError("the engine is closed")
             if name not in self._peers:
-                self._peers = self._peers | {name: Peer(self._site, name, address, time.monotonic())}
-                self._peers[name].channel.ping()  # only now, since it says that we take the peer's messages
+                peer = Peer(self._context, name, address)
+                self._peers = self._peers | {name: peer}
+                peer.channel.ping()  # the peer may answer at once, so it must be in `_peers` by now
 
     def remove_peer(self, name: str) -> None:
-        """Fail the transfers with this peer and close its links."""
-        with self._site.lock:
-            peer = self._peers.get(name)
-            self._peers = {other: each for other, each in self._peers.items() if other != name}
-        if peer:
-            peer.remove(f"{self.name} has dropped its peer {name}")
+        """Fail the transfers with this peer, and close its links."""
+        with self._context.lock:
+            peers = dict(self._peers)
+            removed = peers.pop(name, None)
+            self._peers = peers
+        if removed:
+            removed.close(f"{self.name} has dropped its peer {name}")
 
     def peers(self) -> list[str]:
         return list(self._peers)
 
     def open_link(self, peer: str) -> None:
-        """Start opening the link for sending to a peer, so that the first transfer need not wait for it."""
-        known = self._peer(peer)
-        with known.channel.turn():
-            known.outbound.want_link()
+        """Start to open the link for sending to a peer, so that the first transfer need not wait for it."""
+        self._peer(peer).request_send_link()
 
     def links(self) -> list[LinkStatus]:
-        """For each peer that we send to: the transport and its totals, and why that one or why none."""
-        senders = (peer.outbound for peer in self._peers.values())
-        return [each.totals(status) for each in senders if (status := each.status)]
+        """For each peer that we send to: the transport, its totals, and why it was chosen or none works."""
+        statuses = [peer.send_link_status() for peer in self._peers.values()]
+        return [status for status in statuses if status]
 
     def stats(self) -> TransferStats:
-        with self._site.lock:
-            staged = sum(sum(link.under_way) for link in self._all_links() if link.transport != "cuda-ipc")
-            return replace(self._site.stats, staging_bytes=staged, bad_frames=self._site.mailbox.bad_frames)
+        with self._context.lock:
+            staging_links = [link for link in self._all_links() if link.transport != "cuda-ipc"]
+            staging_bytes = sum(sum(link.in_flight) for link in staging_links)
+            return replace(
+                self._context.stats, staging_bytes=staging_bytes, bad_frames=self._runtime.bad_frames
+            )
 
     def offer(self, peer: str, key: str, spans: Sequence[Span], label: bytes = b"") -> Outgoing:
-        """Begin a transfer of memory that is still being written. A key is used once per peer."""
+        """Begin to send memory that is still being written. A key is used once for each peer."""
         _check_name("a key", key)
         check_size("label", label)
-        known, spans = self._peer(peer), check_spans(spans, self.device)
-        with known.channel.turn():
-            return known.outbound.offer(key, spans, label)
+        receiver = self._peer(peer)
+        record = receiver.offer(key, check_spans(spans, self.device), label)
+        return Outgoing(receiver, record, self.device)
 
     def send(self, peer: str, key: str, spans: Sequence[Span], note: bytes = b"") -> Outgoing:
         """`offer` and `seal` at once."""
         _check_name("a key", key)
         check_size("note", note)
-        known, spans, written = self._peer(peer), check_spans(spans, self.device), fence(self.device)
-        with known.channel.turn():
-            handle = known.outbound.offer(key, spans, b"")
-            known.outbound.sender.seal(key, note, written)
-        return handle
+        receiver = self._peer(peer)
+        spans = check_spans(spans, self.device)
+        record = receiver.send(key, spans, note, record_fence(self.device))
+        return Outgoing(receiver, record, self.device)
 
     def expect(self, peer: str, key: str) -> Incoming:
-        """Follow a transfer that has no memory yet."""
+        """Begin to receive a transfer. Its memory is named later, with `accept`."""
         _check_name("a key", key)
-        known = self._peer(peer)
-        with known.channel.turn():
-            return known.inbound.expect(key)
+        sender = self._peer(peer)
+        return Incoming(sender, sender.expect(key), self.device)
 
     def receive(self, peer: str, key: str, spans: Sequence[Span]) -> Incoming:
         """`expect` and `accept` at once."""
         spans = check_spans(spans, self.device)
-        handle = self.expect(peer, key)
-        handle.accept(spans)
-        return handle
+        incoming = self.expect(peer, key)
+        incoming.accept(spans)
+        return incoming
 
     def on_offer(self, callback: Callable[[str, str], None]) -> None:
-        """Call `callback(peer, key)` for each unexpected offer, past ones too. It must not block."""
-        if self._site.on_offer:
+        """Call `callback(peer, key)` for each unexpected offer, including earlier ones. It must not block."""
+        if self._context.on_offer:
             raise ValueError("this engine already has an offer callback")
-        self._site.on_offer = callback
+        self._context.on_offer = callback
         for peer in self._peers.values():
-            with peer.channel.turn():
-                peer.inbound.receiver.repeat_unexpected()
+            peer.repeat_unexpected_offers()
 
     def close(self) -> None:
-        """Fail what is unfinished and release links and ports. A link whose abort hangs is left behind."""
-        with self._site.lock:
-            self._closed = True
+        """Fail what is unfinished, and release links and ports. A link whose abort hangs is left behind."""
+        with self._context.lock:
+            self._is_closed = True
         links = self._all_links()
         for name in self._peers:
             self.remove_peer(name)
-        self._site.data_port.close()
-        deadline = time.monotonic() + CLOSE_TIMEOUT_S
-        for thread in self._thread, *(link.thread for link in links):
-            thread.join(max(0, deadline - time.monotonic()))
+        self._runtime.close(links)
 
     def __enter__(self) -> Self:
         return self
@@ -199,42 +185,30 @@ class TransferEngine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _create_runtime(self, config: RuntimeConfig) -> Runtime:
+        """The simulator overrides this, and nothing else."""
+        return SystemRuntime(config)
+
     def _peer(self, name: str) -> Peer:
         if peer := self._peers.get(name):
             return peer
         raise TransferError(f"{name!r} is not a peer of {self.name!r}")
 
-    def _all_links(self) -> list[SendLink | ReceiveLink]:
-        peers = self._peers.values()
-        return [link for peer in peers for link in (peer.outbound.link, peer.inbound.link) if link]
+    def _all_links(self) -> list[Link]:
+        return [link for peer in self._peers.values() for link in peer.links()]
 
-    def _run(self) -> None:
-        next_tick = 0.0
-        while not self._closed:
-            # Before judging silence, since it may be we who were frozen; but our pings must not be late.
-            with self._surviving_faults():
-                self._site.mailbox.read(wait_s=next_tick - time.monotonic(), most_s=TICK_S)
-            if (now := time.monotonic()) >= next_tick:
-                next_tick = now + TICK_S
-                for peer in self._peers.values():
-                    with self._surviving_faults():
-                        peer.tick(now)
-        self._site.mailbox.close()
+    # The runtime calls these.
 
-    @contextmanager
-    def _surviving_faults(self) -> Iterator[None]:
-        """Every deadline depends on the engine's thread. A fault that lasts must neither stop nor spin it."""
-        try:
-            yield
-        except Exception:
-            self._faults += 1
-            if self._faults.bit_count() == 1:  # nor fill the log
-                log.exception("the transfer engine met fault number %d", self._faults)
-            time.sleep(FAULT_PAUSE_S)
+    def _find_channel(self, name: str) -> Channel | None:
+        peer = self._peers.get(name)
+        return peer.channel if peer else None
 
-    def _deliver(self, envelope: Envelope, by_shortcut: bool) -> None:
-        if peer := self._peers.get(envelope.sender):
-            peer.hear(envelope, by_shortcut, time.monotonic())
+    def _tick(self, now: float) -> None:
+        for peer in self._peers.values():
+            try:
+                peer.tick(now)
+            except Exception as error:  # the other peers' deadlines must still be checked
+                self._runtime.on_tick_error(error)
 
 
 def _check_name(what: str, name: str) -> None:

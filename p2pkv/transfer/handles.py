@@ -1,36 +1,20 @@
-"""The handles that callers hold on their transfers. No method waits for the peer, except `wait`."""
+"""The handles that callers hold on their transfers. They check the arguments, and call the `Peer`."""
 
 import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
 
 import torch
 
-from p2pkv.protocol.receiver import Receiver
-from p2pkv.protocol.sender import Sender
-from p2pkv.protocol.transfers import Ended, Transfers
-from p2pkv.transfer.cuda import Fence, fence
+from p2pkv.transfer.channel.peer_channel import MAX_NOTE_BYTES
+from p2pkv.transfer.cuda import record_fence
+from p2pkv.transfer.peer import Peer
 from p2pkv.transfer.pool import Span
+from p2pkv.transfer.records import IncomingRecord, OutgoingRecord, TransferRecord
 
-Turn = Callable[[], AbstractContextManager[None]]  # takes the engine's lock, and acts on the result
-T = TypeVar("T")
-
-MAX_NOTE_BYTES = 16 << 20
-POLL_S = 0.003  # as long as it takes CUDA IPC to move a few GiB
-
-
-class TransferError(Exception):
-    """A transfer failed or was cancelled. Its memory is free again, and holds nothing to rely on."""
-
-
-def promise(_: type[T]) -> Future[T]:
-    """A future that only we can end."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-    return future
+POLL_S = 0.003  # about as long as CUDA IPC takes to copy a few GiB
+MAX_REASON_LENGTH = 1000
 
 
 def check_size(what: str, data: bytes) -> None:
@@ -39,6 +23,7 @@ def check_size(what: str, data: bytes) -> None:
 
 
 def check_spans(spans: Sequence[Span], device: torch.device) -> list[Span]:
+    """Returns a copy of the list, if an engine on this device can reach every span's pool."""
     for span in spans:
         words = span.pool.words
         if words.device != device and not (device.type == "cuda" and words.is_pinned()):
@@ -47,94 +32,77 @@ def check_spans(spans: Sequence[Span], device: torch.device) -> list[Span]:
 
 
 class _Handle:
-    def __init__(self, key: str, machine: Transfers[Any, Any], turn: Turn, device: torch.device) -> None:
-        self.key = key
+    """A handle has no state of its own. Any thread may call it, and only `wait` waits for the peer."""
+
+    def __init__(self, peer: Peer, record: TransferRecord, device: torch.device) -> None:
+        self.key = record.key
         #: Gives a receiver the note, or raises `TransferError`. Either way the memory is the caller's again.
-        self.done = promise(bytes)
-        self._machine, self._turn, self._device = machine, turn, device
-        self._spans: list[Span] = []
-        # Cleared within the turn that ends the transfer. A restarted peer may then use its key for another.
-        self._current = True
-        self._poll: Callable[[Callable[[], bool], float], None] | None = None
+        self.done = record.done
+        self._peer = peer
+        self._record = record
+        self._device = device
 
     def wait(self, timeout: float | None = None) -> bytes:
         """Wait for `done`. After a `TimeoutError` the transfer goes on."""
-        if self._poll:
-            started = time.monotonic()
-            self._poll(lambda: self._current, POLL_S if timeout is None else min(POLL_S, timeout))
-            timeout = timeout and max(0, started + timeout - time.monotonic())
+        if self._record.is_worth_polling:
+            started_at = time.monotonic()
+            poll_s = POLL_S if timeout is None else min(POLL_S, timeout)
+            self._peer.poll(self._record, poll_s)
+            if timeout:
+                timeout = max(0, started_at + timeout - time.monotonic())
         return self.done.result(timeout)
 
     def cancel(self, reason: str = "cancelled") -> None:
         """End the transfer on both sides. Its memory is in use until `done`."""
         if not isinstance(reason, str) or not reason:
             raise ValueError("the reason must be a string, and not empty")
-        with self._turn():
-            if self._current:
-                self._machine.cancel(self.key, reason[:1000].encode(errors="replace").decode())
-
-
-def conclude(handle: _Handle, ended: Ended) -> None:
-    if ended.error is None:
-        handle.done.set_result(ended.note)
-    else:
-        handle.done.set_exception(TransferError(ended.error))
+        valid_utf8 = reason[:MAX_REASON_LENGTH].encode(errors="replace").decode()
+        self._peer.cancel(self._record, valid_utf8)
 
 
 class Outgoing(_Handle):
-    _machine: Sender[Fence]
-    _stream_bytes = 0
+    """The sender's handle on a transfer."""
+
+    _record: OutgoingRecord
 
     def advance(self, stop: int, layers: int | None = None, span: int = 0) -> None:
-        """Let the tokens before `stop` leave, in the first `layers` layers or in all.
+        """Let the tokens before `stop` leave, in the first `layers` layers or in all of them.
 
         Their writes may still be queued on the current CUDA stream.
         """
-        whole = self._spans[span]
-        stop, layers = operator.index(stop), whole.pool.layers if layers is None else operator.index(layers)
-        if stop > whole.stop or not 0 <= layers <= whole.pool.layers:
+        offered = self._record.spans[span]
+        stop = operator.index(stop)
+        layers = offered.pool.layers if layers is None else operator.index(layers)
+        if stop > offered.stop or not 0 <= layers <= offered.pool.layers:
             raise ValueError(f"token {stop} in layer {layers} is beyond the span")
-        written = fence(self._device)
-        with self._turn():
-            if self._current:
-                self._machine.advance(self.key, span, stop, layers, written)
+        self._peer.advance(self._record, span, stop, layers, record_fence(self._device))
 
     def layers_per_piece(self, tokens: int, span: int = 0) -> int:
-        """How many layers of this many tokens make a worthwhile message: the useful step for `advance`."""
-        return max(1, self._stream_bytes // (max(1, tokens) * self._spans[span].pool.row_bytes))
+        """How many layers of this many tokens are worth a piece. That is the useful step for `advance`."""
+        layer_bytes = max(1, tokens) * self._record.spans[span].pool.row_bytes
+        return max(1, self._record.stream_bytes // layer_bytes)
 
     def seal(self, note: bytes = b"") -> None:
         """Let all the rest leave. The receiver gets the note once it has all the data."""
         check_size("note", note)
-        written = fence(self._device)
-        with self._turn():
-            if self._current:
-                self._machine.seal(self.key, note, written)
+        self._peer.seal(self._record, note, record_fence(self._device))
 
 
 class Incoming(_Handle):
-    _machine: Receiver
+    """The receiver's handle on a transfer."""
 
-    def __init__(self, key: str, machine: Receiver, turn: Turn, device: torch.device) -> None:
-        super().__init__(key, machine, turn, device)
-        #: Gives the sender's label once it holds the data's memory, or the error if it never does.
-        self.offered = promise(bytes)
-        self._offer_seen = False
-        self._withdrawn = promise(bool)
-        self._free: Fence = None
+    _record: IncomingRecord
+
+    def __init__(self, peer: Peer, record: IncomingRecord, device: torch.device) -> None:
+        super().__init__(peer, record, device)
+        #: Gives the sender's label once the sender has begun, or the error if it never does.
+        self.offered = record.offered
 
     def accept(self, spans: Sequence[Span]) -> None:
         """Name the memory to fill, a span for each of the sender's. One may start later, to skip tokens."""
-        spans, free = check_spans(spans, self._device), fence(self._device)
-        with self._turn():
-            if self._current:
-                self._machine.accept(self.key, [span.segment() for span in spans])
-                self._spans, self._free = spans, free
+        spans = check_spans(spans, self._device)
+        self._peer.accept(self._record, spans, record_fence(self._device))
 
     def withdraw(self) -> Future[bool]:
-        """Take the memory back, to `accept` again later. It is free at this future's end or at `done`."""
-        with self._turn():
-            self._withdrawn = withdrawn = promise(bool)
-            if self._current:
-                self._machine.withdraw(self.key)
-        return withdrawn
+        """Take the memory back, to `accept` again later. It is free once this future or `done` has ended."""
+        return self._peer.withdraw(self._record)

@@ -1,27 +1,39 @@
-"""One direction between two engines. Each end has a thread, the only one that ever waits on the peer."""
+"""A link carries pieces in one direction between two engines, over one transport.
+
+Each side of a link has a thread, which is the only one that ever waits for the peer. A link knows nothing of
+transfers or of the channel. It is given jobs, and it reports events.
+"""
 
 import queue
 import threading
-import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Generic, Protocol, TypeVar
+from contextlib import contextmanager
 
 import torch
 from msgspec import Struct
 
-from p2pkv.protocol.peers import Open, Opened, PeerMessage, Piece, Region, Transport
-from p2pkv.transfer.copier import Copier, Outcome, Place
-from p2pkv.transfer.cuda import Fence, Streams, spawn
+from p2pkv.protocol.peers import Open, Opened, Piece, Region, Transport
+from p2pkv.transfer.copier import Copier, CopyResult, Location
+from p2pkv.transfer.cuda import Fence, StreamPool
 from p2pkv.transfer.pool import PagedPool, Span
-from p2pkv.transfer.transports.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
+from p2pkv.transfer.transports.endpoint import (
+    Arrival,
+    Endpoint,
+    LinkConfig,
+    LinkError,
+    ReceiveEndpoint,
+    SendEndpoint,
+)
 
 OPEN_TIMEOUT_S = 60  # opening compiles the copy kernels, and NCCL searches the topology
-POLL_S = 0.0002
-PROBE = Region(segment=0, first_layer=0, layers=2, start=0, tokens=29)
+POLL_S = 0.0002  # between two checks of a posted receive
+
+# A link's first piece is a probe: random data with a checksum. The link is open once that has landed.
+PROBE_NUMBER = 0
+PROBE_REGION = Region(segment=0, first_layer=0, layers=2, start=0, tokens=29)
 PROBE_ROW_BYTES = 1024
 
 
@@ -30,130 +42,132 @@ class SendJob(Struct, frozen=True):
     round: int
     region: Region
     span: Span
-    fence: Fence
+    fence: Fence  # the region is written once it has passed
 
 
 class ReceiveJob(Struct, frozen=True):
     piece: Piece
-    span: Span | None  # None: read it and drop it
-    fence: Fence
+    span: Span | None  # without one, the piece is read and dropped
+    fence: Fence  # the span may be overwritten once it has passed
 
 
-class Owner(Protocol):
-    """What a link's threads call, each time within a turn."""
-
-    def turn(self) -> AbstractContextManager[None]: ...
-
-    def post(self, message: PeerMessage) -> None: ...
-
-    def break_link(self, reason: str) -> None: ...
-
-    def stopped(self) -> None:
-        """After `close`: no pool is touched any more, by us or by the peer."""
+class _PostedReceive(Struct, frozen=True):
+    job: ReceiveJob
+    arrival: Arrival
 
 
-class SendOwner(Owner, Protocol):
-    def gather_failed(self, key: str, outcome: Outcome) -> None: ...
+class GatherRefused(Struct, frozen=True):
+    """A piece of this transfer names a block that is out of bounds."""
+
+    key: str
+    result: CopyResult
 
 
-class ReceiveOwner(Owner, Protocol):
-    def landed(self, piece: Piece, outcome: Outcome | None) -> None: ...
+class PieceLanded(Struct, frozen=True):
+    piece: Piece
+    result: CopyResult | None  # None if the piece was dropped
+
+
+class LinkFailed(Struct, frozen=True):
+    reason: str
+
+
+class LinkStopped(Struct, frozen=True):
+    """This follows `close`. Neither side touches our pools any more."""
+
+
+# The first three are messages to send to the peer.
+LinkEvent = Open | Opened | Piece | GatherRefused | PieceLanded | LinkFailed | LinkStopped
+# The handler takes the engine's lock. If the link is closed by then, it ignores every event but
+# `LinkStopped`, and returns False.
+OnLinkEvent = Callable[["Link", LinkEvent], bool]
 
 
 def _probe_span(device: torch.device, seed: int) -> Span:
-    shape = (PROBE.layers, 4, 8, PROBE_ROW_BYTES // 4)
+    shape = (PROBE_REGION.layers, 4, 8, PROBE_ROW_BYTES // 4)
     words = torch.randint(1 << 31, shape, generator=torch.Generator().manual_seed(seed))
-    return Span(PagedPool(words.to(torch.int32).to(device)), [2, 0, 3, 1], 0, PROBE.tokens)
+    return Span(PagedPool(words.to(torch.int32).to(device)), [2, 0, 3, 1], 0, PROBE_REGION.tokens)
 
 
-E = TypeVar("E", bound=End)
-J = TypeVar("J")
-W = TypeVar("W", bound=Owner)
+class Link(ABC):
+    """Owns one side of a link: its endpoint, its thread, its copy stream, and the pieces in flight.
 
+    The public methods need the engine's lock, unless they say otherwise. Every use of a pool holds the
+    link's pool lock, so taking that lock once after `close` proves that the pools are free.
+    """
 
-class Link(ABC, Generic[E, J, W]):
-    def __init__(self, link_id: str, transport: Transport, end: E, pair: Pair, owner: W) -> None:
-        self.id, self.transport, self.end = link_id, transport, end
-        self.closed = False
-        self.pieces = 0  # announced, the probe included
-        self.under_way: deque[int] = deque()  # the bytes of each that has not landed
-        self.deadline: float | None = time.monotonic() + max(OPEN_TIMEOUT_S, pair.timeout_s)
-        self._pair, self._owner = pair, owner
-        self._jobs: queue.SimpleQueue[J | None] = queue.SimpleQueue()
-        self._gate = threading.Lock()
-        self._closers: list[threading.Thread] = []
-        self._closing = threading.Event()
-        self.thread = self._spawn(self._main)
+    def __init__(
+        self,
+        link_id: str,
+        transport: Transport,
+        endpoint: Endpoint,
+        config: LinkConfig,
+        on_event: OnLinkEvent,
+    ) -> None:
+        self.id = link_id
+        self.transport = transport
+        self.endpoint = endpoint
+        self.is_closed = False
+        self.in_flight: deque[int] = deque()  # the size of each piece that is announced and has not landed
+        self.thread: threading.Thread | None = None
+        self._config = config
+        self._on_event = on_event
+        self._num_announced = 0  # pieces, with the probe
+        self._deadline: float | None = config.now() + max(OPEN_TIMEOUT_S, config.timeout_s)
+        self._pool_lock = threading.Lock()
+        self._closing_threads: list[threading.Thread] = []
+        self._closing_has_begun = threading.Event()
 
     @property
     def is_open(self) -> bool:
-        return self.pieces > len(self.under_way) and not self.closed
+        probe_has_landed = self._num_announced > len(self.in_flight)
+        return probe_has_landed and not self.is_closed
 
-    def submit(self, job: J) -> None:
-        self._jobs.put(job)
+    def is_live_with_id(self, link_id: str) -> bool:
+        """Whether a message about `link_id` is for this link. Those about a closed link are ignored."""
+        return self.id == link_id and not self.is_closed
 
-    def announced(self, piece: Piece) -> None:
-        self.pieces += 1
-        self.under_way.append(piece.nbytes)
-        self.deadline = self.deadline or time.monotonic() + self._pair.timeout_s
+    def is_overdue(self, now: float) -> bool:
+        return self._deadline is not None and now > self._deadline
 
-    def progressed(self) -> int:
-        """The oldest piece has landed. The clock runs only while another is under way."""
-        nbytes = self.under_way.popleft()
-        self.deadline = time.monotonic() + self._pair.timeout_s if self.under_way else None
+    def start(self) -> None:
+        self.thread = self._config.start_thread(self._run)
+
+    def add_in_flight(self, piece: Piece) -> None:
+        self._num_announced += 1
+        self.in_flight.append(piece.nbytes)
+        if self._deadline is None:
+            self._deadline = self._config.now() + self._config.timeout_s
+
+    def pop_in_flight(self) -> int:
+        """The oldest piece has landed. Returns its size. An idle link has no deadline."""
+        nbytes = self.in_flight.popleft()
+        self._deadline = self._config.now() + self._config.timeout_s if self.in_flight else None
         return nbytes
 
     def close(self) -> None:
-        """Returns at once. An abort can hang, so the pools are let go without waiting for it."""
-        self.closed, self.deadline = True, None
-        self._jobs.put(None)
-        self._closers = [self._spawn(self.end.interrupt), self._spawn(self._let_go)]
-        self._closing.set()
+        """Returns at once. The interrupt can hang, so the pools are released on a separate thread."""
+        self.is_closed = True
+        self._deadline = None
+        self._wake_thread()
+        self._closing_threads = [
+            self._config.start_thread(self.endpoint.interrupt),
+            self._config.start_thread(self._release_pools),
+        ]
+        self._closing_has_begun.set()
 
     @abstractmethod
-    def _serve(self) -> None: ...
+    def _wake_thread(self) -> None:
+        """End the thread's wait for a job."""
 
-    def _revoke(self) -> None:
-        pass
+    @abstractmethod
+    def _serve(self) -> None:
+        """Connect, and then run jobs until the link is closed."""
 
-    def _runs(self, span: Span | None, region: Region, verify: bool) -> list[memoryview] | None:
-        """A piece's memory, if the transport can use it in place. Checksums and bad ids need the copier."""
-        return span.runs_of(region) if span and not verify and self.end.reaches(span.pool) else None
-
-    @contextmanager
-    def _touching_pool(self) -> Iterator[None]:
-        """Around every use of a pool. Only `move` waits on the peer inside, and closing ends that."""
-        with self._gate:
-            if self.closed:
-                raise LinkError("closed")
-            yield
-
-    @contextmanager
-    def _turn(self) -> Iterator[W]:
-        """A closed link has no more say: its owner may already have another."""
-        with self._owner.turn():
-            if self.closed:
-                raise LinkError("closed")
-            yield self._owner
-
-    def _post(self, message: PeerMessage) -> None:
-        with self._turn() as owner:
-            owner.post(message)
-
-    def _fail(self, error: Exception) -> None:
-        """Whatever a transport raises ends this link and no more."""
-        with suppress(LinkError), self._turn() as owner:
-            owner.break_link(str(error) or type(error).__name__)
-
-    def _let_go(self) -> None:
-        with self._gate:
-            self._revoke()
-        with self._owner.turn():
-            self._owner.stopped()
-
-    def _main(self) -> None:
-        device, streams = self._pair.device, self._pair.streams
-        stream = streams.take(Streams.COPY) if device.type == "cuda" else None
+    def _run(self) -> None:
+        device = self._config.device
+        streams = self._config.streams
+        stream = streams.acquire(StreamPool.COPY_PRIORITY) if device.type == "cuda" else None
         try:
             if stream:
                 torch.cuda.set_stream(stream)
@@ -161,146 +175,229 @@ class Link(ABC, Generic[E, J, W]):
             self._serve()
         except Exception as error:
             self._fail(error)
-        self._closing.wait()
-        for closer in self._closers:
-            closer.join()
+        self._closing_has_begun.wait()
+        for thread in self._closing_threads:
+            thread.join()
         if stream:
-            streams.give_back(stream, Streams.COPY)
-        self.end.close()
+            streams.release(stream, StreamPool.COPY_PRIORITY)
+        self.endpoint.close()
 
-    def _spawn(self, target: Callable[[], None]) -> threading.Thread:
-        return spawn(target, self._pair.device, f"p2pkv-{self.transport}")
+    def _report(self, event: LinkEvent) -> None:
+        if not self._on_event(self, event):
+            raise LinkError("closed")
+
+    def _fail(self, error: Exception) -> None:
+        """Whatever a transport raises ends this link, and nothing else."""
+        self._on_event(self, LinkFailed(str(error) or type(error).__name__))
+
+    def _release_pools(self) -> None:
+        with self._pool_lock:
+            self.endpoint.revoke()
+        self._on_event(self, LinkStopped())
+
+    @contextmanager
+    def _using_pool(self) -> Iterator[None]:
+        """Within it, only `transfer_in_place` may wait for the peer, because `interrupt` surely ends that."""
+        with self._pool_lock:
+            if self.is_closed:
+                raise LinkError("closed")
+            yield
+
+    def _in_place_runs(self, span: Span | None, region: Region, verify: bool) -> list[memoryview] | None:
+        """A piece's memory, if the endpoint can use it in place. Checksums and bad ids need the copier."""
+        if span and not verify and self.endpoint.can_transfer_in_place(span.pool):
+            return span.runs_of(region)
+        return None
 
 
-class SendLink(Link[SendEnd, SendJob | Opened, SendOwner]):
+class SendLink(Link):
+    """The sender's side. Its thread gathers each piece, has it announced, and gives it to the endpoint."""
+
+    endpoint: SendEndpoint
+
     def __init__(
-        self, transport: Transport, end: SendEnd, pair: Pair, pools: list[PagedPool], owner: SendOwner
+        self,
+        transport: Transport,
+        endpoint: SendEndpoint,
+        config: LinkConfig,
+        pools: list[PagedPool],
+        on_event: OnLinkEvent,
     ) -> None:
+        super().__init__(uuid.uuid4().hex, transport, endpoint, config, on_event)
         self._pools = pools
-        self._verify = pair.card.verify or pair.peer_card.verify
-        self._given = 1  # pieces, with the probe
-        super().__init__(uuid.uuid4().hex, transport, end, pair, owner)
+        self._verify = config.info.verify or config.peer_info.verify
+        self._jobs: queue.SimpleQueue[SendJob | Opened | None] = queue.SimpleQueue()
+        self._num_jobs = 1  # with the probe
 
-    def send(self, job: SendJob) -> None:
-        """Within a turn. A piece with nothing to wait for or gather is announced in this very turn."""
-        pool, next_in_line = job.span.pool, self._given == self.pieces
-        self._given += 1
-        if next_in_line and not (job.fence or self._verify) and self.end.is_shared(pool):
-            self._owner.post(self._piece(job, Place(pool.words, job.span.blocks_of(job.region)), None))
-        else:
-            self.submit(job)
+    def send(self, job: SendJob) -> Piece | None:
+        """Queue a job for the thread, or if it needs no wait and no copy, return its piece to announce."""
+        pool = job.span.pool
+        is_next = self._num_jobs == self._num_announced
+        self._num_jobs += 1
+        if is_next and not job.fence and not self._verify and self.endpoint.is_mapped_by_peer(pool):
+            return self._describe_piece(job, Location(pool.words, job.span.blocks_of(job.region)), None)
+        self.submit(job)
+        return None
+
+    def submit(self, job: SendJob | Opened) -> None:
+        """Give the thread a piece to send, or the receiver's answer to its invitation."""
+        self._jobs.put(job)
+
+    def _wake_thread(self) -> None:
+        self._jobs.put(None)
 
     def _serve(self) -> None:
-        invitation = Open(link=self.id, transport=self.transport, **self.end.invite(self._pools))
-        self._post(invitation)
+        invitation = Open(link=self.id, transport=self.transport, **self.endpoint.invite(self._pools))
+        self._report(invitation)
         while job := self._jobs.get():
             if isinstance(job, Opened):
-                self.end.connect(invitation, job)
-                self._send(SendJob("probe", 0, PROBE, _probe_span(self._pair.device, 1), None), True)
+                self.endpoint.connect(invitation, job)
+                self._send_probe()
             else:
-                self._send(job, self._verify)
+                self._send_piece(job, self._verify)
 
-    def _send(self, job: SendJob, verify: bool) -> None:
+    def _send_probe(self) -> None:
+        span = _probe_span(self._config.device, seed=1)
+        self._send_piece(SendJob("probe", 0, PROBE_REGION, span, None), verify=True)
+
+    def _send_piece(self, job: SendJob, verify: bool) -> None:
         pool = job.span.pool
-        place, staging, checksum = Place(pool.words, job.span.blocks_of(job.region)), self.end.staging(), None
+        source = Location(pool.words, job.span.blocks_of(job.region))
+        staging = self.endpoint.next_staging_buffer()
         if job.fence:
             job.fence.synchronize()
-        if runs := self._runs(job.span, job.region, verify):
-            self._post(self._piece(job, place, None))
-            with self._touching_pool():
-                self.end.move(runs)
-            return
-        if staging is not None or verify:
-            with self._touching_pool():
-                target = None if staging is None else Place(staging)
-                self._copier.launch(job.region, pool.row_bytes // 4, place, target, verify)
-                outcome = self._copier.finish()
-            checksum = outcome.checksum if verify else None
-            if outcome.error:
-                with self._turn() as owner:
-                    owner.gather_failed(job.key, outcome)  # the piece still goes, and is dropped there
-        # Announced only once it is gathered: a posted NCCL receive holds up the receiver's kernel loads.
-        piece = self._piece(job, place, checksum)
-        self._post(piece)
-        if staging is not None:
-            self.end.send(staging, piece.nbytes)
 
-    def _piece(self, job: SendJob, place: Place, checksum: int | None) -> Piece:
+        if runs := self._in_place_runs(job.span, job.region, verify):
+            self._report(self._describe_piece(job, source, None))
+            with self._using_pool():
+                self.endpoint.transfer_in_place(runs)
+            return
+
+        checksum = None
+        if staging is not None or verify:
+            with self._using_pool():
+                target = None if staging is None else Location(staging)
+                self._copier.launch(job.region, pool.row_bytes // 4, source, target, verify)
+                result = self._copier.finish()
+            if verify:
+                checksum = result.checksum
+            if result.error:
+                self._report(GatherRefused(job.key, result))  # the piece is still sent, and then dropped
+
+        # A piece is announced only once it is gathered. The announcement makes the peer post an NCCL receive,
+        # and while that waits, the peer cannot load a kernel.
+        piece = self._describe_piece(job, source, checksum)
+        self._report(piece)
+        if staging is not None:
+            self.endpoint.send(staging, piece.nbytes)
+
+    def _describe_piece(self, job: SendJob, source: Location, checksum: int | None) -> Piece:
         return Piece(
             link=self.id,
-            number=self.pieces,
+            number=self._num_announced,
             key=job.key,
             round=job.round,
             region=job.region,
             row_bytes=job.span.pool.row_bytes,
             checksum=checksum,
-            **self.end.describe(place),
+            **self.endpoint.describe(source),
         )
 
-    def _revoke(self) -> None:
-        self.end.revoke()
 
+class ReceiveLink(Link):
+    """The receiver's side. It lands pieces in order: it waits for each one, and scatters it to its span."""
 
-class ReceiveLink(Link[ReceiveEnd, ReceiveJob, ReceiveOwner]):
-    def __init__(self, invitation: Open, end: ReceiveEnd, pair: Pair, owner: ReceiveOwner) -> None:
+    endpoint: ReceiveEndpoint
+
+    def __init__(
+        self, invitation: Open, endpoint: ReceiveEndpoint, config: LinkConfig, on_event: OnLinkEvent
+    ) -> None:
+        super().__init__(invitation.link, invitation.transport, endpoint, config, on_event)
         self._invitation = invitation
-        self._given = self._through = 0  # pieces, to and by the link's thread
-        super().__init__(invitation.link, invitation.transport, end, pair, owner)
+        self._jobs: queue.SimpleQueue[ReceiveJob | None] = queue.SimpleQueue()
+        # Each count has one writer, so they need no lock. While they are equal, the thread is idle.
+        self._num_jobs_queued = 0
+        self._num_jobs_done = 0
 
-    def take(self, job: ReceiveJob) -> None:
-        """After a turn, on the mailbox's reader. A piece with nothing to wait for lands right here."""
+    def may_come_next(self, piece: Piece) -> bool:
+        """Whether a piece is in order, and within the endpoint's limits."""
+        if piece.number != self._num_announced:
+            return False
+        if piece.nbytes > self.endpoint.piece_bytes or len(self.in_flight) >= self.endpoint.window:
+            return False
+        if piece.number == PROBE_NUMBER:
+            is_probe_shaped = piece.region == PROBE_REGION and piece.row_bytes == PROBE_ROW_BYTES
+            return is_probe_shaped and piece.checksum is not None
+        return True
+
+    def receive(self, job: ReceiveJob) -> None:
+        """Land a piece on this thread if it needs no wait, or else queue it for the link's thread.
+
+        The thread that reads the mailbox calls this, without the engine's lock.
+        """
         try:
-            next_in_line = self._given == self._through and (not job.fence or job.fence.query())
-            # The deadlines wait for this thread, so it must never wait behind a call that only they can end.
-            if next_in_line and not self._pair.streams.had_wire and (arrival := self.end.at_hand(job.piece)):
+            is_idle = self._num_jobs_queued == self._num_jobs_done
+            is_ready = is_idle and (not job.fence or job.fence.query())
+            # This thread also checks the deadlines. So it must never wait behind a stuck NCCL call, which
+            # only a deadline would end.
+            arrival = None
+            if is_ready and not self._config.streams.has_served_nccl:
+                arrival = self.endpoint.try_receive(job.piece)
+            if arrival:
                 self._land(job, arrival)
             else:
-                self._given += 1
-                self.submit(job)
+                self._num_jobs_queued += 1
+                self._jobs.put(job)
         except Exception as error:
             self._fail(error)
 
+    def _wake_thread(self) -> None:
+        self._jobs.put(None)
+
     def _serve(self) -> None:
-        self._post(Opened(link=self.id, **self.end.answer(self._invitation)))
-        self.end.connect(self._invitation)
-        posted: deque[tuple[ReceiveJob, Arrival]] = deque()
-        while not self.closed:
-            if posted and posted[0][1].ready():
-                self._land(*posted.popleft())
-                self._through += 1
+        self._report(Opened(link=self.id, **self.endpoint.answer(self._invitation)))
+        self.endpoint.connect(self._invitation)
+        posted: deque[_PostedReceive] = deque()
+        while not self.is_closed:
+            if posted and posted[0].arrival.is_ready():
+                # No variable may keep the arrival, or its staging buffer would stay allocated.
+                self._land(posted[0].job, posted.popleft().arrival)
+                self._num_jobs_done += 1
                 continue
-            with suppress(queue.Empty):
-                if not (job := self._jobs.get(timeout=POLL_S if posted else None)):
-                    continue
-                if not posted and (
-                    runs := self._runs(job.span, job.piece.region, job.piece.checksum is not None)
-                ):
-                    self._land_in_place(job.piece, runs)
-                    self._through += 1
-                else:
-                    last = job.span is None or job.span.ends_with(job.piece.region)
-                    posted.append((job, self.end.receive(job.piece, last)))
+            try:
+                job = self._jobs.get(timeout=POLL_S if posted else None)
+            except queue.Empty:
+                continue
+            if job is None:
+                continue
+            piece = job.piece
+            runs = None if posted else self._in_place_runs(job.span, piece.region, piece.checksum is not None)
+            if runs:
+                self._land_in_place(piece, runs)
+                self._num_jobs_done += 1
+            else:
+                is_last = job.span is None or job.span.ends_with(piece.region)
+                posted.append(_PostedReceive(job, self.endpoint.receive(piece, is_last)))
 
     def _land_in_place(self, piece: Piece, runs: list[memoryview]) -> None:
-        with self._touching_pool():
-            self.end.move(runs)
-        with self._turn() as owner:
-            owner.landed(piece, Outcome(violations=0, error=None, checksum=0))
+        with self._using_pool():
+            self.endpoint.transfer_in_place(runs)
+        self._report(PieceLanded(piece, CopyResult(violations=0, error=None, checksum=0)))
 
     def _land(self, job: ReceiveJob, arrival: Arrival) -> None:
-        piece, outcome = job.piece, None
-        span = _probe_span(self._pair.device, 2) if piece.number == 0 else job.span
+        piece = job.piece
+        span = _probe_span(self._config.device, seed=2) if piece.number == PROBE_NUMBER else job.span
+        result = None
         if span:
             if job.fence:
                 job.fence.synchronize()
-            target = Place(span.pool.words, span.blocks_of(piece.region))
-            with self._touching_pool():
+            target = Location(span.pool.words, span.blocks_of(piece.region))
+            verify = piece.checksum is not None
+            with self._using_pool():
                 try:
-                    words, verify = piece.row_bytes // 4, piece.checksum is not None
-                    self._copier.launch(piece.region, words, arrival.place, target, verify)
-                    self.end.after_copy(self._copier.stream)
+                    self._copier.launch(piece.region, piece.row_bytes // 4, arrival.location, target, verify)
+                    self.endpoint.after_copy(self._copier.stream_handle)
                 finally:
-                    outcome = self._copier.finish()
-                self.end.confirm()
-        with self._turn() as owner:
-            owner.landed(piece, outcome)
+                    result = self._copier.finish()
+                self.endpoint.check_copy()
+        self._report(PieceLanded(piece, result))

@@ -1,4 +1,4 @@
-"""Paged memory as the engine sees it: layers of blocks of rows of bytes."""
+"""Paged memory as the engine sees it: layers of blocks of rows. A row is one token's bytes in one layer."""
 
 import math
 import operator
@@ -15,7 +15,7 @@ MAX_ROW_BYTES = 4 << 20
 
 
 class PagedPool:
-    """A contiguous tensor of shape [layers, blocks, block_size, ...]. What follows is one token's row."""
+    """A contiguous tensor of shape [layers, blocks, block_size, ...]. The other dimensions are a row."""
 
     def __init__(self, tensor: Tensor) -> None:
         if tensor.dim() < 4 or not tensor.is_contiguous() or not tensor.numel() or tensor.data_ptr() % 16:
@@ -30,56 +30,70 @@ class PagedPool:
             raise ValueError(f"the block size must be a power of two, not {self.block_size}")
         if self.row_bytes % 16 or self.row_bytes > MAX_ROW_BYTES:
             raise ValueError(f"a row must be a multiple of 16 bytes up to 4 MiB, not {self.row_bytes} bytes")
-        self.words = tensor.detach().flatten(3).view(torch.int32)
+        self.words = tensor.detach().flatten(3).view(torch.int32)  # [layers, blocks, block_size, words]
 
 
 @dataclass(frozen=True)
 class Span:
-    """Tokens `start` to `stop` of a sequence. Token t is in block `blocks[t // block_size]` of the pool."""
+    """The tokens from `start` to `stop` of a sequence. Token t is in block `blocks[t // block_size]`."""
 
     pool: PagedPool
     blocks: Sequence[int]
     start: int
     stop: int
-    _packed: bytes = field(init=False, repr=False, compare=False)
+    _packed_blocks: bytes = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        # Our own copy, in plain integers: the caller may reuse its list, or pass NumPy's or torch's.
+        # Keep a copy in plain integers. The caller may reuse its list, or pass an array or a tensor.
         try:
             blocks = array("i", list(self.blocks))
         except OverflowError:
             raise ValueError("a block id does not fit in 32 bits") from None
         object.__setattr__(self, "blocks", blocks.tolist())
-        object.__setattr__(self, "_packed", blocks.tobytes())
+        object.__setattr__(self, "_packed_blocks", blocks.tobytes())
         object.__setattr__(self, "start", operator.index(self.start))
         object.__setattr__(self, "stop", operator.index(self.stop))
         capacity = len(self.blocks) * self.pool.block_size
         if not 0 <= self.start <= self.stop <= capacity:
             raise ValueError(f"tokens {self.start} to {self.stop} are not within blocks that hold {capacity}")
 
+    # The methods below are for the engine. They are no part of the public API.
+
     def segment(self) -> Segment:
+        """This span as the peer sees it."""
         return Segment(
             layers=self.pool.layers, row_bytes=self.pool.row_bytes, start=self.start, stop=self.stop
         )
 
     def ends_with(self, region: Region) -> bool:
-        corner = region.first_layer + region.layers, region.start + region.tokens
-        return corner == (self.pool.layers, self.stop)
+        """Whether the region holds the span's last token in its last layer."""
+        has_last_layer = region.first_layer + region.layers == self.pool.layers
+        return has_last_layer and region.start + region.tokens == self.stop
 
     def blocks_of(self, region: Region) -> bytes:
-        """As 32-bit words, the blocks from the one with the region's first token to the one with its last."""
-        size = self.pool.block_size
-        return self._packed[region.start // size * 4 : (region.start + region.tokens - 1) // size * 4 + 4]
+        """The ids of the blocks that hold the region's tokens, as 32-bit words."""
+        first = region.start // self.pool.block_size
+        last = (region.start + region.tokens - 1) // self.pool.block_size
+        return self._packed_blocks[4 * first : 4 * (last + 1)]
 
     def runs_of(self, region: Region) -> list[memoryview] | None:
-        """The region's bytes in a host pool, in the wire's order. None if a block is out of bounds."""
-        pool, blocks = self.pool, array("i", self.blocks_of(region))
+        """The region's bytes in a CPU pool, by layer and then by token. None if a block is out of bounds."""
+        pool = self.pool
+        blocks = array("i", self.blocks_of(region))
         if min(blocks) < 0 or max(blocks) >= pool.num_blocks:
             return None
-        memory, size = pool.words.numpy().data.cast("B"), pool.block_size * pool.row_bytes
-        bounds = [[block * size, (block + 1) * size] for block in blocks]
-        bounds[0][0] += region.start % pool.block_size * pool.row_bytes
-        bounds[-1][1] -= -(region.start + region.tokens) % pool.block_size * pool.row_bytes
+
+        # These are byte offsets within one layer. The first and the last block may be used only in part.
+        block_bytes = pool.block_size * pool.row_bytes
+        starts = [block * block_bytes for block in blocks]
+        stops = [start + block_bytes for start in starts]
+        num_rows_before = region.start % pool.block_size
+        num_rows_after = -(region.start + region.tokens) % pool.block_size
+        starts[0] += num_rows_before * pool.row_bytes
+        stops[-1] -= num_rows_after * pool.row_bytes
+        bounds = list(zip(starts, stops, strict=True))
+
+        memory = pool.words.numpy().data.cast("B")
         layers = range(region.first_layer, region.first_layer + region.layers)
-        bases = [layer * pool.num_blocks * size for layer in layers]
-        return [memory[base + start : base + stop] for base in bases for start, stop in bounds]
+        layer_offsets = [layer * pool.num_blocks * block_bytes for layer in layers]
+        return [memory[offset + start : offset + stop] for offset in layer_offsets for start, stop in bounds]

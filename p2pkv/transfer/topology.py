@@ -1,55 +1,71 @@
-"""Which transports are worth trying between two engines, best first. A probe then decides."""
+"""Which transports are worth trying between two engines, best first. A link's probe then decides."""
 
 import socket
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.peers import Card, Transport, TransportChoice
+from p2pkv.protocol.peers import PeerInfo, Transport, TransportChoice
 from p2pkv.transfer.cuda import check_cupy, installed_cupy
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # unlike the host name, a machine's containers share it
 
 
 class NoTransport(Exception):
-    pass
+    """The two engines' settings leave no transport to try."""
 
 
-def own_card(device: torch.device, transport: TransportChoice, verify: bool) -> Card:
-    boot_id = Path("/proc/sys/kernel/random/boot_id")  # unlike the host name, containers share it
-    machine = boot_id.read_text().strip() if boot_id.exists() else socket.gethostname()
-    gpu, cupy = None, []
+class Candidate(NamedTuple):
+    transport: Transport
+    reason: str  # for the operator
+
+
+def describe_engine(device: torch.device, transport: TransportChoice, verify: bool) -> PeerInfo:
+    """What an engine in this process tells its peers, without its addresses."""
+    machine = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else socket.gethostname()
+    gpu = None
+    cupy_builds = []
     if device.type == "cuda":
-        gpu, cupy = str(torch.cuda.get_device_properties(device).uuid), installed_cupy()
-        check_cupy(cupy, torch.version.cuda or "none")
-    card = Card(machine=machine, gpu=gpu, cupy=bool(cupy), transport=transport, verify=verify)
-    if transport != "auto" and (obstacle := _obstacle(transport, card, card)):
-        raise SetupError(f"the transport {transport} cannot work: {obstacle}")
-    return card
+        gpu = str(torch.cuda.get_device_properties(device).uuid)
+        cupy_builds = installed_cupy()
+        check_cupy(cupy_builds, torch.version.cuda or "none")
+    info = PeerInfo(machine=machine, gpu=gpu, cupy=bool(cupy_builds), transport=transport, verify=verify)
+    if transport != "auto" and (reason := _why_unusable(transport, info, info)):
+        raise SetupError(f"the transport {transport} cannot work: {reason}")
+    return info
 
 
-def share_a_gpu(ours: Card, theirs: Card) -> bool:
-    return ours.gpu is not None and (ours.machine, ours.gpu) == (theirs.machine, theirs.gpu)
+def share_a_gpu(ours: PeerInfo, theirs: PeerInfo) -> bool:
+    return ours.gpu is not None and ours.machine == theirs.machine and ours.gpu == theirs.gpu
 
 
-def candidates(sender: Card, receiver: Card) -> list[tuple[Transport, str]]:
-    """Each transport to try, with the reason for it."""
-    forced = [card.transport for card in (sender, receiver) if card.transport != "auto"]
-    if len(set(forced)) > 1:
-        raise NoTransport(f"the sender is set to {forced[0]} and the receiver to {forced[1]}")
-    if forced:
-        if obstacle := _obstacle(forced[0], sender, receiver):
-            raise NoTransport(f"the transport {forced[0]} cannot work: {obstacle}")
-        return [(forced[0], "forced")]
-    if obstacle := _obstacle("nccl", sender, receiver):
-        return [("tcp", obstacle)]
+def candidates(sender: PeerInfo, receiver: PeerInfo) -> list[Candidate]:
+    forced = receiver.transport if sender.transport == "auto" else sender.transport
+    if forced != "auto":
+        if receiver.transport not in ("auto", forced):
+            raise NoTransport(f"the sender is set to {forced} and the receiver to {receiver.transport}")
+        if reason := _why_unusable(forced, sender, receiver):
+            raise NoTransport(f"the transport {forced} cannot work: {reason}")
+        return [Candidate(forced, "forced")]
+
+    if reason := _why_unusable("nccl", sender, receiver):  # then CUDA IPC is unusable too
+        return [Candidate("tcp", reason)]
     if share_a_gpu(sender, receiver):
-        # NCCL is left out: on one GPU it needs settings that cost the whole process NVLink.
-        return [("cuda-ipc", "both ends are on one GPU"), ("tcp", "the fallback on one GPU")]
+        # NCCL is left out. On one GPU it needs settings that turn NVLink off for the whole process.
+        return [
+            Candidate("cuda-ipc", "both ends are on one GPU"),
+            Candidate("tcp", "the fallback on one GPU"),
+        ]
     where = "GPUs of one machine" if sender.machine == receiver.machine else "machines"
-    return [("nccl", f"the ends are on two {where}"), ("tcp", f"the fallback between two {where}")]
+    return [
+        Candidate("nccl", f"the ends are on two {where}"),
+        Candidate("tcp", f"the fallback between two {where}"),
+    ]
 
 
-def _obstacle(transport: Transport, sender: Card, receiver: Card) -> str | None:
+def _why_unusable(transport: Transport, sender: PeerInfo, receiver: PeerInfo) -> str | None:
     if transport == "tcp":
         return None
     if not (sender.gpu and receiver.gpu):

@@ -10,34 +10,35 @@ import torch
 from p2pkv.transfer import TransferError, handles
 from p2pkv.transfer.transports import ipc, nccl
 from tests.support.cluster import wait_for
-from tests.support.nodes import Node, move
+from tests.support.nodes import Node, transfer_and_check
 
 pytestmark = pytest.mark.gpu
 
-SECOND = 2 * 10**9  # in GPU cycles, roughly
+CYCLES_PER_S = 2 * 10**9  # of the GPU, roughly
 
 
 def allocate_on_the_default_stream(_):
-    def staging(self):
+    def allocate(self):
         with torch.cuda.stream(torch.cuda.default_stream()):
-            return self._buffer()
+            return self._allocate_buffer()
 
-    nccl.NcclReceive._staging = staging
+    nccl.NcclReceiveEndpoint._allocate_receive_buffer = allocate
 
 
-def lay_the_trap(local):
+def queue_a_write_to_freed_memory(local):
     """Free a tensor of the staging size while its write is still queued on the default stream.
 
     The write comes after NCCL has filled the staging buffer, and the scatter is held until after that.
     """
-    victim = torch.empty(nccl.NcclReceive.piece_bytes // 4, dtype=torch.int32, device="cuda")
-    victim.fill_(7)  # loads the kernels, since a first launch would wait for the receive
+    freed = torch.empty(nccl.NcclReceiveEndpoint.piece_bytes // 4, dtype=torch.int32, device="cuda")
+    freed.fill_(7)  # loads the kernels, since a first launch would wait for the receive
     torch.cuda._sleep(1)
     torch.cuda.synchronize()
-    torch.cuda._sleep(3 * SECOND)
-    victim.fill_(7)
-    del victim
-    written, link = torch.cuda.Event(), local.engine._peers["a"].inbound.link
+    torch.cuda._sleep(3 * CYCLES_PER_S)
+    freed.fill_(7)
+    del freed
+    written = torch.cuda.Event()
+    link = local.engine._peers["a"]._receive_link
     written.record()
     land = link._land
 
@@ -59,10 +60,11 @@ def test_a_queued_write_to_freed_memory_cannot_reach_a_receive_buffer(wrong_stre
         assert sender.link_to(receiver).transport == "nccl"
         if wrong_stream:
             receiver.run(allocate_on_the_default_stream)
-        source, target = sender.table(1, 500), receiver.table(2, 500)
+        source = sender.block_table(1, 500)
+        target = receiver.block_table(2, 500)
         sender.fill(3, source, 500)
         receiver.begin("receive", "a", "race", target, 0, 500)
-        receiver.run(lay_the_trap)
+        receiver.run(queue_a_write_to_freed_memory)
         sender.begin("send", "b", "race", source, 0, 500)
         receiver.wait("race")
         assert receiver.run(raced)
@@ -75,14 +77,14 @@ def test_auto_takes_cuda_ipc_on_one_gpu_and_tcp_to_a_cpu():
         assert (link.transport, link.reason) == ("cuda-ipc", "both ends are on one GPU")
         link = sender.link_to(cpu)
         assert (link.transport, link.reason) == ("tcp", "a pool is on the CPU")
-        move(sender, cpu, "down", 100)
+        transfer_and_check(sender, cpu, "down", 100)
 
 
 def forbid_mapping(_):
     def refuse(*_):
         raise RuntimeError("no IPC in this container")
 
-    ipc.IpcReceive._map = refuse
+    ipc.IpcReceiveEndpoint._map = refuse
 
 
 @pytest.mark.parametrize(("setting", "outcome"), [("auto", "tcp"), ("cuda-ipc", None)])
@@ -95,23 +97,26 @@ def test_a_failed_probe_is_reported_and_only_auto_tries_another(setting, outcome
 
 
 def hear_nothing_and_read_late(local):
-    """As if frozen between the announcement and the copy, and then faster than its own control thread."""
-    peer, local.go = local.engine._peers["a"], threading.Event()
-    at_hand = peer.inbound.link.end.at_hand
+    """Act as if frozen between a piece's announcement and its copy, and then copy before any other work."""
+    local.may_read = threading.Event()
+    peer = local.engine._peers["a"]
+    endpoint = peer._receive_link.endpoint
+    try_receive = endpoint.try_receive
 
-    def late(piece):
-        peer.deliver = peer.tick = lambda *_: None
-        local.go.wait()
-        return at_hand(piece)
+    def receive_late(piece):
+        peer.channel._deliver = lambda *_: None
+        peer.tick = lambda *_: None
+        local.may_read.wait()
+        return try_receive(piece)
 
-    peer.inbound.link.end.at_hand = late
-
-
-def go(local):
-    local.go.set()
+    endpoint.try_receive = receive_late
 
 
-def test_a_receiver_that_reads_after_the_deadline_commits_nothing():
+def let_it_read(local):
+    local.may_read.set()
+
+
+def test_a_receiver_that_reads_after_the_deadline_keeps_nothing():
     with Node("a", device="cuda", timeout=2) as sender, Node("b", device="cuda") as receiver:
         assert sender.link_to(receiver).transport == "cuda-ipc"
         receiver.run(hear_nothing_and_read_late)
@@ -119,15 +124,16 @@ def test_a_receiver_that_reads_after_the_deadline_commits_nothing():
         sender.begin("send", "b", "late", [0], 0, 16)
         with pytest.raises(TransferError):
             sender.wait("late")
-        receiver.run(go)
+        receiver.run(let_it_read)
         with pytest.raises(TransferError, match="gave up its blocks"):
             receiver.wait("late")
 
 
-def receive_on_a_new_thread(local, key, table):
+def receive_on_a_new_thread(local, key, block_table):
     """That thread has never called CUDA, and polls for as long as it takes."""
-    handles.POLL_S, local.landed_on = 60, []
-    local.begin("receive", "a", key, table, 0, 16)
+    handles.POLL_S = 60
+    local.landed_on = []
+    local.begin("receive", "a", key, block_table, 0, 16)
     local.transfers[key].done.add_done_callback(
         lambda _: local.landed_on.append(threading.current_thread().name)
     )
@@ -143,7 +149,7 @@ def test_any_thread_that_waits_can_launch_the_copy():
         assert sender.link_to(receiver).transport == "cuda-ipc"
         sender.fill(3, [5], 16)
 
-        def caller_came_first():  # the engine's own thread reads too, and may be the one
+        def caller_came_first():  # the engine's own thread reads too, and may come first
             key = uuid.uuid4().hex
             receiver.poison()
             receiver.run(receive_on_a_new_thread, key, [7])
@@ -157,12 +163,12 @@ def test_any_thread_that_waits_can_launch_the_copy():
 
 
 def watch_mappings(local):
-    local.end = local.engine._peers["a"].inbound.link.end
-    return len(local.end._bases)
+    local.endpoint = local.engine._peers["a"]._receive_link.endpoint
+    return num_mappings(local)
 
 
-def mappings(local):
-    return len(local.end._bases)
+def num_mappings(local):
+    return len(local.endpoint._base_by_handle)
 
 
 def test_a_dead_senders_pool_is_unmapped():
@@ -170,11 +176,11 @@ def test_a_dead_senders_pool_is_unmapped():
         assert sender.link_to(receiver).transport == "cuda-ipc"
         assert receiver.run(watch_mappings)
         sender.kill()
-        wait_for(lambda: not receiver.run(mappings), "the mappings to close")
+        wait_for(lambda: not receiver.run(num_mappings), "the mappings to close")
 
 
 def hang_in_abort(_):
-    nccl.NcclReceive.interrupt = lambda self: time.sleep(3600)
+    nccl.NcclReceiveEndpoint.interrupt = lambda self: time.sleep(3600)
 
 
 def test_an_abort_that_hangs_holds_up_neither_the_transfer_nor_the_exit():

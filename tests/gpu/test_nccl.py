@@ -3,16 +3,17 @@
 import os
 import threading
 import time
+from typing import NamedTuple
 
 import psutil
 import pytest
 import torch
 
-from p2pkv.transfer import outbound
+from p2pkv.transfer import link_selector
 from p2pkv.transfer.transports import nccl
-from p2pkv.transfer.transports.ends import LinkError
+from p2pkv.transfer.transports.endpoint import LinkError
 from tests.support.cluster import wait_for
-from tests.support.nodes import Node, move
+from tests.support.nodes import Node, transfer_and_check
 
 pytestmark = pytest.mark.gpu
 
@@ -23,17 +24,22 @@ def pair():
         yield sender, receiver
 
 
+class Resources(NamedTuple):
+    threads: int
+    descriptors: int
+
+
 def resources(node):
     process = psutil.Process(node.process.pid)
-    return process.num_threads(), process.num_fds()
+    return Resources(process.num_threads(), process.num_fds())
 
 
 def retry_after(_, seconds):
-    outbound.RETRY_S = seconds
+    link_selector.RETRY_S = seconds
 
 
 def retry_now(local):
-    local.engine._peers["b"].outbound._retry_at = 0
+    local.engine._peers["b"]._link_selector.retry_at = 0
 
 
 def claim_another_version(local):
@@ -65,23 +71,24 @@ def test_a_refused_link_names_both_versions_and_its_retries_leak_nothing(pair):
     wait_for(lambda: sender.run(attempts) >= 15, "more retries")
     sender.run(retry_after, 3600)
     for node, (threads, descriptors) in zip(pair, before, strict=True):
-        wait_for(lambda: resources(node)[0] <= threads, "the link's threads to end")  # noqa: B023
-        assert resources(node)[1] <= descriptors
+        wait_for(lambda: resources(node).threads <= threads, "the link's threads to end")  # noqa: B023
+        assert resources(node).descriptors <= descriptors
 
 
-def give_up_instead_of(local, end, method):
+def give_up_instead_of(local, endpoint_class, method):
     """The other end is left waiting inside NCCL for a second."""
 
     def give_up(*_):
         time.sleep(1)
         raise LinkError("this end gave up")
 
-    local.patched = end, method, getattr(end, method)
-    setattr(end, method, give_up)
+    original = getattr(endpoint_class, method)
+    local.undo_patch = lambda: setattr(endpoint_class, method, original)
+    setattr(endpoint_class, method, give_up)
 
 
 def repair(local):
-    setattr(*local.patched)
+    local.undo_patch()
 
 
 def has_no_link_threads(_):
@@ -89,33 +96,38 @@ def has_no_link_threads(_):
 
 
 @pytest.mark.parametrize(
-    ("quitter", "end", "method"),
-    [(0, nccl.NcclSend, "connect"), (1, nccl.NcclReceive, "connect"), (1, nccl.NcclReceive, "receive")],
+    ("endpoint_class", "method"),
+    [
+        (nccl.NcclSendEndpoint, "connect"),
+        (nccl.NcclReceiveEndpoint, "connect"),
+        (nccl.NcclReceiveEndpoint, "receive"),
+    ],
     ids=["the sender never joins", "the receiver never joins", "the first send is never received"],
 )
-def test_an_end_that_waits_inside_nccl_is_aborted_and_keeps_no_thread(pair, quitter, end, method):
+def test_an_end_that_waits_inside_nccl_is_aborted_and_keeps_no_thread(pair, endpoint_class, method):
     sender, receiver = pair
+    quitter = sender if endpoint_class is nccl.NcclSendEndpoint else receiver
 
-    def settle():
+    def threads_after_the_abort():
         time.sleep(2)
         for node in pair:
             wait_for(lambda: node.run(has_no_link_threads), "the abort")  # noqa: B023
         time.sleep(0.2)  # NCCL's thread for the id ends a moment later
-        return [resources(node) for node in pair]
+        return [resources(node).threads for node in pair]
 
-    pair[quitter].run(give_up_instead_of, end, method)
+    quitter.run(give_up_instead_of, endpoint_class, method)
     sender.run(retry_after, 3600)
     assert "this end gave up" in sender.link_to(receiver).reason
-    before = settle()
+    before = threads_after_the_abort()
     for _ in range(2):
         sender.run(retry_now)
-        after = settle()
-    assert [threads for threads, _ in after] == [threads for threads, _ in before]
+        after = threads_after_the_abort()
+    assert after == before
 
-    pair[quitter].run(repair)
+    quitter.run(repair)
     sender.run(retry_now)
     wait_for(lambda: sender.link(receiver).state == "open", "the link")
-    move(sender, receiver, "after the aborts", 100)
+    transfer_and_check(sender, receiver, "after the aborts", 100)
 
 
 def use_conf_file(_, path):
@@ -131,8 +143,8 @@ def test_nccl_takes_a_conf_files_values_over_our_defaults_and_has_nvls_off(pair,
     receiver.run(use_conf_file, conf)
     sender.run(use_conf_file, conf)
     assert sender.link_to(receiver).transport == "nccl"
-    said = (tmp_path / f"log.{receiver.process.pid}").read_text()
-    assert "NCCL_SOCKET_NTHREADS set by environment to 3" in said
-    assert "NCCL_NSOCKS_PERTHREAD set by environment to 2" in said
-    assert "Blocking set to 0" in said
-    assert "NCCL_NVLS_ENABLE set by environment to 0" in said or "nvlsHostMode set to" in said
+    nccl_log = (tmp_path / f"log.{receiver.process.pid}").read_text()
+    assert "NCCL_SOCKET_NTHREADS set by environment to 3" in nccl_log
+    assert "NCCL_NSOCKS_PERTHREAD set by environment to 2" in nccl_log
+    assert "Blocking set to 0" in nccl_log
+    assert "NCCL_NVLS_ENABLE set by environment to 0" in nccl_log or "nvlsHostMode set to" in nccl_log

@@ -16,11 +16,13 @@ from tests.support import checkpoints
 from tests.support.checkpoints import greedy, random_prompt
 from tests.support.cluster import PATHS, Cluster, at_once, wait_for
 
-LONG = {"max_tokens": 1500, "ignore_eos": True}
+LONG_ANSWER = {"max_tokens": 1500, "ignore_eos": True}
 
 
 def post_and_hold(cluster, body):
-    connection, content = socket.create_connection(("127.0.0.1", cluster.port)), json.dumps(body)
+    """Send a request, and return its open connection. Closing that hangs up."""
+    content = json.dumps(body)
+    connection = socket.create_connection(("127.0.0.1", cluster.port))
     connection.sendall(
         f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
     )
@@ -44,23 +46,27 @@ def test_with_no_path_a_request_gets_a_503_that_says_what_is_missing(tiny):
 def test_a_client_that_hangs_up_frees_both_workers(tiny):
     with Cluster(tiny, max_num_batched_tokens=8) as cluster:
         cluster.start_proxy(max_requests=2)
-        prefill, decode = (cluster.start_worker(role, fault="slow_steps") for role in ("prefill", "decode"))
+        prefill = cluster.start_worker("prefill", fault="slow_steps")
+        decode = cluster.start_worker("decode", fault="slow_steps")
         cluster.ready()
+
+        def hang_up_once_busy(worker, counter, prompt_length, stream):
+            """Returns how far the worker's counter went for the request."""
+            before = cluster.of(worker)[counter]
+            max_tokens = 2040 - prompt_length
+            body = cluster.body([5] * prompt_length, max_tokens=max_tokens, ignore_eos=True, stream=stream)
+            with post_and_hold(cluster, body | {"cache_salt": str(stream)}):
+                wait_for(lambda: cluster.of(worker)[counter] > before, "work to begin")
+            cluster.idle()
+            return cluster.of(worker)[counter] - before
+
         for stream in True, False:
-            for length, worker, counter in (
-                (2000, prefill, "prompt_tokens_computed"),
-                (5, decode, "tokens_generated"),
-            ):
-                before = cluster.of(worker)[counter]
-                body = cluster.body([5] * length, max_tokens=2040 - length, ignore_eos=True, stream=stream)
-                with post_and_hold(cluster, body | {"cache_salt": str(stream)}):
-                    wait_for(lambda w=worker, c=counter, b=before: cluster.of(w)[c] > b, "work to begin")
-                cluster.idle()
-                assert cluster.of(worker)[counter] - before < 1900
+            assert hang_up_once_busy(prefill, "prompt_tokens_computed", 2000, stream) < 1900
+            assert hang_up_once_busy(decode, "tokens_generated", 5, stream) < 1900
 
         with (
-            post_and_hold(cluster, cluster.body([5], **LONG)),
-            post_and_hold(cluster, cluster.body([6], **LONG)),
+            post_and_hold(cluster, cluster.body([5], **LONG_ANSWER)),
+            post_and_hold(cluster, cluster.body([6], **LONG_ANSWER)),
         ):
             wait_for(lambda: cluster.of(decode)["running"] == 2, "both requests")
             response = cluster.http.post("/v1/completions", json={"prompt": "one too many"})
@@ -69,17 +75,19 @@ def test_a_client_that_hangs_up_frees_both_workers(tiny):
 
 @pytest.mark.parametrize("path", PATHS[:3])
 def test_cancels_in_mid_transfer_leak_nothing_and_corrupt_nobody(tiny, path):
-    with Cluster(tiny, device=path[0], transport=path[1], max_num_batched_tokens=256) as cluster:
+    device, transport = path
+    with Cluster(tiny, device=device, transport=transport, max_num_batched_tokens=256) as cluster:
         cluster.start_proxy()
         cluster.start_worker("prefill")
         cluster.start_worker("decode", num_blocks=64, fault="slow_landing")  # room for one long request
         cluster.ready()
-        canary, chance = random_prompt(70, seed=1), random.Random(0)
-        for turn in range(6):
-            for seed in range(10):
-                with post_and_hold(cluster, cluster.body(random_prompt(900, 10 * turn + seed), max_tokens=9)):
-                    time.sleep(chance.random() * 0.03)
-            assert cluster.tokens(canary, max_tokens=12, cache_salt=str(turn)) == greedy(tiny, canary, 12)
+        canary = random_prompt(70, seed=1)
+        rng = random.Random(0)
+        for batch in range(6):
+            for seed in range(10 * batch, 10 * batch + 10):
+                with post_and_hold(cluster, cluster.body(random_prompt(900, seed), max_tokens=9)):
+                    time.sleep(rng.random() * 0.03)
+            assert cluster.tokens(canary, max_tokens=12, cache_salt=str(batch)) == greedy(tiny, canary, 12)
 
 
 def test_workers_drop_a_dead_proxys_requests_and_join_its_successor(tiny):
@@ -87,7 +95,7 @@ def test_workers_drop_a_dead_proxys_requests_and_join_its_successor(tiny):
         cluster.start_proxy()
         cluster.start_worker("prefill")
         decode = cluster.start_worker("decode", fault="slow_steps")
-        with post_and_hold(cluster.ready(), cluster.body([5], **LONG)):
+        with post_and_hold(cluster.ready(), cluster.body([5], **LONG_ANSWER)):
             wait_for(lambda: cluster.of(decode)["tokens_generated"], "decoding")
             cluster.proxy.kill()
             cluster.proxy.wait()
@@ -110,7 +118,7 @@ def test_a_worker_that_would_answer_differently_is_refused(tiny, tmp_path):
     smaller = checkpoints.make("llama", tmp_path / "smaller", num_hidden_layers=2)
     with Cluster(tiny) as cluster:
         cluster.start(1, 0)
-        for field, flags in (
+        for message, flags in (
             ("model differs: llama with 2 layers", {"model": smaller}),
             ("weights differs", {"model": other}),
             ("dtype differs: bfloat16 on the worker, float32 in the fleet", {"dtype": "bfloat16"}),
@@ -122,7 +130,7 @@ def test_a_worker_that_would_answer_differently_is_refused(tiny, tmp_path):
         ):
             worker = cluster.start_worker("decode", **flags)
             assert worker.wait() == 1
-            assert field in worker.log
+            assert message in worker.log
 
 
 def test_chats_with_no_limit_spread_over_pools_of_unequal_size(tiny):
@@ -158,7 +166,7 @@ def test_a_prompt_that_fits_only_one_role_is_refused_before_any_work(tiny, small
         assert cluster.total("prefill", "prompt_tokens_computed") == 0
 
 
-def test_a_backlog_that_outlasts_the_hold_time_gives_right_answers_or_errors(tiny):
+def test_a_backlog_that_outlasts_the_queue_timeout_gives_right_answers_or_errors(tiny):
     with Cluster(tiny, queue_timeout=1) as cluster:
         cluster.start_proxy(max_attempts=2)
         cluster.start_worker("prefill")
@@ -178,9 +186,11 @@ def test_a_backlog_that_outlasts_the_hold_time_gives_right_answers_or_errors(tin
 
 @pytest.mark.parametrize("path", PATHS[:2])
 def test_decode_exits_on_sigterm_though_its_sender_froze_in_mid_transfer(tiny, path):
-    with Cluster(tiny, device=path[0], transport=path[1], max_num_batched_tokens=16) as cluster:
+    device, transport = path
+    with Cluster(tiny, device=device, transport=transport, max_num_batched_tokens=16) as cluster:
         cluster.start_proxy(heartbeat_timeout=1)
-        prefill, decode = cluster.start_worker("prefill", fault="slow_steps"), cluster.start_worker("decode")
+        prefill = cluster.start_worker("prefill", fault="slow_steps")
+        decode = cluster.start_worker("decode")
         with post_and_hold(cluster.ready(), cluster.body([7] * 2000, max_tokens=9)):
             wait_for(lambda: cluster.of(decode)["kv_bytes_received"], "KV in flight")
             prefill.send_signal(signal.SIGSTOP)

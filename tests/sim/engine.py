@@ -1,161 +1,228 @@
-"""The real transfer engine without its threads, sockets and kernels.
+"""The real transfer engine, on a runtime that has the world's clock and network, and no threads or kernels.
 
-As over CUDA IPC, a piece is read from the sender's pool only when it lands, which is as late as can be.
+As over CUDA IPC, a piece is read from the sender's pool only when it lands. That is the latest possible
+moment, so a block that is reused too early shows as wrong data.
 """
 
 from collections import deque
-from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import SimpleNamespace
-from unittest.mock import patch
 
-import torch
-
+from p2pkv.net.addresses import join_address, split_address
 from p2pkv.protocol.codec import encode
-from p2pkv.protocol.peers import Card, Open, Opened, Piece, decode_envelope
-from p2pkv.transfer import TransferEngine, channel, engine, inbound, link, outbound
-from p2pkv.transfer.copier import Outcome
-from p2pkv.transfer.site import Site
-from p2pkv.transfer.transports.ends import LinkError
+from p2pkv.protocol.peers import Open, Opened, Piece, decode_envelope
+from p2pkv.transfer import TransferEngine
+from p2pkv.transfer.channel.peer_channel import Connection
+from p2pkv.transfer.copier import CopyResult
+from p2pkv.transfer.cuda import StreamPool
+from p2pkv.transfer.link import (
+    PROBE_NUMBER,
+    PROBE_REGION,
+    PROBE_ROW_BYTES,
+    PieceLanded,
+    ReceiveLink,
+    SendLink,
+)
+from p2pkv.transfer.runtime import Runtime
+from p2pkv.transfer.transports.endpoint import Endpoint, LinkConfig, LinkError
 from p2pkv.worker.kv_transfer.sharding import engine_name
 from tests.support.fake_model import ROW_BYTES
 
-CPU = torch.device("cpu")
+FIRST_PORT = 1  # rank 0's engine has its worker's address, and the other ranks have the following ports
+NEVER_S = 1e9
 
 
-class Engine(TransferEngine):
+class SimulatedEngine(TransferEngine):
     def __init__(self, process, rank, timeout_s):
-        self.address = f"{process.address.partition(':')[0]}:{1 + rank}"
-        self.name, self.device, self._peers, self._closed = engine_name(process.address, rank), CPU, {}, False
-        mailbox = SimpleNamespace(bad_frames=0)
-        # No queue timeout: nothing may depend on it to get unstuck.
-        self._site = Site(self.name, "sim", None, CPU, Card("sim"), mailbox, None, None, timeout_s, 1e9)
+        self._process = process
+        host, _ = split_address(process.address)
+        super().__init__(
+            engine_name(process.address, rank),
+            host=host,
+            port=FIRST_PORT + rank,
+            timeout=timeout_s,
+            queue_timeout=NEVER_S,  # nothing may depend on this timeout to get unstuck
+        )
+
+    def has_transfers(self):
+        return any(peer.num_transfers for peer in self._peers.values())
+
+    def _create_runtime(self, config):
+        self.runtime = SimulatedRuntime(self._process, config)
+        return self.runtime
+
+
+class SimulatedRuntime(Runtime):
+    """The worker calls `tick`, and the world's network calls `receive_frame`."""
+
+    bad_frames = 0
+
+    def __init__(self, process, config):
+        self.port = config.port
+        self.info = config.info
+        self._process = process
+        self._config = config
+
+    def tick(self):
+        self._config.tick(self.now())
 
     def receive_frame(self, frame):
-        self._deliver(decode_envelope(frame), by_shortcut=False)
+        envelope = decode_envelope(frame)
+        if channel := self._config.find_channel(envelope.sender):
+            channel.receive(envelope, from_unix_socket=False, now=self.now())
 
-    def tick(self, now):
-        for peer in self._peers.values():
-            peer.tick(now)
+    def now(self):
+        return self._process.world.now
 
-    def open_handles(self):
-        return [
-            key for peer in self._peers.values() for key in peer.outbound._handles | peer.inbound._handles
-        ]
-
-
-class _End:
-    piece_bytes = stream_bytes = 12 * ROW_BYTES
-    window = 3
-    worth_polling = False
-
-    def __init__(self, *_):
-        self.revoked, self.pieces = False, deque()
-
-    def is_shared(self, pool):
-        return False
-
-    def interrupt(self):
+    def start(self):
         pass
 
+    def connect(self, address):
+        return _Connection(self._process, address)
+
+    def open_send_link(self, transport, peer_host, peer_info, pools, on_event):
+        config = self._link_config(peer_host, peer_info)
+        link = _SendLink(self._process, transport, config, pools, on_event)
+        link.start()
+        return link
+
+    def open_receive_link(self, invitation, peer_host, peer_info, on_event):
+        link = _ReceiveLink(self._process, invitation, self._link_config(peer_host, peer_info), on_event)
+        link.start()
+        return link
+
+    def poll(self, is_pending, seconds):
+        raise AssertionError("nothing may wait in the simulator")
+
+    def on_tick_error(self, error):
+        raise error
+
+    def on_callback_error(self, error):
+        raise error
+
+    def close(self, links):
+        pass
+
+    def _link_config(self, peer_host, peer_info):
+        process = self._process
+        lane = object()  # all that the link's threads would do happens in order, after random delays
+        return LinkConfig(
+            device=self._config.device,
+            streams=StreamPool(self._config.device),
+            host=self._config.advertised_host,
+            info=self.info,
+            peer_host=peer_host,
+            peer_info=peer_info,
+            timeout_s=self._config.timeout_s,
+            now=self.now,
+            start_thread=lambda target: process.world.in_order(lane, partial(process.do, target)),
+        )
+
+
+class _Connection(Connection):
+    def __init__(self, process, address):
+        self._process = process
+        self._host, self._port = split_address(address)
+
+    def send(self, envelope):
+        frame = encode(envelope)
+
+        def arrive(worker):
+            worker.ranks[self._port - FIRST_PORT].engine.runtime.receive_frame(frame)
+
+        worker_address = join_address(self._host, FIRST_PORT)
+        self._process.world.send(self._process, worker_address, arrive, socket=(envelope.sender, self._port))
+
+    def reconnect(self):
+        pass
+
+    def close(self):
+        pass
+
+
+class _Endpoint(Endpoint):
+    window = 3
+
+    def __init__(self, piece_bytes):
+        self.piece_bytes = piece_bytes
+        self.stream_bytes = piece_bytes
+        self.is_revoked = False
+
+    def is_mapped_by_peer(self, pool):
+        return False
+
     def revoke(self):
-        self.revoked = True
+        self.is_revoked = True
+
+    def close(self):
+        pass
 
 
-class _Threadless:
-    """What a link's threads would do happens in the order of a line of the world's."""
+class _Stepwise:
+    """A real link's thread blocks between its jobs. Here each job is a step of its own in the world."""
 
-    world = None
-
-    def _spawn(self, target):
-        if target == self._main:
-            self.process = self.world.running
-            self._soon(self._begin)
-        else:
-            self._soon(target)
-
-    def _soon(self, action):
-        def guarded():
+    def _schedule(self, step):
+        def run():
             try:
-                action()
+                step()
             except LinkError as error:
                 self._fail(error)
 
-        self.world.in_order(self, partial(self.process.do, guarded))
+        self._config.start_thread(run)
 
 
-class _SendLink(_Threadless, link.SendLink):
-    def _begin(self):
-        self.world.links[self.id] = self
-        self._post(Open(self.id, self.transport))
+class _SendLink(_Stepwise, SendLink):
+    def __init__(self, process, transport, config, pools, on_event):
+        super().__init__(transport, _Endpoint(piece_bytes=12 * ROW_BYTES), config, pools, on_event)
+        self.process = process
+        self.unread_spans = deque()  # the span of each announced piece
+        process.world.send_links[self.id] = self
+
+    def start(self):
+        self._schedule(partial(self._report, Open(self.id, self.transport)))
 
     def submit(self, job):
-        self._soon(partial(self._announce, job))
+        self._schedule(partial(self._announce, job))
 
     def _announce(self, job):
         if isinstance(job, Opened):
-            return self._post(Piece(self.id, 0, "probe", 0, link.PROBE, link.PROBE_ROW_BYTES, checksum=0))
-        self._post(Piece(self.id, self.pieces, job.key, job.round, job.region, ROW_BYTES))
-        self.end.pieces.append(job.span)
+            self._report(Piece(self.id, PROBE_NUMBER, "probe", 0, PROBE_REGION, PROBE_ROW_BYTES, checksum=0))
+        else:
+            self._report(Piece(self.id, self._num_announced, job.key, job.round, job.region, ROW_BYTES))
+            self.unread_spans.append(job.span)
 
 
-class _ReceiveLink(_Threadless, link.ReceiveLink):
-    stuck = False
+class _ReceiveLink(_Stepwise, ReceiveLink):
+    def __init__(self, process, invitation, config, on_event):
+        probe_bytes = PROBE_REGION.layers * PROBE_REGION.tokens * PROBE_ROW_BYTES
+        super().__init__(invitation, _Endpoint(piece_bytes=probe_bytes), config, on_event)
+        self._process = process
+        self._is_stuck = False  # once the network has lost a piece, nothing more arrives on this link
 
-    def _begin(self):
-        self.end.piece_bytes = link.PROBE.layers * link.PROBE.tokens * link.PROBE_ROW_BYTES
-        self._post(Opened(self.id))
+    def start(self):
+        self._schedule(partial(self._report, Opened(self.id)))
 
-    def take(self, job):
-        self._soon(partial(self._land, job))
+    def receive(self, job):
+        self._schedule(partial(self._copy_from_sender, job))
 
-    def _land(self, job):
-        sender, region = self.world.links[self.id], job.piece.region
-        self.stuck |= self.world.is_cut(sender.process.address, self.process.address)
-        if self.closed or self.stuck:
+    def _copy_from_sender(self, job):
+        world = self._process.world
+        sender = world.send_links[self.id]
+        if world.is_cut(sender.process.address, self._process.address):
+            self._is_stuck = True
+        if self.is_closed or self._is_stuck:
             return
-        if sender.end.revoked or not sender.process.alive:
+        if sender.endpoint.is_revoked or not sender.process.alive:
             raise LinkError("the sender is gone")
-        source = sender.end.pieces.popleft() if job.piece.number else None
-        for layer in range(region.first_layer, region.first_layer + region.layers) if job.span else []:
-            for token in range(region.start, region.start + region.tokens):
-                value = source.pool.read(layer, source.blocks, token)
-                job.span.pool.write(job.piece.key, layer, job.span.blocks, token, value)
-        with self._turn() as owner:
-            owner.landed(job.piece, Outcome(0, None, 0))
+        if job.piece.number != PROBE_NUMBER:
+            source = sender.unread_spans.popleft()
+            if job.span:
+                _copy_piece(job.piece, source, job.span)
+        self._report(PieceLanded(job.piece, CopyResult(violations=0, error=None, checksum=0)))
 
 
-def _raise_again(*_):
-    raise  # the engine would only log a callback's exception
-
-
-@contextmanager
-def engines_in(world):
-    def connect(kind, address, keys):
-        socket = SimpleNamespace(sender=world.running, address=address, closed=False)
-        socket.close = partial(setattr, socket, "closed", True)
-        return socket
-
-    def send(socket, envelope):
-        frame, (host, port) = encode(envelope), socket.address.split(":")
-        world.send(
-            socket.sender,
-            f"{host}:1",
-            lambda to: to.ranks[int(port) - 1].engine.receive_frame(frame),
-            (envelope.sender, port),
-        )
-
-    world.links = {}
-    with ExitStack() as stack:
-        for owner, name, value in (
-            *((module, "time", world) for module in (engine, inbound, outbound, link)),
-            (channel, "sockets", SimpleNamespace(connect=connect, send=send, redial=lambda *_: None)),
-            (outbound, "ENDS", {"tcp": _End}),
-            (inbound, "TcpReceive", _End),
-            (outbound, "SendLink", _SendLink),
-            (inbound, "ReceiveLink", _ReceiveLink),
-            (channel, "log", SimpleNamespace(exception=_raise_again)),
-            (_Threadless, "world", world),
-        ):
-            stack.enter_context(patch.object(owner, name, value))
-        yield
+def _copy_piece(piece, source, target):
+    region = piece.region
+    for layer in range(region.first_layer, region.first_layer + region.layers):
+        for token in range(region.start, region.start + region.tokens):
+            value = source.pool.read(layer, source.blocks, token)
+            target.pool.write(piece.key, layer, target.blocks, token, value)

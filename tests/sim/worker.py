@@ -16,7 +16,7 @@ from p2pkv.worker.kv_transfer.messages import RankTransferEnded, TransferOffered
 from p2pkv.worker.kv_transfer.rank_transfers import RankTransfers
 from p2pkv.worker.loop import Inbox, StepLoop
 from p2pkv.worker.ranks.messages import decode_to_follower
-from tests.sim.engine import Engine
+from tests.sim.engine import SimulatedEngine
 from tests.sim.grammars import FakeGrammars
 from tests.sim.world import Process
 from tests.support.fake_model import (
@@ -50,15 +50,19 @@ class _FakeShardedPool:
 
 
 class _Rank:
-    """Real rank transfers. An accept claims its blocks in the pools, until its rank transfer lets go."""
+    """One rank, with the real engine and rank transfers.
+
+    An accept claims its blocks in the fake pools until its rank transfer is withdrawn or has ended. A pool
+    fails the run if anyone else writes to them meanwhile.
+    """
 
     def __init__(self, worker, rank, tp_size, config, streaming, emit):
-        block_sizes = config.block_size, STATE_ROWS
+        block_sizes = [config.block_size, STATE_ROWS]  # of the KV, and of the states if there are any
         self.pools = [
             _FakeShardedPool(group, block_size, rank, tp_size)
             for group, block_size in zip(config.cache_groups, block_sizes, strict=False)
         ]
-        self.engine = Engine(worker, rank, TIMEOUT_S)
+        self.engine = SimulatedEngine(worker, rank, TIMEOUT_S)
         pools = dict(enumerate(self.pools))
         self.transfers = RankTransfers(self.engine, pools, rank, tp_size, streaming, self._on_event)
         self._rank = rank
@@ -91,18 +95,24 @@ class _Rank:
                     pool.by_head[head].claim(command.transfer_id, sequence.block_tables[group], rows)
 
     def _on_event(self, event):
-        if not isinstance(event, TransferOffered) and (
-            heads := self._incoming.get((event.transfer_id, event.ranks))
-        ):
-            for pool, group_heads in zip(self.pools, heads, strict=True):
-                for head in group_heads:
-                    pool.by_head[head].release(lambda writer: writer == event.transfer_id)
-            if isinstance(event, RankTransferEnded):
-                del self._incoming[event.transfer_id, event.ranks]
+        if not isinstance(event, TransferOffered):
+            self._release(event)
         self._emit(event)
+
+    def _release(self, event):
+        heads = self._incoming.get((event.transfer_id, event.ranks))
+        if heads is None:
+            return
+        for pool, group_heads in zip(self.pools, heads, strict=True):
+            for head in group_heads:
+                pool.by_head[head].release(lambda writer: writer == event.transfer_id)
+        if isinstance(event, RankTransferEnded):
+            del self._incoming[event.transfer_id, event.ranks]
 
 
 class Worker(Process):
+    """A worker whose sizes and speed are drawn from the seed. Its followers run in the same fake process."""
+
     def __init__(self, world, name, role, proxies, is_recurrent):
         super().__init__(world, f"{name}:1")
         rng = world.rng
@@ -169,7 +179,7 @@ class Worker(Process):
 
     def is_free(self):
         stats = self.scheduler.stats()
-        has_transfers = any(rank.engine.open_handles() or len(rank.transfers) for rank in self.ranks)
+        has_transfers = any(rank.engine.has_transfers() or len(rank.transfers) for rank in self.ranks)
         return stats.is_idle and not (stats.state_slots_in_use or self.grammars.open or has_transfers)
 
     def _step(self):
@@ -193,7 +203,7 @@ class Worker(Process):
     def _send_heartbeats(self):
         stats = self.scheduler.stats()
         for rank in self.ranks:
-            rank.engine.tick(self.world.now)
+            rank.engine.runtime.tick()
         links = self._transfers.merge_links([link for rank in self.ranks for link in rank.engine.links()])
         self.membership.tick(self.world.now, idle=stats.is_idle)
         self._send(self.membership.heartbeats(Heartbeat(self._info, stats, links)))

@@ -17,12 +17,13 @@ from p2pkv.runner.runner import ModelRunner
 from p2pkv.scheduling.runner_io import ChunkBlocks
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.step import Step
-from p2pkv.transfer import copier, link
-from p2pkv.transfer.link import ReceiveLink
+from p2pkv.transfer.copier import Copier
+from p2pkv.transfer.link import PROBE_NUMBER, PROBE_REGION, ReceiveLink
 from p2pkv_proxy.core.hub import Hub
 
 
 def _before(owner, name, hook):
+    """Call the hook before each call of a method, with the same arguments."""
     original = getattr(owner, name)
 
     def patched(self, *arguments):
@@ -34,26 +35,34 @@ def _before(owner, name, hook):
 
 def flip_bit(times=1):
     """Flip one bit of a piece as it lands in the pool, before the receiver's checksum."""
+    num_flips_left = times
+    launch = Copier.launch
 
-    left, original = [times], copier.Copier.launch
+    def launch_and_flip(self, region, row_words, source, target, checksum):
+        nonlocal num_flips_left
+        writes_pool = target is not None and target.blocks is not None
+        if not num_flips_left or region == PROBE_REGION or not writes_pool:
+            launch(self, region, row_words, source, target, checksum)
+            return
+        num_flips_left -= 1
+        launch(self, region, row_words, source, target, checksum=False)
+        block = memoryview(target.blocks).cast("i")[0]
+        row = region.start % target.words.shape[2]
+        with self._on_stream():
+            target.words[region.first_layer, block, row, 1] ^= 1 << 30
+        launch(self, region, row_words, target, None, checksum)
 
-    def launch(self, region, words, source, target, checksum):
-        if left[0] and region != link.PROBE and target and target.blocks is not None:
-            left[0] -= 1
-            original(self, region, words, source, target, False)
-            block = memoryview(target.blocks).cast("i")[0]
-            with self._current():
-                target.words[region.first_layer, block, region.start % target.words.shape[2], 1] ^= 1 << 30
-            return original(self, region, words, target, None, checksum)
-        return original(self, region, words, source, target, checksum)
-
-    copier.Copier.launch = launch
+    Copier.launch = launch_and_flip
 
 
 def slow_landing(seconds=0.3):
-    """Hold each piece back from the pool."""
+    """Delay each piece before it is written to the pool."""
 
-    _before(ReceiveLink, "_land", lambda self, job, arrival: time.sleep(seconds * bool(job.piece.number)))
+    def sleep_unless_probe(self, job, arrival):
+        if job.piece.number != PROBE_NUMBER:
+            time.sleep(seconds)
+
+    _before(ReceiveLink, "_land", sleep_unless_probe)
     _before(ReceiveLink, "_land_in_place", lambda *_: time.sleep(seconds))
 
 
@@ -71,29 +80,33 @@ def late_results():
 
 def damage_block(lasts=False):
     """For requests salted `damage...`, replace the second block with other tokens' valid KV."""
+    runner = None
+    is_broken = False
 
-    runners, broken = [], False
-    _before(ModelRunner, "__init__", lambda self, *_: runners.__setitem__(slice(None), [self]))
+    def remember_runner(self, *_):
+        nonlocal runner
+        runner = self
 
     def damage(self, request, handoff, received_lengths):
-        nonlocal broken
+        nonlocal is_broken
         blocks = request.sequences[0].block_tables[0] if received_lengths else []
-        if len(blocks) > 2 and (broken or request.params.cache_salt.startswith("damage")):
-            broken = lasts
-            kv = runners[0].caches[0].tensor
+        if len(blocks) > 2 and (is_broken or request.params.cache_salt.startswith("damage")):
+            is_broken = lasts
+            kv = runner.caches[0].tensor
             kv[:, blocks[1]] = kv[:, blocks[2]]
 
+    _before(ModelRunner, "__init__", remember_runner)
     _before(Scheduler, "_restore", damage)
 
 
 def lasting_damage():
-    """The same for every request after such a one."""
+    """As `damage_block`, and also for every later request."""
 
     damage_block(lasts=True)
 
 
 def wrong_slot():
-    """A request salted `source` or `own` forks from or to a slot far beyond the pool."""
+    """A request salted `source` or `own` copies its state from or to a slot far beyond the pool."""
 
     forward_input = Step.forward_input
 
@@ -104,7 +117,10 @@ def wrong_slot():
             salt = step.scheduled[index].request.params.cache_salt
             if salt and state_blocks.copy_before:
                 source, own = state_blocks.copy_before
-                source, own = (99999, own) if salt == "source" else (source, 99999)
+                if salt == "source":
+                    source = 99999
+                else:
+                    own = 99999
                 wrong = ChunkBlocks([own], (source, own), state_blocks.copy_after)
                 result.chunks[index] = structs.replace(chunk, blocks=[kv_blocks, wrong])
         return result
@@ -125,7 +141,8 @@ def poison():
         salts = {each.request.params.cache_salt for each in step.scheduled}
         if "crash" in salts:
             raise RuntimeError("a planted fault")
-        time.sleep(3600 * ("hang" in salts))
+        if "hang" in salts:
+            time.sleep(3600)
 
     _before(Step, "forward_input", check)
 
@@ -135,7 +152,8 @@ def break_cuda():
 
     def misread(*_):
         print("reading out of bounds", flush=True)
-        with torch.cuda.stream(stream := torch.cuda.Stream()), suppress(RuntimeError):
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream), suppress(RuntimeError):
             torch.zeros(4, device="cuda")[torch.tensor([9, 9], device="cuda")]
             stream.synchronize()
 
@@ -143,7 +161,7 @@ def break_cuda():
 
 
 def _raise_on_sigalrm(owner, name):
-    """Once the process has had SIGALRM, this method raises."""
+    """Make a method raise once the process has had SIGALRM."""
     alarms = []
     signal.signal(signal.SIGALRM, lambda *_: alarms.append(True))
 

@@ -1,5 +1,6 @@
 """Transfer engines in processes of their own, driven from the test."""
 
+import math
 import os
 import signal
 
@@ -20,45 +21,51 @@ def pattern(seed, tokens, shape=SHAPE):
 
 
 class Local:
-    """What runs in the other process. Rows are written and checked with plain indexing, not our kernels."""
+    """The part of a node that runs in its own process.
+
+    It writes and checks rows with plain indexing, so that the tests do not depend on our kernels.
+    """
 
     def __init__(self, name, block_size, shape, settings):
-        self.engine, self.shape, self.block_size = TransferEngine(name, **settings), shape, block_size
+        self.engine = TransferEngine(name, **settings)
+        self.shape = shape
+        self.block_size = block_size
         layers, tokens, words = shape
-        self.slots = torch.full(shape, POISON, dtype=torch.int32, device=self.engine.device)
-        self.pool = self.engine.register(self.slots.view(layers, tokens // block_size, block_size, words))
+        self.rows = torch.full(shape, POISON, dtype=torch.int32, device=self.engine.device)
+        self.pool = self.engine.register(self.rows.view(layers, tokens // block_size, block_size, words))
         self.transfers = {}
 
-    def table(self, seed, tokens):
+    def block_table(self, seed, tokens):
+        """Random blocks, enough for this many tokens."""
         order = torch.randperm(self.pool.num_blocks, generator=torch.Generator().manual_seed(seed))
-        return order[: -(-tokens // self.block_size)].tolist()
+        return order[: math.ceil(tokens / self.block_size)].tolist()
 
-    def where(self, table, start, stop):
+    def row_indices(self, block_table, start, stop):
         return [
-            table[token // self.block_size] * self.block_size + token % self.block_size
+            block_table[token // self.block_size] * self.block_size + token % self.block_size
             for token in range(start, stop)
         ]
 
-    def fill(self, seed, table, tokens):
-        self.slots[:, self.where(table, 0, tokens)] = pattern(seed, tokens, self.shape).to(self.slots.device)
+    def fill(self, seed, block_table, tokens):
+        data = pattern(seed, tokens, self.shape).to(self.rows.device)
+        self.rows[:, self.row_indices(block_table, 0, tokens)] = data
 
     def poison(self):
-        self.slots.fill_(POISON)
+        self.rows.fill_(POISON)
 
-    def holds_exactly(self, seed, table, start, stop, skipped=()):
+    def holds_exactly(self, seed, block_table, start, stop):
         """Whether these tokens are the sender's, and every other word of the pool is still poison."""
         expected = torch.full(self.shape, POISON, dtype=torch.int32)
-        kept = [token for token in range(start, stop) if token not in skipped]
-        slots = self.where(table, 0, stop)
-        expected[:, [slots[token] for token in kept]] = pattern(seed, stop, self.shape)[:, kept]
-        return torch.equal(self.slots.cpu(), expected)
+        expected[:, self.row_indices(block_table, start, stop)] = pattern(seed, stop, self.shape)[:, start:]
+        return torch.equal(self.rows.cpu(), expected)
 
-    def begin(self, verb, peer, key, table, start, stop, **extra):
-        span = Span(self.pool, table, start, stop)
+    def begin(self, verb, peer, key, block_table, start, stop, **extra):
+        """Call the engine's `send`, `offer` or `receive` with one span."""
+        span = Span(self.pool, block_table, start, stop)
         self.transfers[key] = getattr(self.engine, verb)(peer, key, [span], **extra)
 
-    def accept(self, key, table, start, stop):
-        self.transfers[key].accept([Span(self.pool, table, start, stop)])
+    def accept(self, key, block_table, start, stop):
+        self.transfers[key].accept([Span(self.pool, block_table, start, stop)])
 
     def withdraw(self, key):
         return self.transfers[key].withdraw().result(30)
@@ -110,19 +117,22 @@ def _serve(pipe, *arguments):
 
 
 class Node:
+    """An engine and its pool in another process. A method that `Node` lacks is called on its `Local`."""
+
     def __init__(self, name, block_size=16, shape=SHAPE, **settings):
-        self.name, (self._pipe, theirs) = name, context.Pipe()
+        self.name = name
+        self._pipe, child_pipe = context.Pipe()
         self.process = context.Process(
-            target=_serve, args=(theirs, name, block_size, shape, settings), daemon=True
+            target=_serve, args=(child_pipe, name, block_size, shape, settings), daemon=True
         )
         self.process.start()
-        theirs.close()
+        child_pipe.close()
 
     def __getattr__(self, method):
         def call(*arguments, **keywords):
             self._pipe.send((method, arguments, keywords))
-            worked, result = self._pipe.recv()
-            if not worked:
+            succeeded, result = self._pipe.recv()
+            if not succeeded:
                 raise result
             return result
 
@@ -133,7 +143,12 @@ class Node:
         self.on_engine("add_peer", receiver.name, receiver.address())
         receiver.on_engine("add_peer", self.name, self.address())
         self.on_engine("open_link", receiver.name)
-        return wait_for(lambda: (link := self.link(receiver)).state != "opening" and link, "the link", 120)
+
+        def link_if_decided():
+            link = self.link(receiver)
+            return None if link.state == "opening" else link
+
+        return wait_for(link_if_decided, "the link", 120)
 
     def link(self, receiver):
         return next(link for link in self.on_engine("links") if link.peer == receiver.name)
@@ -158,9 +173,10 @@ class Node:
         self.kill()
 
 
-def move(sender, receiver, key, tokens, start=0, seed=1):
+def transfer_and_check(sender, receiver, key, tokens, start=0, seed=1):
     """One whole transfer into a poisoned pool, checked word by word."""
-    source, target = sender.table(seed, tokens), receiver.table(seed + 1, tokens)
+    source = sender.block_table(seed, tokens)
+    target = receiver.block_table(seed + 1, tokens)
     sender.fill(seed, source, tokens)
     receiver.poison()
     receiver.begin("receive", sender.name, key, target, start, tokens)

@@ -1,4 +1,4 @@
-"""The library's edges, with two engines in one process."""
+"""The transfer library's edge cases, with two engines in one process."""
 
 import time
 
@@ -9,15 +9,11 @@ import zmq
 
 from p2pkv.net import sockets
 from p2pkv.net.addresses import free_ports
-from p2pkv.protocol.peers import Receipt
-from p2pkv.protocol.sender import Sender
-from p2pkv.protocol.transfers import MAX_REMEMBERED
 from p2pkv.transfer import PagedPool, SetupError, Span, TensorExchange, TransferEngine, TransferError
-from p2pkv.transfer.channel import Channel
-from p2pkv.transfer.handles import MAX_NOTE_BYTES
+from p2pkv.transfer.channel.peer_channel import MAX_NOTE_BYTES, Channel
 from tests.support.cluster import wait_for
 
-SMALL = {"send_bytes": 1 << 16, "receive_bytes": 1, "spill_bytes": 0}
+SMALL_BUFFERS = {"send_bytes": 1 << 16, "receive_bytes": 1, "spill_bytes": 0}
 
 
 @pytest.fixture
@@ -28,8 +24,26 @@ def engines():
         yield a, b
 
 
-def test_a_span_keeps_its_own_plain_integers(engines):
-    pool, blocks = engines[0].register(torch.zeros(1, 4, 8, 4)), np.array([3, 1])
+def round_trip(a, b, key):
+    """Once this returns, `b` has every message that `a` sent before it."""
+    a.send("b", key, [])
+    b.receive("a", key, []).wait(30)
+
+
+def restart(b, a):
+    """To `a`, it looks as if `b` had died without a word, and a new process had taken its name."""
+    b._peers["a"].channel.close()
+    b.remove_peer("a")
+    b.add_peer("a", a.address)
+
+
+def whole(tensor):
+    return [Span(PagedPool(tensor), [0], 0, 8)]
+
+
+def test_a_span_keeps_its_own_plain_integers():
+    pool = PagedPool(torch.zeros(1, 4, 8, 4))
+    blocks = np.array([3, 1])
     span = Span(pool, blocks, np.int64(0), torch.tensor(9))
     blocks[0] = 0
     assert repr((span.blocks, span.start, span.stop)) == "([3, 1], 0, 9)"
@@ -45,38 +59,31 @@ def test_a_callback_that_raises_harms_no_transfer(engines):
     assert b.receive("a", "next", []).wait(30) == b"fine"
 
 
-def test_transfers_that_only_the_peer_cancelled_use_up_no_room():
-    sender = Sender(timeout_s=9)
-    for number in range(MAX_REMEMBERED + 1):
-        sender.handle(Receipt(key=str(number), error="cancelled"), now=0)
-    assert sender.actions == []
-
-
 def test_a_put_may_come_before_the_exchange_and_be_tried_again_after_a_timeout(engines):
     a, b = engines
-    sending = TensorExchange(a, **SMALL)
+    sending = TensorExchange(a, **SMALL_BUFFERS)
     first = sending.put_async("b", "first", torch.tensor(1))
-    a.send("b", "behind it", [])
-    b.receive("a", "behind it", []).wait(30)
-    receiving = TensorExchange(b, **SMALL)
+    round_trip(a, b, "behind it")
+    receiving = TensorExchange(b, **SMALL_BUFFERS)
     first.wait(30)
     with pytest.raises(TimeoutError):
         sending.put("b", "second", torch.tensor(2), timeout=0.1)
     sending.put_async("b", "second", torch.tensor(3))
-    a.send("b", "behind both", [])
-    b.receive("a", "behind both", []).wait(30)
+    round_trip(a, b, "behind both")
     assert [int(receiving.get("a", name, 30)) for name in ("first", "second")] == [1, 3]
 
 
 def test_no_wait_outlasts_its_peer(engines):
     _, b = engines
-    exchange, expected, peer = TensorExchange(b, **SMALL), b.expect("a", "never"), b._peers["a"]
+    exchange = TensorExchange(b, **SMALL_BUFFERS)
+    expected = b.expect("a", "never")
+    peer = b._peers["a"]
     b.remove_peer("a")
     for wait in expected.wait, expected.offered.result, lambda: exchange.get("a", "never"):
         with pytest.raises(TransferError):
             wait()
-    with pytest.raises(TransferError, match="no longer a peer"), peer.channel.turn():
-        peer.outbound.offer("raced the removal", [], b"")
+    with pytest.raises(TransferError, match="no longer a peer"):
+        peer.offer("raced the removal", [], b"")
 
 
 def test_a_used_key_cannot_be_replayed(engines):
@@ -89,11 +96,10 @@ def test_a_used_key_cannot_be_replayed(engines):
 
 def test_a_lost_message_ends_the_transfers_on_both_sides(engines):
     a, b = engines
-    a.send("b", "first", [])
-    b.receive("a", "first", []).wait(30)
+    round_trip(a, b, "first")
     waiting = b.expect("a", "lost")
-    with a._peers["b"].channel.turn():
-        a._peers["b"].channel.sent += 1
+    with a._context.lock:
+        a._peers["b"].channel._num_sent += 1
     with pytest.raises(TransferError, match="were lost"):
         waiting.wait(30)
 
@@ -102,7 +108,7 @@ def test_a_peer_may_be_removed_and_added_again(engines):
     a, b = engines
     for key in "before", "after":
         sent = a.send("b", key, [], note=b"fine")
-        wait_for(lambda key=key: key in b._peers["a"].inbound.receiver._live, "the offer")
+        wait_for(lambda key=key: key in b._peers["a"]._receiver._transfers, "the offer")
         assert b.receive("a", key, []).wait(30) == b"fine"
         sent.wait(30)
         a.remove_peer("b")
@@ -111,35 +117,40 @@ def test_a_peer_may_be_removed_and_added_again(engines):
 
 def test_a_send_from_the_callback_that_reports_a_restart_reaches_the_new_process(engines):
     a, b = engines
-    a.send("b", "hello", [])
-    b.receive("a", "hello", []).wait(30)
+    round_trip(a, b, "hello")
     a.send("b", "first", []).done.add_done_callback(lambda _: a.send("b", "again", [], note=b"retry"))
-    b._peers["a"].channel.close()  # no farewell, as if it had died
-    b.remove_peer("a")
-    b.add_peer("a", a.address)
+    restart(b, a)
     assert b.receive("a", "again", []).wait(30) == b"retry"
 
 
 def test_the_handle_of_an_ended_transfer_cannot_touch_a_later_one_with_its_key(engines):
     a, b = engines
-    source, stale, target = (torch.full((1, 1, 8, 4), value) for value in (1.0, 2.0, 3.0))
-    spans = [[Span(PagedPool(each), [0], 0, 8)] for each in (source, stale, target)]
-    old_outgoing, old_incoming = a.offer("b", "key", spans[1]), a.expect("b", "back")
+    source = torch.full((1, 1, 8, 4), 1.0)
+    stale = torch.full((1, 1, 8, 4), 2.0)
+    target = torch.full((1, 1, 8, 4), 3.0)
+    old_outgoing = a.offer("b", "key", whole(stale))
+    old_incoming = a.expect("b", "back")
     b.expect("a", "key").offered.result(30)
-    b._peers["a"].channel.close()  # no farewell, as if it had died
-    b.remove_peer("a")
-    b.add_peer("a", a.address)
-    incoming, back = b.receive("a", "key", spans[2]), b.send("a", "back", spans[0])
-    ours = a._peers["b"]
+    restart(b, a)
+    incoming = b.receive("a", "key", whole(target))
+    back = b.send("a", "back", whole(source))
+    peer = a._peers["b"]
     wait_for(lambda: old_outgoing.done.done() and old_incoming.done.done(), "the old transfers to end")
-    wait_for(lambda: ours.outbound.sender._live and ours.inbound.receiver._live, "their keys to come back")
+    wait_for(lambda: peer._sender._transfers and peer._receiver._transfers, "their keys to come back")
 
-    old_outgoing.advance(8), old_outgoing.seal(b"stale"), old_outgoing.cancel()
-    old_incoming.accept(spans[1]), old_incoming.withdraw(), old_incoming.cancel()
-    a.send("b", "key", spans[0], note=b"fresh")
-    assert incoming.wait(30) == b"fresh" and torch.equal(target, source)
-    a.receive("b", "back", spans[2]).wait(30)
-    assert back.wait(30) == b"" and (stale == 2).all()
+    old_outgoing.advance(8)
+    old_outgoing.seal(b"stale")
+    old_outgoing.cancel()
+    old_incoming.accept(whole(stale))
+    old_incoming.withdraw()
+    old_incoming.cancel()
+
+    a.send("b", "key", whole(source), note=b"fresh")
+    assert incoming.wait(30) == b"fresh"
+    assert torch.equal(target, source)
+    a.receive("b", "back", whole(target)).wait(30)
+    assert back.wait(30) == b""
+    assert (stale == 2).all()
 
 
 def test_a_port_is_free_as_soon_as_its_listener_is_closed():
@@ -150,8 +161,9 @@ def test_a_port_is_free_as_soon_as_its_listener_is_closed():
         assert bound == port
 
 
-def test_a_peer_is_reached_once_its_key_is_put_right():
-    (port,), key = free_ports(1), "a key of some length"
+def test_a_peer_is_reached_once_it_has_the_right_cluster_key():
+    (port,) = free_ports(1)
+    key = "a key of some length"
     with TransferEngine("a", cluster_key=key, timeout=1) as a:
         with TransferEngine("b", port=port) as b:
             a.add_peer("b", b.address)
@@ -185,17 +197,19 @@ def test_notes_that_pile_up_beyond_a_frame_all_arrive():
 
 @pytest.mark.parametrize("address", ["http://127.0.0.1:5", "a b:5", "127.0.0.1", "127.0.0.1:0"])
 def test_a_bad_address_is_named(engines, address):
+    a, _ = engines
     with pytest.raises(SetupError, match="HOST:PORT"):
-        engines[0].add_peer("c", address)
+        a.add_peer("c", address)
 
 
 def test_an_invitation_that_answers_the_first_ping_at_once_is_not_lost(monkeypatch):
-    ping, pauses = Channel.ping, [0.5]
+    ping = Channel.ping
+    pauses_s = [0.5]  # only after the receiver's first ping
 
     def ping_and_pause(channel):
         ping(channel)
-        if channel.peer == "sender" and pauses:
-            time.sleep(pauses.pop())
+        if channel._own_name == "receiver" and pauses_s:
+            time.sleep(pauses_s.pop())
 
     monkeypatch.setattr(Channel, "ping", ping_and_pause)
     with TransferEngine("sender") as sender, TransferEngine("receiver") as receiver:

@@ -10,16 +10,16 @@ from unittest.mock import Mock
 
 import pytest
 
-from p2pkv.protocol.peers import Card, Open
+from p2pkv.protocol.peers import Open, PeerInfo
 from p2pkv.transfer.transports import nccl, nccl_communicator, nccl_conf
-from p2pkv.transfer.transports.ends import LinkError
+from p2pkv.transfer.transports.endpoint import LinkError
 from p2pkv.transfer.transports.nccl_communicator import ID_BYTES, IN_PROGRESS, SUCCESS, Communicator
 from tests.support.cluster import wait_for
 
 REMOTE_ERROR = 6
 
 
-class Library:
+class FakeNccl:
     """Every call leaves the communicator in progress, until the test sets `status`."""
 
     def __init__(self):
@@ -66,7 +66,7 @@ class Library:
 
 @pytest.fixture
 def library(monkeypatch):
-    library = Library()
+    library = FakeNccl()
     monkeypatch.setattr(nccl_communicator, "_library", lambda: library)
     return library
 
@@ -154,7 +154,8 @@ def test_releasing_an_id_greets_its_listener_and_hangs_up(family, host):
         address += socket.inet_pton(family, host)
         nccl_id = (b"greeting" + address).ljust(ID_BYTES, b"\0")
         nccl_communicator.release_id(nccl_id)
-        with listener.accept()[0] as connection:
+        connection, _ = listener.accept()
+        with connection:
             assert connection.recv(64, socket.MSG_WAITALL) == b"greeting\x01\0\0\0"
     nccl_communicator.release_id(nccl_id)  # a listener that has gone is no error
 
@@ -162,8 +163,9 @@ def test_releasing_an_id_greets_its_listener_and_hangs_up(family, host):
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     """A process that has not used NCCL, and the files that NCCL would read."""
-    machine = SimpleNamespace(system=tmp_path / "etc", user=tmp_path / ".nccl.conf", other=tmp_path / "other")
-    machine.environ = {}
+    machine = SimpleNamespace(
+        environ={}, system=tmp_path / "etc", user=tmp_path / ".nccl.conf", other=tmp_path / "other"
+    )
     for module in nccl, nccl_conf:
         monkeypatch.setattr(module, "os", SimpleNamespace(**vars(os) | {"environ": machine.environ}))
     monkeypatch.setattr(nccl_conf, "SYSTEM_FILE", machine.system)
@@ -203,9 +205,9 @@ def test_nvls_is_off_for_the_process_only_if_links_need_that(machine, monkeypatc
 
 def open_link(**changes):
     """The receiver's answer to an invitation. Both ends are this process, on two GPUs."""
-    pair = Mock(host="127.0.0.1", card=Card(machine="m", gpu="0"), peer_card=Card(machine="m", gpu="1"))
-    fields = nccl.NcclSend(pair).invite([]) | changes
-    return nccl.NcclReceive(pair).answer(Open(link="link", transport="nccl", **fields))
+    config = Mock(host="127.0.0.1", info=PeerInfo("m", gpu="0"), peer_info=PeerInfo("m", gpu="1"))
+    fields = nccl.NcclSendEndpoint(config).invite([]) | changes
+    return nccl.NcclReceiveEndpoint(config).answer(Open(link="link", transport="nccl", **fields))
 
 
 def test_a_peer_of_another_version_is_refused_before_any_id_is_made(machine, library):

@@ -1,1 +1,1 @@
-"""The three transports. Each is a pair of ends that move bytes; `link` drives them all alike."""
+"""The three transports. Each has a send endpoint and a receive endpoint, which a link drives."""

@@ -13,14 +13,14 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from p2pkv.transfer.transports.ends import LinkError
+from p2pkv.transfer.transports.endpoint import LinkError
 
 ID_BYTES = 128
 FIRST_POLL_S = 0.00002  # a send is usually launched within a few of these
 LAST_POLL_S = 0.01
 RELEASE_TIMEOUT_S = 1
 
-# From nccl.h.
+# These values are from nccl.h.
 SUCCESS = 0
 IN_PROGRESS = 7
 UINT8 = 1
@@ -136,7 +136,7 @@ def release_id(nccl_id: bytes) -> None:
 
 
 class Communicator:
-    """One thread joins, sends and receives. Any thread may abort.
+    """Owns an NCCL handle. One thread joins, sends and receives. Any thread may abort.
 
     NCCL forbids an abort during another call, so every call holds the lock. None of them waits for the
     peer: NCCL goes on in a thread of its own, and we poll with the lock released.

@@ -1,6 +1,7 @@
-"""TCP: one connection a link, and one staging buffer at each end, pinned when the pool is on a GPU.
+"""TCP: each link has one connection, and one staging buffer at each end. For a GPU, the buffer is pinned.
 
-The socket reads and writes a CPU's pool itself. The bytes are the same either way, so each end chooses alone.
+The socket reads and writes a CPU pool in place. The bytes are the same with or without staging, so each end
+chooses for itself.
 """
 
 import contextlib
@@ -15,24 +16,46 @@ from torch import Tensor
 
 from p2pkv.net.addresses import ACCEPT_PAUSE_S, listen
 from p2pkv.protocol.peers import Open, Opened, Piece
-from p2pkv.transfer.copier import Place
+from p2pkv.transfer.copier import Location
 from p2pkv.transfer.pool import PagedPool
-from p2pkv.transfer.transports.ends import Arrival, End, LinkError, Pair, ReceiveEnd, SendEnd
+from p2pkv.transfer.transports.endpoint import (
+    Arrival,
+    Endpoint,
+    LinkConfig,
+    LinkError,
+    ReceiveEndpoint,
+    SendEndpoint,
+)
 
 LINK_ID_BYTES = 32
-GREETING_TIMEOUT_S = 5
-MIN_RUN_BYTES = 4096  # to list a shorter block for the socket costs more than to copy it
+LINK_ID_TIMEOUT_S = 5
+MIN_RUN_BYTES = 4096  # for a smaller block, listing it for the socket costs more than copying it
 MAX_RUNS = 1024  # in one system call
 
 
 class DataPort:
-    """The engine's listener. A connection begins with its link's id, and is dropped unless that is due."""
+    """Owns the engine's listener for TCP links, and the thread that accepts on it. Any thread may call it.
+
+    A connection begins with the id of its link, and is dropped unless that link is expected.
+    """
 
     def __init__(self, host: str, port: int) -> None:
         self._socket = listen(host, port, "KV data (--kv-data-port)")
-        self.port: int = self._socket.getsockname()[1]
-        self.due: dict[bytes, Future[socket.socket | None]] = {}
+        _, port, *_ = self._socket.getsockname()
+        self.port = port
+        # Whichever thread pops a future is the one that completes it, so this needs no lock.
+        self._expected: dict[bytes, Future[socket.socket | None]] = {}
         threading.Thread(target=self._accept, name="p2pkv-data-port", daemon=True).start()
+
+    def expect(self, link_id: str) -> Future[socket.socket | None]:
+        """The future gives the link's connection, or None after `stop_expecting`."""
+        connection: Future[socket.socket | None] = Future()
+        self._expected[link_id.encode()] = connection
+        return connection
+
+    def stop_expecting(self, link_id: str) -> None:
+        if connection := self._expected.pop(link_id.encode(), None):
+            connection.set_result(None)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -43,52 +66,47 @@ class DataPort:
         while self._socket.fileno() >= 0:
             try:
                 connection, _ = self._socket.accept()
-                threading.Thread(target=self._greet, args=(connection,), daemon=True).start()
-            except (OSError, RuntimeError):  # we are out of descriptors or of threads, or were closed
+                threading.Thread(target=self._hand_to_link, args=(connection,), daemon=True).start()
+            except (OSError, RuntimeError):  # the process is out of descriptors or threads, or we are closed
                 time.sleep(ACCEPT_PAUSE_S)
 
-    def _greet(self, connection: socket.socket) -> None:
+    def _hand_to_link(self, connection: socket.socket) -> None:
         try:
-            connection.settimeout(GREETING_TIMEOUT_S)
-            waiter = self.due.pop(connection.recv(LINK_ID_BYTES, socket.MSG_WAITALL))
+            connection.settimeout(LINK_ID_TIMEOUT_S)
+            link_id = connection.recv(LINK_ID_BYTES, socket.MSG_WAITALL)
+            expected = self._expected.pop(link_id)
         except (OSError, KeyError):
             connection.close()
         else:
-            waiter.set_result(connection)
+            expected.set_result(connection)
 
 
-class _TcpEnd(End):
-    piece_bytes, stream_bytes = 16 << 20, 4 << 20
+class _TcpEndpoint(Endpoint):
+    """Owns one end of the connection, and its staging buffer."""
+
+    piece_bytes = 16 << 20
+    stream_bytes = 4 << 20
     window = 8
-    _socket: socket.socket | None = None
 
-    def __init__(self, pair: Pair) -> None:
-        self._pair = pair
+    def __init__(self, config: LinkConfig) -> None:
+        self._config = config
+        self._socket: socket.socket | None = None
 
-    def _adopt(self, connection: socket.socket) -> None:
-        self._socket = connection
-        connection.settimeout(None)  # deadlines are the link's
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        pinned = self._pair.device.type == "cuda"  # the copy kernels then reach it directly
-        self._buffer = torch.empty(self.piece_bytes // 4, dtype=torch.int32, pin_memory=pinned)
-        self._bytes = self._buffer.numpy().data.cast("B")
+    def can_transfer_in_place(self, pool: PagedPool) -> bool:
+        return self._config.device.type == "cpu" and pool.block_size * pool.row_bytes >= MIN_RUN_BYTES
 
-    def reaches(self, pool: PagedPool) -> bool:
-        return self._pair.device.type == "cpu" and pool.block_size * pool.row_bytes >= MIN_RUN_BYTES
-
-    def move(self, runs: list[memoryview]) -> None:
+    def transfer_in_place(self, runs: list[memoryview]) -> None:
         assert self._socket
-        at = 0
-        while at < len(runs):
-            if not (count := self._move_some(self._socket, runs[at : at + MAX_RUNS])):
+        index = 0  # of the first run that is not complete
+        while index < len(runs):
+            nbytes = self._transfer_some(self._socket, runs[index : index + MAX_RUNS])
+            if not nbytes:
                 raise LinkError("the sender closed the connection")
-            while at < len(runs) and count >= len(runs[at]):
-                count, at = count - len(runs[at]), at + 1
-            if count:
-                runs[at] = runs[at][count:]
-
-    @abstractmethod
-    def _move_some(self, connection: socket.socket, runs: list[memoryview]) -> int: ...
+            while index < len(runs) and nbytes >= len(runs[index]):
+                nbytes -= len(runs[index])
+                index += 1
+            if nbytes:
+                runs[index] = runs[index][nbytes:]
 
     def interrupt(self) -> None:
         if self._socket:
@@ -99,44 +117,57 @@ class _TcpEnd(End):
         if self._socket:
             self._socket.close()
 
+    @abstractmethod
+    def _transfer_some(self, connection: socket.socket, runs: list[memoryview]) -> int:
+        """Make one system call, and return how many bytes it sent or received."""
 
-class TcpSend(_TcpEnd, SendEnd):
+    def _set_up(self, connection: socket.socket) -> None:
+        self._socket = connection
+        connection.settimeout(None)  # the link has the deadlines
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        is_pinned = self._config.device.type == "cuda"  # the copy kernels can then reach it directly
+        self._staging = torch.empty(self.piece_bytes // 4, dtype=torch.int32, pin_memory=is_pinned)
+        self._staging_bytes = self._staging.numpy().data.cast("B")
+
+
+class TcpSendEndpoint(_TcpEndpoint, SendEndpoint):
     def connect(self, invitation: Open, answer: Opened) -> None:
-        pair = self._pair
-        connection = socket.create_connection((pair.peer_host, pair.peer_card.data_port), pair.timeout_s)
-        self._adopt(connection)
+        address = (self._config.peer_host, self._config.peer_info.data_port)
+        connection = socket.create_connection(address, self._config.timeout_s)
+        self._set_up(connection)
         connection.sendall(invitation.link.encode())
 
-    def staging(self) -> Tensor:
-        return self._buffer
+    def next_staging_buffer(self) -> Tensor:
+        return self._staging
 
     def send(self, staging: Tensor, nbytes: int) -> None:
-        self.move([self._bytes[:nbytes]])
+        self.transfer_in_place([self._staging_bytes[:nbytes]])
 
-    def _move_some(self, connection: socket.socket, runs: list[memoryview]) -> int:
+    def _transfer_some(self, connection: socket.socket, runs: list[memoryview]) -> int:
         return connection.sendmsg(runs)
 
 
-class TcpReceive(_TcpEnd, ReceiveEnd):
-    def __init__(self, pair: Pair, port: DataPort, link: str) -> None:
-        super().__init__(pair)
-        self._port, self._link = port, link.encode()
-        self._connection = port.due[self._link] = Future()
+class TcpReceiveEndpoint(_TcpEndpoint, ReceiveEndpoint):
+    def __init__(self, config: LinkConfig, data_port: DataPort, link_id: str) -> None:
+        super().__init__(config)
+        self._data_port = data_port
+        self._link_id = link_id
+        self._connection = data_port.expect(link_id)
 
     def connect(self, invitation: Open) -> None:
         connection = self._connection.result()
         if connection is None:
             raise LinkError("the sender never connected")
-        self._adopt(connection)
+        self._set_up(connection)
 
-    def receive(self, piece: Piece, last: bool) -> Arrival:
-        self.move([self._bytes[: piece.nbytes]])
-        return Arrival(Place(self._buffer))
-
-    def _move_some(self, connection: socket.socket, runs: list[memoryview]) -> int:
-        return connection.recvmsg_into(runs, 0, socket.MSG_WAITALL)[0]
+    def receive(self, piece: Piece, is_last: bool) -> Arrival:
+        self.transfer_in_place([self._staging_bytes[: piece.nbytes]])
+        return Arrival(Location(self._staging))
 
     def interrupt(self) -> None:
-        if waiter := self._port.due.pop(self._link, None):
-            waiter.set_result(None)
+        self._data_port.stop_expecting(self._link_id)
         super().interrupt()
+
+    def _transfer_some(self, connection: socket.socket, runs: list[memoryview]) -> int:
+        nbytes, *_ = connection.recvmsg_into(runs, 0, socket.MSG_WAITALL)
+        return nbytes

@@ -1,0 +1,24 @@
+"""What an engine shares with each of its `Peer` objects."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from p2pkv.transfer.pool import PagedPool
+from p2pkv.transfer.runtime import Runtime
+from p2pkv.transfer.stats import TransferStats
+
+
+@dataclass
+class EngineContext:
+    """The engine sets these up. Its peers only read them, except that they add to `stats` under the lock."""
+
+    name: str
+    runtime: Runtime
+    timeout_s: float  # for a peer's silence, and for a link that makes no progress
+    queue_timeout_s: float  # for a whole transfer
+    pools: list[PagedPool] = field(default_factory=list)
+    stats: TransferStats = field(default_factory=TransferStats)
+    on_offer: Callable[[str, str], None] | None = None
+    # The engine's lock guards the state of every peer. Nothing waits while holding it, and no callback runs.
+    lock: threading.Lock = field(default_factory=threading.Lock)
