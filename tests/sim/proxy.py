@@ -1,72 +1,95 @@
-"""A proxy made of the real hub, with clients that check what they are given."""
+"""A simulated proxy: the real hub, with clients that check every output that they are given."""
 
 from collections import defaultdict
 from functools import partial
+from typing import NamedTuple
 
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Heartbeat, Migrate, decode_to_proxy
+from p2pkv.protocol.requests import Request
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.hub import Hub
-from p2pkv_proxy.core.tracker import Deliver, Send
+from p2pkv_proxy.core.outbox import Deliver, Send
+from p2pkv_proxy.core.worker import Load
 from tests.sim.world import Process
+
+CLIENT_RETRY_S = 0.2
+
+
+class OpenRequest(NamedTuple):
+    request: Request
+    tokens_by_choice: defaultdict
 
 
 class Proxy(Process):
-    def __init__(self, world, address, name, policy, moving):
+    """Takes the place of the dispatcher and of the clients. It calls `on_migration` when one begins."""
+
+    def __init__(self, world, address, name, policy, on_migration):
         super().__init__(world, address)
-        self.hub, self._moving = Hub(name, {}, policy), moving
-        self.open = {}  # each request's tokens, by choice
-        self.answers = {}  # None for a client that hung up
+        self.hub = Hub(name, {}, policy)
+        self.open = {}  # by request id
+        self.answers = {}  # the tokens of each choice by request id, or None if the client hung up
+        self._on_migration = on_migration
         self.every(HEARTBEAT_INTERVAL_S, lambda: self.hub.tick(world.now))
 
     def submit(self, request):
         try:
-            route = self.hub.router.choose(request, self.world.now)
+            placement = self.hub.router.choose(request, self.world.now)
         except ApiError as error:
             assert error.status == 503, error.message
-            return self.world.after(0.2, partial(self.do, partial(self.submit, request)))
-        self.open[request.id] = request, defaultdict(list)
-        self.hub.tracker.open(request, route)
+            self.world.after(CLIENT_RETRY_S, partial(self.do, partial(self.submit, request)))
+            return
+        self.open[request.id] = OpenRequest(request, defaultdict(list))
+        self.hub.tracker.open(request, placement)
 
-    def hang_up(self, request):
-        if self.open.pop(request, None):
-            self.answers[request] = None
-            self.hub.tracker.close(request)
+    def hang_up(self, request_id):
+        if request_id in self.open:
+            del self.open[request_id]
+            self.answers[request_id] = None
+            self.hub.tracker.close(request_id)
 
     def hear(self, frame):
         message = decode_to_proxy(frame)
-        (self.hub.heartbeat if isinstance(message, Heartbeat) else self.hub.report)(message, self.world.now)
+        if isinstance(message, Heartbeat):
+            self.hub.heartbeat(message, self.world.now)
+        else:
+            self.hub.report(message, self.world.now)
 
     def after_event(self):
-        while actions := self.hub.tracker.take_actions():
+        while actions := self.hub.take_actions():
             for action in actions:
                 if isinstance(action, Send):
                     self._send(action.worker, encode(action.message))
                     if isinstance(action.message, Migrate):
-                        self._moving()
+                        self._on_migration()
                 elif isinstance(action, Deliver):
-                    self._deliver(action.request, action.output)
+                    self._deliver(action.request_id, action.output)
                 else:
-                    raise AssertionError(f"{action.request} was lost: {action.error.message}")
+                    raise AssertionError(f"{action.request_id} was lost: {action.error.message}")
 
     def is_free(self):
-        tracker, workers = self.hub.tracker, self.hub.fleet.workers.values()
-        counted = any(each.attempts or each.ours != type(each.ours)() for each in workers)
-        return not (tracker._entries or tracker._attempts or counted)
+        """Whether the hub tracks no request, and counts no load on any worker."""
+        workers = self.hub.fleet.workers.values()
+        counts_load = any(worker.num_attempts or worker.own_load != Load() for worker in workers)
+        return self.hub.tracker.is_idle and not counts_load
 
     def _send(self, worker, frame):
-        if self.world.at[worker.id].alive or self.world.rng.random() < 0.5:  # ZMQ may not know yet
+        # A send to a dead worker may succeed, because ZMQ does not notice its death at once.
+        if self.world.at[worker.id].alive or self.world.rng.random() < 0.5:
             self.world.send(self, worker.id, lambda receiver: receiver.hear(self.address, frame))
         else:
-            self.hub.disconnected(worker, self.world.now)
+            self.hub.on_send_failed(worker, self.world.now)
 
-    def _deliver(self, name, output):
-        assert name in self.open, f"{name} has output after its end"
-        request, choices = self.open[name]
+    def _deliver(self, request_id, output):
+        assert request_id in self.open, f"{request_id} has output after its end"
+        request, tokens_by_choice = self.open[request_id]
         if output.tokens:
-            assert output.position == len(choices[output.choice]), f"{name} has a gap or a repeat"
-            choices[output.choice] += output.tokens
-            scored = [int.from_bytes(record[:4], "little") for record in output.logprobs or []]
-            assert scored == output.tokens * (request.logprobs is not None), f"{name} has the wrong log-probs"
+            tokens = tokens_by_choice[output.choice]
+            assert output.position == len(tokens), f"{request_id} has a gap or a repeat"
+            tokens += output.tokens
+            scored_tokens = [int.from_bytes(record[:4], "little") for record in output.logprobs or []]
+            expected = [] if request.logprobs is None else output.tokens
+            assert scored_tokens == expected, f"{request_id} has the wrong log-probs"
         if output.last:
-            self.answers[name] = [tokens for _, tokens in sorted(self.open.pop(name)[1].items())]
+            del self.open[request_id]
+            self.answers[request_id] = [tokens_by_choice[choice] for choice in sorted(tokens_by_choice)]

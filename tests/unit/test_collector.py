@@ -1,3 +1,5 @@
+"""How a request's outputs reach the task that writes its reply, however slowly its client reads."""
+
 import asyncio
 
 import pytest
@@ -5,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from p2pkv.protocol.requests import Output, Request
 from p2pkv_proxy.api.bodies import CompletionBody
-from p2pkv_proxy.api.replies import Reply
+from p2pkv_proxy.api.replies import ReplyBuilder
 from p2pkv_proxy.app.answer import Answer
 from p2pkv_proxy.app.choices import ChoiceWriter
 from p2pkv_proxy.dispatch.collector import Collector, Delta
@@ -18,13 +20,14 @@ def output(tokens, choice=0, finish_reason=None, last=False):
     )
 
 
-async def others_run():
+async def let_other_tasks_run():
     for _ in range(5):
         await asyncio.sleep(0)
 
 
 def test_puts_before_a_read_merge_and_the_latest_finish_reason_wins():
-    collector, first = Collector(), output([1], finish_reason="length")
+    collector = Collector()
+    first = output([1], finish_reason="length")
     for each in first, output([2, 3]), output([4], finish_reason="stop"), output([]):
         collector.put(each)
     assert asyncio.run(collector.get()) == {0: Delta([1, 2, 3, 4], "stop")}
@@ -43,7 +46,7 @@ def test_a_waiting_reader_wakes_and_gets_each_token_once():
         collector = Collector()
         for token in 1, 2:
             reader = asyncio.create_task(collector.get())
-            await others_run()
+            await let_other_tasks_run()
             assert not reader.done()
             collector.put(output([token]))
             assert await reader == {0: Delta([token], None)}
@@ -52,11 +55,11 @@ def test_a_waiting_reader_wakes_and_gets_each_token_once():
 
 
 @pytest.mark.parametrize("unread", [False, True])
-def test_an_error_replaces_the_slot_and_wakes_the_reader(unread):
+def test_the_first_error_replaces_what_is_unread_and_wakes_the_reader(unread):
     async def scenario():
         collector = Collector()
         reader = asyncio.create_task(collector.get())
-        await others_run()
+        await let_other_tasks_run()
         if unread:
             collector.put(output([1]))
         collector.fail(KeyError("first"))
@@ -68,38 +71,41 @@ def test_an_error_replaces_the_slot_and_wakes_the_reader(unread):
         asyncio.run(scenario())
 
 
+class StreamingClient:
+    """Reads a streamed answer while `is_reading` is set. Token 1 is the text "x"."""
+
+    def __init__(self):
+        tokenizer = Tokenizer(models.WordLevel({"x": 1}, "x"))
+        tokenizer.decoder = decoders.Fuse()
+        self.collector = Collector()
+        self.is_reading = asyncio.Event()
+        self.bodies = []
+        writer = ChoiceWriter(Detokenizer(Vocabulary(tokenizer)), Request("r", [1], 500), echo=None)
+        reply = ReplyBuilder(CompletionBody(prompt="", stream=True), "r", "model", 1, describe=None)
+        answer = Answer(self.collector, [writer], reply, release=lambda: None, threads=None, keep_alive_s=60)
+        never_hangs_up = asyncio.Event().wait
+        self.task = asyncio.create_task(answer({}, never_hangs_up, self._send))
+
+    async def _send(self, message):
+        self.bodies.append(message.get("body"))
+        await self.is_reading.wait()
+
+
 def test_a_stalled_client_holds_up_nobody_and_then_gets_one_merged_event():
-    tokenizer = Tokenizer(models.WordLevel({"x": 1}, "x"))
-    tokenizer.decoder = decoders.Fuse()
-    vocabulary = Vocabulary(tokenizer)
-
-    def client(reading):
-        collector, bodies = Collector(), []
-
-        async def send(message):
-            bodies.append(message.get("body"))
-            await reading.wait()
-
-        reply = Reply(CompletionBody(prompt="", stream=True), "r", "model", 1, None)
-        writer = ChoiceWriter(Detokenizer(vocabulary), Request("r", [1], 500), None)
-        answer = Answer(collector, [writer], reply, lambda: None, None, 60)
-        return collector, bodies, asyncio.create_task(answer({}, asyncio.Event().wait, send))
-
     async def scenario():
-        always, later = asyncio.Event(), asyncio.Event()
-        always.set()
-        (brisk, brisk_bodies, brisk_task), (stalled, stalled_bodies, stalled_task) = (
-            client(always),
-            client(later),
-        )
+        fast = StreamingClient()
+        fast.is_reading.set()
+        stalled = StreamingClient()
         for step in range(500):
-            for collector in brisk, stalled:
-                collector.put(output([1], finish_reason="length" if step == 499 else None, last=step == 499))
-            await others_run()
-        assert brisk_task.done() and len(brisk_bodies) == 501
-        later.set()
-        await stalled_task
-        _, merged = stalled_bodies
+            is_last = step == 499
+            for client in fast, stalled:
+                client.collector.put(output([1], finish_reason="length" if is_last else None, last=is_last))
+            await let_other_tasks_run()
+        assert fast.task.done()
+        assert len(fast.bodies) == 501
+        stalled.is_reading.set()
+        await stalled.task
+        _, merged = stalled.bodies
         assert b'"' + b"x" * 500 + b'"' in merged
 
     asyncio.run(scenario())

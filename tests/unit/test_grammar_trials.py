@@ -13,25 +13,26 @@ from p2pkv_proxy.text import grammars, trial_process
 from tests.support import checkpoints
 
 
-def costly(number=0):
-    """A short grammar that would use up its 5 s. Each number gives another."""
+def costly_grammar(number=0):
+    """A grammar that takes longer to compile than any trial lasts. Each number gives a different one."""
     return "regex", "a?" * 20_000 + str(number)
 
 
 class Checker(grammars.GrammarChecker):
-    """Finds the processes that this checker has started."""
+    """A checker that can list the processes that it has started."""
 
     def __init__(self):
         super().__init__(checkpoints.tokenizer())
-        self._strangers = set(psutil.Process().children())
+        self._earlier_children = set(psutil.Process().children())
 
-    def servers(self):
-        return [child for child in psutil.Process().children() if child not in self._strangers]
+    def trial_processes(self):
+        return [child for child in psutil.Process().children() if child not in self._earlier_children]
 
     def forks(self):
-        return [fork for server in self.servers() for fork in server.children()]
+        return [fork for process in self.trial_processes() for fork in process.children()]
 
-    async def long_trial(self, other_than=None):
+    async def wait_for_long_trial(self, other_than=None):
+        """Wait until a long trial runs, and return its fork. Its niceness tells it from a short one."""
         niceness = min(os.nice(0) + grammars.LONG_TRIALS.niceness, 19)
         while True:
             await asyncio.sleep(0.02)
@@ -49,16 +50,16 @@ def checker(monkeypatch):
     monkeypatch.setattr(grammars, "LONG_TRIALS", grammars.QueueLimits(60, capacity=3, niceness=1))
     checker = Checker()
     yield checker
-    for server in checker.servers():
-        server.kill()
-        server.wait()
+    for process in checker.trial_processes():
+        process.kill()
+        process.wait()
 
 
-def start(checker, grammar):
+def request_verdict(checker, grammar):
     return asyncio.create_task(checker.verdict(*grammar))
 
 
-async def until(condition):
+async def wait_until(condition):
     async with asyncio.timeout(20):
         while not condition():
             await asyncio.sleep(0.02)
@@ -66,14 +67,14 @@ async def until(condition):
 
 def test_a_small_grammar_overtakes_large_ones_and_full_queues_refuse(checker):
     async def scenario():
-        large = [start(checker, costly(number)) for number in range(7)]
-        small = start(checker, ("regex", "small"))
-        refused = start(checker, ("regex", "the ninth"))
+        large = [request_verdict(checker, costly_grammar(number)) for number in range(7)]
+        small = request_verdict(checker, ("regex", "small"))
+        refused = request_verdict(checker, ("regex", "the ninth"))
         assert (await small).grammar
         assert not any(task.done() for task in large)
         assert refused.exception().status == 429
 
-        await until(lambda: sum(task.done() for task in large) == 4)
+        await wait_until(lambda: sum(task.done() for task in large) == 4)
         assert [task.exception().status for task in large[3:]] == [429] * 4
         assert (await checker.verdict("regex", "the ninth")).grammar
         assert not any(task.done() for task in large[:3])
@@ -83,9 +84,11 @@ def test_a_small_grammar_overtakes_large_ones_and_full_queues_refuse(checker):
 
 def test_a_shared_trial_ends_when_its_last_client_leaves(checker):
     async def scenario():
-        clients = [start(checker, costly()) for _ in range(20)]  # more than either queue holds
-        queued = [start(checker, costly(number)) for number in (1, 2)]
-        trial = await checker.long_trial()
+        clients = [
+            request_verdict(checker, costly_grammar()) for _ in range(20)
+        ]  # more than either queue holds
+        queued = [request_verdict(checker, costly_grammar(number)) for number in (1, 2)]
+        trial = await checker.wait_for_long_trial()
         for task in queued + clients[1:]:
             assert task.cancel()
         await asyncio.sleep(0.2)
@@ -93,11 +96,11 @@ def test_a_shared_trial_ends_when_its_last_client_leaves(checker):
         assert not clients[0].done()
 
         clients[0].cancel()
-        await until(lambda: not checker.forks())
+        await wait_until(lambda: not checker.forks())
         await asyncio.sleep(0.2)
         assert not checker.forks()
-        again = start(checker, costly())
-        await checker.long_trial()
+        again = request_verdict(checker, costly_grammar())
+        await checker.wait_for_long_trial()
         assert not again.done()
 
     asyncio.run(scenario())
@@ -105,17 +108,17 @@ def test_a_shared_trial_ends_when_its_last_client_leaves(checker):
 
 def test_a_killed_trial_is_repeated_once_and_never_blamed_on_its_grammar(checker):
     async def scenario():
-        request = start(checker, costly())
-        first = await checker.long_trial()
+        request = request_verdict(checker, costly_grammar())
+        first = await checker.wait_for_long_trial()
         first.kill()
-        second = await checker.long_trial(other_than=first)
+        second = await checker.wait_for_long_trial(other_than=first)
         second.terminate()
         with pytest.raises(ApiError, match="ended with status -15") as refusal:
             await request
         assert refusal.value.status == 503
 
-        again = start(checker, costly())
-        await checker.long_trial(other_than=second)
+        again = request_verdict(checker, costly_grammar())
+        await checker.wait_for_long_trial(other_than=second)
         assert not again.done()
 
     asyncio.run(scenario())
@@ -125,10 +128,10 @@ def test_a_killed_trial_is_repeated_once_and_never_blamed_on_its_grammar(checker
 def test_a_dead_or_frozen_trial_process_is_replaced(checker, monkeypatch, fault):
     async def scenario():
         assert (await checker.verdict("regex", "a")).grammar
-        checker.servers()[0].send_signal(fault)
-        with monkeypatch.context() as patch:  # only for the first attempt, since a start takes longer
+        checker.trial_processes()[0].send_signal(fault)
+        with monkeypatch.context() as patch:  # only for the first try, since a new process needs longer
             patch.setattr(trial_process, "STUCK_SECONDS", 1)
-            request = start(checker, ("regex", "b"))
+            request = request_verdict(checker, ("regex", "b"))
             await asyncio.sleep(0.3 if fault == signal.SIGSTOP else 0)
         assert (await request).grammar
 
@@ -155,15 +158,15 @@ def test_verdicts_that_a_grammar_caused_are_remembered(checker, monkeypatch):
     impatient = Checker()
 
     async def scenario():
-        asked = [("regex", "a"), ("regex", "("), costly()]
+        asked = [("regex", "a"), ("regex", "("), costly_grammar()]
         good, malformed, slow = [await impatient.verdict(*grammar) for grammar in asked]
-        assert good.fault is None
-        assert "unclosed group" in malformed.fault
-        assert "takes more than 0.2 s" in slow.fault
-        for server in impatient.servers():
-            server.kill()
-            server.wait()
+        assert good.error is None
+        assert "unclosed group" in malformed.error
+        assert "takes more than 0.2 s" in slow.error
+        for process in impatient.trial_processes():
+            process.kill()
+            process.wait()
         assert [await impatient.verdict(*grammar) for grammar in asked] == [good, malformed, slow]
-        assert not impatient.servers()
+        assert not impatient.trial_processes()
 
     asyncio.run(scenario())

@@ -1,4 +1,4 @@
-"""Random texts that the grammar allows, judged by jsonschema and by pydantic."""
+"""Rewritten JSON schemas: jsonschema and pydantic must accept the random texts that their grammars allow."""
 
 import json
 import random
@@ -40,7 +40,7 @@ def accepts(vocabulary, schema, value):
 
 
 def random_texts(vocabulary, schema, count=25):
-    """Walk the masks at random. Punctuation is favoured, so that the texts end."""
+    """Sample tokens at random from the grammar's masks. Punctuation is favoured, so that the texts end."""
     weights = np.ones(vocabulary.vocab_size)
     for character, weight in {'"': 40, "}": 30, "]": 30, ",": 20, " ": 0.05, "\n": 0.05}.items():
         weights[vocabulary.tokenize_str(character)] = weight
@@ -96,7 +96,7 @@ def test_a_rewritten_schema_still_allows_ordinary_values(vocabulary, name, value
 
 
 @pytest.mark.parametrize("names", [True, {}, STRING, STRING | {"title": "Name"}])
-def test_property_names_that_are_plain_strings_ask_for_nothing(vocabulary, names):
+def test_property_names_that_are_plain_strings_allow_any_key(vocabulary, names):
     schema = {"type": "object", "propertyNames": names, "additionalProperties": {"type": "integer"}}
     assert accepts(vocabulary, schema, {"any": 1})
     assert not accepts(vocabulary, schema, {"any": "1"})

@@ -22,28 +22,29 @@ WORDS = st.text("abé", min_size=1, max_size=4)
 
 
 @given(st.text())
-def test_a_texts_tokens_spell_its_bytes(text):
+def test_the_token_bytes_of_a_text_add_up_to_it(text):
     assert b"".join(map(BYTES_OF, BYTE_LEVEL.encode(text).ids)) == text.encode()
 
 
-def test_special_and_unknown_tokens_spell_nothing():
+def test_special_and_unknown_tokens_have_no_token_bytes():
     assert [BYTES_OF(1), BYTES_OF(10_000)] == [b"", b""]
 
 
-def test_sentencepiece_words_keep_their_space_and_its_bytes_are_bytes():
+def test_sentencepiece_words_keep_their_space_and_a_fallback_token_is_one_byte():
     pieces = ["▁the", "s", "<0xC3>", "<0xA9>", "\ufffd"]
     tokenizer = Tokenizer(models.WordLevel({piece: token for token, piece in enumerate(pieces)}, "s"))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
-    spelled = list(map(TokenBytes(tokenizer).bytes_of, range(5)))
-    assert spelled == [b" the", b"s", b"\xc3", b"\xa9", "\ufffd".encode()]
+    token_bytes = list(map(TokenBytes(tokenizer).bytes_of, range(5)))
+    assert token_bytes == [b" the", b"s", b"\xc3", b"\xa9", "\ufffd".encode()]
 
 
 @given(st.lists(WORDS, min_size=1, max_size=8), st.lists(WORDS, min_size=1, max_size=3))
 def test_the_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, stops):
     request = Request(id="r", prompt=[1], max_tokens=len(pieces), stop_strings=stops)
     choice = Choice.empty(ChoiceOptions(request, frozenset(), lambda token: pieces[token].encode()))
-    stop_filter, given_out = StopFilter(stops), ""
+    stop_filter = StopFilter(stops)
+    given_out = ""
     for token, piece in enumerate(pieces):
         choice.append(token, None)
         stop_filter.add(piece)
@@ -81,7 +82,8 @@ def test_a_stop_string_may_name_special_tokens(written, stops, text, stop):
     given_out = ""
     for token in tokens:
         choice.append(token, None)
-        given_out += writer.write(Delta([token], choice.finish_reason, stop=choice.stop_reason), [])[0]
+        piece, _ = writer.write(Delta([token], choice.finish_reason, stop=choice.stop_reason), [])
+        given_out += piece
         if choice.finish_reason:
             break
     assert (given_out, choice.stop_reason) == (text, stop)

@@ -1,4 +1,8 @@
-"""Request bodies. A field is honoured, asks for nothing, or is refused by name; none is ignored."""
+"""Parses and validates request bodies.
+
+A field that we do not implement is accepted when it is empty or at its default. Otherwise it is refused by
+name, so that no client believes that it took effect.
+"""
 
 from functools import partial
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -17,19 +21,35 @@ from pydantic_core import from_json
 
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
 from p2pkv.protocol.requests import MAX_SEQS_PER_REQUEST
-from p2pkv_proxy.api.formats import Object, ResponseFormat, StructuredOutputs, at_most
+from p2pkv_proxy.api.formats import ResponseFormat, StrictModel, StructuredOutputs, limit_entries
 from p2pkv_proxy.api.json_limits import check_value_counts
 from p2pkv_proxy.core.errors import ApiError
 
-# Fields of OpenAI's and vLLM's APIs that a route may not implement, and the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("priority", "top_logprobs"), (0,)),
-    **dict.fromkeys(("echo", "store", "include_stop_str_in_output", "return_tokens_as_token_ids"), (False,)),
-    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
-    **dict.fromkeys(("tools", "functions", "bad_words", "logits_processors", "documents"), ([],)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids"), ()),
-    **dict.fromkeys(("reasoning_effort", "verbosity", "audio", "prediction", "web_search_options"), ()),
+# Fields of OpenAI's and vLLM's APIs that one route or both lack, each with the values that are accepted.
+UNSUPPORTED_FIELDS: dict[str, tuple[object, ...]] = {
+    "priority": (0,),
+    "top_logprobs": (0,),
+    "echo": (False,),
+    "store": (False,),
+    "include_stop_str_in_output": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
+    "tools": ([],),
+    "functions": ([],),
+    "bad_words": ([],),
+    "logits_processors": ([],),
+    "documents": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "prompt_logprobs": (),
+    "truncate_prompt_tokens": (),
+    "allowed_token_ids": (),
+    "reasoning_effort": (),
+    "verbosity": (),
+    "audio": (),
+    "prediction": (),
+    "web_search_options": (),
     "suffix": ("",),
     "modalities": (["text"],),
     "service_tier": ("auto", "default"),
@@ -46,25 +66,27 @@ Stop = Annotated[
     Discriminator(lambda stop: "list" if isinstance(stop, list) else "text"),
 ]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
-Width = Annotated[int, Field(ge=1, le=MAX_SEQS_PER_REQUEST)]
-Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+NumSeqs = Annotated[int, Field(ge=1, le=MAX_SEQS_PER_REQUEST)]
+NumTopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Length = Annotated[int, Field(ge=0, lt=1 << 64)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
-Biases = Annotated[dict[str, Bias], BeforeValidator(partial(at_most, MAX_BIASES))]
+Biases = Annotated[dict[str, Bias], BeforeValidator(partial(limit_entries, MAX_BIASES))]
 
 
-class StreamOptions(Object):
+class StreamOptions(StrictModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: Literal[False] | None = None
 
 
-class Generation(Object):
+class BaseBody(StrictModel):
+    """The fields that completions and chat completions share."""
+
     model: str | None = None
     max_tokens: Length | None = None
     max_completion_tokens: Length | None = None
     min_tokens: int = Field(default=0, ge=0, lt=1 << 31)
-    n: Width = 1
+    n: NumSeqs = 1
     temperature: float = Field(default=1.0, ge=0, le=2)
     top_p: float = Field(default=1.0, ge=0, le=1)
     top_k: int = Field(default=0, ge=-1, lt=1 << 31)
@@ -80,16 +102,16 @@ class Generation(Object):
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     use_beam_search: bool = False
-    best_of: Width | None = None
+    best_of: NumSeqs | None = None
     length_penalty: float = Field(default=1.0, ge=0, le=32)
     early_stopping: bool | Literal["never"] = False
     beam_search_diversity_rate: float = Field(default=0.0, ge=-1e30, le=1e30)
-    beam_width_array: list[Width] = Field(default=[], max_length=1024)
+    beam_width_array: list[NumSeqs] = Field(default=[], max_length=1024)
     cache_salt: str = Field(default="", max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-    # The caller's own records and hints, which ask for nothing.
+    # The caller's own records and hints. They have no effect on the reply.
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
@@ -120,16 +142,18 @@ Prompt = Annotated[
 ]
 
 
-class CompletionBody(Generation):
+def _false_as_none(value: object) -> object:
+    return None if value is False else value
+
+
+class CompletionBody(BaseBody):
     prompt: Prompt
     echo: bool = False
-    logprobs: Annotated[
-        Alternatives | None, BeforeValidator(lambda count: None if count is False else count)
-    ] = None
+    logprobs: Annotated[NumTopLogprobs | None, BeforeValidator(_false_as_none)] = None
     add_special_tokens: bool = True
 
 
-class TextPart(Object):
+class TextPart(StrictModel):
     type: Literal["text"]
     text: str
 
@@ -140,8 +164,8 @@ Content = Annotated[
 ]
 
 
-class ChatMessage(Object):
-    """Other fields, such as `name` and `tool_calls`, go to the chat template as they are."""
+class ChatMessage(StrictModel):
+    """Fields beyond these, such as `name` and `tool_calls`, go to the chat template as they are."""
 
     model_config = ConfigDict(extra="allow")
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -156,28 +180,30 @@ class ChatMessage(Object):
     def for_template(self) -> dict[str, Any]:
         content = self.content or ""
         text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        others = {name: value for name, value in (self.model_extra or {}).items() if value not in (None, [])}
+        extra_fields = self.model_extra or {}
+        others = {name: value for name, value in extra_fields.items() if value not in (None, [])}
         return {"role": self.role, "content": text, **others}
 
 
-class ChatBody(Generation):
+class ChatBody(BaseBody):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: NumTopLogprobs = 0
     add_special_tokens: bool = False  # the template adds its own
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
-B = TypeVar("B", bound=Generation)
+Body = ChatBody | CompletionBody
+B = TypeVar("B", bound=BaseBody)
 
 
-def read_fields(raw: bytes, context: int | None) -> dict[str, Any]:
-    """A body's fields. A null is the same as leaving the field out."""
-    check_value_counts(raw, context)
+def read_fields(raw_body: bytes, context_len: int | None) -> dict[str, Any]:
+    """Parse a body's JSON. A field that is null is left out."""
+    check_value_counts(raw_body, context_len)
     try:
-        fields = from_json(raw)
+        fields = from_json(raw_body)
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from error
     if not isinstance(fields, dict):
@@ -185,16 +211,20 @@ def read_fields(raw: bytes, context: int | None) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def parse(kind: type[B], fields: dict[str, Any]) -> B:
-    for name in sorted((fields.keys() & UNSUPPORTED.keys()) - kind.model_fields.keys()):
+def validate_body(body_type: type[B], fields: dict[str, Any]) -> B:
+    """Raises a 400 that names the first bad field. Removes the unsupported fields from `fields`."""
+    known_fields = body_type.model_fields
+    for name in sorted((fields.keys() & UNSUPPORTED_FIELDS.keys()) - known_fields.keys()):
         value = fields.pop(name)
-        if not any(type(value) is type(neutral) and value == neutral for neutral in UNSUPPORTED[name]):
+        # The types are compared too, because False equals 0.
+        if not any(type(value) is type(each) and value == each for each in UNSUPPORTED_FIELDS[name]):
             raise ApiError(400, f"{name} is not supported", name, "unsupported_parameter")
-    if unknown := next((name for name in fields if name not in kind.model_fields), None):
+    unknown = next((name for name in fields if name not in known_fields), None)
+    if unknown:
         raise ApiError(400, f"unknown field {unknown[:64]!r}", unknown[:64], "unknown_parameter")
     try:
-        return kind.model_validate(fields)
+        return body_type.model_validate(fields)
     except ValidationError as error:
-        first = error.errors(include_input=False, include_url=False)[0]
-        path = [str(step)[:64] for step in first["loc"]]
-        raise ApiError(400, f"{'.'.join(path)}: {first['msg']}", path[0]) from error
+        first_error = error.errors(include_input=False, include_url=False)[0]
+        path = [str(part)[:64] for part in first_error["loc"]]
+        raise ApiError(400, f"{'.'.join(path)}: {first_error['msg']}", path[0]) from error

@@ -1,4 +1,4 @@
-"""The two ways to ask for structured output, and the one constraint that they come to."""
+"""Reads a structured output constraint from OpenAI's `response_format` or vLLM's `structured_outputs`."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -11,39 +11,41 @@ MAX_GRAMMAR_CHARACTERS = 1 << 18
 MAX_FIELDS = 256  # of one object
 ANY_OBJECT = {"type": "object"}
 
-Kind = Literal["json", "regex", "choice", "grammar"]
+ConstraintKind = Literal["json", "regex", "choice", "grammar"]
 
 
-def at_most(limit: int, value: object) -> object:
-    """Refuse a long object before its entries are validated. pydantic's `max_length` comes after them."""
+def limit_entries(limit: int, value: object) -> object:
+    """Refuse a large object before its entries are validated. pydantic checks `max_length` afterwards."""
     if isinstance(value, dict) and len(value) > limit:
         raise ValueError(f"it may have at most {limit} entries, and has {len(value)}")
     return value
 
 
-class Object(BaseModel):
+class StrictModel(BaseModel):
+    """The base of every object in a body. It converts no types, and refuses unknown fields."""
+
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _has_few_fields(cls, fields: object) -> object:
-        """pydantic would build an error for each unknown field."""
-        return at_most(MAX_FIELDS, fields)
+        """Without this limit, pydantic would build an error for each of any number of unknown fields."""
+        return limit_entries(MAX_FIELDS, fields)
 
 
-class JsonSchema(Object):
+class JsonSchema(StrictModel):
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # the schema is enforced either way
 
 
-class ResponseFormat(Object):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class StructuredOutputs(Object):
+class StructuredOutputs(StrictModel):
     json_: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
@@ -52,37 +54,48 @@ class StructuredOutputs(Object):
 
 
 class Constraint(NamedTuple):
-    field: str
-    kind: Kind
+    field: str  # where the body has it, such as `structured_outputs.regex`
+    kind: ConstraintKind
     text: str
 
+    @property
+    def top_level_field(self) -> str:
+        name, _, _ = self.field.partition(".")
+        return name
 
-def constraint(response: ResponseFormat, outputs: StructuredOutputs) -> Constraint | None:
-    if (response.type == "json_schema") != (response.json_schema is not None):
-        raise ApiError(400, "response_format: json_schema goes with the type json_schema", "response_format")
-    schema = response.json_schema.schema_ if response.json_schema else None
-    schema = ANY_OBJECT if schema is None and response.type != "text" else schema
-    asked = [
-        _constraint("response_format", "json", schema),
-        _constraint("structured_outputs.json", "json", outputs.json_),
-        _constraint("structured_outputs.json_object", "json", ANY_OBJECT if outputs.json_object else None),
-        _constraint("structured_outputs.regex", "regex", outputs.regex),
-        _constraint("structured_outputs.choice", "choice", outputs.choice),
-        _constraint("structured_outputs.grammar", "grammar", outputs.grammar),
+
+def read_constraint(response_format: ResponseFormat, outputs: StructuredOutputs) -> Constraint | None:
+    """Raises a 400 if the body has more than one."""
+    candidates: list[tuple[str, ConstraintKind, object]] = [
+        ("response_format", "json", _schema_of(response_format)),
+        ("structured_outputs.json", "json", outputs.json_),
+        ("structured_outputs.json_object", "json", ANY_OBJECT if outputs.json_object else None),
+        ("structured_outputs.regex", "regex", outputs.regex),
+        ("structured_outputs.choice", "choice", outputs.choice),
+        ("structured_outputs.grammar", "grammar", outputs.grammar),
     ]
-    match [each for each in asked if each]:
-        case [first, second, *_]:
-            raise ApiError(400, f"{first.field} and {second.field} cannot be combined", "structured_outputs")
-        case [only]:
-            return only
-    return None
+    constraints = [_constraint(field, kind, value) for field, kind, value in candidates if value is not None]
+    if len(constraints) > 1:
+        first, second, *_ = constraints
+        raise ApiError(400, f"{first.field} and {second.field} cannot be combined", "structured_outputs")
+    return constraints[0] if constraints else None
 
 
-def _constraint(field: str, kind: Kind, value: object) -> Constraint | None:
-    if value is None:
+def _schema_of(response_format: ResponseFormat) -> dict[str, Any] | None:
+    json_schema = response_format.json_schema
+    if (response_format.type == "json_schema") != (json_schema is not None):
+        raise ApiError(400, "response_format: json_schema goes with the type json_schema", "response_format")
+    if response_format.type == "text":
         return None
+    if json_schema is None or json_schema.schema_ is None:
+        return ANY_OBJECT
+    return json_schema.schema_
+
+
+def _constraint(field: str, kind: ConstraintKind, value: object) -> Constraint:
     text = value if isinstance(value, str) else to_json(value).decode()
+    constraint = Constraint(field, kind, text)
     if len(text) > MAX_GRAMMAR_CHARACTERS:
         message = f"{field} has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}"
-        raise ApiError(400, message, field.partition(".")[0])
-    return Constraint(field, kind, text)
+        raise ApiError(400, message, constraint.top_level_field)
+    return constraint

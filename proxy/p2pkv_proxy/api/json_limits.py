@@ -1,4 +1,4 @@
-"""Bounds what a body can become before it is parsed.
+"""Counts the values of a JSON body, and refuses one with too many before it is parsed.
 
 Parsing holds the GIL from start to end, and turns the three bytes `{},` into 72. So the time and the
 memory that a body costs follow from how many values it has, and not from its length.
@@ -13,21 +13,23 @@ MAX_LARGE_VALUES = 250_000  # strings, arrays and objects; a field's name is a s
 _NOT_PUNCTUATION = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 
 
-def check_value_counts(body: bytes, context: int | None) -> None:
-    """`context` is None while no worker has said what it is."""
+def check_value_counts(body: bytes, context_len: int | None) -> None:
+    """`context_len` is None while no worker has joined."""
     if len(body) <= MAX_LARGE_VALUES:
         return
-    # Without the escapes, every quote opens or closes a string.
+    # Once the escaped backslashes and quotes are gone, every quote opens or closes a string.
     punctuation = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_PUNCTUATION)
-    strings = punctuation.count(b'"') // 2
-    _check_count(strings, MAX_LARGE_VALUES, "strings, arrays and objects")
-    structure = b"".join(punctuation.split(b'"')[::2])
-    containers = structure.count(b"[") + structure.count(b"{")
-    _check_count(strings + containers, MAX_LARGE_VALUES, "strings, arrays and objects")
-    # Only a prompt of token ids has a reason to be such a long array.
-    if context and b"," * (longest := max(context, MAX_LARGE_VALUES)) in structure:
-        raise context_exceeded(context, f"the body has an array of more than {longest} values")
-    _check_count(structure.count(b",") + 1, MAX_VALUES, "values")
+    num_strings = punctuation.count(b'"') // 2
+    _check_count(num_strings, MAX_LARGE_VALUES, "strings, arrays and objects")
+    outside_strings = b"".join(punctuation.split(b'"')[::2])
+    num_containers = outside_strings.count(b"[") + outside_strings.count(b"{")
+    _check_count(num_strings + num_containers, MAX_LARGE_VALUES, "strings, arrays and objects")
+    if context_len:
+        # Only a prompt of token ids has a reason to be such a long array, so the error is an overflow.
+        max_array_len = max(context_len, MAX_LARGE_VALUES)
+        if b"," * max_array_len in outside_strings:
+            raise context_exceeded(context_len, f"the body has an array of more than {max_array_len} values")
+    _check_count(outside_strings.count(b",") + 1, MAX_VALUES, "values")
 
 
 def _check_count(count: int, limit: int, what: str) -> None:

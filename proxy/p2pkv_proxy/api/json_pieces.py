@@ -1,4 +1,4 @@
-"""Encodes a large reply a piece at a time, so that it never holds the GIL for long or exists whole."""
+"""Encodes a large reply in pieces, so that no call holds the GIL for long, and memory never holds it all."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -9,10 +9,11 @@ ITEMS_AT_ONCE = 64
 
 
 def json_pieces(value: object) -> Iterator[bytes]:
-    """Pieces that add up to `to_json(value)`. Iterators are arrays, and are read only as far as needed."""
+    """Pieces that add up to `to_json(value)`. An iterator becomes an array, and is read as it is written."""
     if isinstance(value, dict) and value:
         for index, (name, member) in enumerate(value.items()):
-            yield (b"," if index else b"{") + to_json(name) + b":"
+            separator = b"," if index else b"{"
+            yield separator + to_json(name) + b":"
             yield from json_pieces(member)
         yield b"}"
     elif isinstance(value, list) and value and isinstance(value[0], dict):
@@ -24,7 +25,7 @@ def json_pieces(value: object) -> Iterator[bytes]:
         yield b"["
         separator = b""
         while items := list(islice(value, ITEMS_AT_ONCE)):
-            yield separator + to_json(items)[1:-1]
+            yield separator + to_json(items)[1:-1]  # without its brackets
             separator = b","
         yield b"]"
     else:

@@ -1,22 +1,22 @@
-"""From a body's fields to what workers take. Fields that contradict each other are refused here."""
+"""Converts a body's fields to the request that workers take, and refuses contradictory ones."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
 from p2pkv.protocol.requests import Beams, Bias, Penalties, Request, Sampling
-from p2pkv_proxy.api.bodies import ChatBody, CompletionBody
+from p2pkv_proxy.api.bodies import Body, CompletionBody
 from p2pkv_proxy.core.errors import ApiError
-
-Body = ChatBody | CompletionBody
 
 BEAM_FIELDS = ("length_penalty", "early_stopping", "beam_search_diversity_rate", "beam_width_array")
 
 
 @dataclass(frozen=True)
 class Options:
-    template: Request  # all but the id, the prompt, the seed, the grammar and a length that was not given
-    max_tokens: int | None
+    """What all the prompts of a body share."""
+
+    template: Request  # each prompt adds its id, its tokens, the grammar, a seed and the default length
+    max_tokens: int | None  # None if the client gave none
     seed: int | None
 
 
@@ -28,9 +28,11 @@ def read_options(body: Body, special_texts: Mapping[int, str]) -> Options:
     stop = [body.stop] if isinstance(body.stop, str) else body.stop
     if "" in stop and body.stop != "":
         raise ApiError(400, "stop holds an empty string", "stop")
-    beams, logprobs = _beams(body), _logprobs(body)
+    beams = _beams(body)
+    logprobs = _logprobs(body)
+    is_greedy = beams is not None or body.top_p == 0  # a top_p of 0 keeps only the likeliest token
     sampling = Sampling(
-        temperature=body.temperature if body.top_p and not beams else 0.0,  # a nucleus of nothing is the best
+        temperature=0.0 if is_greedy else body.temperature,
         top_p=body.top_p or 1.0,
         top_k=max(body.top_k, 0),
         min_p=body.min_p,
@@ -46,7 +48,7 @@ def read_options(body: Body, special_texts: Mapping[int, str]) -> Options:
         beams=beams,
         ignore_eos=body.ignore_eos,
         stop_strings=stop if body.stop else None,
-        stop_special_texts=_named_in(stop, special_texts),
+        stop_special_texts=_special_tokens_in(stop, special_texts),
         stop_tokens=body.stop_token_ids or None,
         logprobs=logprobs,
         score_prompt=echo and logprobs is not None,
@@ -56,7 +58,8 @@ def read_options(body: Body, special_texts: Mapping[int, str]) -> Options:
     return Options(template, max_tokens, body.seed)
 
 
-def _named_in(stop: list[str], special_texts: Mapping[int, str]) -> dict[int, str] | None:
+def _special_tokens_in(stop: list[str], special_texts: Mapping[int, str]) -> dict[int, str] | None:
+    """The special tokens whose text is part of a stop string."""
     if not stop:
         return None
     joined = "\0".join(stop)
@@ -64,6 +67,7 @@ def _named_in(stop: list[str], special_texts: Mapping[int, str]) -> dict[int, st
 
 
 def _logprobs(body: Body) -> int | None:
+    """How many alternatives each token should have, or None for no log-probs."""
     if isinstance(body, CompletionBody):
         return body.logprobs
     if body.top_logprobs and not body.logprobs:
@@ -81,26 +85,31 @@ def _penalties(body: Body) -> Penalties | None:
         frequency=body.frequency_penalty,
         presence=body.presence_penalty,
     )
-    changes = penalties.biases or penalties.repetition != 1 or penalties.frequency or penalties.presence
-    return penalties if changes else None
+    has_effect = penalties.biases or penalties.repetition != 1 or penalties.frequency or penalties.presence
+    return penalties if has_effect else None
+
+
+def _refuse_beam_fields(body: Body) -> None:
+    for name in BEAM_FIELDS:
+        if getattr(body, name) != type(body).model_fields[name].default:
+            raise ApiError(400, f"{name} needs use_beam_search", name)
+    if body.best_of not in (None, body.n):
+        raise ApiError(400, "best_of needs use_beam_search", "best_of")
 
 
 def _beams(body: Body) -> Beams | None:
     width = body.best_of or body.n
     if not body.use_beam_search:
-        asked = [name for name in BEAM_FIELDS if getattr(body, name) != type(body).model_fields[name].default]
-        if width != body.n:
-            asked.append("best_of")
-        if asked:
-            raise ApiError(400, f"{asked[0]} needs use_beam_search", asked[0])
+        _refuse_beam_fields(body)
         return None
     if width < body.n:
         message = f"best_of ({width}) is the beam width, and must be at least n ({body.n})"
         raise ApiError(400, message, "best_of")
     if body.temperature not in (0, 1):
         raise ApiError(400, "beam search scores raw log-probs, so temperature must be 0 or 1", "temperature")
-    for name, used in ("top_p", body.top_p != 1), ("top_k", body.top_k > 0), ("min_p", body.min_p > 0):
-        if used:
+    sampling_fields = {"top_p": body.top_p != 1, "top_k": body.top_k > 0, "min_p": body.min_p > 0}
+    for name, is_set in sampling_fields.items():
+        if is_set:
             raise ApiError(400, f"beam search does not sample, so it cannot honour {name}", name)
     widths = body.beam_width_array or [width]
     if any(later < earlier for earlier, later in pairwise(widths)):

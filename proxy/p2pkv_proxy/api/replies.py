@@ -6,17 +6,23 @@ from typing import Any
 from starlette.responses import JSONResponse
 
 from p2pkv.protocol.requests import FinishReason
-from p2pkv_proxy.api.bodies import ChatBody, Generation
-from p2pkv_proxy.api.logprobs import Describe, Scored, for_chat, for_completion
+from p2pkv_proxy.api.bodies import BaseBody, ChatBody
+from p2pkv_proxy.api.logprobs import DescribeToken, ScoredTokens, chat_logprobs, completion_logprobs
 from p2pkv_proxy.core.errors import ApiError
 
 Json = dict[str, Any]
 
 
 def error_body(error: ApiError) -> Json:
-    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(error.status, "invalid_request_error")
-    kind = "server_error" if error.status >= 500 else kind
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    if error.status >= 500:
+        error_type = "server_error"
+    elif error.status == 429:
+        error_type = "rate_limit_error"
+    elif error.status == 401:
+        error_type = "authentication_error"
+    else:
+        error_type = "invalid_request_error"
+    return {"error": {"message": error.message, "type": error_type, "param": error.param, "code": error.code}}
 
 
 def error_response(error: ApiError) -> JSONResponse:
@@ -24,55 +30,76 @@ def error_response(error: ApiError) -> JSONResponse:
     return JSONResponse(error_body(error), error.status, headers)
 
 
-class Reply:
-    """The objects that answer one request, on either route."""
+class ReplyBuilder:
+    """Builds the JSON objects that answer one HTTP request, on either route.
+
+    It remembers only which chat choices have been given their role. One thread at a time may call it.
+    """
 
     def __init__(
-        self, body: Generation, request: str, model: str, prompt_tokens: int, describe: Describe
+        self, body: BaseBody, request_id: str, model: str, num_prompt_tokens: int, describe: DescribeToken
     ) -> None:
-        self.request, self.stream = request, body.stream
-        self._chat, self._token_ids = isinstance(body, ChatBody), body.return_token_ids
-        self._options, self._prompt_tokens, self._describe = body.stream_options, prompt_tokens, describe
-        self._started: set[int] = set()
-        kind = "chat.completion" + ".chunk" * body.stream if self._chat else "text_completion"
-        identifier = f"{'chatcmpl' if self._chat else 'cmpl'}-{request}"
-        self._head = {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
+        self.request_id = request_id
+        self.is_stream = body.stream
+        self._is_chat = isinstance(body, ChatBody)
+        self._return_token_ids = body.return_token_ids
+        self._stream_options = body.stream_options
+        self._num_prompt_tokens = num_prompt_tokens
+        self._describe = describe
+        self._format_logprobs = chat_logprobs if self._is_chat else completion_logprobs
+        self._choices_with_role: set[int] = set()
+        if self._is_chat:
+            reply_id = f"chatcmpl-{request_id}"
+            object_type = "chat.completion.chunk" if body.stream else "chat.completion"
+        else:
+            reply_id = f"cmpl-{request_id}"
+            object_type = "text_completion"
+        self._common_fields = {
+            "id": reply_id,
+            "object": object_type,
+            "created": int(time.time()),
+            "model": model,
+        }
 
     def choice(
         self,
         index: int,
         text: str,
         tokens: list[int],
-        scored: Scored | None,
+        scored: ScoredTokens | None,
         finish_reason: FinishReason | None,
     ) -> Json:
-        logprobs = scored and (for_chat if self._chat else for_completion)(scored, self._describe)
+        logprobs = self._format_logprobs(scored, self._describe) if scored else None
         choice: Json = {"index": index, "logprobs": logprobs, "finish_reason": finish_reason}
-        if not self._chat:
+        if not self._is_chat:
             choice["text"] = text
-        elif index in self._started:
+        elif index in self._choices_with_role:
             choice["delta"] = {"content": text}
         else:
-            # The role comes with the first token. Clients time that token by the first event with choices.
-            self._started.add(index)
-            choice["delta" if self.stream else "message"] = {"role": "assistant", "content": text}
-        if self._token_ids:
+            # The role gets no event of its own, because clients time the first token by the first event.
+            self._choices_with_role.add(index)
+            field = "delta" if self.is_stream else "message"
+            choice[field] = {"role": "assistant", "content": text}
+        if self._return_token_ids:
             choice["token_ids"] = tokens
         return choice
 
-    def whole(self, choices: list[Json], generated: int, cached: int) -> Json:
+    def with_usage(self, choices: list[Json], num_generated: int, num_cached: int) -> Json:
+        """An unstreamed reply, or an event that carries the usage."""
         usage = {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": generated,
-            "total_tokens": self._prompt_tokens + generated,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens": self._num_prompt_tokens,
+            "completion_tokens": num_generated,
+            "total_tokens": self._num_prompt_tokens + num_generated,
+            "prompt_tokens_details": {"cached_tokens": num_cached},
         }
-        return {**self._head, "choices": choices, "usage": usage}
+        return {**self._common_fields, "choices": choices, "usage": usage}
 
-    def event(self, choice: Json, generated: int, cached: int) -> Json:
-        if self._options.continuous_usage_stats:
-            return self.whole([choice], generated, cached)
-        return {**self._head, "choices": [choice]}
+    def event(self, choice: Json, num_generated: int, num_cached: int) -> Json:
+        if self._stream_options.continuous_usage_stats:
+            return self.with_usage([choice], num_generated, num_cached)
+        return {**self._common_fields, "choices": [choice]}
 
-    def last_events(self, generated: int, cached: int) -> list[Json]:
-        return [self.whole([], generated, cached)] if self._options.include_usage else []
+    def final_events(self, num_generated: int, num_cached: int) -> list[Json]:
+        if self._stream_options.include_usage:
+            return [self.with_usage([], num_generated, num_cached)]
+        return []

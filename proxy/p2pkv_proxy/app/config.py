@@ -29,7 +29,7 @@ class ProxyConfig:
     max_attempts: Annotated[int, "Times that a request may fail before its client is told."] = (
         Policy.max_attempts
     )
-    failover_timeout: Annotated[float, "Seconds that a failed request may wait for another path."] = (
+    failover_timeout: Annotated[float, "Seconds that a failed request may wait for other workers."] = (
         Policy.failover_timeout_s
     )
     routing: Annotated[Routing, "load weighs queued prompts, free blocks and cached prefixes."] = (
@@ -53,11 +53,11 @@ class ProxyConfig:
 
     def policy(self) -> Policy:
         return Policy(
-            self.routing,
-            self.local_prefill_tokens,
-            self.heartbeat_timeout,
-            self.max_attempts,
-            self.failover_timeout,
+            routing=self.routing,
+            local_prefill_tokens=self.local_prefill_tokens,
+            heartbeat_timeout_s=self.heartbeat_timeout,
+            max_attempts=self.max_attempts,
+            failover_timeout_s=self.failover_timeout,
         )
 
     def model_names(self, model: str) -> list[str]:
@@ -66,19 +66,22 @@ class ProxyConfig:
         return list(dict.fromkeys(names))
 
     def check_exposure(self) -> None:
-        """An API key is enough for HTTP, but not for the port that workers and operators use."""
+        """Refuse to listen beyond loopback without a key. An API key protects only the HTTP port."""
         require_key(self.control_host or self.host, self.insecure)
         require_key(self.host, self.insecure or bool(self.api_key))
 
     def __post_init__(self) -> None:
+        # The comparisons are negated so that they refuse NaN too.
         if not self.heartbeat_timeout >= 1:
             raise SetupError(f"--heartbeat-timeout must be at least 1, not {self.heartbeat_timeout}")
         counts = "max_requests", "max_connections", "max_attempts"
         for name in *counts, "keep_alive", "read_timeout", "drain_timeout":
-            if (value := getattr(self, name)) is not None and not value > 0:
+            value = getattr(self, name)
+            if value is not None and not value > 0:
                 raise SetupError(f"--{name.replace('_', '-')} must be positive, not {value}")
         for name in "failover_timeout", "local_prefill_tokens", "shutdown_delay":
-            if not (value := getattr(self, name)) >= 0:
+            value = getattr(self, name)
+            if not value >= 0:
                 raise SetupError(f"--{name.replace('_', '-')} must be 0 or more, not {value}")
         if "" in (self.api_key or []):
             raise SetupError("--api-key is empty; leave it out to serve without a key")

@@ -18,10 +18,12 @@ from p2pkv_proxy.api.replies import error_response
 from p2pkv_proxy.core.errors import ApiError
 
 MAX_HEAD_BYTES = 64 << 10  # the request line and the headers
-MAX_BODY_CHUNKS = 1 << 17  # each costs a call, however short it is
+MAX_BODY_CHUNKS = 1 << 17  # of HTTP's chunked encoding; each costs a call, however short it is
 MAX_PIPELINED = 64
-MIN_BODY_BYTES_PER_S = 16 << 10  # for a body that outlasts the read timeout
-LINGER_S = 2  # for a refused client to finish sending; closing sooner could lose our answer
+MIN_BODY_BYTES_PER_S = 16 << 10  # a body that arrives at least this fast may outlast the read timeout
+LINGER_S = (
+    2  # a refused client gets this long to finish sending, because closing sooner could lose our answer
+)
 
 
 class Connections:
@@ -36,10 +38,10 @@ class Connections:
         self.count_refusal = count_refusal
         self.limit = limit
         self._open: set[Connection] = set()
-        self._waiting = OrderedDict[Connection, None]()  # for their clients, longest first
+        self._waiting = OrderedDict[Connection, None]()  # those that wait for their client, longest first
 
     def add(self, connection: "Connection") -> bool:
-        """False if there is no room."""
+        """Returns False if the limit is reached and every connection is being answered."""
         if len(self._open) >= self.limit:
             if not self._waiting:
                 return False
@@ -62,7 +64,10 @@ class Connections:
 
 
 class Connection(HttpToolsProtocol):
-    """One client's connection. uvicorn parses and answers its requests, and this enforces the limits."""
+    """One client's connection. uvicorn parses and answers its requests, and this class enforces the limits.
+
+    It owns the byte counts and the deadline of the request that is arriving. Only the event loop calls it.
+    """
 
     def __init__(self, connections: Connections, **settings: Any) -> None:
         super().__init__(**settings)
@@ -98,7 +103,7 @@ class Connection(HttpToolsProtocol):
         self._head_bytes += len(data)
         try:
             self._parse(data)
-            _check_head(self._head_bytes)
+            _check_head_size(self._head_bytes)
         except ApiError as error:
             self._refuse(error)
             return
@@ -107,11 +112,11 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._note_who_waits()
+        self._update_waiting()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._note_who_waits()
+        self._update_waiting()
 
     # From the parser, and from uvicorn.
 
@@ -124,7 +129,7 @@ class Connection(HttpToolsProtocol):
         self._body_chunks = 0
 
     def on_headers_complete(self) -> None:
-        _check_head(len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers))
+        _check_head_size(len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers))
         self._head_bytes = 0
         if len(self.pipeline) >= MAX_PIPELINED:
             raise ApiError(429, f"more than {MAX_PIPELINED} requests are pipelined")
@@ -146,13 +151,14 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         self._expects_data = False
         self._stop_timer()
-        if self.cycle.response_complete:  # it was refused before its body had come, so uvicorn has no timer
+        if self.cycle.response_complete:
+            # The request was refused before its body had come, so uvicorn has started no idle timer.
             self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
-        self._note_who_waits()
+        self._update_waiting()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        self._note_who_waits()
+        self._update_waiting()
 
     # The limits.
 
@@ -162,16 +168,18 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except httptools.HttpParserUpgrade as upgrade:
-                data = self._decline_upgrade() + data[upgrade.args[0] :]
+                (head_end,) = upgrade.args
+                data = self._decline_upgrade() + data[head_end:]
             except httptools.HttpParserError as error:
                 if isinstance(error.__context__, ApiError):  # from one of our callbacks
                     raise error.__context__ from None
                 raise ApiError(400, f"the request is not valid HTTP/1.1: {error}") from None
 
     def _decline_upgrade(self) -> bytes:
-        """The same head without its offer of another protocol, for a new parser.
+        """Start a new parser, and return the request's head without its `Upgrade` header.
 
-        `curl --http2` and Java's client offer one. The parser then takes the body for that protocol's bytes.
+        `curl --http2` and Java's client send that header. The old parser would treat the body that follows
+        as bytes of the other protocol.
         """
         method = self.parser.get_method()
         if method == b"CONNECT":
@@ -183,10 +191,12 @@ class Connection(HttpToolsProtocol):
 
     def _is_answering(self) -> bool:
         """Whether a request has fully arrived, and its reply is not complete."""
+        if self.pipeline:
+            return True
         cycle = self.cycle
-        return bool(self.pipeline) or bool(cycle and not cycle.more_body and not cycle.response_complete)
+        return bool(cycle and not cycle.more_body and not cycle.response_complete)
 
-    def _note_who_waits(self) -> None:
+    def _update_waiting(self) -> None:
         self._connections.set_waiting(self, self.flow.write_paused or not self._is_answering())
 
     def _start_deadline(self) -> None:
@@ -198,7 +208,7 @@ class Connection(HttpToolsProtocol):
         keeps_up = self._body_bytes - body_bytes_before >= MIN_BODY_BYTES_PER_S * timeout_s
         if self._is_answering() or (keeps_up and self._body_bytes <= MAX_BODY_BYTES):
             self._start_deadline()
-        elif self.scope is None:  # it has sent nothing, and so expects no answer
+        elif self.scope is None:  # the client has sent nothing, and so expects no answer
             self.transport.close()
         else:
             self._refuse(ApiError(408, f"the request did not arrive within {timeout_s:g} s (--read-timeout)"))
@@ -228,7 +238,7 @@ class Connection(HttpToolsProtocol):
         self._timer = self.loop.call_later(LINGER_S, self.transport.abort)
 
 
-def _check_head(size: int) -> None:
+def _check_head_size(size: int) -> None:
     if size > MAX_HEAD_BYTES:
         raise ApiError(431, f"the request line and headers are larger than {MAX_HEAD_BYTES >> 10} KiB")
 

@@ -11,8 +11,10 @@ from starlette.types import Receive
 from p2pkv_proxy.api.json_limits import MAX_BODY_BYTES
 from p2pkv_proxy.core.errors import ApiError
 
-BUFFERED_BYTES = 256 << 20  # of all bodies together; beyond it, each may have only an equal share
-INLINE_BYTES = 2048  # a longer body is parsed and tokenized on a thread, or it would stall every stream
+# The budget of all bodies together. Once it is used up, each body may have only an equal share of it.
+MAX_BUFFERED_BYTES = 256 << 20
+# A longer body is parsed and tokenized on a thread, or it would stall every stream.
+MAX_INLINE_BYTES = 2048
 # Bodies up to each size have this many threads of their own, so that none waits behind a far larger one.
 THREADS_BY_SIZE = {128 << 10: 4, 1 << 20: 4, MAX_BODY_BYTES: 1}
 
@@ -28,7 +30,7 @@ class Intake:
     """Owns the bodies that are being read or prepared. Only the event loop calls it."""
 
     def __init__(self) -> None:
-        self._bodies = 0
+        self._num_bodies = 0
         self._buffered_bytes = 0
         self._threads_by_size = {
             size: ThreadPoolExecutor(count, thread_name_prefix="tokenizer")
@@ -36,11 +38,11 @@ class Intake:
         }
 
     async def handle(self, request: Request, prepare: Callable[[bytes], Awaitable[T]]) -> T:
-        """Read the body and prepare its answer. A hang-up cancels that, and drops whatever it has queued."""
+        """Read the body and call `prepare` with it. A hang-up cancels that call and its queued work."""
         _check_length(int(request.headers.get("content-length", 0)))
         received = bytearray()
         size = 0
-        self._bodies += 1
+        self._num_bodies += 1
         try:
             async for part in request.stream():
                 received += part
@@ -52,19 +54,19 @@ class Intake:
             received.clear()
             return await _unless_hung_up(request.receive, prepare(body))
         finally:
-            self._bodies -= 1
+            self._num_bodies -= 1
             self._buffered_bytes -= size
 
     async def run(self, work: Callable[[], T], body_bytes: int) -> T:
-        """Do work whose cost grows with the size of a body."""
-        if body_bytes <= INLINE_BYTES:
+        """Do work whose cost grows with the size of a body: at once for a small one, or else on a thread."""
+        if body_bytes <= MAX_INLINE_BYTES:
             return work()
         threads = next(each for size, each in self._threads_by_size.items() if body_bytes <= size)
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     def _check_share(self, size: int) -> None:
-        if self._buffered_bytes > BUFFERED_BYTES and size > BUFFERED_BYTES // self._bodies:
-            message = f"more than {BUFFERED_BYTES >> 20} MiB of request bodies are already waiting"
+        if self._buffered_bytes > MAX_BUFFERED_BYTES and size > MAX_BUFFERED_BYTES // self._num_bodies:
+            message = f"more than {MAX_BUFFERED_BYTES >> 20} MiB of request bodies are already waiting"
             raise ApiError(429, message, code="overloaded")
 
 
@@ -74,6 +76,7 @@ def _check_length(size: int) -> None:
 
 
 async def _unless_hung_up(receive: Receive, work: Awaitable[T]) -> T:
+    """Await the work. If the client hangs up first, cancel it and raise `ClientDisconnect`."""
     task = asyncio.current_task()
     assert task
     hung_up = False

@@ -12,21 +12,21 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
-from p2pkv_proxy.api.bodies import ChatBody, CompletionBody
-from p2pkv_proxy.api.options import Body
+from p2pkv_proxy.api.bodies import Body, ChatBody, CompletionBody
 from p2pkv_proxy.api.replies import Json, error_response
-from p2pkv_proxy.app.generate import Generator
+from p2pkv_proxy.app.generate import PromptHandler
 from p2pkv_proxy.app.intake import Intake
 from p2pkv_proxy.core.errors import ApiError, shutting_down
-from p2pkv_proxy.core.routing import routes
 from p2pkv_proxy.dispatch.dispatcher import Dispatcher
 
 
-def _api(generator: Generator, dispatcher: Dispatcher, intake: Intake) -> APIRouter:
-    api, created = APIRouter(), int(time.time())
+def _api_routes(handler: PromptHandler, dispatcher: Dispatcher, intake: Intake) -> APIRouter:
+    """The routes that `--api-key` guards."""
+    api = APIRouter()
+    created = int(time.time())
 
-    async def generate(kind: type[Body], request: Request) -> Response:
-        return await intake.handle(request, partial(generator.answer, kind, arrived_at=time.monotonic()))
+    async def generate(body_type: type[Body], request: Request) -> Response:
+        return await intake.handle(request, partial(handler.generate, body_type, arrived_at=time.monotonic()))
 
     @api.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -38,25 +38,26 @@ def _api(generator: Generator, dispatcher: Dispatcher, intake: Intake) -> APIRou
 
     @api.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return Response(await intake.handle(request, generator.tokenize), media_type="application/json")
+        return Response(await intake.handle(request, handler.tokenize), media_type="application/json")
 
     @api.get("/v1/models")
     async def models() -> Response:
         model: Json = {"object": "model", "created": created, "owned_by": "p2pkv"}
-        with suppress(ApiError):  # only workers know it
-            model["max_model_len"] = generator.limits().context
-        data = [{"id": name, **model} for name in generator.model_names]
+        with suppress(ApiError):  # the context length is unknown until a worker has joined
+            model["max_model_len"] = handler.model_limits().context_len
+        data = [{"id": name, **model} for name in handler.model_names]
         return JSONResponse({"object": "list", "data": data})
 
     @api.get("/status")
     async def status() -> Response:
-        workers = [worker.beat.describe() for worker in dispatcher.fleet.workers.values()]
+        workers = [worker.heartbeat.describe() for worker in dispatcher.fleet.workers.values()]
         return JSONResponse({"workers": workers})
 
     return api
 
 
-def _probes(dispatcher: Dispatcher) -> APIRouter:
+def _probe_routes(dispatcher: Dispatcher) -> APIRouter:
+    """The routes for load balancers and monitoring, which need no key."""
     probes = APIRouter()
 
     @probes.get("/health")
@@ -66,10 +67,10 @@ def _probes(dispatcher: Dispatcher) -> APIRouter:
     @probes.get("/ready")
     async def ready() -> Response:
         try:
-            if dispatcher.leaving:
+            if dispatcher.is_shutting_down:
                 raise shutting_down()
-            routes(dispatcher.fleet)
-        except ApiError as error:  # answered here, since a probe is no refused request
+            dispatcher.fleet.require_topology()
+        except ApiError as error:  # the exception handler would count it as a refused request
             return error_response(error)
         return JSONResponse({"status": "ready"})
 
@@ -80,8 +81,10 @@ def _probes(dispatcher: Dispatcher) -> APIRouter:
     return probes
 
 
-def create_app(generator: Generator, dispatcher: Dispatcher, intake: Intake, api_keys: list[str]) -> FastAPI:
-    accepted = [f"Bearer {key}".encode() for key in api_keys]
+def create_app(
+    handler: PromptHandler, dispatcher: Dispatcher, intake: Intake, api_keys: list[str]
+) -> FastAPI:
+    accepted_headers = [f"Bearer {key}".encode() for key in api_keys]
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -90,20 +93,23 @@ def create_app(generator: Generator, dispatcher: Dispatcher, intake: Intake, api
 
     async def authorize(request: Request) -> None:
         given = request.headers.get("authorization", "").encode("latin-1")
-        if not any(secrets.compare_digest(given, header) for header in accepted):
+        if not any(secrets.compare_digest(given, header) for header in accepted_headers):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def refuse(_: Request, cause: Exception) -> Response:
-        error = cause if isinstance(cause, ApiError) else ApiError(400, "the client hung up")
-        if isinstance(cause, HTTPException):
+        if isinstance(cause, ApiError):
+            error = cause
+        elif isinstance(cause, HTTPException):
             error = ApiError(cause.status_code, cause.detail)
+        else:
+            error = ApiError(400, "the client hung up")
         dispatcher.metrics.count_refusal(error)
         return error_response(error)
 
     app = FastAPI(title="p2pkv", lifespan=lifespan, openapi_url=None)
     guards = [Depends(authorize)] if api_keys else None
-    app.include_router(_api(generator, dispatcher, intake), dependencies=guards)
-    app.include_router(_probes(dispatcher))
-    for kind in ApiError, HTTPException, ClientDisconnect:
-        app.add_exception_handler(kind, refuse)
+    app.include_router(_api_routes(handler, dispatcher, intake), dependencies=guards)
+    app.include_router(_probe_routes(dispatcher))
+    for exception_type in ApiError, HTTPException, ClientDisconnect:
+        app.add_exception_handler(exception_type, refuse)
     return app

@@ -17,7 +17,7 @@ from p2pkv.net.addresses import join_address, listen, raise_descriptor_limit
 from p2pkv.protocol.errors import SetupError
 from p2pkv_proxy.app.config import ProxyConfig
 from p2pkv_proxy.app.connections import Connection, Connections
-from p2pkv_proxy.app.generate import Generator
+from p2pkv_proxy.app.generate import PromptHandler
 from p2pkv_proxy.app.intake import Intake
 from p2pkv_proxy.app.routes import create_app
 from p2pkv_proxy.core.errors import ApiError
@@ -30,63 +30,78 @@ SPARE_CONNECTIONS = 8192  # beyond --max-requests, for clients' idle connections
 
 
 class _Server(uvicorn.Server):
-    """uvicorn would stop listening at SIGTERM. We stay, so that /ready can fail while the streams finish."""
+    """Runs the stages of a shutdown, on the event loop.
+
+    uvicorn would stop listening at SIGTERM. This server listens on, so that `/ready` can fail while the open
+    streams finish. The signal handler only writes `_shutdown_began_at`, and `on_tick` acts on it.
+    """
 
     def __init__(self, settings: uvicorn.Config, dispatcher: Dispatcher, config: ProxyConfig) -> None:
         super().__init__(settings)
         self._dispatcher = dispatcher
-        self._delay_s, self._timeout_s = config.shutdown_delay, config.drain_timeout
-        self._told_at = math.inf
+        self._shutdown_delay_s = config.shutdown_delay
+        self._drain_timeout_s = config.drain_timeout
+        self._shutdown_began_at = math.inf
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._told_at = min(self._told_at, time.monotonic()) if sig == signal.SIGTERM else -math.inf
+        if sig == signal.SIGTERM:
+            self._shutdown_began_at = min(self._shutdown_began_at, time.monotonic())
+        else:  # SIGINT skips the drain, as if its time had run out
+            self._shutdown_began_at = -math.inf
 
     async def on_tick(self, counter: int) -> bool:
+        """Returns whether to exit."""
         await super().on_tick(counter)
-        dispatcher, waited_s = self._dispatcher, time.monotonic() - self._told_at
-        if waited_s >= 0 and not dispatcher.leaving:
+        dispatcher = self._dispatcher
+        elapsed_s = time.monotonic() - self._shutdown_began_at
+        if elapsed_s >= 0 and not dispatcher.is_shutting_down:
             log.info("finishing the open requests, and then exiting")
-            dispatcher.leaving = True
-        dispatcher.closed = waited_s >= min(self._delay_s, self._timeout_s)
-        if waited_s >= self._timeout_s:
+            dispatcher.begin_shutdown()
+        if elapsed_s >= min(self._shutdown_delay_s, self._drain_timeout_s):
+            dispatcher.stop_accepting_requests()
+        if elapsed_s >= self._drain_timeout_s:
             dispatcher.fail_all(ApiError(503, "the proxy shut down", code="shutting_down"))
             return True
-        return dispatcher.closed and not self._is_answering()
+        return not dispatcher.accepts_requests and not self._is_answering()
 
     def _is_answering(self) -> bool:
-        """A slow reader may be far behind its workers."""
+        """Unsent bytes count too, because a slow client may be far behind its workers."""
         state = self.server_state
         return bool(state.tasks) or any(each.transport.get_write_buffer_size() for each in state.connections)
 
 
 def _connection_limit(config: ProxyConfig) -> int:
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    most = descriptors - descriptors // 4  # the rest are for workers and for the trials of grammars
+    allowed = descriptors - descriptors // 4  # the rest are for workers and for the trials of grammars
     if config.max_connections is None:
-        if most < config.max_requests:
-            log.warning("`ulimit -n` is %d, which allows only %d HTTP connections", descriptors, most)
-        return min(config.max_requests + SPARE_CONNECTIONS, most)
-    if config.max_connections > most:
-        raise SetupError(f"--max-connections can be at most {most} while `ulimit -n` is {descriptors}")
+        if allowed < config.max_requests:
+            log.warning("`ulimit -n` is %d, which allows only %d HTTP connections", descriptors, allowed)
+        return min(config.max_requests + SPARE_CONNECTIONS, allowed)
+    if config.max_connections > allowed:
+        raise SetupError(f"--max-connections can be at most {allowed} while `ulimit -n` is {descriptors}")
     return config.max_connections
 
 
 def run_proxy(model: str, shape: str, tokenizer_folder: Path, config: ProxyConfig) -> None:
     tokenizer = Tokenizer(tokenizer_folder)
-    identity, host = {"model": shape, "tokenizer": tokenizer.fingerprint}, config.control_host or config.host
-    dispatcher = Dispatcher(host, config.control_port, identity, config.policy(), config.max_requests)
+    identity = {"model": shape, "tokenizer": tokenizer.fingerprint}
+    control_host = config.control_host or config.host
+    dispatcher = Dispatcher(control_host, config.control_port, identity, config.policy(), config.max_requests)
     intake = Intake()
-    generator = Generator(config.model_names(model), tokenizer, dispatcher, intake, config.keep_alive)
+    handler = PromptHandler(config.model_names(model), tokenizer, dispatcher, intake, config.keep_alive)
     listener = listen(config.host, config.port, "HTTP (--port)")
     raise_descriptor_limit()
     connections = Connections(
         _connection_limit(config), config.read_timeout, dispatcher.metrics.count_refusal
     )
-    sys.setswitchinterval(0.001)  # the event loop should not wait 5 ms for a thread after each system call
-    gc.freeze()  # a full collection over transformers would stall every stream
-    gc.set_threshold(50_000)  # one report makes thousands of objects that die soon, and hardly a cycle
+    # By default, a busy thread would make the event loop wait 5 ms for the GIL after each system call.
+    sys.setswitchinterval(0.001)
+    # A full collection over the objects of transformers would stall every stream.
+    gc.freeze()
+    # One report makes thousands of objects that die soon and hardly ever form a cycle.
+    gc.set_threshold(50_000)
     settings = uvicorn.Config(
-        create_app(generator, dispatcher, intake, config.api_key or []),
+        create_app(handler, dispatcher, intake, config.api_key or []),
         loop="uvloop",
         http=partial(Connection, connections),  # type: ignore[arg-type]
         ws="none",

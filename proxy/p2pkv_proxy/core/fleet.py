@@ -1,109 +1,182 @@
-"""The registry of live workers."""
+"""The registered workers, and the placements that their links allow."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from functools import cached_property
 
 from p2pkv.protocol.control import Heartbeat, PeerList, WorkerInfo
-from p2pkv_proxy.core.prefixes import Prefixes
+from p2pkv_proxy.core.errors import ApiError
+from p2pkv_proxy.core.worker import Capacity, Worker
 
 
-class Mismatch(Exception):
-    """A worker would give other answers than the fleet."""
+class WorkerRefused(Exception):
+    """A worker cannot join this fleet. The message says why."""
 
 
-@dataclass(slots=True)
-class Load:
-    prompt_tokens: int = 0  # yet to be computed
-    sequences: int = 0
-    blocks: int = 0
+class Topology:
+    """A set of placements: each colocated worker, and each prefill and decode worker with an open link.
 
+    It lists the workers and not the pairs, of which there may be P x D. Every worker in its lists is part
+    of at least one placement. It never changes, and holds only until the fleet does.
+    """
 
-class Worker:
-    """One registration of one worker process."""
+    def __init__(self, colocated: list[Worker], prefill: list[Worker], decode: list[Worker]) -> None:
+        decode_ids = {worker.id for worker in decode}
+        self.colocated = colocated
+        self.prefill = [worker for worker in prefill if not worker.linked_peers.isdisjoint(decode_ids)]
+        unlinked_ids = decode_ids
+        for worker in self.prefill:
+            if unlinked_ids:
+                unlinked_ids = unlinked_ids - worker.linked_peers
+        self.decode = [worker for worker in decode if worker.id not in unlinked_ids]
 
-    def __init__(self, registration: str, beat: Heartbeat, now: float) -> None:
-        self.id, self.registration = beat.info.id, registration
-        self.orders, self.reports = 0, beat.reports  # messages sent, and received
-        self.attempts = 0  # that it has a part in
-        self.ours = Load()  # counted as we go, since heartbeats lag behind a burst
-        self.last_chosen = 0
-        self.hear(beat, now)
-        self.prefixes = Prefixes(self.pool_tokens * beat.info.prefix_caching)
+    def __bool__(self) -> bool:
+        return bool(self.colocated or self.prefill)
 
-    def hear(self, beat: Heartbeat, now: float) -> None:
-        self.beat, self.info, self.heard_at, self.draining = beat, beat.info, now, bool(beat.drain)
-        self.reaches = sorted(link.peer for link in beat.links if link.state == "open")
-        stats, ours = beat.stats, self.ours
-        # Other proxies' requests, and what ours have grown by.
-        self._beyond = Load(
-            max(0, stats.queued_prompt_tokens - ours.prompt_tokens),
-            max(0, stats.sequences - ours.sequences),
-            max(0, stats.blocks_in_use + stats.blocks_wanted - ours.blocks),
+    @cached_property
+    def prefill_capacities(self) -> set[Capacity]:
+        """The distinct capacities of the workers that can compute a prompt. Most fleets have only one."""
+        return {worker.capacity for worker in self.colocated + self.prefill}
+
+    @cached_property
+    def decode_capacities(self) -> set[Capacity]:
+        return {worker.capacity for worker in self.colocated + self.decode}
+
+    @cached_property
+    def context_len(self) -> int:
+        return max(capacity.context_len for capacity in self.decode_capacities)
+
+    @property
+    def vocab_size(self) -> int:
+        workers = self.colocated or self.prefill
+        return workers[0].info.vocab_size
+
+    def count_placements(self, stop_at: int | None = None) -> int:
+        """With `stop_at`, counting ends once there are at least that many."""
+        count = len(self.colocated)
+        for worker in self.prefill:
+            if stop_at is not None and count >= stop_at:
+                break
+            count += len(worker.linked_peers & self._decode_by_id.keys())
+        return count
+
+    def decode_in_link_order(self) -> Iterator[Worker]:
+        """Each decode worker once: the first prefill worker's peers by id, then the next one's, and so on."""
+        remaining_ids = set(self._decode_by_id)
+        for worker in self.prefill:
+            for peer_id in sorted(remaining_ids & worker.linked_peers):
+                remaining_ids.remove(peer_id)
+                yield self._decode_by_id[peer_id]
+
+    def where(
+        self, suits_prefill: Callable[[Capacity], bool], suits_decode: Callable[[Capacity], bool]
+    ) -> "Topology":
+        """The placements whose workers pass these tests. A colocated worker must pass both."""
+        for_prefill = set(filter(suits_prefill, self.prefill_capacities))
+        for_decode = set(filter(suits_decode, self.decode_capacities))
+        if for_prefill == self.prefill_capacities and for_decode == self.decode_capacities:
+            return self
+        for_both = for_prefill & for_decode
+        return Topology(
+            colocated=[worker for worker in self.colocated if worker.capacity in for_both],
+            prefill=[worker for worker in self.prefill if worker.capacity in for_prefill],
+            decode=[worker for worker in self.decode if worker.capacity in for_decode],
         )
 
-    @property
-    def generates(self) -> bool:
-        return self.info.role != "prefill"
-
-    @property
-    def queued_prompt_tokens(self) -> int:
-        return self.ours.prompt_tokens + self._beyond.prompt_tokens
-
-    def fullness(self, tokens: int, width: int) -> float:
-        """The share of its blocks or of its seats that would be taken, with this much more."""
-        blocks = self.ours.blocks + self._beyond.blocks + self.blocks_for(tokens, width)
-        sequences = self.ours.sequences + self._beyond.sequences + width
-        return max(blocks / self.info.blocks_total, sequences / self.info.max_num_seqs)
-
-    def blocks_for(self, tokens: int, width: int) -> int:
-        return tokens // self.info.block_size + width
-
-    @property
-    def pool_tokens(self) -> int:
-        return self.info.blocks_total * self.info.block_size
-
-    @property
-    def context(self) -> int:
-        """The longest prompt plus output that this worker can see through to its end."""
-        return min(self.info.max_model_len, self.pool_tokens)
+    @cached_property
+    def _decode_by_id(self) -> dict[str, Worker]:
+        return {worker.id: worker for worker in self.decode}
 
 
 class Fleet:
-    def __init__(self, proxy_id: str, identity: dict[str, str], timeout_s: float) -> None:
-        self.workers: dict[str, Worker] = {}
-        self._proxy_id, self._identity, self._timeout_s = proxy_id, identity, timeout_s
-        self._registrations = 0
+    """Owns the registered workers, which all serve the same model. Only the event loop calls it.
 
-    def register(self, beat: Heartbeat, now: float) -> Worker:
-        self._compare(beat.info)
-        self._registrations += 1
-        worker = self.workers[beat.info.id] = Worker(f"{self._proxy_id}/{self._registrations}", beat, now)
-        return worker
+    The topology is built when it is first needed after a change. An ordinary heartbeat changes only a
+    worker's load, and so keeps it.
+    """
 
-    def silent(self, now: float) -> list[Worker]:
-        return [worker for worker in self.workers.values() if now - worker.heard_at > self._timeout_s]
+    def __init__(self, proxy_id: str, identity: dict[str, str], heartbeat_timeout_s: float) -> None:
+        self.workers: dict[str, Worker] = {}  # in the order of registration
+        self._proxy_id = proxy_id
+        self._identity = identity
+        self._heartbeat_timeout_s = heartbeat_timeout_s
+        self._num_registrations = 0
+        self._topology: Topology | None = None
+
+    def __contains__(self, worker: Worker) -> bool:
+        """False for an earlier registration of a worker that has joined again."""
+        return self.workers.get(worker.id) is worker
+
+    def register(self, heartbeat: Heartbeat, now: float) -> None:
+        """Raises `WorkerRefused` if the worker would give other answers than the fleet."""
+        self._check_identity(heartbeat.info)
+        self._num_registrations += 1
+        self.workers[heartbeat.info.id] = Worker(self._proxy_id, self._num_registrations, heartbeat, now)
+        self._topology = None
+
+    def update(self, worker: Worker, heartbeat: Heartbeat, now: float) -> None:
+        before = (worker.info, worker.is_draining, worker.linked_peers)
+        worker.update(heartbeat, now)
+        if (worker.info, worker.is_draining, worker.linked_peers) != before:
+            self._topology = None
+
+    def remove(self, worker: Worker) -> None:
+        del self.workers[worker.id]
+        self._topology = None
+
+    def silent_workers(self, now: float) -> list[Worker]:
+        timeout_s = self._heartbeat_timeout_s
+        return [worker for worker in self.workers.values() if now - worker.heard_at > timeout_s]
+
+    def topology(self) -> Topology:
+        """The placements that a new request may get. Draining workers are in none."""
+        if self._topology is None:
+            ready = self._ready_workers()
+            decode = [worker for worker in ready if worker.info.role == "decode"]
+            self._topology = Topology(
+                colocated=[worker for worker in ready if worker.info.role == "colocated"],
+                prefill=[worker for worker in ready if worker.info.role == "prefill"],
+                decode=sorted(decode, key=lambda worker: worker.id),
+            )
+        return self._topology
+
+    def require_topology(self) -> Topology:
+        """Raises a 503 that says what is missing if there is no placement."""
+        if topology := self.topology():
+            return topology
+        ready = self._ready_workers()
+        roles = {worker.info.role for worker in ready}
+        missing_roles = [role for role in ("prefill", "decode") if role not in roles]
+        if missing_roles:
+            raise ApiError(503, f"no {' or '.join(missing_roles)} worker is available", code="no_workers")
+        reasons = sorted({link.reason for worker in ready for link in worker.heartbeat.links})
+        message = "; ".join(["no link from prefill to decode is open", *reasons])
+        raise ApiError(503, message, code="no_workers")
 
     def peer_list(self, worker: Worker) -> PeerList:
         others = [other for other in self.workers.values() if other is not worker]
-        peers = [other for other in others if _may_send(worker, other) or _may_send(other, worker)]
+        peers = [other for other in others if _may_send_kv(worker, other) or _may_send_kv(other, worker)]
         return PeerList(
             worker.registration,
-            worker.orders,
+            worker.num_orders,
             peers={peer.id: peer.info.kv_addresses for peer in peers},
-            receivers=[peer.id for peer in peers if _may_send(worker, peer) and not peer.draining],
-            timeout_s=self._timeout_s,
-            released=0 if worker.attempts else worker.beat.drain,
+            receivers=[peer.id for peer in peers if _may_send_kv(worker, peer) and not peer.is_draining],
+            timeout_s=self._heartbeat_timeout_s,
+            released=0 if worker.num_attempts else worker.heartbeat.drain,
         )
 
-    def _compare(self, info: WorkerInfo) -> None:
+    def _ready_workers(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if not worker.is_draining]
+
+    def _check_identity(self, info: WorkerInfo) -> None:
         identity = dict(self._identity)
         for worker in self.workers.values():
             identity |= worker.info.identity
         for name, value in info.identity.items():
-            if identity.get(name, value) != value:
-                raise Mismatch(f"{name} differs: {value} on the worker, {identity[name]} in the fleet")
+            if name in identity and identity[name] != value:
+                raise WorkerRefused(f"{name} differs: {value} on the worker, {identity[name]} in the fleet")
 
 
-def _may_send(sender: Worker, receiver: Worker) -> bool:
-    if sender.generates:
-        return sender.draining and receiver.generates
-    return receiver.info.role == "decode"
+def _may_send_kv(sender: Worker, receiver: Worker) -> bool:
+    if sender.decodes:
+        return sender.is_draining and receiver.decodes  # a migration
+    return receiver.info.role == "decode"  # a handoff

@@ -1,88 +1,131 @@
-"""All of a proxy's decisions. Workers' messages and the time go in, and the ledger's actions come out."""
+"""The way into the proxy's decisions. Workers' messages and the time go in, and actions come out."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 
 from p2pkv.protocol.control import Command, Drain, Heartbeat, Rejection, Report, Survey
-from p2pkv_proxy.core.fleet import Fleet, Worker
+from p2pkv_proxy.core.fleet import Fleet
+from p2pkv_proxy.core.outbox import Action, Outbox
 from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.routing import Router
-from p2pkv_proxy.core.tracker import Fault, RequestTracker, Send
+from p2pkv_proxy.core.tracker import Fault, RequestTracker
+from p2pkv_proxy.core.worker import Worker
 
 log = logging.getLogger(__name__)
 
 
 class Hub:
+    """Owns the fleet, the router and the request tracker. Only the event loop calls it.
+
+    It decides when a worker joins and when it is lost. After any call to it or to its tracker, the caller
+    must carry out what `take_actions` gives.
+    """
+
     def __init__(self, proxy_id: str, identity: dict[str, str], policy: Policy) -> None:
+        self._outbox = Outbox()
         self.fleet = Fleet(proxy_id, identity, policy.heartbeat_timeout_s)
         self.router = Router(self.fleet, policy)
-        self.tracker = RequestTracker(proxy_id, self.router, policy)
-        self._drained = deque[str](maxlen=256)
+        self.tracker = RequestTracker(proxy_id, self.router, policy, self._outbox)
+        self._num_workers_lost = 0
+        self._drained_ids = deque[str](maxlen=256)  # `p2pkv drain` waits to see its worker among these
 
-    def heartbeat(self, beat: Heartbeat, now: float) -> None:
-        """Raises `Mismatch` for a worker that does not belong."""
-        worker = self.fleet.workers.get(beat.info.id)
-        if worker and beat.renounced == worker.registration and beat.lost_orders:
-            self.lose(worker, "missed some of our orders", now, Fault.LOST_MESSAGES)
-        elif worker and beat.renounced == worker.registration:
-            self.lose(worker, "dropped our requests", now, Fault.UNRELATED)
-        elif worker and beat.reports != worker.reports:
-            self.lose(worker, "sent reports that were lost", now, Fault.LOST_MESSAGES)
-        elif worker:
-            news = (beat.drain, beat.info.role) != (worker.beat.drain, worker.info.role)
-            worker.hear(beat, now)
-            if news:
-                self._send_rosters()
+    def take_actions(self) -> list[Action]:
+        """Call this until it gives none, because a failed send leads to further actions."""
+        actions = self._outbox.take()
+        if not actions:
+            self.tracker.on_all_orders_sent()
+        return actions
+
+    def counts(self) -> Counter[str]:
+        """How often each event has happened, by the name of its metric."""
+        return self.tracker.counts + Counter(workers_lost=self._num_workers_lost)
+
+    # Messages.
+
+    def heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
+        """A heartbeat from an unknown worker registers it, or raises `WorkerRefused`."""
+        worker = self.fleet.workers.get(heartbeat.info.id)
+        if worker is None:
+            self._register(heartbeat, now)
             return
-        self.fleet.register(beat, now)
-        log.info("%r joined for %s on %r", beat.info.id, beat.info.role, beat.info.device)
-        self._send_rosters()
+        # Where the worker and we disagree about its requests, both forget them and it registers afresh.
+        if heartbeat.renounced == worker.registration:
+            if heartbeat.lost_orders:
+                self.lose_worker(worker, "missed some of our orders", now, Fault.LOST_MESSAGES)
+            else:
+                self.lose_worker(worker, "dropped our requests", now, Fault.UNRELATED)
+            self._register(heartbeat, now)
+        elif heartbeat.reports != worker.num_reports:
+            self.lose_worker(worker, "sent reports that were lost", now, Fault.LOST_MESSAGES)
+            self._register(heartbeat, now)
+        else:
+            peers_change = (
+                heartbeat.drain != worker.heartbeat.drain or heartbeat.info.role != worker.info.role
+            )
+            self.fleet.update(worker, heartbeat, now)
+            if peers_change:
+                self._send_peer_lists()
 
     def report(self, report: Report, now: float) -> None:
         worker = self.fleet.workers.get(report.worker)
-        if worker and report.number == worker.reports:
-            worker.reports += 1
-            self.tracker.report(worker, report, now)
-        elif worker:
-            self.lose(worker, "sent reports that were lost", now, Fault.LOST_MESSAGES)
+        if worker is None:
+            return
+        if report.number == worker.num_reports:
+            worker.count_report()
+            self.tracker.on_report(worker, report, now)
+        else:
+            self.lose_worker(worker, "sent reports that were lost", now, Fault.LOST_MESSAGES)
 
     def command(self, command: Command) -> Survey | Rejection:
+        """Carry out an operator's command, and return the answer to it."""
+        workers = self.fleet.workers
         if command.worker:
-            if command.worker not in self.fleet.workers:
-                known = ", ".join(self.fleet.workers) or "none"
+            if command.worker not in workers:
+                known = ", ".join(workers) or "none"
                 return Rejection(f"the proxy has no worker {command.worker!r}; it has {known}")
-            self.tracker.order(self.fleet.workers[command.worker], Drain(command.role))
-        return Survey([worker.beat for worker in self.fleet.workers.values()], list(self._drained))
+            self._outbox.send_order(workers[command.worker], Drain(command.role))
+        return Survey([worker.heartbeat for worker in workers.values()], list(self._drained_ids))
+
+    # Time.
 
     def tick(self, now: float) -> None:
-        for worker in self.fleet.silent(now):
-            self.lose(worker, "stopped answering", now)
+        """Call this at every heartbeat interval. The peer lists that it sends are the proxy's heartbeat."""
+        for worker in self.fleet.silent_workers(now):
+            self.lose_worker(worker, "stopped answering", now)
         self.tracker.tick(now)
-        self._send_rosters()
+        self._send_peer_lists()
 
-    def discount(self, paused_s: float, now: float) -> None:
+    def discount_pause(self, paused_s: float, now: float) -> None:
         """The proxy did not run for this long. It could hear nobody, so no timeout counts that time."""
         for worker in self.fleet.workers.values():
-            worker.heard_at = min(worker.heard_at + paused_s, now)
-        self.tracker.discount(paused_s, now)
+            worker.discount_pause(paused_s, now)
+        self.tracker.discount_pause(paused_s, now)
 
-    def disconnected(self, worker: Worker, now: float) -> None:
-        """A message to it could not be sent."""
-        if worker.draining and self.fleet.workers.get(worker.id) is worker:
-            self._drained.append(worker.id)
-        self.lose(worker, "disconnected", now)
+    # Workers that leave and join.
 
-    def lose(self, worker: Worker, why: str, now: float, fault: Fault = Fault.SUSPECT) -> None:
-        if self.fleet.workers.get(worker.id) is worker:
-            del self.fleet.workers[worker.id]
-            if worker.draining and not worker.attempts:
-                log.info("%r has left", worker.id)
-            else:
-                log.warning("%r %s", worker.id, why)
-                self.tracker.counts["workers_lost"] += 1
-            self.tracker.lose(worker, why, now, fault)
+    def on_send_failed(self, worker: Worker, now: float) -> None:
+        if worker.is_draining and worker in self.fleet:
+            self._drained_ids.append(worker.id)
+        self.lose_worker(worker, "disconnected", now)
 
-    def _send_rosters(self) -> None:
-        self.tracker.actions += [
-            Send(each, self.fleet.peer_list(each)) for each in self.fleet.workers.values()
-        ]
+    def lose_worker(self, worker: Worker, reason: str, now: float, fault: Fault = Fault.SUSPECT) -> None:
+        """End a worker's registration, and fail its requests over."""
+        if worker not in self.fleet:
+            return
+        self.fleet.remove(worker)
+        if worker.is_draining and not worker.num_attempts:
+            log.info("%r has left", worker.id)
+        else:
+            log.warning("%r %s", worker.id, reason)
+            self._num_workers_lost += 1
+        self.tracker.on_worker_lost(worker, reason, now, fault)
+
+    def _register(self, heartbeat: Heartbeat, now: float) -> None:
+        self.fleet.register(heartbeat, now)
+        info = heartbeat.info
+        log.info("%r joined for %s on %r", info.id, info.role, info.device)
+        self._send_peer_lists()
+
+    def _send_peer_lists(self) -> None:
+        for worker in self.fleet.workers.values():
+            self._outbox.send_peer_list(worker, self.fleet.peer_list(worker))

@@ -1,6 +1,26 @@
-"""The life of each request at the proxy: its attempts, its failovers, and its moves off a draining worker.
+"""Follows each request from its first placement to its last token.
 
-Each attempt has an id of its own, and whatever names one that has ended is dropped.
+An attempt is one run of a request on its workers. Each attempt has an id of its own, and a message that
+names an attempt that has ended is dropped. So a late message can never disturb a later attempt.
+
+A request can continue on another worker in three ways:
+
+- Handoff. The prefill worker sends the prompt's KV to the decode worker, within one attempt.
+- Migration. A draining worker sends a running request and its KV to a migration target, as a second
+  attempt. The first attempt runs on until the second takes over, so a failed migration loses nothing.
+- Failover. The attempt is lost, and its KV with it. A new attempt computes the prompt and the delivered
+  tokens again, and goes on from there.
+
+    From        To          When
+    (new)       STARTING    the request is opened
+    STARTING    DECODING    the worker that decodes it sends its first output; this completes a handoff
+    DECODING    MIGRATING   that worker is draining, and a peer has room
+    MIGRATING   STARTING    the source reports that the request has left, or the target sends an output
+    MIGRATING   DECODING    the migration fails
+    any other   WAITING     the attempt fails, or one of its workers is lost; this begins a failover
+    WAITING     STARTING    the router finds a placement, which is usually at once
+
+In any state, the request ends with its last output, with an error, or when its client leaves.
 """
 
 import logging
@@ -9,333 +29,414 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from p2pkv.protocol.control import (
     HEARTBEAT_INTERVAL_S,
     Cancel,
     Migrate,
-    Order,
     Report,
     Reserve,
     Submit,
-    ToWorker,
     attempt_name,
 )
-from p2pkv.protocol.requests import Failure, Output, Request
+from p2pkv.protocol.requests import Failure, Migrated, Output, Request
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.core.fleet import Worker
+from p2pkv_proxy.core.outbox import Outbox
 from p2pkv_proxy.core.policy import Policy
-from p2pkv_proxy.core.routing import QUIET_S, Route, Router
-from p2pkv_proxy.core.transcript import OutOfPlace, Transcript
+from p2pkv_proxy.core.routing import QUIET_S, Placement, Router
+from p2pkv_proxy.core.transcript import OutputOutOfPlace, Transcript
+from p2pkv_proxy.core.worker import Worker
 
 log = logging.getLogger(__name__)
 
-PAUSE_S = 0.5  # before workers that have just failed a request get it again; by then a dead one is noticed
-MAX_INTERRUPTIONS = 20  # failovers in a row that cost no attempt, with no new token between them
+# Workers that have just failed a request get it again only after this long. By then a dead one is noticed.
+RETRY_DELAY_S = 0.5
+# A request is given up after this many interruptions with no new token between them.
+MAX_INTERRUPTIONS = 20
+
+
+class State(Enum):
+    STARTING = auto()  # it has an attempt, but the worker that will decode it has sent no output yet
+    DECODING = auto()  # one worker has it, and no other worker matters
+    MIGRATING = auto()  # it has a second attempt, on a migration target
+    WAITING = auto()  # it has no attempt, and waits for a placement
 
 
 class Fault(Enum):
-    """Whether a request may have caused what ended its attempt. Only then does the failover cost one."""
+    """Whether the request itself may have caused the loss of its attempt.
 
-    # A worker died, froze, or failed the request. A failed transfer counts too: the proxy may hear of it
-    # before it hears that the request has crashed the other end.
+    If so, the failover is a failure, which counts towards `--max-attempts`. Otherwise it is an interruption.
+    """
+
+    # A worker died, froze, or failed the request. A failed transfer counts too, because the proxy may hear
+    # of it before it hears that the request has crashed the worker at the other end.
     SUSPECT = auto()
-    # A message was lost. That is mostly the network, but it is also how one that cannot be decoded shows.
-    # Such a message would be lost in every attempt, so only an attempt that gave no token is suspect.
+    # A message was lost. The network is the usual cause, but a message that cannot be decoded looks the
+    # same. That one would be lost in every attempt, so only an attempt that gave no token is suspect.
     LOST_MESSAGES = auto()
     # A worker gave up on a silent proxy, a drain ran out of time, or two messages crossed.
     UNRELATED = auto()
 
 
-class Send(Struct, frozen=True):
-    worker: Worker
-    message: ToWorker
-
-
-class Deliver(Struct, frozen=True):
-    request: str
-    output: Output
-
-
-class Fail(Struct, frozen=True):
-    request: str
-    error: ApiError
-
-
 @dataclass(slots=True, eq=False)
 class _Attempt:
-    request: Request  # under the attempt's id
-    entry: "_Entry"
+    tracked: "_TrackedRequest"
+    request: Request  # as the workers get it, with the attempt's id
+    workers: list[Worker]  # those that may still hold a part of it, and so must be told if it ends
+    prefill: Worker | None  # None once the prompt is computed, and for a migration
     decode: Worker
-    holders: list[Worker]  # the workers that may still have a part in it
-    prefill: Worker | None  # until the prompt is computed
-    blocks: int
-    began_after: float  # the time of the last tick before it
-    arrived: bool = False  # at decode
+    num_blocks: int  # that it adds to the decode worker's load
+    tick_before_start: float  # the time of the proxy's last tick before the attempt began
+    is_decoding: bool = False  # whether the decode worker has sent an output
     gave_tokens: bool = False
 
 
 @dataclass(slots=True, eq=False)
-class _Entry:
+class _TrackedRequest:
     request: Request
     transcript: Transcript
-    elastic: bool  # its `max_tokens` is only what its first workers had room for
-    attempt: _Attempt | None = None  # None while it waits for a path
-    move: _Attempt | None = None  # takes over once its worker has the request
-    minted: int = 0
-    failures: int = 0  # failovers that cost an attempt
-    interruptions: int = 0  # those that did not, since its last token
-    cause: str = ""
-    failed_at: float = float("-inf")
-    suspects: list[Worker] = field(default_factory=list)
+    may_shorten: bool  # the client gave no `max_tokens`, so the output may end where a smaller pool does
+    attempt: _Attempt | None = None
+    migration: _Attempt | None = None  # replaces `attempt` once the migration target has the request
+    num_attempts: int = 0
+    num_failures: int = 0
+    num_interruptions: int = 0  # since its last token
+    failed_at: float = -math.inf  # when its last attempt or migration failed
+    last_cause: str = ""
+    suspects: list[Worker] = field(default_factory=list)  # the workers that failed its last attempt
 
-    def needs(self) -> Request:
-        """The least that its next workers must have room for."""
+    @property
+    def state(self) -> State:
+        if self.attempt is None:
+            return State.WAITING
+        if self.migration:
+            return State.MIGRATING
+        return State.DECODING if self.attempt.is_decoding else State.STARTING
+
+    def num_tokens(self) -> int:
+        """Its prompt, and the delivered tokens of all its choices."""
+        return len(self.request.prompt) + sum(self.transcript.lengths())
+
+    def shortest_request(self) -> Request:
+        """The request with the least `max_tokens` that its next workers must have room for."""
         request = self.request
-        least = min(request.max_tokens, max(request.min_tokens, 1 + max(self.transcript.lengths())))
-        return structs.replace(request, max_tokens=least) if self.elastic else request
+        if not self.may_shorten:
+            return request
+        one_more_token = max(self.transcript.lengths()) + 1
+        max_tokens = min(request.max_tokens, max(request.min_tokens, one_more_token))
+        return structs.replace(request, max_tokens=max_tokens)
 
 
 class RequestTracker:
-    """Events go in, and what to send or deliver comes out of `take_actions`."""
+    """Owns the open requests and their attempts. Only the event loop calls it.
 
-    def __init__(self, proxy_id: str, router: Router, policy: Policy) -> None:
-        self.actions: list[Send | Deliver | Fail] = []
-        self.counts = Counter[str]()
-        self._proxy_id, self._router, self._policy = proxy_id, router, policy
-        self._entries: dict[str, _Entry] = {}
+    Every attempt ends in `_end_attempt`, which takes back the load that it added to its workers, and
+    cancels it wherever it may still be. Orders, outputs and errors go to the outbox.
+    """
+
+    def __init__(self, proxy_id: str, router: Router, policy: Policy, outbox: Outbox) -> None:
+        self.counts = Counter[str]()  # by the name of the metric
+        self._proxy_id = proxy_id
+        self._router = router
+        self._policy = policy
+        self._outbox = outbox
+        self._requests: dict[str, _TrackedRequest] = {}
         self._attempts: dict[str, _Attempt] = {}
-        self._unsent = set[_Attempt]()
-        self._ticked_at = 0.0
-        self._fell_silent_at = -math.inf  # the last tick before the proxy's latest long pause
+        self._unsent_attempts = set[_Attempt]()  # their orders may still be in the outbox
+        self._last_tick = 0.0
+        self._tick_before_long_pause = -math.inf  # of the latest long pause of the proxy itself
 
-    def take_actions(self) -> list[Send | Deliver | Fail]:
-        """Call until there are none. Every attempt then counts as having reached its workers."""
-        actions, self.actions = self.actions, []
-        if not actions:
-            self._unsent.clear()
-        return actions
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests and not self._attempts
 
-    def open(self, request: Request, route: Route, elastic: bool = False) -> None:
-        entry = self._entries[request.id] = _Entry(request, Transcript(request), elastic)
-        self._start(entry, route)
+    # Calls for a client.
 
-    def close(self, request: str) -> None:
-        """The one way out. Whoever may still hold the request is told to let go."""
-        if entry := self._entries.pop(request, None):
-            self._abandon(entry)
+    def open(self, request: Request, placement: Placement, may_shorten: bool = False) -> None:
+        tracked = _TrackedRequest(request, Transcript(request), may_shorten)
+        self._requests[request.id] = tracked
+        self._submit(tracked, placement)
 
-    def give_up(self, request: str, error: ApiError) -> None:
-        self.actions.append(Fail(request, error))
-        self.close(request)
+    def close(self, request_id: str) -> None:
+        """Forget a request, and cancel it on its workers. Every request ends here."""
+        if tracked := self._requests.pop(request_id, None):
+            self._end_all_attempts(tracked)
 
-    def order(self, worker: Worker, order: Order) -> None:
-        worker.orders += 1
-        self.actions.append(Send(worker, order))
+    def give_up(self, request_id: str, error: ApiError) -> None:
+        self._outbox.fail(request_id, error)
+        self.close(request_id)
 
-    def report(self, worker: Worker, report: Report, now: float) -> None:
+    # Events from the hub.
+
+    def on_report(self, worker: Worker, report: Report, now: float) -> None:
         for output in report.outputs:
             if attempt := self._attempts.get(output.request):
                 try:
-                    self._output(attempt, worker, output)
-                except OutOfPlace as error:
+                    self._on_output(attempt, worker, output)
+                except OutputOutOfPlace as error:
                     self._fail_over(attempt, f"{worker.id}: {error}", now, Fault.SUSPECT, [worker])
         for failure in report.failures:
-            if (attempt := self._attempts.get(failure.request)) and worker in attempt.holders:
-                self._failure(attempt, worker, failure, now)
+            self._on_failure(worker, failure, now)
         for migrated in report.migrated:
-            if attempt := self._attempts.get(migrated.request):
-                if move := self._attempts.get(migrated.attempt):
-                    self._take_over(move)
-                else:  # it got away just as we called the move off
-                    self._fail_over(attempt, "its move was called off too late", now, Fault.UNRELATED)
+            self._on_migrated(migrated, now)
 
-    def lose(self, worker: Worker, why: str, now: float, fault: Fault) -> None:
+    def on_worker_lost(self, worker: Worker, reason: str, now: float, fault: Fault) -> None:
         for attempt in list(self._attempts.values()):
-            if worker in attempt.holders and attempt.request.id in self._attempts:
-                if attempt is attempt.entry.move:
-                    self._call_off(attempt.entry, now)
-                elif worker.draining or self._never_reached(attempt, worker):
-                    self._fail_over(attempt, f"{worker.id} {why}", now, Fault.UNRELATED)
-                else:
-                    self._fail_over(attempt, f"{worker.id} {why}", now, fault)
+            # An attempt that an earlier turn of this loop has ended has no workers left.
+            if worker not in attempt.workers:
+                continue
+            if attempt is attempt.tracked.migration:
+                self._cancel_migration(attempt, now)
+            elif worker.is_draining or self._was_lost_before(worker, attempt):
+                self._fail_over(attempt, f"{worker.id} {reason}", now, Fault.UNRELATED)
+            else:
+                self._fail_over(attempt, f"{worker.id} {reason}", now, fault)
 
-    def discount(self, paused_s: float, now: float) -> None:
-        """Leave a pause of the proxy out of the time that requests have waited for a path."""
-        for entry in self._entries.values():
-            entry.failed_at = min(entry.failed_at + paused_s, now)
+    def on_all_orders_sent(self) -> None:
+        self._unsent_attempts.clear()
 
     def tick(self, now: float) -> None:
-        if self._is_silent(now):
-            self._fell_silent_at = self._ticked_at
-        self._ticked_at = now
-        for entry in list(self._entries.values()):
-            attempt = entry.attempt
-            if attempt is None:
-                self._retry(entry, now)
-            elif attempt.decode.draining and attempt.arrived and not entry.move:
-                self._move(entry, attempt, now)
+        if self._is_in_long_pause(now):
+            self._tick_before_long_pause = self._last_tick
+        self._last_tick = now
+        for tracked in list(self._requests.values()):
+            attempt = tracked.attempt
+            if attempt is None:  # it is WAITING
+                self._try_to_resubmit(tracked, now)
+            elif attempt.decode.is_draining and tracked.state is State.DECODING:
+                self._try_to_migrate(attempt, now)
 
-    # Attempts.
+    def discount_pause(self, paused_s: float, now: float) -> None:
+        """Leave a pause of the proxy out of the time that requests have waited for a placement."""
+        for tracked in self._requests.values():
+            tracked.failed_at = min(tracked.failed_at + paused_s, now)
 
-    def _start(self, entry: _Entry, route: Route) -> None:
-        request, resume = entry.transcript.resume()
-        request = self._renamed(entry, request, route)
-        prefill = route.prefill
-        decode = route.decode if request.max_tokens > 1 else prefill  # one token needs no KV moved
-        entry.attempt = self._begin(request, entry, decode, prefill, list(dict.fromkeys((prefill, decode))))
-        prefill.ours.prompt_tokens += len(request.prompt)
-        self.counts["local_prefills"] += prefill.info.role == "decode"
-        self.order(prefill, Submit(request, None if decode is prefill else decode.id, resume))
-        if decode is not prefill:
-            self.order(decode, Reserve(request, prefill.id))
-
-    def _renamed(self, entry: _Entry, request: Request, route: Route) -> Request:
-        entry.minted += 1
-        name = attempt_name(self._proxy_id, entry.request.id, entry.minted)
-        room = max(1, route.room(len(request.prompt), request.num_seqs))  # a scored prompt may leave none
-        return structs.replace(request, id=name, max_tokens=min(request.max_tokens, room))
-
-    def _begin(
-        self, request: Request, entry: _Entry, decode: Worker, prefill: Worker | None, holders: list[Worker]
-    ) -> _Attempt:
-        blocks = decode.blocks_for(len(request.prompt) + sum(entry.transcript.lengths()), request.num_seqs)
-        attempt = _Attempt(request, entry, decode, holders, prefill, blocks, self._ticked_at)
-        self._attempts[request.id] = attempt
-        self._unsent.add(attempt)
-        decode.ours.sequences += request.num_seqs
-        decode.ours.blocks += blocks
-        for worker in holders:
-            worker.attempts += 1
-        return attempt
-
-    def _output(self, attempt: _Attempt, worker: Worker, output: Output) -> None:
-        entry = attempt.entry
-        if not attempt.arrived:
-            self._prompt_done(attempt)
+    def _on_output(self, attempt: _Attempt, worker: Worker, output: Output) -> None:
+        tracked = attempt.tracked
+        if not attempt.is_decoding:
+            self._finish_prefill(attempt)
             if worker is attempt.decode:
-                if attempt is entry.move:
-                    self._take_over(attempt)
-                attempt.arrived = True
-                self._keep(attempt, [worker])  # the sender's fate no longer matters to it
-        for fresh in entry.transcript.add(output):
-            self.actions.append(Deliver(entry.request.id, fresh))
-            if fresh.tokens:
+                self._start_decoding(attempt)
+        for new_output in tracked.transcript.add(output):
+            self._outbox.deliver(tracked.request.id, new_output)
+            if new_output.tokens:
                 attempt.gave_tokens = True
-                entry.interruptions = 0
+                tracked.num_interruptions = 0
         if output.last:
             if worker is attempt.decode:
-                self._keep(attempt, [])
-            self.close(entry.request.id)
+                self._keep_only(attempt, [])  # the worker has freed the request, and needs no `Cancel`
+            self.close(tracked.request.id)
 
-    def _prompt_done(self, attempt: _Attempt) -> None:
+    def _on_failure(self, worker: Worker, failure: Failure, now: float) -> None:
+        attempt = self._attempts.get(failure.request)
+        if attempt is None or worker not in attempt.workers:
+            return
+        cause = f"{worker.id}: {failure.reason}"
+        if attempt is attempt.tracked.migration:
+            self._cancel_migration(attempt, now)
+        elif failure.refused:
+            self.give_up(attempt.tracked.request.id, ApiError(400, failure.reason))
+        elif failure.unrelated:
+            self._fail_over(attempt, cause, now, Fault.UNRELATED)
+        else:
+            self._fail_over(attempt, cause, now, Fault.SUSPECT, suspects=attempt.workers)
+
+    # Handoff: from the prefill worker to the decode worker.
+
+    def _submit(self, tracked: _TrackedRequest, placement: Placement) -> None:
+        """Begin the first attempt, or the one that follows a failover."""
+        assert tracked.state is State.WAITING
+        self._router.record(placement)
+        request, resumed_choices = tracked.transcript.resume()
+        request = self._request_for_new_attempt(tracked, request, placement)
+        prefill = placement.prefill
+        decode = placement.decode
+        if request.max_tokens == 1:  # the prefill worker samples the only token
+            decode = prefill
+        if prefill.info.role == "decode":
+            self.counts["local_prefills"] += 1
+
+        if decode is prefill:
+            tracked.attempt = self._begin_attempt(tracked, request, [prefill], prefill, decode)
+            self._outbox.send_order(prefill, Submit(request, None, resumed_choices))
+        else:
+            tracked.attempt = self._begin_attempt(tracked, request, [prefill, decode], prefill, decode)
+            self._outbox.send_order(prefill, Submit(request, decode.id, resumed_choices))
+            self._outbox.send_order(decode, Reserve(request, prefill.id))
+
+    def _finish_prefill(self, attempt: _Attempt) -> None:
         if attempt.prefill:
-            attempt.prefill.ours.prompt_tokens -= len(attempt.request.prompt)
+            attempt.prefill.remove_prompt(len(attempt.request.prompt))
             attempt.prefill = None
 
-    def _keep(self, attempt: _Attempt, holders: list[Worker]) -> None:
-        for worker in attempt.holders:
-            worker.attempts -= worker not in holders
-        attempt.holders = holders
+    def _start_decoding(self, attempt: _Attempt) -> None:
+        """The decode worker has the KV. From now on, losing the worker that sent it does no harm."""
+        if attempt is attempt.tracked.migration:
+            self._complete_migration(attempt)
+        attempt.is_decoding = True
+        self._keep_only(attempt, [attempt.decode])
 
-    def _end(self, attempt: _Attempt) -> None:
-        del self._attempts[attempt.request.id]
-        self._prompt_done(attempt)
-        attempt.decode.ours.sequences -= attempt.request.num_seqs
-        attempt.decode.ours.blocks -= attempt.blocks
-        for worker in attempt.holders:
-            self.order(worker, Cancel(attempt.request.id))
-        self._keep(attempt, [])
+    # Migration: from a draining worker to a peer. The proxy follows the source worker until the target sends
+    # its first output, or the source reports that the request has left.
 
-    def _abandon(self, entry: _Entry) -> None:
-        for attempt in filter(None, (entry.attempt, entry.move)):
-            self._end(attempt)
-        entry.attempt = entry.move = None
+    def _try_to_migrate(self, attempt: _Attempt, now: float) -> None:
+        tracked = attempt.tracked
+        if now - tracked.failed_at < RETRY_DELAY_S:
+            return
+        source = attempt.decode
+        target = self._router.choose_migration_target(
+            source, tracked.shortest_request(), tracked.num_tokens()
+        )
+        if target is None:
+            return
+        request = self._request_for_new_attempt(tracked, attempt.request, Placement(target, target))
+        tracked.migration = self._begin_attempt(tracked, request, [source, target], None, target)
+        migrate = Migrate(
+            request=attempt.request.id,
+            attempt=request.id,
+            target=target.id,
+            delivered=tracked.transcript.lengths(),
+            max_tokens=request.max_tokens,
+        )
+        self._outbox.send_order(target, Reserve(request, source.id, migrating=True))
+        self._outbox.send_order(source, migrate)
 
-    # Failover.
-
-    def _failure(self, attempt: _Attempt, worker: Worker, failure: Failure, now: float) -> None:
-        if attempt is attempt.entry.move:
-            self._call_off(attempt.entry, now)
-        elif failure.refused:
-            self.give_up(attempt.entry.request.id, ApiError(400, failure.reason))
-        elif failure.unrelated:
-            self._fail_over(attempt, f"{worker.id}: {failure.reason}", now, Fault.UNRELATED)
+    def _on_migrated(self, migrated: Migrated, now: float) -> None:
+        attempt = self._attempts.get(migrated.request)
+        if attempt is None:
+            return
+        if migration := self._attempts.get(migrated.attempt):
+            self._complete_migration(migration)
         else:
-            self._fail_over(attempt, f"{worker.id}: {failure.reason}", now, Fault.SUSPECT, attempt.holders)
+            # The request left the source just as we cancelled it on the target, so neither has it now.
+            self._fail_over(attempt, "its move was called off too late", now, Fault.UNRELATED)
 
-    def _never_reached(self, attempt: _Attempt, worker: Worker) -> bool:
-        """Whether a worker that is lost was already dead or frozen when the attempt began."""
-        return attempt in self._unsent or attempt.began_after - worker.heard_at > QUIET_S
+    def _complete_migration(self, migration: _Attempt) -> None:
+        tracked = migration.tracked
+        assert tracked.attempt
+        self._end_attempt(tracked.attempt)
+        self._keep_only(migration, [migration.decode])
+        tracked.attempt = migration
+        tracked.migration = None
+        self.counts["moves"] += 1
 
-    def _is_silent(self, now: float) -> bool:
-        """Each tick sends the workers a roster. Without one for the heartbeat timeout, they give up on us."""
-        return now - self._ticked_at > self._policy.heartbeat_timeout_s - HEARTBEAT_INTERVAL_S
+    def _cancel_migration(self, migration: _Attempt, now: float) -> None:
+        """The request runs on where it is, and a later tick tries again."""
+        self._end_attempt(migration)
+        migration.tracked.migration = None
+        migration.tracked.failed_at = now
 
-    def _costs_an_attempt(self, attempt: _Attempt, fault: Fault, now: float) -> bool:
-        # An attempt that was open during our own long pause is lost to it, whatever we hear first. That may
-        # be a failed transfer, because the worker at its other end has dropped the request.
-        if self._is_silent(now) or attempt.began_after <= self._fell_silent_at:
-            return False
-        return fault is Fault.SUSPECT or (fault is Fault.LOST_MESSAGES and not attempt.gave_tokens)
+    # Failover: from a lost attempt to a new one.
 
     def _fail_over(
         self, attempt: _Attempt, cause: str, now: float, fault: Fault, suspects: list[Worker] | None = None
     ) -> None:
-        entry = attempt.entry
-        if self._costs_an_attempt(attempt, fault, now):
-            entry.failures += 1
-        elif attempt not in self._unsent:
-            entry.interruptions += 1
-        self._abandon(entry)
-        entry.cause, entry.failed_at, entry.suspects = cause, now, suspects or []
-        if entry.failures >= self._policy.max_attempts:  # it may be the request that kills its workers
-            message = f"the request failed {entry.failures} times; the last cause: {cause}"
-            return self.give_up(entry.request.id, ApiError(500, message, code="attempts_exhausted"))
-        if entry.interruptions >= MAX_INTERRUPTIONS:
-            message = (
-                f"the request was interrupted {entry.interruptions} times in a row; the last cause: {cause}"
-            )
-            return self.give_up(entry.request.id, ApiError(503, message, code="worker_lost"))
-        log.warning("failing over: %r", cause, extra={"fields": {"request": entry.request.id}})
-        self.counts["failovers"] += 1
-        self._retry(entry, now)
+        tracked = attempt.tracked
+        if self._counts_as_failure(attempt, fault, now):
+            tracked.num_failures += 1
+        elif attempt not in self._unsent_attempts:
+            tracked.num_interruptions += 1
+        self._end_all_attempts(tracked)
+        tracked.failed_at = now
+        tracked.last_cause = cause
+        tracked.suspects = suspects or []
 
-    def _retry(self, entry: _Entry, now: float) -> None:
+        request_id = tracked.request.id
+        if tracked.num_failures >= self._policy.max_attempts:  # this request may be what kills its workers
+            message = f"the request failed {tracked.num_failures} times; the last cause: {cause}"
+            self.give_up(request_id, ApiError(500, message, code="attempts_exhausted"))
+        elif tracked.num_interruptions >= MAX_INTERRUPTIONS:
+            count = tracked.num_interruptions
+            message = f"the request was interrupted {count} times in a row; the last cause: {cause}"
+            self.give_up(request_id, ApiError(503, message, code="worker_lost"))
+        else:
+            log.warning("failing over: %r", cause, extra={"fields": {"request": request_id}})
+            self.counts["failovers"] += 1
+            self._try_to_resubmit(tracked, now)
+
+    def _try_to_resubmit(self, tracked: _TrackedRequest, now: float) -> None:
+        """If the request cannot go anywhere yet, the next tick tries again."""
+        waited_s = now - tracked.failed_at
         try:
-            route = self._router.choose(entry.needs(), now, entry.suspects)
-        except ApiError as error:  # a 400 too: the worker that it did fit may be starting again
-            if now - entry.failed_at >= self._policy.failover_timeout_s:
-                message = f"{entry.cause}, and nothing could take over: {error.message}"
-                self.give_up(entry.request.id, ApiError(503, message, code="worker_lost"))
+            placement = self._router.choose(tracked.shortest_request(), now, tracked.suspects)
+        except ApiError as error:
+            # Even a 400 is worth waiting out, because the only worker that could hold it may be restarting.
+            if waited_s >= self._policy.failover_timeout_s:
+                message = f"{tracked.last_cause}, and nothing could take over: {error.message}"
+                self.give_up(tracked.request.id, ApiError(503, message, code="worker_lost"))
             return
-        must_pause = entry.interruptions > 1 or {route.prefill, route.decode} & {*entry.suspects}
-        if now - entry.failed_at >= PAUSE_S or not must_pause:
-            self._start(entry, route)
+        uses_a_suspect = placement.prefill in tracked.suspects or placement.decode in tracked.suspects
+        needs_delay = uses_a_suspect or tracked.num_interruptions > 1
+        if waited_s >= RETRY_DELAY_S or not needs_delay:
+            self._submit(tracked, placement)
 
-    # Moves. The request stays the source's until the target speaks, or the source says that it has left.
+    def _counts_as_failure(self, attempt: _Attempt, fault: Fault, now: float) -> bool:
+        # A long pause of the proxy ends every open attempt, whatever we hear of first. That may be a failed
+        # transfer, because the worker at its other end has dropped the request.
+        if self._is_in_long_pause(now) or attempt.tick_before_start <= self._tick_before_long_pause:
+            return False
+        if fault is Fault.LOST_MESSAGES:
+            return not attempt.gave_tokens
+        return fault is Fault.SUSPECT
 
-    def _move(self, entry: _Entry, attempt: _Attempt, now: float) -> None:
-        source, delivered = attempt.decode, entry.transcript.lengths()
-        target = self._router.refuge(source, entry.needs(), len(entry.request.prompt) + sum(delivered))
-        if target and now - entry.failed_at >= PAUSE_S:
-            request = self._renamed(entry, attempt.request, Route(target, target))
-            entry.move = self._begin(request, entry, target, None, [source, target])
-            self.order(target, Reserve(request, source.id, migrating=True))
-            self.order(
-                source, Migrate(attempt.request.id, request.id, target.id, delivered, request.max_tokens)
-            )
+    def _is_in_long_pause(self, now: float) -> bool:
+        """Whether the proxy has sent no peer list for so long that its workers give up on it."""
+        return now - self._last_tick > self._policy.heartbeat_timeout_s - HEARTBEAT_INTERVAL_S
 
-    def _take_over(self, move: _Attempt) -> None:
-        entry = move.entry
-        assert entry.attempt
-        self._end(entry.attempt)
-        self._keep(move, [move.decode])
-        entry.attempt, entry.move = move, None
-        self.counts["moves"] += 1
+    def _was_lost_before(self, worker: Worker, attempt: _Attempt) -> bool:
+        """Whether a lost worker was already dead or frozen when the attempt began."""
+        return attempt in self._unsent_attempts or attempt.tick_before_start - worker.heard_at > QUIET_S
 
-    def _call_off(self, entry: _Entry, now: float) -> None:
-        assert entry.move
-        self._end(entry.move)
-        entry.move, entry.failed_at = None, now
+    # The bookkeeping of attempts, which all three share.
+
+    def _request_for_new_attempt(
+        self, tracked: _TrackedRequest, request: Request, placement: Placement
+    ) -> Request:
+        """Give the request a new attempt's id, and no more `max_tokens` than the placement has room for."""
+        tracked.num_attempts += 1
+        attempt_id = attempt_name(self._proxy_id, tracked.request.id, tracked.num_attempts)
+        room = max(1, placement.max_output_tokens(request))  # a prompt that is only scored may leave none
+        return structs.replace(request, id=attempt_id, max_tokens=min(request.max_tokens, room))
+
+    def _begin_attempt(
+        self,
+        tracked: _TrackedRequest,
+        request: Request,
+        workers: list[Worker],
+        prefill: Worker | None,
+        decode: Worker,
+    ) -> _Attempt:
+        num_blocks = decode.num_blocks_for(tracked.num_tokens(), request.num_seqs)
+        attempt = _Attempt(tracked, request, workers, prefill, decode, num_blocks, self._last_tick)
+        self._attempts[request.id] = attempt
+        self._unsent_attempts.add(attempt)
+        if prefill:
+            prefill.add_prompt(len(request.prompt))
+        decode.add_sequences(request.num_seqs, num_blocks)
+        for worker in workers:
+            worker.join_attempt()
+        return attempt
+
+    def _keep_only(self, attempt: _Attempt, workers: list[Worker]) -> None:
+        """Note that the attempt's other workers no longer take part in it."""
+        for worker in attempt.workers:
+            if worker not in workers:
+                worker.leave_attempt()
+        attempt.workers = workers
+
+    def _end_attempt(self, attempt: _Attempt) -> None:
+        del self._attempts[attempt.request.id]
+        self._finish_prefill(attempt)
+        attempt.decode.remove_sequences(attempt.request.num_seqs, attempt.num_blocks)
+        for worker in attempt.workers:
+            self._outbox.send_order(worker, Cancel(attempt.request.id))
+        self._keep_only(attempt, [])
+
+    def _end_all_attempts(self, tracked: _TrackedRequest) -> None:
+        if tracked.attempt:
+            self._end_attempt(tracked.attempt)
+            tracked.attempt = None
+        if tracked.migration:
+            self._end_attempt(tracked.migration)
+            tracked.migration = None

@@ -1,63 +1,85 @@
-"""What the client of one request has been given. Outputs come from several workers, and some repeat."""
+"""The tokens that one request's client has been given."""
 
 from msgspec import structs
 
 from p2pkv.protocol.requests import ChoiceState, FinishReason, Output, Request
 
 
-class OutOfPlace(Exception):
-    """An output that no sound worker sends: reports are numbered, and a worker repeats what we may lack."""
+class OutputOutOfPlace(Exception):
+    """An output leaves a gap, or names a choice that does not exist. Only a faulty worker sends one."""
 
 
 class Transcript:
+    """Owns the delivered tokens of each choice. Only the event loop calls it.
+
+    Outputs come from several workers, and a worker that takes a request over repeats the tokens that we
+    may lack. The transcript drops those repeats.
+
+    Either every choice has tokens or none has, so that a failover can resume all of them or start over.
+    For that, the samples' first tokens are held until all have come, and so are the final beams.
+    """
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._tokens: list[list[int]] = [[] for _ in range(request.n)]
-        self._ends: list[FinishReason | None] = [None] * request.n
+        self._finish_reasons: list[FinishReason | None] = [None] * request.n
         self._held: list[Output] = []
-        self._started = False
+        self._has_delivered = False  # the first output counts even without tokens, for its other fields
 
     def lengths(self) -> list[int]:
-        return list(map(len, self._tokens))
+        return [len(tokens) for tokens in self._tokens]
 
     def add(self, output: Output) -> list[Output]:
-        """What is new for the client.
-
-        Samples' first tokens are given together, and so are final beams. Whenever a worker dies, every
-        choice then has tokens to resume from, or none has.
-        """
+        """Returns the outputs to deliver now."""
         if output.tokens and not self._tokens[0]:
-            self._held.append(output)
-            if not (output.last or (output.choice == self._request.n - 1 and not self._request.beams)):
-                return []
-            held, self._held = self._held, []
-            return [fresh for each in held if (fresh := self._fresh(each))]
-        return [fresh] if (fresh := self._fresh(output)) else []
+            return self._add_first_tokens(output)
+        new_part = self._append(output)
+        return [new_part] if new_part else []
 
     def resume(self) -> tuple[Request, list[ChoiceState] | None]:
-        """The request for another attempt, and where it takes up."""
+        """Prepare for a new attempt. Returns its request, and the choices to continue if there are any."""
         self._held = []
-        unscored = self._request.score_prompt and not self._started
-        states = [
-            ChoiceState(tokens[:], delivered=len(tokens), finish_reason=end)
-            for tokens, end in zip(self._tokens, self._ends, strict=True)
+        choices = [
+            ChoiceState(tokens[:], delivered=len(tokens), finish_reason=finish_reason)
+            for tokens, finish_reason in zip(self._tokens, self._finish_reasons, strict=True)
         ]
-        # A choice that an attempt in a smaller pool has cut short sets the length for the others.
-        lengths = (len(state.tokens) for state in states if state.finish_reason == "length")
-        max_tokens = min(lengths, default=self._request.max_tokens)
-        request = structs.replace(self._request, score_prompt=unscored, max_tokens=max_tokens)
-        return request, states if self._tokens[0] else None
+        # If an attempt in a smaller pool has cut one choice short, the others end at the same length.
+        final_lengths = [len(choice.tokens) for choice in choices if choice.finish_reason == "length"]
+        request = structs.replace(
+            self._request,
+            score_prompt=self._request.score_prompt and not self._has_delivered,
+            max_tokens=min(final_lengths, default=self._request.max_tokens),
+        )
+        if not self._tokens[0]:
+            return request, None
+        return request, choices
 
-    def _fresh(self, output: Output) -> Output | None:
+    def _add_first_tokens(self, output: Output) -> list[Output]:
+        self._held.append(output)
+        is_last_sample = not self._request.beams and output.choice == self._request.n - 1
+        if not (is_last_sample or output.last):
+            return []
+        held = self._held
+        self._held = []
+        new_parts = [self._append(each) for each in held]
+        return [part for part in new_parts if part]
+
+    def _append(self, output: Output) -> Output | None:
+        """Returns the part of the output that is new, if any is."""
         if output.choice >= self._request.n or output.position > len(self._tokens[output.choice]):
-            raise OutOfPlace(f"choice {output.choice} has no position {output.position}")
+            raise OutputOutOfPlace(f"choice {output.choice} has no position {output.position}")
         tokens = self._tokens[output.choice]
-        repeated = len(tokens) - output.position
-        if repeated >= len(output.tokens) and self._started:
+        num_repeated = len(tokens) - output.position
+        if num_repeated >= len(output.tokens) and self._has_delivered:
             return None
-        if repeated:
-            rest = {"tokens": output.tokens[repeated:], "logprobs": (output.logprobs or [])[repeated:]}
-            output = structs.replace(output, position=len(tokens), **rest)
+        if num_repeated:
+            output = structs.replace(
+                output,
+                position=len(tokens),
+                tokens=output.tokens[num_repeated:],
+                logprobs=(output.logprobs or [])[num_repeated:],
+            )
         tokens += output.tokens
-        self._ends[output.choice], self._started = output.finish_reason, True
+        self._finish_reasons[output.choice] = output.finish_reason
+        self._has_delivered = True
         return output

@@ -1,1 +1,1 @@
-"""Joins the decisions of `core` to the control socket, and to the tasks that answer clients."""
+"""Connects the decisions of `core` to the control socket, the clock, and the tasks that answer clients."""

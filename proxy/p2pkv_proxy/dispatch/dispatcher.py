@@ -1,4 +1,4 @@
-"""Runs the control plane on the event loop. Nothing here waits, for a worker or for a client."""
+"""Gives the hub a socket and a clock, and carries out its actions."""
 
 import asyncio
 import logging
@@ -26,27 +26,27 @@ from p2pkv.protocol.control import (
 )
 from p2pkv.protocol.requests import Output, Request
 from p2pkv_proxy.core.errors import ApiError, shutting_down
-from p2pkv_proxy.core.fleet import Mismatch
+from p2pkv_proxy.core.fleet import WorkerRefused
 from p2pkv_proxy.core.hub import Hub
+from p2pkv_proxy.core.outbox import Deliver, Send
 from p2pkv_proxy.core.policy import Policy
-from p2pkv_proxy.core.routing import Route
-from p2pkv_proxy.core.tracker import Deliver, Send
+from p2pkv_proxy.core.routing import Placement
 from p2pkv_proxy.dispatch.collector import Collector
 from p2pkv_proxy.dispatch.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-READ_BATCH = 32  # messages read before clients get a turn
-MAX_BACKLOG = 4096  # and before silence is judged
-LONG_PAUSE_S = 1  # of the proxy itself, which is worth a line in the log
+MESSAGES_PER_READ = 32  # after this many, the clients' tasks get to run
+MESSAGES_BEFORE_TICK = 4096  # a tick reads up to this many before it judges which workers are silent
+LOGGED_PAUSE_S = 1  # a longer pause of the proxy itself is logged
 
 P = ParamSpec("P")
 
 
-def _essential(method: Callable[P, None]) -> Callable[P, None]:
-    """An exception here counts as uncaught, which ends a daemon.
+def _exit_on_exception(method: Callable[P, None]) -> Callable[P, None]:
+    """Treat an exception in the method as uncaught, which ends the daemon.
 
-    The event loop would log it and go on, with requests that nothing will ever answer and `/ready` at 200.
+    The event loop would only log it. `/ready` would then stay at 200, while open requests got no answer.
     """
 
     @wraps(method)
@@ -61,82 +61,113 @@ def _essential(method: Callable[P, None]) -> Callable[P, None]:
 
 
 @dataclass(slots=True)
-class _Client:
+class _InFlight:
+    """Where one request's output goes, and what its metrics and its log line need."""
+
     collector: Collector
-    prompt: int  # its place among the HTTP request's prompts
-    prompt_tokens: int
+    prompt_index: int  # among the prompts of its HTTP request
+    num_prompt_tokens: int
     arrived_at: float
     first_token_at: float | None = None
     last_token_at: float = 0
-    tokens: int = 0
+    num_output_tokens: int = 0
 
 
 class Dispatcher:
+    """Owns the control socket and the hub, and knows the collector of each request in flight.
+
+    Only the event loop calls it, and it never waits for a worker or for a client. Every method that calls
+    the hub ends with `_poll`, which carries out the hub's actions.
+    """
+
     def __init__(
         self, host: str, port: int, identity: dict[str, str], policy: Policy, max_requests: int
     ) -> None:
         self._hub = Hub(secrets.token_hex(4), identity, policy)
-        self.fleet, self.router, self._tracker = self._hub.fleet, self._hub.router, self._hub.tracker
-        self.metrics = Metrics(self.fleet, self._tracker.counts)
-        self._clients: dict[str, _Client] = {}
+        self.fleet = self._hub.fleet
+        self.router = self._hub.router
+        self.is_shutting_down = False
+        self.accepts_requests = True
         self._max_requests = max_requests
-        self.leaving = self.closed = False  # after SIGTERM: not ready, and then taking no requests either
-        pair = keys.derive(keys.cluster_key())
-        self._socket, _ = sockets.bind(zmq.ROUTER, host, port, "workers (--control-port)", pair)
+        self._in_flight: dict[str, _InFlight] = {}
+        self.metrics = Metrics(self._hub)
+        self.metrics.in_flight.set_function(lambda: len(self._in_flight))
+
+        key_pair = keys.derive(keys.cluster_key())
+        self._socket, _ = sockets.bind(zmq.ROUTER, host, port, "workers (--control-port)", key_pair)
         self._socket.router_mandatory = True  # a send to a worker that has exited then fails at once
-        self._socket.router_handover = True
+        self._socket.router_handover = True  # a worker that reconnects replaces its old connection
         self._reader = sockets.Reader(self._socket, decode_to_proxy)
-        self.metrics.in_flight.set_function(lambda: len(self._clients))
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._socket.fileno(), self._read)
-        self._ticked_at = time.monotonic()
+        self._loop.add_reader(self._socket.fileno(), self._poll)
+        self._last_tick = time.monotonic()
         self._tick()
+
+    # Calls for clients.
+
+    def require_room(self, num_prompts: int) -> None:
+        """Raises the error for the client unless this many more requests may be submitted."""
+        if not self.accepts_requests:
+            raise shutting_down()
+        if num_prompts > self._max_requests:
+            message = f"{num_prompts} prompts exceed --max-requests, {self._max_requests}"
+            raise ApiError(400, message, "prompt")
+        if len(self._in_flight) + num_prompts > self._max_requests:
+            raise ApiError(429, f"{len(self._in_flight)} requests are already in flight", code="overloaded")
 
     def submit(
         self,
         request: Request,
-        route: Route,
-        elastic: bool,
+        placement: Placement,
+        may_shorten: bool,
         collector: Collector,
-        prompt: int,
+        prompt_index: int,
         arrived_at: float,
     ) -> None:
-        encode(request)  # if it cannot be sent, it fails here and alone, and not in `_read`
-        self._clients[request.id] = _Client(collector, prompt, len(request.prompt), arrived_at)
+        # A request that cannot be encoded must fail here. In `_poll` it would end the whole proxy.
+        encode(request)
+        self._in_flight[request.id] = _InFlight(collector, prompt_index, len(request.prompt), arrived_at)
         self.metrics.prompt_tokens.inc(len(request.prompt))
-        self._tracker.open(request, route, elastic)
+        self._hub.tracker.open(request, placement, may_shorten)
         self.metrics.tokenize.observe(time.monotonic() - arrived_at)
-        self._read()
+        self._poll()
 
-    @_essential
+    @_exit_on_exception
+    def release(self, request_id: str) -> None:
+        """The client is done with a request. If that is still running, it is cancelled on its workers."""
+        if request_id in self._in_flight:
+            self._finish(request_id, "cancelled", time.monotonic())
+            self._hub.tracker.close(request_id)
+            self._poll()
+
+    # The three stages of a shutdown.
+
+    def begin_shutdown(self) -> None:
+        """`/ready` fails from now on, but requests are still taken while load balancers notice."""
+        self.is_shutting_down = True
+
+    def stop_accepting_requests(self) -> None:
+        self.accepts_requests = False
+
+    @_exit_on_exception
     def fail_all(self, error: ApiError) -> None:
-        for request in list(self._clients):
-            self._tracker.give_up(request, error)
-        self._read()
+        for request_id in list(self._in_flight):
+            self._hub.tracker.give_up(request_id, error)
+        self._poll()
 
-    def require_room(self, prompts: int) -> None:
-        if self.closed:
-            raise shutting_down()
-        if prompts > self._max_requests:
-            raise ApiError(400, f"{prompts} prompts exceed --max-requests, {self._max_requests}", "prompt")
-        if len(self._clients) + prompts > self._max_requests:
-            raise ApiError(429, f"{len(self._clients)} requests are already in flight", code="overloaded")
+    # The socket and the clock.
 
-    @_essential
-    def release(self, request: str) -> None:
-        """The client is done with a request. If that has not ended, its workers let go of it."""
-        if request in self._clients:
-            self._end(request, "cancelled", time.monotonic())
-            self._tracker.close(request)
-            self._read()
+    @_exit_on_exception
+    def _poll(self, max_messages: int = MESSAGES_PER_READ) -> None:
+        """Carry out the hub's actions, and give it the messages that have come.
 
-    @_essential
-    def _read(self, everything: bool = False) -> None:
-        """Act, and read until the socket is empty. Its descriptor signals edges, which a send can swallow."""
-        self._act()
-        bad_frames = self._reader.bad_frames
+        Every send must be followed by a read. ZMQ's descriptor signals only changes, and a send can consume
+        the signal of a message that has just arrived.
+        """
+        self._carry_out_actions()
+        bad_frames_before = self._reader.bad_frames
         for count, (sender, message) in enumerate(self._reader.drain(), 1):
             if isinstance(message, Report):
                 self._hub.report(message, time.monotonic())
@@ -145,93 +176,107 @@ class Dispatcher:
             elif isinstance(message, Command):
                 sockets.send(self._socket, self._hub.command(message), to=sender)
             elif sender == message.info.id.encode() + UPLINK:
-                self._heartbeat(message)
-            self._act()
-            if count == (MAX_BACKLOG if everything else READ_BATCH):
-                self._loop.call_soon(self._read)
+                self._on_heartbeat(message)
+            self._carry_out_actions()
+            if count == max_messages:
+                self._loop.call_soon(self._poll)
                 break
-        self.metrics.bad_frames.inc(self._reader.bad_frames - bad_frames)
+        self.metrics.bad_frames.inc(self._reader.bad_frames - bad_frames_before)
 
-    @_essential
+    @_exit_on_exception
     def _tick(self) -> None:
         self._loop.call_later(HEARTBEAT_INTERVAL_S, self._tick)
         now = time.monotonic()
-        late_s = now - self._ticked_at - HEARTBEAT_INTERVAL_S
-        self._ticked_at = now
+        late_s = now - self._last_tick - HEARTBEAT_INTERVAL_S
+        self._last_tick = now
         if late_s > HEARTBEAT_INTERVAL_S:
-            self._hub.discount(late_s, now)
-        if late_s > LONG_PAUSE_S:
+            self._hub.discount_pause(late_s, now)
+        if late_s > LOGGED_PAUSE_S:
             log.warning("this proxy did not run for %.1f s", late_s)
-        self._read(everything=True)  # before judging silence: it may be we who were held up
+        # If the proxy was held up, the heartbeats of workers that seem silent are waiting in the socket.
+        self._poll(MESSAGES_BEFORE_TICK)
         self._hub.tick(now)
-        self._read()
+        self._poll()
 
-    def _heartbeat(self, beat: Heartbeat) -> None:
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        worker_id = heartbeat.info.id
         try:
-            if beat.info.id not in self.fleet.workers:
-                _check_reach(beat.info.kv_address, self._reader.origin())
-            self._hub.heartbeat(beat, time.monotonic())
-        except Mismatch as error:
-            _log_refusal(beat.info.id, str(error))
-            sockets.send(self._socket, Rejection(str(error)), to=beat.info.id.encode())
-        except OSError as error:  # listing our interfaces takes a descriptor; the worker will ask again
-            _log_refusal(beat.info.id, f"its address cannot be checked: {error.strerror}")
+            if worker_id not in self.fleet.workers:
+                _check_reachable(heartbeat.info.kv_address, self._reader.origin())
+            self._hub.heartbeat(heartbeat, time.monotonic())
+        except WorkerRefused as error:
+            _log_refusal_once(worker_id, str(error))
+            sockets.send(self._socket, Rejection(str(error)), to=worker_id.encode())
+        except OSError as error:
+            # Listing our interfaces needs a free descriptor. The worker's next heartbeat tries again.
+            _log_refusal_once(worker_id, f"its address cannot be checked: {error.strerror}")
 
-    def _act(self) -> None:
+    # The hub's actions.
+
+    def _carry_out_actions(self) -> None:
         now = time.monotonic()
-        while actions := self._tracker.take_actions():
+        while actions := self._hub.take_actions():
             for action in actions:
                 if isinstance(action, Deliver):
-                    self._deliver(action.request, action.output, now)
+                    self._deliver(action.request_id, action.output, now)
                 elif isinstance(action, Send):
                     if not sockets.send(self._socket, action.message, to=action.worker.id.encode()):
-                        self._hub.disconnected(action.worker, now)
+                        self._hub.on_send_failed(action.worker, now)
                 else:
-                    self._fail(action.request, action.error, now)
+                    self._fail(action.request_id, action.error, now)
 
-    def _deliver(self, request: str, output: Output, now: float) -> None:
-        client, metrics = self._clients[request], self.metrics
-        client.collector.put(output, client.prompt)
+    def _deliver(self, request_id: str, output: Output, now: float) -> None:
+        in_flight = self._in_flight[request_id]
+        metrics = self.metrics
+        in_flight.collector.put(output, in_flight.prompt_index)
+        in_flight.num_output_tokens += len(output.tokens)
         metrics.generated_tokens.inc(len(output.tokens))
-        client.tokens += len(output.tokens)
-        if client.first_token_at is None:
-            metrics.first_token.observe(now - client.arrived_at)
+        if in_flight.first_token_at is None:
+            metrics.first_token.observe(now - in_flight.arrived_at)
             metrics.cached_tokens.inc(output.cached_tokens)
-            client.first_token_at = client.last_token_at = now
-        elif output.position and not output.choice:  # the other choices keep the same pace
-            metrics.next_token.observe(now - client.last_token_at)
-            client.last_token_at = now
+            in_flight.first_token_at = now
+            in_flight.last_token_at = now
+        elif output.position > 0 and output.choice == 0:  # the other choices keep the same pace
+            metrics.next_token.observe(now - in_flight.last_token_at)
+            in_flight.last_token_at = now
         if output.last:
-            metrics.duration.observe(now - client.arrived_at)
-            self._end(request, str(output.finish_reason), now)
+            metrics.duration.observe(now - in_flight.arrived_at)
+            self._finish(request_id, str(output.finish_reason), now)
 
-    def _fail(self, request: str, error: ApiError, now: float) -> None:
-        self._clients[request].collector.fail(error)
-        ours = error.status >= 500
-        if ours:  # the other messages may quote the client's text
-            log.warning("giving up: %r", error.message, extra={"fields": {"request": request}})
-        self._end(request, "error" if ours else "rejected", now)
+    def _fail(self, request_id: str, error: ApiError, now: float) -> None:
+        self._in_flight[request_id].collector.fail(error)
+        if error.status >= 500:
+            log.warning("giving up: %r", error.message, extra={"fields": {"request": request_id}})
+            self._finish(request_id, "error", now)
+        else:  # this message is not logged, because it may quote the client's text
+            self._finish(request_id, "rejected", now)
 
-    def _end(self, request: str, outcome: str, now: float) -> None:
-        client = self._clients.pop(request)
+    def _finish(self, request_id: str, outcome: str, now: float) -> None:
+        in_flight = self._in_flight.pop(request_id)
         self.metrics.requests.labels(outcome).inc()
-        fields: dict[str, object] = {"request": request, "outcome": outcome}
-        fields |= {"prompt_tokens": client.prompt_tokens, "output_tokens": client.tokens}
-        for name, moment in ("first_token_ms", client.first_token_at), ("total_ms", now):
-            if moment is not None:
-                fields[name] = round(1000 * (moment - client.arrived_at), 1)
+        fields: dict[str, object] = {
+            "request": request_id,
+            "outcome": outcome,
+            "prompt_tokens": in_flight.num_prompt_tokens,
+            "output_tokens": in_flight.num_output_tokens,
+        }
+        if in_flight.first_token_at is not None:
+            fields["first_token_ms"] = round(1000 * (in_flight.first_token_at - in_flight.arrived_at), 1)
+        fields["total_ms"] = round(1000 * (now - in_flight.arrived_at), 1)
         log.info("ended", extra={"fields": fields})
 
 
-@lru_cache(1024)  # a refused worker may ask again at every heartbeat
-def _log_refusal(worker: str, reason: str) -> None:
-    log.error("refused %r: %r", worker, reason)
+@lru_cache(1024)  # a refused worker may ask again with every heartbeat
+def _log_refusal_once(worker_id: str, reason: str) -> None:
+    log.error("refused %r: %r", worker_id, reason)
 
 
-def _check_reach(kv_address: str, origin: str) -> None:
-    host = kv_address.rpartition(":")[0].strip("[]")
+def _check_reachable(kv_address: str, origin: str) -> None:
+    """Refuse a worker on another machine that advertises a loopback address."""
+    host_part, _, _ = kv_address.rpartition(":")
+    host = host_part.strip("[]")
     if names_loopback(host) and not (names_loopback(origin) or interface_of(origin)):
-        raise Mismatch(
+        raise WorkerRefused(
             f"it connects from {origin} but advertises {host}, which no other machine can reach; "
             "give it --advertise-host"
         )

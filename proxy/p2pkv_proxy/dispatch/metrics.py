@@ -1,7 +1,6 @@
 """The proxy's Prometheus metrics. No label takes a value that a client chose."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -11,11 +10,10 @@ from prometheus_client.registry import Collector
 from p2pkv.protocol.control import Role
 from p2pkv.protocol.stages import BUCKETS_S, STAGE_METRIC
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.core.fleet import Fleet
-from p2pkv_proxy.core.routing import routes
+from p2pkv_proxy.core.hub import Hub
 
 _OUTCOMES = "stop", "length", "cancelled", "rejected", "error"
-_REFUSALS = 400, 401, 404, 405, 408, 413, 429, 431, 503
+_REFUSAL_STATUSES = 400, 401, 404, 405, 408, 413, 429, 431, 503
 _COUNTS = {
     "workers_lost": "Workers that disconnected, fell silent or lost messages.",
     "failovers": "Attempts that failed and were made again.",
@@ -24,37 +22,42 @@ _COUNTS = {
 }
 
 
-class _Decisions(Collector):
-    """What the pure core counts, read when scraped."""
+class _HubMetrics(Collector):
+    """Reads the hub's counts at each scrape, so that the core needs no Prometheus client."""
 
-    def __init__(self, fleet: Fleet, counts: Mapping[str, int]) -> None:
-        self._fleet, self._counts = fleet, counts
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
 
     def collect(self) -> Iterator[Metric]:
-        for name, text in _COUNTS.items():
-            yield CounterMetricFamily(f"p2pkv_{name}", text, self._counts[name])
-        roles = [worker.info.role for worker in self._fleet.workers.values()]
+        fleet = self._hub.fleet
+        counts = self._hub.counts()
+        for name, description in _COUNTS.items():
+            yield CounterMetricFamily(f"p2pkv_{name}", description, counts[name])
+        roles = [worker.info.role for worker in fleet.workers.values()]
         workers = GaugeMetricFamily("p2pkv_workers", "Registered workers.", labels=["role"])
         for role in get_args(Role):
             workers.add_metric([role], roles.count(role))
         yield workers
-        paths = 0
-        with suppress(ApiError):
-            paths = len(routes(self._fleet))
-        yield GaugeMetricFamily("p2pkv_paths", "Pairs with an open link, and colocated workers.", paths)
+        num_placements = fleet.topology().count_placements()
+        yield GaugeMetricFamily(
+            "p2pkv_paths", "Pairs with an open link, and colocated workers.", num_placements
+        )
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, counts: Mapping[str, int]) -> None:
-        self.registry = registry = CollectorRegistry()
-        registry.register(_Decisions(fleet, counts))
+    """Owns the registry that `/metrics` serves. Only the event loop updates it and reads it."""
+
+    def __init__(self, hub: Hub) -> None:
+        registry = CollectorRegistry()
+        registry.register(_HubMetrics(hub))
         ProcessCollector(registry=registry)
+        self.registry = registry
 
-        def seconds(name: str, text: str) -> Histogram:
-            return Histogram(f"p2pkv_{name}_seconds", text, buckets=BUCKETS_S, registry=registry)
+        def seconds(name: str, description: str) -> Histogram:
+            return Histogram(f"p2pkv_{name}_seconds", description, buckets=BUCKETS_S, registry=registry)
 
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"p2pkv_{name}", text, labels, registry=registry)
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"p2pkv_{name}", description, labels, registry=registry)
 
         self.first_token = seconds("time_to_first_token", "From a request's arrival to its first token.")
         self.next_token = seconds(
@@ -69,10 +72,11 @@ class Metrics:
         self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens found in prefill's cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens that workers returned.")
         self.bad_frames = counter("bad_frames", "Control frames that were dropped as malformed.")
-        # A series must exist before its first event, or no rate or alert sees that one.
-        for family, values in (self.requests, _OUTCOMES), (self.refusals, _REFUSALS):
-            for value in values:
-                family.labels(value)
+        # A series must exist before its first event, or rates and alerts miss that event.
+        for outcome in _OUTCOMES:
+            self.requests.labels(outcome)
+        for status in _REFUSAL_STATUSES:
+            self.refusals.labels(status)
         self.in_flight = Gauge(
             "p2pkv_requests_in_flight", "Requests routed and not ended.", registry=registry
         )

@@ -1,1 +1,1 @@
-"""Text to token ids and back, and the trial of grammars. Workers take and give ids."""
+"""Converts text to token ids and back, and checks that grammars compile. Workers take and give only ids."""

@@ -1,4 +1,4 @@
-"""Token ids to text, a token at a time."""
+"""Converts token ids to text, one token at a time."""
 
 import codecs
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Vocabulary:
         self._length_alone = cache(lambda token: len(self._decode([token])))
 
     def text_after(self, previous: int | None, tokens: list[int]) -> str:
-        """What tokens add to a text. That depends on the token before: a first word loses its space."""
+        """The text that these tokens add after `previous`. With none before it, a word may lose its space."""
         if previous is None:
             return self._decode(tokens)
         return self._decode([previous, *tokens])[self._length_alone(previous) :]
@@ -63,8 +63,9 @@ class Vocabulary:
 class Detokenizer:
     """Gives the text of one sequence in pieces that add up to the tokenizer's decode of all its tokens.
 
-    It holds back the bytes of an incomplete character. It also holds a run of fallback bytes until the run
-    ends, because the tokenizer replaces every byte of a run in which one is out of place.
+    It owns what is held back: the bytes of an incomplete character, and an unfinished run of fallback bytes.
+    A run is held until it ends, because the tokenizer replaces all its bytes with U+FFFD if one is invalid.
+    One thread at a time may call it.
     """
 
     def __init__(self, vocabulary: Vocabulary, keep_special: bool = False) -> None:
@@ -72,24 +73,25 @@ class Detokenizer:
         self._keep_special = keep_special
         self._previous: int | None = None  # the token that the next one is decoded after
         self._utf8 = _Utf8Decoder("replace")
-        self._run: list[int] = []
-        self._run_characters = 0
-        self._prompt_tail = ""  # what the prompt's own text shows for its incomplete last character
+        self._fallback_run: list[int] = []
+        self._num_run_characters = 0
+        # The U+FFFDs that stand for the prompt's incomplete last character. The output must not repeat them.
+        self._prompt_replacements = ""
         self.length = 0  # of the text that has been given out
         self.offset = 0  # where the latest token starts in the text
 
     def add(self, token: int) -> str:
         vocabulary = self._vocabulary
         kind = vocabulary.kind(token)
-        self.offset = self.length + self._run_characters
+        self.offset = self.length + self._num_run_characters
         if kind is TokenKind.UNKNOWN or (kind is TokenKind.SPECIAL and not self._keep_special):
             return ""
         if kind is TokenKind.FALLBACK_BYTE:
-            self._run.append(token)
-            self._run_characters += len(self._utf8.decode(vocabulary.token_bytes.bytes_of(token)))
+            self._fallback_run.append(token)
+            self._num_run_characters += len(self._utf8.decode(vocabulary.token_bytes.bytes_of(token)))
             return ""
 
-        run_text = self.flush() if self._run else ""
+        run_text = self.flush() if self._fallback_run else ""
         self.offset = self.length
         if kind is TokenKind.PARTIAL:
             data = vocabulary.token_bytes.bytes_of(token)
@@ -100,37 +102,38 @@ class Detokenizer:
         return run_text + self._give_out(self._utf8.decode(data))
 
     def flush(self) -> str:
-        """All that is held back. An incomplete character becomes U+FFFD."""
+        """Give out all that is held back. An incomplete character becomes U+FFFD."""
         text = self._utf8.decode(b"", final=True)
-        if self._run:
-            text = self._vocabulary.text_after(self._previous, self._run)
+        if self._fallback_run:
+            text = self._vocabulary.text_after(self._previous, self._fallback_run)
             self._previous = self._vocabulary.token_bytes.word
-            self._run = []
-            self._run_characters = 0
+            self._fallback_run = []
+            self._num_run_characters = 0
         return self._give_out(text)
 
     def end_prompt(self, echoed: bool) -> str:
-        """The rest of a prompt's whole characters.
+        """Mark the end of the prompt, and give out its complete characters that are still held back.
 
         An incomplete last character belongs to the output if the output finishes it. Otherwise it stays the
         prompt's U+FFFD, which only an echo shows.
         """
         text = ""
         incomplete_bytes, _ = self._utf8.getstate()
-        if (complete := len(self._run) - len(incomplete_bytes)) > 0:
-            incomplete = self._run[complete:]
-            del self._run[complete:]
+        num_complete = len(self._fallback_run) - len(incomplete_bytes)
+        if num_complete > 0:
+            incomplete = self._fallback_run[num_complete:]
+            del self._fallback_run[num_complete:]
             text = self.flush()
             for token in incomplete:
                 self.add(token)
         if incomplete_bytes and not echoed:
-            self._prompt_tail = REPLACEMENT * (len(self._run) or 1)
+            self._prompt_replacements = REPLACEMENT * (len(self._fallback_run) or 1)
         self.length = 0  # the output's offsets start here
         return text
 
     def _give_out(self, text: str) -> str:
-        if self._prompt_tail and text:
-            text = text.removeprefix(self._prompt_tail)
-            self._prompt_tail = ""
+        if self._prompt_replacements and text:
+            text = text.removeprefix(self._prompt_replacements)
+            self._prompt_replacements = ""
         self.length += len(text)
         return text

@@ -1,7 +1,7 @@
-"""A process that tries to compile grammars, each in a fork that dies if it takes too much time or space.
+"""The process that runs trials. A trial compiles one grammar, in a fork with limits on CPU time and memory.
 
-It reads the tokenizer once, which can take a second. After that a trial costs only a fork, so it is cheap
-to lose one. The proxy's end of the connection is `TrialProcess`.
+The process reads the tokenizer once, which can take a second. After that a trial costs only a fork, so
+killing one is cheap. The proxy's end of the connection is `TrialProcess`.
 """
 
 import json
@@ -19,14 +19,14 @@ from typing import NamedTuple
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from p2pkv.protocol.grammar_limits import PARSER_LIMITS
-from p2pkv_proxy.text.schemas import enforceable
+from p2pkv_proxy.text.schemas import make_enforceable
 
 MEMORY_BYTES = 2 << 30
-STACK_BYTES = 2 << 20  # workers have more, so what passes here passes there
+STACK_BYTES = 2 << 20  # workers have a larger stack, so a grammar that compiles here compiles there
 
 # Where a grammar leaves no choice, llguidance would allow only the tokenizer's way to write the text. That
 # turns the text `<|end|>` into the special token. The option holds for every grammar in a list.
-_ANY_SPELLING = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
+_ALLOW_ANY_TOKENIZATION = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
 
 class Trial(NamedTuple):
@@ -42,7 +42,7 @@ class Outcome(Enum):
     OUT_OF_TIME = auto()
     OUT_OF_SPACE = auto()  # stack or memory
     BAD_TOKENIZER = auto()
-    INTERRUPTED = auto()  # by something other than the grammar, about which it says nothing
+    INTERRUPTED = auto()  # by something other than the grammar, which may still be valid
 
 
 class Result(NamedTuple):
@@ -50,8 +50,8 @@ class Result(NamedTuple):
     detail: str = ""
 
 
-# The signals that a grammar can bring on its own trial. Rust aborts when an allocation fails.
-_DEATHS = {
+# The exit codes that a grammar itself can cause. Rust aborts when an allocation fails.
+_OUTCOME_BY_EXIT_CODE = {
     -signal.SIGPROF: Outcome.OUT_OF_TIME,
     -signal.SIGSEGV: Outcome.OUT_OF_SPACE,
     -signal.SIGBUS: Outcome.OUT_OF_SPACE,
@@ -60,14 +60,14 @@ _DEATHS = {
 
 
 def translate(kind: str, text: str) -> str:
-    """A schema, regex, choice or grammar in llguidance's form."""
+    """Convert a JSON schema, a regex, a choice or a grammar to llguidance's form."""
     if kind == "json":
-        asked = {"json_schema": enforceable(json.loads(text))}
+        grammar = {"json_schema": make_enforceable(json.loads(text))}
     elif kind == "regex":
-        asked = json.loads(grammar_from("regex", text))["grammars"][0]
+        grammar = json.loads(grammar_from("regex", text))["grammars"][0]
     else:
-        asked = {"lark_grammar": grammar_from("choice" if kind == "choice" else "grammar", text)}
-    return json.dumps({"grammars": [asked, _ANY_SPELLING]})
+        grammar = {"lark_grammar": grammar_from("choice" if kind == "choice" else "grammar", text)}
+    return json.dumps({"grammars": [grammar, _ALLOW_ANY_TOKENIZATION]})
 
 
 def _compile(tokenizer: LLTokenizer, trial: Trial) -> Result:
@@ -80,13 +80,15 @@ def _compile(tokenizer: LLTokenizer, trial: Trial) -> Result:
         return Result(Outcome.OUT_OF_SPACE)
     except Exception as error:  # nothing above does I/O, so the text caused it, whatever its type
         return Result(Outcome.INVALID, str(error) or repr(error))
-    if faults := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-        return Result(Outcome.INVALID, faults[0])
+    if matcher.is_error():
+        return Result(Outcome.INVALID, matcher.get_error())
+    if warnings := matcher.get_grammar_warnings():
+        return Result(Outcome.INVALID, warnings[0])
     return Result(Outcome.COMPILED, grammar)
 
 
 def _run_fork(tokenizer: LLTokenizer, trial: Trial, proxy: Connection, results: Connection) -> None:
-    proxy.close()  # or the proxy would not notice the death of our parent
+    proxy.close()  # while this copy is open, the proxy would not notice that our parent has died
     os.nice(trial.niceness)
     signal.setitimer(signal.ITIMER_PROF, trial.cpu_seconds)
     threading.stack_size(STACK_BYTES)
@@ -110,7 +112,7 @@ def _try_in_fork(tokenizer: LLTokenizer, trial: Trial, proxy: Connection) -> Res
             return result
         except (EOFError, OSError):
             fork.join()
-            outcome = _DEATHS.get(fork.exitcode or 0, Outcome.INTERRUPTED)
+            outcome = _OUTCOME_BY_EXIT_CODE.get(fork.exitcode or 0, Outcome.INTERRUPTED)
             return Result(outcome, f"its process ended with status {fork.exitcode}")
         finally:
             fork.kill()
@@ -127,8 +129,12 @@ def _serve(proxy: Connection) -> None:
         refusal = Result(Outcome.BAD_TOKENIZER, str(error))
     while True:
         trial = proxy.recv()
-        if trial is not None:
-            proxy.send(refusal if tokenizer is None else _try_in_fork(tokenizer, trial, proxy))
+        if trial is None:  # the trial that this cancels has already been ended
+            continue
+        if tokenizer is None:
+            proxy.send(refusal)
+        else:
+            proxy.send(_try_in_fork(tokenizer, trial, proxy))
 
 
 def main(descriptor: int) -> None:

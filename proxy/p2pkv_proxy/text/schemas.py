@@ -48,25 +48,25 @@ _KEY_FORMATS: dict[str, Schema] = {
 }
 
 
-class _Opaque(Exception):
+class _UnsupportedReference(Exception):
     """The schema has a reference that we do not follow, so we cannot tell what a rewrite would affect."""
 
 
-def enforceable(schema: Any) -> Any:
+def make_enforceable(schema: Any) -> Any:
     """The schema to give llguidance. Raises a ValueError for one that would fail in the middle of a text."""
     if not isinstance(schema, dict):
         return schema
     rewriter = _Rewriter(copy.deepcopy(schema))
     try:
         is_sound = rewriter.rewrite()
-        rewriter.check_widths()
-    except _Opaque:
+        rewriter.check_optional_properties()
+    except _UnsupportedReference:
         return schema
     return rewriter.root if is_sound else schema
 
 
 class _Rewriter:
-    """Changes `root` in place, and remembers which of its subschemas it has changed."""
+    """Owns `root`, which it changes in place. It remembers which of the subschemas it has changed."""
 
     def __init__(self, root: Schema) -> None:
         self.root = root
@@ -76,22 +76,26 @@ class _Rewriter:
     def rewrite(self) -> bool:
         """Returns whether the result allows only values that the original allows."""
         nodes = list(self._reachable([self.root]))
-        # The unions go first, because each proof must be about the branches as the client wrote them.
+        # Unions go first, because whether their branches overlap must be judged as the client wrote them.
         for rule in self._rewrite_tagged_union, self._rewrite_keys, self._rewrite_format, self._drop_unneeded:
             for node in nodes:
                 if rule(node):
                     self._changed.add(id(node))
         # A value must fail all branches of a `oneOf` but one. A narrower branch could hide an overlap.
-        branches = [branch for node in nodes for branch in _listed(node, "oneOf")]
+        branches = [branch for node in nodes for branch in _list_at(node, "oneOf")]
         return not any(id(node) in self._changed for node in self._reachable(branches))
 
-    def check_widths(self) -> None:
-        """The parser tracks every property that may come next, and llguidance finds out only on arrival."""
+    def check_optional_properties(self) -> None:
+        """Refuse an object in which too many properties could come next.
+
+        llguidance's parser tracks them all, and would exceed its limit only when the output gets there.
+        """
         for node in self._reachable([self.root]):
-            widest = max(_optional_runs(node))
+            longest_run = max(_optional_runs(node))
             # At an opening brace, the first properties of all branches of a union are possible at once.
             at_brace = sum(_optional_runs(each)[0] for each in self._alternatives(node))
-            if (count := max(widest, at_brace)) > MAX_OPTIONAL_PROPERTIES:
+            count = max(longest_run, at_brace)
+            if count > MAX_OPTIONAL_PROPERTIES:
                 raise ValueError(
                     f"an object has {count} optional properties in a row, "
                     f"and the limit is {MAX_OPTIONAL_PROPERTIES}"
@@ -99,19 +103,19 @@ class _Rewriter:
 
     def _rewrite_tagged_union(self, node: Schema) -> bool:
         """Turn `oneOf` into `anyOf` where a tag tells the branches apart, by requiring that tag."""
-        if not _listed(node, "oneOf") or "anyOf" in node:
+        if not _list_at(node, "oneOf") or "anyOf" in node:
             return False
         branches = [self._alternatives(branch) for branch in node["oneOf"]]
         objects = [each for branch in branches for each in branch]
         if not objects or any(each.get("type") != "object" for each in objects):
             return False
-        declared = _mapped(node, "discriminator").get("propertyName")
-        names = sorted(_mapped(objects[0], "properties"), key=lambda name: name != declared)
+        declared = _dict_at(node, "discriminator").get("propertyName")
+        names = sorted(_dict_at(objects[0], "properties"), key=lambda name: name != declared)
         tag = next((name for name in names if self._tells_apart(name, branches)), None)
         if tag is None:
             return False
         for each in objects:
-            if tag not in _listed(each, "required"):
+            if tag not in _list_at(each, "required"):
                 each["required"] = [*each.get("required", []), tag]
                 self._changed.add(id(each))
         node["anyOf"] = node.pop("oneOf")
@@ -124,7 +128,7 @@ class _Rewriter:
         for branch in branches:
             values: set[object] = set()
             for each in branch:
-                for choice in self._alternatives(_mapped(each, "properties").get(tag, True)):
+                for choice in self._alternatives(_dict_at(each, "properties").get(tag, True)):
                     constants = _constants(choice)
                     if not constants or any(isinstance(value, dict | list) for value in constants):
                         return False
@@ -136,7 +140,10 @@ class _Rewriter:
 
     def _rewrite_keys(self, node: Schema) -> bool:
         """Express `propertyNames` as a list of properties, or as a pattern for them."""
-        if "propertyNames" not in node or (keys := self._key_constraints(node["propertyNames"])) is None:
+        if "propertyNames" not in node:
+            return False
+        keys = self._key_constraints(node["propertyNames"])
+        if keys is None:
             return False
         if keys:
             if "properties" in node or "patternProperties" in node:
@@ -158,12 +165,12 @@ class _Rewriter:
         return True
 
     def _key_constraints(self, names: Any) -> Schema | None:
-        """What a `propertyNames` asks beyond a string. None if that cannot be said in one schema."""
+        """What `propertyNames` requires of a key besides being a string. None if no one schema can say it."""
         if names is True:
             return {}
         if not isinstance(names, dict):
             return None
-        keys = {word: value for word, value in names.items() if word not in _ANNOTATIONS}
+        keys = {keyword: value for keyword, value in names.items() if keyword not in _ANNOTATIONS}
         if keys.keys() == {"$ref"}:
             return self._key_constraints(self._resolve(keys["$ref"]))
         if keys.pop("type", "string") != "string":
@@ -172,7 +179,9 @@ class _Rewriter:
         if replacement is None:
             return keys
         del keys["format"]
-        return None if keys.keys() & replacement.keys() else keys | replacement
+        if keys.keys() & replacement.keys():
+            return None
+        return keys | replacement
 
     def _rewrite_format(self, node: Schema) -> bool:
         replacement = _FORMATS.get(str(node.get("format")))
@@ -184,10 +193,10 @@ class _Rewriter:
         return True
 
     def _drop_unneeded(self, node: Schema) -> bool:
-        """Drop a `uniqueItems` that asks for nothing, and the choice of writing a Decimal as a string."""
+        """Drop `uniqueItems: false`, and the option of writing a Decimal as a string."""
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]  # this allows the same values, so it does not count as a change
-        branches = _listed(node, "anyOf")
+        branches = _list_at(node, "anyOf")
         kept = [each for each in branches if not _is_decimal_string(each)]
         if not kept or len(kept) == len(branches):
             return False
@@ -208,9 +217,9 @@ class _Rewriter:
                 found.append({})
             elif "$ref" in node:
                 pending.append(self._resolve(node["$ref"]))
-            elif len(_listed(node, "allOf")) == 1:  # how older pydantic puts a default beside a reference
+            elif len(_list_at(node, "allOf")) == 1:  # how older pydantic puts a default beside a reference
                 pending += node["allOf"]
-            elif branches := _listed(node, "oneOf") or _listed(node, "anyOf"):
+            elif branches := _list_at(node, "oneOf") or _list_at(node, "anyOf"):
                 pending += branches
             else:
                 found.append(node)
@@ -226,25 +235,25 @@ class _Rewriter:
                 continue
             seen.add(id(node))
             if node is not self.root and ("$id" in node or "id" in node):
-                raise _Opaque  # the references below it have another base
+                raise _UnsupportedReference  # the references below it have another base
             yield node
             if "$ref" in node:
                 pending.append(self._resolve(node["$ref"]))
-            for word in "items", "additionalItems", "additionalProperties":
-                pending.append(node.get(word))
-            for word in "allOf", "anyOf", "oneOf", "prefixItems", "items":
-                pending += _listed(node, word)
-            for word in "properties", "patternProperties":
-                pending += _mapped(node, word).values()
+            for keyword in "items", "additionalItems", "additionalProperties":
+                pending.append(node.get(keyword))
+            for keyword in "allOf", "anyOf", "oneOf", "prefixItems", "items":
+                pending += _list_at(node, keyword)
+            for keyword in "properties", "patternProperties":
+                pending += _dict_at(node, keyword).values()
 
     def _resolve(self, reference: Any) -> Any:
         match str(reference).split("/"):
             case ["#"]:
                 return self.root
             case ["#", "$defs" | "definitions" as section, name] if not {"%", "~"} & set(name):
-                if name in _mapped(self.root, section):
+                if name in _dict_at(self.root, section):
                     return self.root[section][name]
-        raise _Opaque
+        raise _UnsupportedReference
 
     def _define(self, schema: Any) -> Schema:
         """Add a definition to the root, and return a reference to it."""
@@ -254,18 +263,18 @@ class _Rewriter:
         return {"$ref": f"#/$defs/{name}"}
 
 
-def _listed(node: Schema, word: str) -> list[Any]:
-    value = node.get(word)
+def _list_at(node: Schema, keyword: str) -> list[Any]:
+    value = node.get(keyword)
     return value if isinstance(value, list) else []
 
 
-def _mapped(node: Schema, word: str) -> Schema:
-    value = node.get(word)
+def _dict_at(node: Schema, keyword: str) -> Schema:
+    value = node.get(keyword)
     return value if isinstance(value, dict) else {}
 
 
 def _constants(node: Schema) -> list[Any]:
-    return [node["const"]] if "const" in node else _listed(node, "enum")
+    return [node["const"]] if "const" in node else _list_at(node, "enum")
 
 
 def _is_decimal_string(schema: Any) -> bool:
@@ -274,9 +283,9 @@ def _is_decimal_string(schema: Any) -> bool:
 
 def _optional_runs(node: Schema) -> list[int]:
     """How many optional properties stand before the first required one, and after each."""
-    required = {name for name in _listed(node, "required") if isinstance(name, str)}
+    required = {name for name in _list_at(node, "required") if isinstance(name, str)}
     runs = [0]
-    for name in _mapped(node, "properties"):
+    for name in _dict_at(node, "properties"):
         if name in required:
             runs.append(0)
         else:

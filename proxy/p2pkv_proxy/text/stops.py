@@ -1,11 +1,13 @@
-"""Keeps stop strings out of a text that is given out piece by piece. The worker decides when one has come."""
+"""Keeps stop strings out of streamed text. Detecting one and ending the choice is the worker's job."""
 
 from bisect import bisect_left
 from itertools import compress
 
 
 class StopFilter:
-    """Holds back the longest end of the text that some stop string begins with.
+    """Owns the text that is held back: the longest suffix that may be the start of a stop string.
+
+    One thread at a time may call it.
 
     A special token that a stop string names is part of the text for matching, but it is never given out.
     """
@@ -17,7 +19,7 @@ class StopFilter:
         self._latest_start = 0  # where the latest token's text starts among them
 
     def add(self, text: str, special_text: str = "") -> None:
-        """Take the text of one token. That of a special token follows whatever else it has released."""
+        """Add what one token has produced: visible text, and then its own text if it is a special token."""
         self._latest_start = len(self._held)
         self._held += text + special_text
         self._visible += [True] * len(text) + [False] * len(special_text)
@@ -25,15 +27,19 @@ class StopFilter:
     def release(self) -> str:
         """The text that can no longer become part of a stop string."""
         held = self._held
-        starts = (at for at in range(len(held)) if self._begins_a_stop(held[at:]))
-        return self._take(next(starts, len(held)))
+        for start in range(len(held)):
+            if self._begins_a_stop(held[start:]):
+                return self._take(start)
+        return self._take(len(held))
 
     def end(self, stop: str | None) -> str:
         """The rest of the text, up to the stop string that the latest token completed, if there is one."""
-        found = -1
         if stop is not None:
-            found = self._held.find(stop, max(0, self._latest_start - len(stop) + 1))
-        return self._take(found if found >= 0 else len(self._held))
+            earliest_start = max(0, self._latest_start - len(stop) + 1)
+            stop_start = self._held.find(stop, earliest_start)
+            if stop_start >= 0:
+                return self._take(stop_start)
+        return self._take(len(self._held))
 
     def _begins_a_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text)

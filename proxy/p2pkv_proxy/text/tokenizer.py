@@ -1,4 +1,4 @@
-"""Prompts and conversations to token ids, exactly as transformers makes them."""
+"""Converts prompts and conversations to token ids, exactly as transformers does."""
 
 import inspect
 from functools import cache
@@ -14,13 +14,16 @@ from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.text.detokenizer import Detokenizer, TokenKind, Vocabulary
 from p2pkv_proxy.text.grammars import GrammarChecker
 
-MAX_CHARACTER_TOKENS = 4  # a token for each byte
-USUAL_TOKEN_BYTES = 6  # prose and code have 3 to 5, so a text that fits is seldom counted twice
+MAX_TOKENS_PER_CHARACTER = 4  # one for each byte
+# Prose and code have 3 to 5 bytes a token. So a text that fits the context seldom needs a count in slices.
+USUAL_TOKEN_BYTES = 6
 SLICE_CHARACTERS = 1 << 14
-TOKENS_PER_CUT = 64  # more than cutting a word or a special token in two can add
+TOKENS_PER_CUT = 64  # a slice's edge may cut a word or a special token in two, which adds fewer than this
 
 
 class Tokenizer:
+    """Owns the model's tokenizer. Any thread may call it, but only the event loop may use `grammars`."""
+
     def __init__(self, folder: Path) -> None:
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -28,15 +31,17 @@ class Tokenizer:
         except Exception as error:  # transformers raises many types
             raise SetupError(f"cannot load the tokenizer in {folder} (see --tokenizer): {error}") from error
         vocab = self._tokenizer.get_vocab()
-        if len(vocab.keys() - self._tokenizer.get_added_vocab().keys()) <= 1:  # made up, for lack of files
+        # Where the files are missing, transformers makes up a tokenizer with little but added tokens.
+        if len(vocab.keys() - self._tokenizer.get_added_vocab().keys()) <= 1:
             raise SetupError(f"{folder} holds no tokenizer vocabulary; name a tokenizer with --tokenizer")
         self.fingerprint = fingerprint(vocab)
-        self._longest_token = max(map(len, vocab))
+        self._max_token_len = max(map(len, vocab))
         self.grammars = GrammarChecker(self._tokenizer)
         self.describe = cache(self._describe)
         self._vocabulary = Vocabulary(self._backend)
         self.special_texts = self._vocabulary.special_texts
-        self._reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        template_parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        self._reserved_variables = {"messages", *template_parameters}
         # The first call changes the backend's settings, which must not happen on two threads at once.
         self.encode("", add_special_tokens=False)
 
@@ -44,30 +49,32 @@ class Tokenizer:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return tokens
 
-    def is_far_longer(self, text: str, context: int, most_tokens: int) -> bool:
-        """Whether no tokens could fit a text in the context, or it is sure to have over `most_tokens`.
+    def is_far_too_long(self, text: str, context_len: int, max_tokens: int) -> bool:
+        """Whether a text is sure to have over `max_tokens`, or exceeds a context full of the longest token.
 
-        To tokenize it whole would take seconds, and over a hundred bytes of memory for each byte of text.
+        This counts in slices and stops early. Tokenizing a huge text whole would take seconds, and over a
+        hundred bytes of memory for each byte of text.
         """
-        if len(text) > context * self._longest_token:
+        if len(text) > context_len * self._max_token_len:
             return True
-        if len(text.encode()) <= max(most_tokens, USUAL_TOKEN_BYTES * context):
+        if len(text.encode()) <= max(max_tokens, USUAL_TOKEN_BYTES * context_len):
             return False
         count = 0
         for start in range(0, len(text), SLICE_CHARACTERS):
-            count += len(self.encode(text[start : start + SLICE_CHARACTERS], False)) - TOKENS_PER_CUT
-            if count > most_tokens:
+            tokens = self.encode(text[start : start + SLICE_CHARACTERS], add_special_tokens=False)
+            count += len(tokens) - TOKENS_PER_CUT
+            if count > max_tokens:
                 return True
         return False
 
     def render(
         self, messages: list[dict[str, Any]], options: dict[str, bool], variables: dict[str, Any]
     ) -> str:
-        """Apply the chat template. Clients give it `variables`, and never replace or reconfigure it."""
+        """Apply the chat template. A client's `variables` may not replace the template or its options."""
         template = self._tokenizer.chat_template
         if not template:
             raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
-        if reserved := sorted(variables.keys() & self._reserved):
+        if reserved := sorted(variables.keys() & self._reserved_variables):
             raise ApiError(400, f"chat_template_kwargs may not set {reserved[0]}", "chat_template_kwargs")
         if "developer" not in str(template):  # OpenAI's newer name for the system role
             messages = [
@@ -81,10 +88,10 @@ class Tokenizer:
         return text
 
     def detokenizers(self, prompt: list[int], count: int, echoed: bool) -> list[Detokenizer]:
-        """One for each of a prompt's choices, which continue its text."""
+        """A detokenizer for each of a prompt's choices, ready to continue the prompt's text."""
         unprinted = TokenKind.SPECIAL, TokenKind.UNKNOWN
         printed = (token for token in reversed(prompt) if self._vocabulary.kind(token) not in unprinted)
-        last_tokens = list(islice(printed, MAX_CHARACTER_TOKENS))
+        last_tokens = list(islice(printed, MAX_TOKENS_PER_CHARACTER))
         detokenizers = [Detokenizer(self._vocabulary) for _ in range(count)]
         for detokenizer in detokenizers:
             for token in reversed(last_tokens):
@@ -98,7 +105,7 @@ class Tokenizer:
             # Unlike `encode`, this releases the GIL.
             (encoding,) = self._backend.encode_batch([prompt], add_special_tokens=add_special_tokens)
             starts = (start for start, _ in encoding.offsets)
-            return prompt, list(accumulate(starts, max))  # an added token has (0, 0)
+            return prompt, list(accumulate(starts, max))  # a token that the tokenizer added has the offset 0
         detokenizer = Detokenizer(self._vocabulary, keep_special=True)
         pieces = []
         offsets = []

@@ -12,20 +12,23 @@ from p2pkv_proxy.text.grammar_trial import Outcome, Result, Trial
 
 log = logging.getLogger(__name__)
 
-ATTEMPTS = 2  # the first may find that the process died while it was idle
+MAX_TRIES = 2  # the first may find that the process died while it was idle
 POLL_SECONDS = 0.02  # how soon an abandoned trial ends
 STUCK_SECONDS = 120  # a trial limits its own CPU time, so only a frozen or starved one takes this long
 
 
 class TrialProcess:
-    """Starts the process when it is needed, and again after it fails. It blocks, so one thread calls it."""
+    """Owns the process, which it starts when it is first needed and again after a failure.
+
+    Its calls block. Only the thread of its trial queue may make them.
+    """
 
     def __init__(self, vocabulary: str, eos_token: int | None) -> None:
         self._tokenizer = (vocabulary, eos_token)
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def run(self, trial: Trial, abandoned: threading.Event) -> Result:
-        for _ in range(ATTEMPTS):
+        for _ in range(MAX_TRIES):
             try:
                 result = self._exchange(trial, abandoned)
             except (EOFError, OSError) as error:
@@ -38,7 +41,8 @@ class TrialProcess:
 
     def _exchange(self, trial: Trial, abandoned: threading.Event) -> Result:
         is_new = self._running is None
-        self._running = self._running or _start()
+        if self._running is None:
+            self._running = _start()
         process, connection = self._running
         watchdog = threading.Timer(STUCK_SECONDS, process.kill)
         watchdog.start()

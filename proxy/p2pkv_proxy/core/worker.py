@@ -1,0 +1,155 @@
+"""What the proxy knows of one worker: what it can hold, how busy it is, and which peers it can send to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from p2pkv.protocol.control import Heartbeat, WorkerInfo
+from p2pkv.protocol.requests import Request
+from p2pkv_proxy.core.prefixes import PrefixCacheEstimate
+
+
+class Capacity(NamedTuple):
+    """Which requests a worker could run if it were idle."""
+
+    context_len: int  # the most tokens of prompt and output that both the model and the pool allow
+    max_num_seqs: int
+    block_size: int
+    num_blocks: int
+    has_tokenizer: bool
+
+    @classmethod
+    def of(cls, info: WorkerInfo) -> "Capacity":
+        return cls(
+            context_len=min(info.max_model_len, info.blocks_total * info.block_size),
+            max_num_seqs=info.max_num_seqs,
+            block_size=info.block_size,
+            num_blocks=info.blocks_total,
+            has_tokenizer="tokenizer" in info.identity,
+        )
+
+    def supports(self, request: Request) -> bool:
+        """Whether the worker could run the request if its length did not matter."""
+        if request.num_seqs > self.max_num_seqs:
+            return False
+        return self.has_tokenizer or not (request.stop_strings or request.grammar)
+
+    def can_prefill(self, request: Request) -> bool:
+        return len(request.prompt) <= self.context_len and self.supports(request)
+
+    def can_decode(self, request: Request) -> bool:
+        if request.prompt_only:
+            return self.can_prefill(request)
+        return self.max_output_tokens(request) >= request.max_tokens and self.supports(request)
+
+    def max_output_tokens(self, request: Request) -> int:
+        """How many tokens can follow the prompt in each of the request's sequences."""
+        prompt_len = len(request.prompt)
+        shared_blocks = prompt_len // self.block_size  # the sequences share the prompt's full blocks
+        own_blocks = (self.num_blocks - shared_blocks) // request.num_seqs
+        max_sequence_len = min(self.context_len, (shared_blocks + own_blocks) * self.block_size)
+        return max(0, max_sequence_len - prompt_len)
+
+
+@dataclass(slots=True)
+class Load:
+    prompt_tokens: int = 0  # that are still to be computed
+    sequences: int = 0
+    blocks: int = 0
+
+
+class Worker:
+    """Owns the proxy's view of one registration of one worker process. Only the event loop calls it.
+
+    A worker that is lost and registers again gets a new object. Its load has two parts. The proxy counts
+    its own requests as it sends them, because heartbeats lag behind a burst. Whatever a heartbeat reports
+    beyond that comes from other proxies' requests, or from ours having grown.
+    """
+
+    def __init__(self, proxy_id: str, number: int, heartbeat: Heartbeat, now: float) -> None:
+        info = heartbeat.info
+        self.id = info.id
+        self.number = number  # its place in the order of registration
+        self.registration = f"{proxy_id}/{number}"
+        # Both ends count the messages between them, so that a lost one is noticed.
+        self.num_orders = 0
+        self.num_reports = heartbeat.reports
+        self.num_attempts = 0  # that it takes part in
+        self.own_load = Load()
+        self.last_chosen = 0  # the number of the latest placement that it was part of
+        num_cacheable_tokens = info.blocks_total * info.block_size if info.prefix_caching else 0
+        self.prefix_cache = PrefixCacheEstimate(num_cacheable_tokens)
+        self.update(heartbeat, now)
+
+    def update(self, heartbeat: Heartbeat, now: float) -> None:
+        """Call this through `Fleet.update`, which notices when the placements change."""
+        self.heartbeat = heartbeat
+        self.heard_at = now
+        self.info = heartbeat.info
+        self.capacity = Capacity.of(heartbeat.info)
+        self.is_draining = bool(heartbeat.drain)
+        self.linked_peers = frozenset([link.peer for link in heartbeat.links if link.state == "open"])
+        stats = heartbeat.stats
+        self._other_load = Load(
+            prompt_tokens=max(0, stats.queued_prompt_tokens - self.own_load.prompt_tokens),
+            sequences=max(0, stats.sequences - self.own_load.sequences),
+            blocks=max(0, stats.blocks_in_use + stats.blocks_wanted - self.own_load.blocks),
+        )
+
+    def discount_pause(self, paused_s: float, now: float) -> None:
+        """Leave a pause of the proxy out of the time that the worker has been silent."""
+        self.heard_at = min(self.heard_at + paused_s, now)
+
+    # Queries.
+
+    @property
+    def decodes(self) -> bool:
+        """True for decode workers and for colocated ones."""
+        return self.info.role != "prefill"
+
+    def num_queued_prompt_tokens(self) -> int:
+        return self.own_load.prompt_tokens + self._other_load.prompt_tokens
+
+    def num_blocks_for(self, num_tokens: int, num_seqs: int) -> int:
+        """An estimate: the full blocks, and one more for each sequence."""
+        return num_tokens // self.info.block_size + num_seqs
+
+    def utilization_with(self, num_tokens: int, num_seqs: int) -> float:
+        """The larger of the shares of its blocks and of its sequence slots, if it took this request."""
+        blocks = self.own_load.blocks + self._other_load.blocks + self.num_blocks_for(num_tokens, num_seqs)
+        sequences = self.own_load.sequences + self._other_load.sequences + num_seqs
+        block_share = blocks / self.info.blocks_total
+        slot_share = sequences / self.info.max_num_seqs
+        return block_share if block_share > slot_share else slot_share
+
+    # What the proxy has sent it and received from it.
+
+    def count_order(self) -> None:
+        self.num_orders += 1
+
+    def count_report(self) -> None:
+        self.num_reports += 1
+
+    def record_placement(self, number: int, prefix_hashes: Sequence[int]) -> None:
+        self.last_chosen = number
+        self.prefix_cache.add(prefix_hashes)
+
+    def join_attempt(self) -> None:
+        self.num_attempts += 1
+
+    def leave_attempt(self) -> None:
+        self.num_attempts -= 1
+
+    def add_prompt(self, num_tokens: int) -> None:
+        self.own_load.prompt_tokens += num_tokens
+
+    def remove_prompt(self, num_tokens: int) -> None:
+        self.own_load.prompt_tokens -= num_tokens
+
+    def add_sequences(self, num_seqs: int, num_blocks: int) -> None:
+        self.own_load.sequences += num_seqs
+        self.own_load.blocks += num_blocks
+
+    def remove_sequences(self, num_seqs: int, num_blocks: int) -> None:
+        self.own_load.sequences -= num_seqs
+        self.own_load.blocks -= num_blocks
