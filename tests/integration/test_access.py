@@ -4,6 +4,7 @@ import signal
 import socket
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 import zmq
@@ -15,31 +16,33 @@ from p2pkv.protocol.control import Command
 from tests.support.checkpoints import greedy
 from tests.support.cluster import Cluster, Daemon, as_flags, wait_for
 
-KEY = {"P2PKV_CLUSTER_KEY": "the key of this fleet\n"}  # as a file of secrets would give it
+KEY = {"P2PKV_CLUSTER_KEY": "the key of this fleet\n"}  # a key that is read from a file may end in a newline
 OTHER_KEY = {"P2PKV_CLUSTER_KEY": "the key of another fleet"}
 NO_KEY = {"P2PKV_CLUSTER_KEY": ""}
 
 
-class Tap:
+class RecordingRelay:
     """Relays connections to a port, and keeps every byte."""
 
     def __init__(self, port):
-        self.seen, self._target, self._listener = bytearray(), port, listen("127.0.0.1", 0, "a test")
+        self.seen = bytearray()
+        self._target_port = port
+        self._listener = listen("127.0.0.1", 0, "a test")
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
-        while ends := [self._listener.accept()[0]]:
-            ends.append(socket.create_connection(("127.0.0.1", self._target)))
-            for pair in ends, ends[::-1]:
-                threading.Thread(target=self._relay, args=pair, daemon=True).start()
+        while True:
+            client, _ = self._listener.accept()
+            server = socket.create_connection(("127.0.0.1", self._target_port))
+            threading.Thread(target=self._relay, args=(client, server), daemon=True).start()
+            threading.Thread(target=self._relay, args=(server, client), daemon=True).start()
 
     def _relay(self, source, target):
-        with source, pytest.raises(OSError):
-            while True:
-                data = source.recv(1 << 16)
+        with source, suppress(OSError):
+            while data := source.recv(1 << 16):
                 self.seen += data
-                target.sendall(data) if data else source.close()
+                target.sendall(data)
 
 
 @pytest.fixture(scope="module")
@@ -49,24 +52,27 @@ def cluster(tiny):
 
 
 def test_only_holders_of_the_key_join_or_command(cluster):
-    address, name = f"127.0.0.1:{cluster.control_port}", cluster.status("decode")[0]["id"]
+    address = f"127.0.0.1:{cluster.control_port}"
+    name = cluster.status("decode")[0]["id"]
     strangers = [cluster.start_worker("decode", environment=key) for key in (OTHER_KEY, NO_KEY)]
     commands = [Daemon("drain", name, "--proxy", address, environment=key) for key in (OTHER_KEY, NO_KEY)]
     for command in commands:
-        assert command.wait() == 1 and "P2PKV_CLUSTER_KEY" in command.log
+        assert command.wait() == 1
+        assert "P2PKV_CLUSTER_KEY" in command.log
     for stranger in strangers:
         wait_for(lambda stranger=stranger: "same P2PKV_CLUSTER_KEY" in stranger.log, "the complaint")
     assert [worker["state"] for worker in cluster.status()] == ["ready"] * 2
     for stranger in strangers:
         cluster.end(stranger)
-    assert cluster.operate("status")[0] == 0
+    exit_status, _ = cluster.operate("status")
+    assert exit_status == 0
     cluster.assert_parity([[5, 6, 7]], 8)
 
 
 def test_without_the_key_no_frame_reaches_a_transfer_engine(cluster):
     address = cluster.status("decode")[0]["kv_address"]
     with sockets.connect(zmq.PUSH, address, None, watched=True) as stranger:
-        time.sleep(0.2)  # the failure comes before anyone asks
+        time.sleep(0.2)  # a handshake that failed before we began to watch must be reported too
         handshakes = sockets.Handshakes(stranger)
         sockets.send(stranger, Command())
         wait_for(handshakes.failed, "the handshake to fail")
@@ -79,10 +85,10 @@ def test_the_key_hides_requests_on_the_wire(tiny, key):
     with Cluster(tiny, key) as cluster:
         cluster.start_proxy()
         cluster.ready()
-        tap = Tap(cluster.control_port)
-        cluster.start_worker("colocated", proxy=tap.address)
+        relay = RecordingRelay(cluster.control_port)
+        cluster.start_worker("colocated", proxy=relay.address)
         cluster.ready().complete("hello", cache_salt="a tenant's name")
-        assert (b"a tenant's name" in tap.seen) == (key is NO_KEY)
+        assert (b"a tenant's name" in relay.seen) == (key is NO_KEY)
 
         if key is NO_KEY:
             with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
@@ -109,24 +115,28 @@ def test_no_header_makes_a_daemon_connect_or_names_a_request(cluster):
 @pytest.mark.parametrize("wrong", [OTHER_KEY, NO_KEY], ids=["another key", "none"])
 def test_workers_join_a_proxy_once_its_key_is_put_right(tiny, wrong):
     with Cluster(tiny, wrong) as cluster:
-        mistaken, worker = cluster.start_proxy(), cluster.start_worker("colocated", environment=KEY)
+        misconfigured_proxy = cluster.start_proxy()
+        worker = cluster.start_worker("colocated", environment=KEY)
         wait_for(lambda: "same P2PKV_CLUSTER_KEY" in worker.log, "the complaint")
-        mistaken.kill()
-        mistaken.wait()
+        misconfigured_proxy.kill()
+        misconfigured_proxy.wait()
         cluster.environment = KEY
         cluster.start_proxy()
         assert cluster.ready().tokens([7, 8], max_tokens=4) == greedy(tiny, [7, 8], 4)
 
 
 def test_a_short_key_is_refused():
-    proxy = Daemon("status", environment={"P2PKV_CLUSTER_KEY": "short"})
-    assert proxy.wait() == 1 and "at least 16 characters" in proxy.log
+    command = Daemon("status", environment={"P2PKV_CLUSTER_KEY": "short"})
+    assert command.wait() == 1
+    assert "at least 16 characters" in command.log
 
 
 def served_names(cluster, key):
-    """None if the key is refused."""
+    """The model names that `/v1/models` lists, or None if it refuses the key."""
     response = cluster.http.get("/v1/models", headers={"Authorization": f"Bearer {key}"})
-    return None if response.status_code == 401 else [model["id"] for model in response.json()["data"]]
+    if response.status_code == 401:
+        return None
+    return [model["id"] for model in response.json()["data"]]
 
 
 def test_serve_accepts_each_repeated_key_and_name(tiny):

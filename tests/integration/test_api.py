@@ -47,7 +47,8 @@ def test_a_completion_through_the_sdk(cluster, sdk, tokenizer):
     reply = sdk.completions.create(model="tiny", prompt="the prefill worker", temperature=0)
     expected = greedy(cluster.model, prompt, 16)
     assert reply.choices[0].text == tokenizer.decode(expected, skip_special_tokens=True)
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), len(expected))
+    assert reply.usage.prompt_tokens == len(prompt)
+    assert reply.usage.completion_tokens == len(expected)
     assert [model.id for model in sdk.models.list()] == ["tiny"]
 
 
@@ -59,7 +60,8 @@ def test_streamed_text_equals_unstreamed_on_both_routes(sdk, seed):
     *events, last = sdk.completions.create(prompt="世界", **options, **streamed)
     assert "".join(event.choices[0].text for event in events) == whole.choices[0].text
     assert [event.choices[0].finish_reason for event in events] == [None] * (len(events) - 1) + ["length"]
-    assert (last.choices, last.usage.completion_tokens) == ([], 60)
+    assert last.choices == []
+    assert last.usage.completion_tokens == 60
 
     whole = sdk.chat.completions.create(messages=HELLO, **options)
     *events, last = sdk.chat.completions.create(messages=HELLO, **options, **streamed)
@@ -68,11 +70,14 @@ def test_streamed_text_equals_unstreamed_on_both_routes(sdk, seed):
     assert last.usage.total_tokens == whole.usage.total_tokens
 
 
+def messages(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
 def test_chat_prompts_are_those_of_apply_chat_template(cluster, tokenizer):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
-    sent = [("developer", "be brief"), ("user", parts), ("assistant", None), ("user", "é")]
-    meant = [("system", "be brief"), ("user", "one\ntwo"), ("assistant", ""), ("user", "é")]
-    sent, meant = ([{"role": role, "content": content} for role, content in chat] for chat in (sent, meant))
+    sent = messages(("developer", "be brief"), ("user", parts), ("assistant", None), ("user", "é"))
+    meant = messages(("system", "be brief"), ("user", "one\ntwo"), ("assistant", ""), ("user", "é"))
     prompt = tokenizer.apply_chat_template(meant, add_generation_prompt=True, return_dict=False, mood="calm")
     body = {"messages": sent, "chat_template_kwargs": {"mood": "calm"}, "user": "u", "metadata": {"a": "b"}}
     assert cluster.http.post("/tokenize", json=body).json()["tokens"] == prompt
@@ -82,9 +87,10 @@ def test_chat_prompts_are_those_of_apply_chat_template(cluster, tokenizer):
 
 
 def test_a_chat_with_no_limit_runs_to_the_end_of_the_context(sdk):
-    messages = [{"role": "user", "content": "x" * (CONTEXT - 100)}]
-    reply = sdk.chat.completions.create(model="tiny", messages=messages, extra_body={"ignore_eos": True})
-    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (CONTEXT, "length")
+    chat = messages(("user", "x" * (CONTEXT - 100)))
+    reply = sdk.chat.completions.create(model="tiny", messages=chat, extra_body={"ignore_eos": True})
+    assert reply.usage.total_tokens == CONTEXT
+    assert reply.choices[0].finish_reason == "length"
 
 
 @pytest.mark.parametrize(("length", "count"), [(5, 1), (5, 2), (CONTEXT - 1, 1), (CONTEXT - 2, 2)])
@@ -93,12 +99,18 @@ def test_counts_are_exact_at_the_limits(cluster, length, count):
     *events, done = cluster.events(cluster.body(prompt, max_tokens=count, ignore_eos=True))
     tokens = [token for event in events for token in event["choices"][0]["token_ids"]]
     assert tokens == greedy(cluster.model, prompt, count, ignore_eos=True)
-    assert (events[-1]["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+    assert events[-1]["choices"][0]["finish_reason"] == "length"
+    assert done == "[DONE]"
 
 
-def test_fields_that_ask_for_nothing_are_taken(cluster):
-    neutral = {"repetition_penalty": 1.0, "logprobs": None, "n": 1, "stop": [], "echo": False, "top_k": -1}
-    neutral |= {
+def test_fields_that_are_empty_or_at_their_default_are_accepted(cluster):
+    neutral = {
+        "repetition_penalty": 1.0,
+        "logprobs": None,
+        "n": 1,
+        "stop": [],
+        "echo": False,
+        "top_k": -1,
         "best_of": 1,
         "early_stopping": 0,
         "beam_width_array": [],
@@ -182,8 +194,11 @@ def test_fields_that_ask_for_nothing_are_taken(cluster):
     ],
 )
 def test_a_bad_request_is_refused_by_name_before_any_stream(cluster, fields, status, cause, stream):
-    route, body = ("chat/completions", {}) if "messages" in fields else ("completions", {"prompt": "hi"})
-    response = cluster.http.post(f"/v1/{route}", json=body | fields | {"stream": stream})
+    body = fields | {"stream": stream}
+    if "messages" in fields:
+        response = cluster.http.post("/v1/chat/completions", json=body)
+    else:
+        response = cluster.http.post("/v1/completions", json={"prompt": "hi"} | body)
     assert response.status_code == status
     assert cause in response.json()["error"]["message"]
 
@@ -193,9 +208,10 @@ def test_a_bad_request_is_refused_by_name_before_any_stream(cluster, fields, sta
     [b"", b"[]", b"\xff\xfe", b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 100_000],
     ids=range(6),
 )
-def test_a_body_that_is_no_json_object_is_refused(cluster, body):
+def test_a_body_that_is_not_a_json_object_is_refused(cluster, body):
     response = cluster.http.post("/v1/completions", content=body)
-    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+    assert response.status_code == 400
+    assert response.json()["error"]["type"] == "invalid_request_error"
 
 
 def test_an_oversized_body_is_refused_unread(cluster):
@@ -206,13 +222,13 @@ def test_an_oversized_body_is_refused_unread(cluster):
 
 
 def test_the_key_guards_all_but_the_probes(cluster):
-    statuses = [httpx.get(cluster.url + route).status_code for route in ("/v1/models", "/status")]
-    statuses += [httpx.get(cluster.url + route).status_code for route in ("/health", "/ready", "/metrics")]
-    assert statuses == [401, 401, 200, 200, 200]
+    for route in "/v1/models", "/status":
+        assert httpx.get(cluster.url + route).status_code == 401
+    for route in "/health", "/ready", "/metrics":
+        assert httpx.get(cluster.url + route).status_code == 200
+    with_wrong_key = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="wrong")
     with pytest.raises(openai.AuthenticationError):
-        openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="wrong").completions.create(
-            model="tiny", prompt="a"
-        )
+        with_wrong_key.completions.create(model="tiny", prompt="a")
 
 
 def test_metrics_count_what_happened(cluster):
@@ -231,7 +247,7 @@ def test_metrics_count_what_happened(cluster):
     assert [now - then for now, then in zip(read(), before, strict=True)] == [1, 7, 6]
 
 
-def test_more_requests_than_seats_all_get_their_own_answer(cluster):
+def test_more_requests_than_sequence_slots_all_get_their_own_answer(cluster):
     prompts = [random_prompt(30, seed) for seed in range(10)]
     expected = [greedy(cluster.model, prompt, 12) for prompt in prompts]
     with ThreadPoolExecutor(150) as pool:
@@ -241,7 +257,7 @@ def test_more_requests_than_seats_all_get_their_own_answer(cluster):
         assert list(outputs) == expected * 30
 
 
-def test_daemons_listen_on_loopback_and_drop_what_is_no_message(cluster):
+def test_daemons_listen_on_loopback_and_drop_malformed_frames(cluster):
     for daemon in cluster.daemons:
         listeners = [each for each in psutil.Process(daemon.pid).net_connections() if each.status == "LISTEN"]
         assert {listener.laddr.ip for listener in listeners} == {"127.0.0.1"}

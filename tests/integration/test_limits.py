@@ -4,6 +4,7 @@ import json
 import socket
 from contextlib import ExitStack
 from http.client import HTTPResponse
+from typing import NamedTuple
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +15,7 @@ from tests.support.checkpoints import CONTEXT, greedy, random_prompt
 from tests.support.cluster import Cluster, wait_for
 
 MAX_CONNECTIONS = 40
-SLOW_TOKENS = 80  # which take longer than the read timeout
+SLOW_TOKENS = 80  # with slow steps, this many take longer than the read timeout
 HELLO = [{"role": "user", "content": "hello"}]
 BODY = json.dumps({"prompt": [7, 8], "max_tokens": 4, "temperature": 0, "return_token_ids": True}).encode()
 
@@ -28,10 +29,15 @@ def connect(cluster):
     return socket.create_connection(("127.0.0.1", cluster.port), timeout=60)
 
 
+class Reply(NamedTuple):
+    status: int
+    body: dict
+
+
 def read_reply(connection):
     with HTTPResponse(connection) as response:
         response.begin()
-        return response.status, json.loads(response.read())
+        return Reply(response.status, json.loads(response.read()))
 
 
 def is_closed(connection):
@@ -52,6 +58,7 @@ def cluster(tiny):
 
 @pytest.fixture(scope="module")
 def answer(tiny):
+    """The tokens that `BODY` must give."""
     return greedy(tiny, [7, 8], 4)
 
 
@@ -75,13 +82,17 @@ OVERSIZED = {
 @pytest.mark.parametrize("case", OVERSIZED)
 def test_a_body_with_too_many_values_is_refused_by_name(cluster, case):
     fields, cause = OVERSIZED[case]
-    route, body = ("chat/completions", {}) if "messages" in fields else ("completions", {"prompt": "hi"})
-    response = cluster.http.post(f"/v1/{route}", content=json.dumps(body | fields, separators=",:"))
+    if "messages" in fields:
+        route = "/v1/chat/completions"
+    else:
+        route = "/v1/completions"
+        fields = {"prompt": "hi"} | fields
+    response = cluster.http.post(route, content=json.dumps(fields, separators=",:"))
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
 
 
-def test_brackets_and_commas_inside_strings_are_no_values(cluster, answer):
+def test_brackets_and_commas_inside_strings_do_not_count_as_values(cluster, answer):
     assert cluster.tokens([7, 8], max_tokens=4, user='\\"[{,,,' * 900_000 + "\\") == answer
 
 
@@ -109,7 +120,8 @@ def test_tokenize_counts_a_text_beyond_the_context(cluster):
 
 def test_tokenize_refuses_a_text_that_no_tokens_could_fit_in_the_context(cluster):
     response = cluster.http.post("/tokenize", json={"prompt": "x" * 100 * CONTEXT})
-    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert response.status_code == 400
+    assert response.json()["error"]["code"] == "context_length_exceeded"
 
 
 def test_a_large_reply_to_an_http_1_0_client_has_a_length(cluster):
@@ -125,8 +137,12 @@ def test_a_large_reply_to_an_http_1_0_client_has_a_length(cluster):
     assert len(json.loads(reply)["choices"]) == 8
 
 
-def test_a_reply_written_in_blocks_is_whole(cluster):
-    prompt, fields = random_prompt(300, seed=1), {"echo": True, "logprobs": 20, "max_tokens": 3}
+def test_a_reply_written_in_batches_is_complete(cluster):
+    def top_logprobs_sizes(choice):
+        return [len(top) for top in choice["logprobs"]["top_logprobs"][1:]]
+
+    prompt = random_prompt(300, seed=1)
+    fields = {"echo": True, "logprobs": 20, "max_tokens": 3}
     (alone,) = cluster.complete(prompt, **fields)["choices"]
     for choices in (
         cluster.complete(prompt, n=8, **fields)["choices"],
@@ -136,9 +152,7 @@ def test_a_reply_written_in_blocks_is_whole(cluster):
         for choice in choices:
             assert choice["text"] == alone["text"]
             assert choice["logprobs"]["tokens"] == alone["logprobs"]["tokens"]
-            assert [len(top) for top in choice["logprobs"]["top_logprobs"][1:]] == [
-                len(top) for top in alone["logprobs"]["top_logprobs"][1:]
-            ]
+            assert top_logprobs_sizes(choice) == top_logprobs_sizes(alone)
 
 
 FIELDS = sorted({*ChatBody.model_fields, *CompletionBody.model_fields, "tools", "tool_choice"})
@@ -215,7 +229,8 @@ def test_an_oversized_head_gets_a_431(cluster, head):
     with connect(cluster) as connection:
         connection.sendall(head)
         status, reply = read_reply(connection)
-        assert (status, is_closed(connection)) == (431, True)
+        assert status == 431
+        assert is_closed(connection)
         assert "64 KiB" in reply["error"]["message"]
 
 
@@ -223,7 +238,7 @@ def test_large_heads_do_not_add_up_on_one_connection(cluster):
     with connect(cluster) as connection:
         for _ in range(3):
             connection.sendall(post_head(len(BODY), "Cookie: " + "a" * 60_000) + BODY)
-            assert read_reply(connection)[0] == 200
+            assert read_reply(connection).status == 200
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -236,7 +251,7 @@ def test_an_offer_of_http2_is_declined_and_the_body_is_kept(cluster, answer, chu
     with connect(cluster) as connection:
         for _ in range(2):
             connection.sendall(request)
-            assert read_reply(connection)[1]["choices"][0]["token_ids"] == answer
+            assert read_reply(connection).body["choices"][0]["token_ids"] == answer
 
 
 @pytest.mark.parametrize(
@@ -252,7 +267,7 @@ def test_an_offer_of_http2_is_declined_and_the_body_is_kept(cluster, answer, chu
     ],
     ids=["not http", "connect", "tiny chunks"],
 )
-def test_what_is_no_usual_request_is_refused_by_name(cluster, sent, status, cause):
+def test_a_malformed_or_unusual_request_is_refused_by_name(cluster, sent, status, cause):
     with connect(cluster) as connection:
         connection.sendall(sent)
         actual, reply = read_reply(connection)
@@ -262,9 +277,10 @@ def test_what_is_no_usual_request_is_refused_by_name(cluster, sent, status, caus
 
 @pytest.mark.parametrize(("sent", "answered"), [(10, 10), (100, 0)])
 def test_pipelined_requests_are_answered_up_to_a_limit(cluster, sent, answered):
-    request = b"GET /health HTTP/1.1\r\n%s\r\n"
+    request = b"GET /health HTTP/1.1\r\n\r\n"
+    last_request = b"GET /health HTTP/1.1\r\nConnection: close\r\n\r\n"
     with connect(cluster) as connection:
-        connection.sendall(request % b"" * (sent - 1) + request % b"Connection: close\r\n")
+        connection.sendall(request * (sent - 1) + last_request)
         replies = b"" if is_closed(connection) else connection.makefile("rb").read()
     assert replies.count(b"200 OK") == answered
 
@@ -274,17 +290,18 @@ def test_a_half_sent_request_gets_a_408_and_a_long_answer_does_not(tiny):
         cluster.start_proxy(read_timeout=1)
         cluster.start_worker("colocated", fault="slow_steps")
         cluster.ready()
-        patient, silent, *halves = (stack.enter_context(connect(cluster)) for _ in range(4))
+        patient, silent, half_head, half_body = (stack.enter_context(connect(cluster)) for _ in range(4))
         body = json.dumps(cluster.body([7, 8], max_tokens=SLOW_TOKENS, ignore_eos=True)).encode()
         patient.sendall(post_head(len(body)) + body + b"\r\n")
-        halves[0].sendall(b"POST /v1/comp")
-        halves[1].sendall(post_head(len(BODY)) + BODY[:9])
-        for connection in halves:
+        half_head.sendall(b"POST /v1/comp")
+        half_body.sendall(post_head(len(BODY)) + BODY[:9])
+        for connection in half_head, half_body:
             status, reply = read_reply(connection)
-            assert (status, is_closed(connection)) == (408, True)
+            assert status == 408
+            assert is_closed(connection)
             assert "--read-timeout" in reply["error"]["message"]
         assert is_closed(silent)
-        assert len(read_reply(patient)[1]["choices"][0]["token_ids"]) == SLOW_TOKENS
+        assert len(read_reply(patient).body["choices"][0]["token_ids"]) == SLOW_TOKENS
 
 
 def test_held_connections_make_room_for_others_and_a_stream_keeps_its_own(cluster, answer):
@@ -297,10 +314,11 @@ def test_held_connections_make_room_for_others_and_a_stream_keeps_its_own(cluste
             held[-1].sendall(b"POST /v1/comp")
         with connect(cluster) as connection:
             connection.sendall(post_head(len(BODY)) + BODY)
-            assert read_reply(connection)[1]["choices"][0]["token_ids"] == answer
+            assert read_reply(connection).body["choices"][0]["token_ids"] == answer
         assert all(map(is_closed, held[: 2 * MAX_CONNECTIONS]))
     *_, last, done = events
-    assert (last["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+    assert last["choices"][0]["finish_reason"] == "length"
+    assert done == "[DONE]"
 
 
 def test_with_every_connection_at_work_a_new_one_gets_a_503(cluster):
@@ -312,6 +330,6 @@ def test_with_every_connection_at_work_a_new_one_gets_a_503(cluster):
         def refusal():
             with connect(cluster) as connection:
                 connection.sendall(b"GET /health HTTP/1.1\r\n\r\n")
-                return read_reply(connection)[1].get("error")
+                return read_reply(connection).body.get("error")
 
         assert "--max-connections" in wait_for(refusal, "a refusal")["message"]

@@ -26,26 +26,34 @@ def cluster(tiny):
         yield cluster.ready()
 
 
-def lines(daemon, request):
-    return [
-        line
-        for line in map(json.loads, daemon.log.splitlines())
-        if line.get("request", "").startswith(request)
-    ]
+def log_lines(daemon, request_id):
+    """The daemon's log lines about the prompts of one HTTP request."""
+    lines = map(json.loads, daemon.log.splitlines())
+    return [line for line in lines if line.get("request", "").startswith(request_id)]
+
+
+def scrape(address):
+    """Each sample's value, by a tuple of its name and its labels' values."""
+    families = text_string_to_metric_families(httpx.get(f"http://{address}/metrics").text)
+    return {
+        (sample.name, *sample.labels.values()): sample.value
+        for family in families
+        for sample in family.samples
+    }
 
 
 def samples(cluster):
-    """Each daemon's, by its role."""
-    addresses = {"proxy": f"127.0.0.1:{cluster.port}"} | {
-        each["role"]: each["metrics_address"] for each in cluster.idle()
-    }
+    """Each daemon's samples, by its role."""
+    addresses = {"proxy": f"127.0.0.1:{cluster.port}"}
+    addresses |= {worker["role"]: worker["metrics_address"] for worker in cluster.idle()}
+    return {role: scrape(address) for role, address in addresses.items()}
+
+
+def stages_timed_once(gains):
     return {
-        role: {
-            (sample.name, *sample.labels.values()): sample.value
-            for family in text_string_to_metric_families(httpx.get(f"http://{address}/metrics").text)
-            for sample in family.samples
-        }
-        for role, address in addresses.items()
+        labels[0]
+        for (name, *labels), gain in gains.items()
+        if name == "p2pkv_stage_duration_seconds_count" and gain == 1
     }
 
 
@@ -56,7 +64,7 @@ def test_every_daemon_logs_a_request_under_the_id_that_its_client_got(cluster, s
     request = response.headers["x-request-id"]
     assert f'"cmpl-{request}"' in response.text
     cluster.idle()
-    proxy, prefill, decode = (lines(daemon, request) for daemon in cluster.daemons)
+    proxy, prefill, decode = (log_lines(daemon, request) for daemon in cluster.daemons)
     assert [(line["outcome"], line["output_tokens"]) for line in proxy] == [("length", 3)] * 2
     assert [{"queue_ms", "prefill_ms", "send_ms"} <= line.keys() for line in prefill] == [True] * 2
     assert [("decode_ms" in line, "prefill_ms" in line) for line in decode] == [(True, False)] * 2
@@ -77,28 +85,22 @@ def test_the_metrics_count_each_stage_and_link_and_have_all_that_is_queried(clus
     cluster.tokens(random_prompt(50, 1), max_tokens=4, structured_outputs={"regex": "[a-z]{20}"})
     after = samples(cluster)
     gains = {role: {key: value - before[role][key] for key, value in after[role].items()} for role in after}
-    stages = {
-        role: {
-            key[1]
-            for key, gain in each.items()
-            if key[0] == "p2pkv_stage_duration_seconds_count" and gain == 1
-        }
-        for role, each in gains.items()
-    }
-    assert stages["proxy"] == {"tokenize"} and stages["prefill"] == {"grammar", "queue", "prefill", "send"}
-    assert stages["decode"] - {"room"} == {"grammar", "expect", "receive", "decode"}
+    assert stages_timed_once(gains["proxy"]) == {"tokenize"}
+    assert stages_timed_once(gains["prefill"]) == {"grammar", "queue", "prefill", "send"}
+    assert stages_timed_once(gains["decode"]) - {"room"} == {"grammar", "expect", "receive", "decode"}
 
     peer = cluster.status("decode")[0]["id"]
     assert gains["prefill"]["p2pkv_link_sent_bytes_total", peer] == 50 * 3 * 2 * 2 * 16 * 4
     assert gains["prefill"]["p2pkv_link_busy_seconds_total", peer] > 0
     assert gains["decode"]["p2pkv_worker_steps_total",] == 3
     queried = set(re.findall(r"p2pkv_\w+", " ".join([*dashboard_queries(), *alerts().values()])))
-    assert queried <= {key[0] for each in after.values() for key in each}
+    assert queried <= {name for each in after.values() for name, *_ in each}
 
 
 def test_status_watches_the_fleet_until_it_is_interrupted(cluster):
     watch = ["status", "--watch", "--proxy", f"127.0.0.1:{cluster.control_port}"]
-    table, as_json = Daemon(*watch), Daemon(*watch, "--json")
+    table = Daemon(*watch)
+    as_json = Daemon(*watch, "--json")
     try:
         wait_for(lambda: "output/s" in table.log, "the first table")
         cluster.tokens([5, 6], max_tokens=40, ignore_eos=True)
@@ -107,7 +109,8 @@ def test_status_watches_the_fleet_until_it_is_interrupted(cluster):
     finally:
         for daemon in table, as_json:
             daemon.send_signal(signal.SIGINT)
-    assert (table.wait(), as_json.wait()) == (0, 0)
+    assert table.wait() == 0
+    assert as_json.wait() == 0
     assert {len(json.loads(line)["workers"]) for line in as_json.log.splitlines()} == {2}
 
 
@@ -127,7 +130,8 @@ def test_status_fits_a_terminal_of_80_columns(cluster, flags):
 
 def test_a_colocated_worker_times_the_prompt_apart_and_text_logs_have_the_id(tiny):
     with Cluster(tiny) as cluster:
-        request = cluster.start(0, 0, colocated=1).complete([5, 6], max_tokens=3, ignore_eos=True)["id"][5:]
+        reply = cluster.start(0, 0, colocated=1).complete([5, 6], max_tokens=3, ignore_eos=True)
+        request = reply["id"].removeprefix("cmpl-")
         cluster.idle()
         pattern = rf"released request={request} attempt=1 queue_ms=\S+ prefill_ms=\S+ decode_ms=\S+\n"
         assert re.search(pattern, cluster.workers[0].log)

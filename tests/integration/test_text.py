@@ -1,4 +1,4 @@
-"""Where prompt meets output, and stop strings that name special tokens, with a Llama 2 style tokenizer."""
+"""With a Llama 2 style tokenizer: the join of prompt and output, and stop strings of special tokens."""
 
 import pytest
 import torch
@@ -22,6 +22,7 @@ def cluster(tiny, tmp_path_factory):
 
 
 def always(piece):
+    """The fields that make every output token this one."""
     return {"logit_bias": {LLAMA2.convert_tokens_to_ids(piece): 100}, "temperature": 0}
 
 
@@ -44,8 +45,10 @@ def test_a_stop_string_of_special_tokens_ends_the_choice(cluster, count):
     stop = "<|start|>" * count
     fields = always("<|start|>") | {"stop": [stop], "max_tokens": 9}
     for (choice,) in cluster.complete("The", **fields)["choices"], cluster.streamed("The", **fields):
-        assert (choice["text"], choice["token_ids"]) == ("", [0] * count)
-        assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", stop)
+        assert choice["text"] == ""
+        assert choice["token_ids"] == [0] * count
+        assert choice["finish_reason"] == "stop"
+        assert choice["stop_reason"] == stop
 
 
 @pytest.mark.parametrize("n", [1, 2])

@@ -1,11 +1,17 @@
-"""A Hypothesis strategy for small JSON values, with the words that p2pkv's fields take among them."""
+"""A Hypothesis strategy for small JSON values. They include words that p2pkv's fields accept."""
 
 from hypothesis import strategies as st
 
-scalars = (
-    st.none() | st.booleans() | st.integers(-(1 << 63), (1 << 64) - 1) | st.integers(-2, 130) | st.floats()
+scalars = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(-(1 << 63), (1 << 64) - 1),
+    st.integers(-2, 130),
+    st.floats(),
+    st.floats(-1, 3),
+    st.text(max_size=4),
+    st.sampled_from(["never", "json_object", "regex", "7"]),
 )
-scalars |= st.floats(-1, 3) | st.text(max_size=4) | st.sampled_from(["never", "json_object", "regex", "7"])
 values = st.recursive(
     scalars,
     lambda inner: (

@@ -9,28 +9,28 @@ SPECIAL = ["<|start|>", "<|end|>", "<|stop|>"]
 CORPUS = ["The sky is blue, and the worlds are é 世界."]
 
 
-def _wrap(backend):
+def _as_transformers_tokenizer(backend):
     backend.add_special_tokens(SPECIAL)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|end|>", chat_template=checkpoints.TEMPLATE
     )
 
 
-def _with_fallback_bytes(first_space):
+def _with_fallback_bytes(prepends_space):
     merges = [("▁", "T"), ("▁T", "h"), ("▁Th", "e"), ("▁", "b"), ("l", "u"), ("lu", "e"), ("▁b", "lue")]
-    merges.append(("▁", "▁"))
+    merges += [("▁", "▁")]
     pieces = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁Thebluasryé世."]
     pieces += ["".join(pair) for pair in merges]
     vocab = {piece: token for token, piece in enumerate(pieces)}
     backend = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-    encode = [normalizers.Replace(" ", "▁")]
-    decode = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if first_space:
-        encode.insert(0, normalizers.Prepend("▁"))
-        decode.append(decoders.Strip(" ", 1, 0))
-    backend.normalizer = normalizers.Sequence(encode)
-    backend.decoder = decoders.Sequence(decode)
-    return _wrap(backend)
+    encode_steps = [normalizers.Replace(" ", "▁")]
+    decode_steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if prepends_space:
+        encode_steps.insert(0, normalizers.Prepend("▁"))
+        decode_steps.append(decoders.Strip(" ", 1, 0))
+    backend.normalizer = normalizers.Sequence(encode_steps)
+    backend.decoder = decoders.Sequence(decode_steps)
+    return _as_transformers_tokenizer(backend)
 
 
 def _trained(model, trainer, pre_tokenizer, decoder, **options):
@@ -38,15 +38,15 @@ def _trained(model, trainer, pre_tokenizer, decoder, **options):
     backend.pre_tokenizer = pre_tokenizer
     backend.decoder = decoder
     backend.train_from_iterator(CORPUS, trainer(special_tokens=SPECIAL, show_progress=False, **options))
-    return _wrap(backend)
+    return _as_transformers_tokenizer(backend)
 
 
 def llama2():
-    return _with_fallback_bytes(first_space=True)
+    return _with_fallback_bytes(prepends_space=True)
 
 
 def gemma():
-    return _with_fallback_bytes(first_space=False)
+    return _with_fallback_bytes(prepends_space=False)
 
 
 def metaspace():
@@ -59,8 +59,13 @@ def word_piece():
 
 
 def word_suffix():
-    parts = models.BPE(), trainers.BpeTrainer, pre_tokenizers.Whitespace(), decoders.BPEDecoder()
-    return _trained(*parts, end_of_word_suffix="</w>")
+    return _trained(
+        models.BPE(),
+        trainers.BpeTrainer,
+        pre_tokenizers.Whitespace(),
+        decoders.BPEDecoder(),
+        end_of_word_suffix="</w>",
+    )
 
 
 STYLES = {

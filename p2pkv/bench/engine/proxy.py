@@ -1,7 +1,8 @@
-"""The proxy's token rate from a mock worker, against a bare uvicorn endpoint with one event a token.
+"""How many tokens a second the proxy can stream from a mock worker.
 
-A proxy that falls behind merges tokens into fewer events. So it is measured twice: flat out, and with
-the mock held to the bare endpoint's rate.
+The reference is a bare uvicorn endpoint that sends one event for each token. A proxy that falls behind
+merges tokens into fewer events, which is less work. So it is measured twice: with the mock worker at full
+speed, and with the mock worker held to the bare endpoint's rate.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import uvicorn
 import uvloop
@@ -27,44 +29,55 @@ from p2pkv.protocol.membership import ControlEvent, Membership
 from p2pkv.protocol.requests import Output
 from p2pkv.worker.control import Control
 
-STREAMS = 1000
-TOKENS = 200
+NUM_STREAMS = 1000
+NUM_TOKENS = 200  # in each stream
+
+
+class Rate(NamedTuple):
+    tokens_per_s: float
+    tokens_per_event: float
 
 
 def measure() -> list[Row]:
     raise_descriptor_limit()
     (port,) = free_ports(1)
-    with _process(_bare_server, port) as server:
+    with _run_in_process(_bare_server, port) as server:
         while server.is_alive() and not daemons.answers(port, "/ready"):
             time.sleep(0.1)
-        bare_rate, _ = _rate(port)
+        bare_rate = _measure_rate(port).tokens_per_s
     rows = []
-    for pace, step_s in ("flat out", 0.0), ("at the bare rate", STREAMS / bare_rate):
+    for pace, step_s in ("flat out", 0.0), ("at the bare rate", NUM_STREAMS / bare_rate):
         (control_port,) = free_ports(1)
         with (
             models.made_up(**models.TINY) as model,
-            _process(partial(_mock_worker, step_s), control_port),
+            _run_in_process(partial(_mock_worker, step_s), control_port),
             daemons.running("proxy", model, control_port=control_port) as port,
         ):
-            rate, per_event = _rate(port)
-        row = against(f"proxy, {STREAMS} streams, {pace}", rate, "bare uvicorn", bare_rate, "tokens/s")
-        rows.append(row | {"tokens_per_event": per_event})
+            rate = _measure_rate(port)
+        work = f"proxy, {NUM_STREAMS} streams, {pace}"
+        row = against(work, rate.tokens_per_s, "bare uvicorn", bare_rate, "tokens/s")
+        rows.append(row | {"tokens_per_event": rate.tokens_per_event})
     return rows
 
 
-def _rate(port: int) -> tuple[float, float]:
-    """The median run's tokens a second, and its tokens per event."""
+def _measure_rate(port: int) -> Rate:
+    """The median of three runs."""
+    num_tokens = NUM_STREAMS * NUM_TOKENS
     runs = []
     for _ in range(3):
-        results = uvloop.run(client.streams(port, [8] * STREAMS, TOKENS))
+        results = uvloop.run(client.streams(port, [8] * NUM_STREAMS, NUM_TOKENS))
         events = [event for result in results for event in result.events()]
-        elapsed = max(moment for moment, _ in events) - min(result.sent_at for result in results)
-        runs.append((STREAMS * TOKENS / elapsed, STREAMS * TOKENS / len(events)))
-    return sorted(runs)[1]
+        started_at = min(result.sent_at for result in results)
+        ended_at = max(arrived_at for arrived_at, _ in events)
+        runs.append(Rate(num_tokens / (ended_at - started_at), num_tokens / len(events)))
+    _, median, _ = sorted(runs)
+    return median
 
 
 @contextmanager
-def _process(target: Callable[[int], None], port: int) -> Iterator[multiprocessing.process.BaseProcess]:
+def _run_in_process(
+    target: Callable[[int], None], port: int
+) -> Iterator[multiprocessing.process.BaseProcess]:
     process = multiprocessing.get_context("spawn").Process(target=target, args=(port,), daemon=True)
     process.start()
     try:
@@ -75,48 +88,61 @@ def _process(target: Callable[[int], None], port: int) -> Iterator[multiprocessi
 
 
 def _mock_worker(step_s: float, control_port: int) -> None:
-    """A colocated worker whose step only sleeps: one token for each request, in one report."""
+    """A colocated worker without a model. Each step sends one report, with a token for every request."""
     info = WorkerInfo(
-        id="mock", role="colocated", pid=os.getpid(), device="none", metrics_address="none", identity={},
+        id="mock",
+        role="colocated",
+        pid=os.getpid(),
+        device="none",
+        metrics_address="none",
+        identity={},
+        vocab_size=models.TINY["vocab_size"],
+        max_model_len=4096,
+        max_num_seqs=NUM_STREAMS,
+        block_size=16,
+        blocks_total=1 << 20,
         kv_address="127.0.0.1:1",
-        vocab_size=models.TINY["vocab_size"], max_model_len=4096, max_num_seqs=STREAMS,
-        block_size=16, blocks_total=1 << 20,
-    )  # fmt: skip
-    inbox, positions, next_step = queue.SimpleQueue[ControlEvent](), dict[str, int](), 0.0
+    )
+    inbox = queue.SimpleQueue[ControlEvent]()
     membership = Membership(info.id, info.role, [f"127.0.0.1:{control_port}"], drain_timeout_s=1)
     control = Control(membership, lambda: Heartbeat(info, WorkerStats(), []), lambda: True, inbox.put)
     control.start()
+    next_step_at = 0.0
     while True:
-        if len(positions) < STREAMS and isinstance(event := inbox.get(), Submit):
-            positions[event.request.id] = 0
-        if len(positions) == STREAMS:  # so that all are open at once
-            time.sleep(max(0, next_step - time.monotonic()))
-            next_step = time.monotonic() + step_s
+        # The first step waits for all the requests of a run, so that all the streams are open at once.
+        request_ids: list[str] = []
+        while len(request_ids) < NUM_STREAMS:
+            event = inbox.get()
+            if isinstance(event, Submit):
+                request_ids.append(event.request.id)
+        for position in range(NUM_TOKENS):
+            time.sleep(max(0, next_step_at - time.monotonic()))
+            next_step_at = time.monotonic() + step_s
+            is_last = position == NUM_TOKENS - 1
             outputs = [
                 Output(
-                    request=request,
-                    position=at,
-                    tokens=[at],
-                    finish_reason="length" if at == TOKENS - 1 else None,
-                    last=at == TOKENS - 1,
+                    request_id,
+                    position,
+                    [position],
+                    finish_reason="length" if is_last else None,
+                    last=is_last,
                 )
-                for request, at in positions.items()
+                for request_id in request_ids
             ]
             control.report(outputs, [], [])
-            positions = {request: at + 1 for request, at in positions.items() if at + 1 < TOKENS}
 
 
 def _bare_server(port: int) -> None:
     app = FastAPI()
 
     async def events() -> AsyncIterator[str]:
-        head = {
+        common_fields = {
             "id": "cmpl-" + "0" * 32,
             "object": "text_completion",
             "created": int(time.time()),
             "model": "bare",
         }
-        for token in range(TOKENS):
+        for token in range(NUM_TOKENS):
             choice = {
                 "index": 0,
                 "logprobs": None,
@@ -124,7 +150,7 @@ def _bare_server(port: int) -> None:
                 "text": " w1",
                 "token_ids": [token],
             }
-            yield f"data: {json.dumps({**head, 'choices': [choice]})}\n\n"
+            yield f"data: {json.dumps({**common_fields, 'choices': [choice]})}\n\n"
             await asyncio.sleep(0)  # the streams take turns, as they do behind a worker
 
     @app.post("/v1/completions")

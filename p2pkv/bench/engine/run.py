@@ -1,4 +1,4 @@
-"""The parts of the engine benchmark."""
+"""Runs the chosen parts of the engine benchmark."""
 
 import logging
 import multiprocessing
@@ -20,33 +20,36 @@ GPU_PARTS = ("steps", "http", "hybrid")
 PARTS = (*GPU_PARTS, "proxy", "cpu", "memory")
 
 
-def _apart(measure: Callable[[torch.device], T], device: torch.device) -> T:
-    """In a process of its own, which takes its GPU memory with it."""
+def _in_subprocess(measure: Callable[[torch.device], T], device: torch.device) -> T:
+    """Measure in a process of its own, so that its GPU memory is free again afterwards."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, device).result()
 
 
 def run(device: torch.device, parts: list[str]) -> list[Row]:
+    """With no `parts`, run all that suit the device."""
     on_gpu = device.type == "cuda"
-    parts = parts or [*(GPU_PARTS if on_gpu else ["cpu"]), "proxy", "memory"]
+    if not parts:
+        device_parts = GPU_PARTS if on_gpu else ("cpu",)
+        parts = [*device_parts, "proxy", "memory"]
     for part in parts:
         if part not in PARTS:
             raise SetupError(f"--only must be one of {', '.join(PARTS)}, not {part!r}")
         if part in GPU_PARTS and not on_gpu:
             raise SetupError(f"--only {part} needs a GPU")
     rows = []
-    if {"steps", "http"} & set(parts):
+    if "steps" in parts or "http" in parts:  # the step loop's times are the reference for those over HTTP
         log.info("measuring the step loop")
-        measured = _apart(steps.measure, device)
-        rows += measured.rows
-    others = {
-        "http": lambda: served.measure(device, measured),
-        "hybrid": lambda: _apart(hybrid.measure, device),
+        step_times = _in_subprocess(steps.measure, device)
+        rows += step_times.rows
+    other_parts = {
+        "http": lambda: served.measure(device, step_times),
+        "hybrid": lambda: _in_subprocess(hybrid.measure, device),
         "proxy": proxy.measure,
         "cpu": cpu.measure,
         "memory": lambda: memory.measure(device),
     }
-    for part, measure in others.items():
+    for part, measure in other_parts.items():
         if part in parts:
             log.info("measuring %s", part)
             rows += measure()
