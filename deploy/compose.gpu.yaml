@@ -1,7 +1,8 @@
 # Added to compose.yaml, this gives each worker a GPU from PREFILL_GPUS or DECODE_GPUS.
 x-worker: &worker
   image: p2pkv:cuda
-  # Replicas are all alike, so each takes the first entry of GPUS whose lock is free, and holds it until it ends.
+  # Compose gives all replicas the same settings. So each replica takes the first entry of GPUS whose lock file is
+  # free, and holds that lock until it exits.
   entrypoint:
     - sh
     - -c
@@ -26,8 +27,8 @@ x-worker: &worker
     memlock: -1
 
 x-nccl: &nccl
-  NCCL_HOSTID: p2pkv # or NCCL takes each container for a machine of its own, and uses sockets
-  NCCL_CUMEM_ENABLE: 0 # that way of sharing memory does not cross network namespaces
+  NCCL_HOSTID: p2pkv # without it, NCCL treats each container as a separate machine and uses sockets
+  NCCL_CUMEM_ENABLE: 0 # NCCL cannot share cuMem allocations across network namespaces
 
 services:
   proxy:

@@ -15,18 +15,18 @@ x-daemon: &daemon
   env_file: [{ path: .env, required: false }]
   volumes: [cache:/cache]
   restart: unless-stopped
-  stop_grace_period: ${P2PKV_DRAIN_TIMEOUT:-60}s15s # the parts of a duration add up
+  stop_grace_period: ${P2PKV_DRAIN_TIMEOUT:-60}s15s # Compose reads "60s15s" as 75 s
   cap_drop: [ALL]
   security_opt: [no-new-privileges:true]
 
 x-healthcheck: &healthcheck
-  start_period: 30m # for a first download
+  start_period: 30m # long enough to download a model
   interval: 5s
 
 x-worker: &worker
   <<: *daemon
   pull_policy: never # the proxy's build makes the image
-  depends_on: [proxy] # so workers stop first, while a proxy is there to drain them
+  depends_on: [proxy] # workers then stop before the proxy, which they need in order to drain
   init: true
   entrypoint: [sh, -c, 'exec p2pkv "$$@" --advertise-host "$$(hostname -i)"', worker]
   environment:
@@ -70,7 +70,7 @@ services:
   grafana:
     image: grafana/grafana:12.3.1
     environment:
-      # Whoever reaches the port may look. There is no account, and so no default password.
+      # Anyone who can reach the port may view the dashboard. There is no account, so there is no default password.
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"

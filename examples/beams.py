@@ -1,4 +1,4 @@
-"""Search four beams, and print each with its score.
+"""Run a beam search of width 4, and print each beam with its score.
 
 p2pkv serve
 python examples/beams.py [http://127.0.0.1:10001]

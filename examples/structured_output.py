@@ -1,4 +1,4 @@
-"""Get JSON that fits a schema, and then one of a few words.
+"""Get JSON that fits a schema, and then an answer that is one of two given words.
 
 p2pkv serve
 python examples/structured_output.py [http://127.0.0.1:10001]
@@ -20,12 +20,20 @@ class City(BaseModel):
 
 url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:10001"
 client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("P2PKV_API_KEY", "none"))
-ask = {"model": client.models.list().data[0].id, "temperature": 0}
+model = client.models.list().data[0].id
 
-messages = [{"role": "user", "content": "Describe the capital of France in JSON."}]
-completion = client.chat.completions.parse(**ask, messages=messages, response_format=City)
+completion = client.chat.completions.parse(
+    model=model,
+    messages=[{"role": "user", "content": "Describe the capital of France in JSON."}],
+    temperature=0,
+    response_format=City,
+)
 print(repr(completion.choices[0].message.parsed))
 
-messages = [{"role": "user", "content": "Is this review positive or negative? 'I loved every page.'"}]
-choice = {"structured_outputs": {"choice": ["positive", "negative"]}}
-print(client.chat.completions.create(**ask, messages=messages, extra_body=choice).choices[0].message.content)
+completion = client.chat.completions.create(
+    model=model,
+    messages=[{"role": "user", "content": "Is this review positive or negative? 'I loved every page.'"}],
+    temperature=0,
+    extra_body={"structured_outputs": {"choice": ["positive", "negative"]}},
+)
+print(completion.choices[0].message.content)

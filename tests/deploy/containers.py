@@ -1,4 +1,4 @@
-"""Stands in for a container runtime: processes with an address and a host name each, and a name server."""
+"""A stand-in for a container runtime. Each process gets its own address and host name, and DNS finds it."""
 
 import os
 import shutil
@@ -16,9 +16,13 @@ from tests.support import checkpoints
 from tests.support.cluster import ROOT, wait_for
 
 GATEWAY = "10.88.0.1"
+DNS_HEADER_BYTES = 12
+DNS_TYPE_A = b"\0\1"
+DNS_NO_ERROR = 0x8180
+DNS_NXDOMAIN = 0x8183
 API_KEY = "a key for clients"
 AUTHORIZED = {"Authorization": f"Bearer {API_KEY}"}
-# What an image would bring. Nothing else of the tests' own environment reaches a daemon.
+# The variables that an image would set. Nothing else from the tests' own environment reaches a daemon.
 IMAGE = {
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     "PYTHONPATH": f"{ROOT}:{ROOT / 'proxy'}",
@@ -33,7 +37,10 @@ def tool(name):
 
 
 def ran_isolated(request):
-    """Run the test again in namespaces of its own, where any port is free. False in that second run."""
+    """Run the calling test again in new namespaces, where every port is free, and return True.
+
+    In that inner run this returns False, and the test goes on to its body.
+    """
     if "IN_NAMESPACE" in os.environ:
         return False
     isolate = [tool("unshare"), "-rn", "--pid", "--kill-child", "--mount-proc"]
@@ -63,8 +70,12 @@ def roles(url):
 
 
 class Container:
+    """Owns a process in its own network and host-name namespaces, which is connected to the bridge."""
+
     def __init__(self, name, address, command, environment, log):
-        self.name, self.address, self._log = name, address, log
+        self.name = name
+        self.address = address
+        self._log = log
         link = f"veth{address.rpartition('.')[2]}"
         plug_in = f"""
             ip link add eth0 type veth peer name {link} netns {os.getpid()}
@@ -103,10 +114,15 @@ class Container:
 
 
 class Network:
-    """Only for a test that `ran_isolated`. A name resolves to the running containers that have it."""
+    """Owns the bridge, the containers and a DNS server. Only a test's inner run may create one.
+
+    A name resolves to the running containers that have it. The DNS thread reads `_names`, so the test's
+    thread replaces that dict instead of changing it.
+    """
 
     def __init__(self, folder):
-        self._folder, self._names = folder, {}
+        self._folder = folder
+        self._names = {}
         (folder / "resolv.conf").write_text(f"nameserver {GATEWAY}\n")
         bring_up = f"""
             ip link set lo up; ip link add name br0 type bridge
@@ -116,7 +132,7 @@ class Network:
         subprocess.run(["sh", "-ec", bring_up], check=True)
         self._dns = socket.socket(type=socket.SOCK_DGRAM)
         self._dns.bind((GATEWAY, 53))
-        threading.Thread(target=self._resolve, daemon=True).start()
+        threading.Thread(target=self._serve_dns, daemon=True).start()
 
     @property
     def next_address(self):
@@ -128,25 +144,34 @@ class Network:
         self._names = self._names | {container: (name, alias)}
         return container
 
-    def _resolve(self):
+    def _serve_dns(self):
         while True:
             query, client = self._dns.recvfrom(512)
-            labels, at = [], 12
-            while size := query[at]:
-                labels.append(query[at + 1 : at + 1 + size].decode())
-                at += 1 + size
-            found = [
-                container.address
-                for container, names in self._names.items()
-                if ".".join(labels) in names and container.process.returncode is None
-            ]
-            wants_ipv4 = query[at + 1 : at + 3] == b"\0\1"
-            records = [
-                struct.pack("!HHHIH", 0xC00C, 1, 1, 0, 4) + socket.inet_aton(address)
-                for address in found * wants_ipv4
-            ]
-            header = struct.pack("!5H", 0x8180 if found else 0x8183, 1, len(records), 0, 0)  # or NXDOMAIN
-            self._dns.sendto(query[:2] + header + query[12 : at + 5] + b"".join(records), client)
+            self._dns.sendto(self._dns_response(query), client)
+
+    def _dns_response(self, query):
+        # After the header comes the name, as labels that each begin with their length, and then a zero.
+        labels = []
+        offset = DNS_HEADER_BYTES
+        while length := query[offset]:
+            labels.append(query[offset + 1 : offset + 1 + length].decode())
+            offset += 1 + length
+        record_type = query[offset + 1 : offset + 3]
+        question = query[DNS_HEADER_BYTES : offset + 5]
+
+        addresses = [
+            container.address
+            for container, names in self._names.items()
+            if ".".join(labels) in names and container.process.returncode is None
+        ]
+        records = []
+        if record_type == DNS_TYPE_A:
+            # A pointer to the question's name, the type, the class, the TTL and the address's length.
+            record_header = struct.pack("!HHHIH", 0xC00C, 1, 1, 0, 4)
+            records = [record_header + socket.inet_aton(address) for address in addresses]
+        flags = DNS_NO_ERROR if addresses else DNS_NXDOMAIN
+        query_id = query[:2]
+        return query_id + struct.pack("!5H", flags, 1, len(records), 0, 0) + question + b"".join(records)
 
     def __enter__(self):
         return self

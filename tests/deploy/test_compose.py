@@ -1,4 +1,4 @@
-"""Compose renders the files, and what it would run is run."""
+"""Renders the files with Compose, and runs the resulting commands in stand-in containers."""
 
 import json
 import re
@@ -16,7 +16,8 @@ from tests.support.cluster import ROOT
 
 pytestmark = pytest.mark.deploy
 
-CPU, GPU = ["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]
+CPU = ["compose.yaml"]
+GPU = ["compose.yaml", "compose.gpu.yaml"]
 
 
 def render(folder, files, **settings):
@@ -36,7 +37,7 @@ def seconds(duration):
 
 
 def on_host(service, path):
-    """The file that the service sees at this path."""
+    """The host's file that the service's container sees at this path."""
     for volume in service["volumes"]:
         if Path(path).is_relative_to(volume["target"]):
             return Path(volume["source"], Path(path).relative_to(volume["target"]))
@@ -122,15 +123,19 @@ def test_each_replica_takes_a_gpu_of_its_roles_list(tmp_path):
             )
             return running.enter_context(process), process.stdout.readline()
 
-        started = [start(role) for role in ("prefill", "decode", "decode", "decode")]
-        assert [line.split()[-1] for _, line in started[:3]] == ["cuda:2", "cuda:2", "cuda:5"]
-        surplus, message = started[3]
-        assert surplus.wait() == 1 and "more decode workers than GPUs" in message
+        _, prefill_arguments = start("prefill")
+        first, first_arguments = start("decode")
+        _, second_arguments = start("decode")
+        surplus, message = start("decode")
+        devices = [line.split()[-1] for line in (prefill_arguments, first_arguments, second_arguments)]
+        assert devices == ["cuda:2", "cuda:2", "cuda:5"]
+        assert surplus.wait() == 1
+        assert "more decode workers than GPUs" in message
 
-        first, _ = started[1]
         first.kill()
         first.wait()
-        assert re.fullmatch(r"decode --advertise-host .* --device cuda:2\n", start("decode")[1])
+        _, replacement_arguments = start("decode")
+        assert re.fullmatch(r"decode --advertise-host .* --device cuda:2\n", replacement_arguments)
 
 
 def test_gpu_workers_run_the_image_that_is_built(tmp_path):

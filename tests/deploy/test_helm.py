@@ -1,4 +1,4 @@
-"""Helm renders the chart, and what the kubelet would run is run."""
+"""Renders the chart with Helm, and runs the pods' commands in stand-in containers."""
 
 import base64
 import json
@@ -12,7 +12,8 @@ from tests.support.cluster import ROOT
 
 pytestmark = pytest.mark.deploy
 
-CHART, MONITORING = ROOT / "deploy/helm/p2pkv", ROOT / "deploy/monitoring"
+CHART = ROOT / "deploy/helm/p2pkv"
+MONITORING = ROOT / "deploy/monitoring"
 DAEMONS = ("proxy", "prefill", "decode")
 
 
@@ -60,11 +61,14 @@ def start_pod(network, objects, role, ordinal, cache):
     for name, value in environment.items():
         arguments = [argument.replace(f"$({name})", value) for argument in arguments]
 
-    name, alias = f"llm-p2pkv-{role}-{ordinal}", None
-    if governing := workload(objects, role).get("serviceName"):
-        service = objects["Service", governing]["spec"]
-        assert service["clusterIP"] == "None" and service["publishNotReadyAddresses"]
-        alias = f"{name}.{governing}"
+    name = f"llm-p2pkv-{role}-{ordinal}"
+    alias = None
+    service_name = workload(objects, role).get("serviceName")
+    if service_name:  # a StatefulSet's pod gets a DNS name under its headless service
+        service = objects["Service", service_name]["spec"]
+        assert service["clusterIP"] == "None"
+        assert service["publishNotReadyAddresses"]
+        alias = f"{name}.{service_name}"
     return network.start(name, alias, ["p2pkv", *arguments], environment)
 
 
@@ -99,7 +103,8 @@ def test_a_release_serves_through_a_replaced_proxy_and_stops(request, tmp_path):
         workers = {role: start_pod(network, objects, role, 0, tmp_path) for role in ("prefill", "decode")}
         for role, worker in workers.items():
             worker.wait_until(lambda worker=worker: "waiting for the proxy" in worker.log, "the load")
-            assert passes(worker, role, "liveness") and not passes(worker, role, "readiness")
+            assert passes(worker, role, "liveness")
+            assert not passes(worker, role, "readiness")
 
         proxies = [start_pod(network, objects, "proxy", ordinal, tmp_path) for ordinal in range(2)]
         for role, worker in workers.items():
@@ -120,7 +125,8 @@ def test_a_release_serves_through_a_replaced_proxy_and_stops(request, tmp_path):
             stop(worker, role)
         for proxy in proxies:
             proxy.wait_until(lambda proxy=proxy: not passes(proxy, "proxy", "readiness"), "the lost path")
-            assert passes(proxy, "proxy", "startup") and passes(proxy, "proxy", "liveness")
+            assert passes(proxy, "proxy", "startup")
+            assert passes(proxy, "proxy", "liveness")
             stop(proxy, "proxy")
 
 
@@ -174,7 +180,8 @@ def test_a_role_overrides_what_workers_share():
     assert proxy["args"][-2:] == ["--drain-timeout=60", "--revision=v2"]
     assert prefill["args"][-3:] == ["--kv-streaming", "--num-blocks=2000000", "--revision=v2"]
     assert decode["args"][-3:] == ["--no-kv-streaming", "--num-blocks=2000000", "--revision=v2"]
-    assert prefill["command"][0] == "prlimit" and "command" not in decode
+    assert prefill["command"][0] == "prlimit"
+    assert "command" not in decode
     mounts = [[mount["mountPath"] for mount in each["volumeMounts"]] for each in (prefill, decode)]
     assert mounts == [["/cache", "/tmp", "/dev/shm"], ["/cache", "/tmp"]]
 
@@ -187,7 +194,8 @@ def test_existing_secrets_replace_the_charts_own():
 
 
 def test_monitoring_takes_the_alerts_and_the_dashboard_unchanged():
-    alerts, dashboard = MONITORING / "alerts.yaml", MONITORING / "dashboard.json"
+    alerts = MONITORING / "alerts.yaml"
+    dashboard = MONITORING / "dashboard.json"
     files = f"monitoring.alerts={alerts},monitoring.dashboard={dashboard}"
     objects = render("--set-file", files, monitoring={"podMonitor": True})
     assert objects["PrometheusRule", "llm-p2pkv"]["spec"] == yaml.safe_load(alerts.read_text())

@@ -1,4 +1,4 @@
-"""What the Dockerfile must say. No image is built."""
+"""Checks the Dockerfile's text. No image is built."""
 
 import re
 from pathlib import Path

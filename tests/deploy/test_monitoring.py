@@ -16,7 +16,9 @@ from tests.support.monitoring import FOLDER, alerts, dashboard_queries
 
 pytestmark = pytest.mark.deploy
 
-FLAT, RISING = "0x30", "0+60x30"  # a value a minute
+# Series in promtool's notation, with one sample a minute for half an hour.
+FLAT = "0x30"
+RISING = "0+60x30"
 HEALTHY = {
     "p2pkv_paths": "1x30",
     'up{job="p2pkv-worker"}': "1x30",
@@ -36,6 +38,7 @@ HEALTHY = {
         for edge in ("0.05", "10", "+Inf")
     },
 }
+# For each alert, the series that differ from the healthy ones when it should fire.
 FAULTS = {
     "P2pkvNoProxy": {"p2pkv_paths": "1x5"},
     "P2pkvNoPath": {"p2pkv_paths": FLAT},
@@ -81,6 +84,10 @@ def test_every_dashboard_query_has_data_and_a_dead_worker_raises_alerts(tiny, tm
             return response.json()["data"]["result"] if response.status_code == 200 else []
         return []
 
+    def has_finite_value(text):
+        samples = [series["value"] for series in query(text)]
+        return any(math.isfinite(float(value)) for _, value in samples)
+
     with Cluster(tiny) as cluster:
         decode = cluster.start().workers[0]
         targets = [f"127.0.0.1:{cluster.port}", *(each["metrics_address"] for each in cluster.status())]
@@ -101,11 +108,7 @@ def test_every_dashboard_query_has_data_and_a_dead_worker_raises_alerts(tiny, tm
                 wait_for(lambda: len(query("up == 1")) == 3, "the first scrapes")
                 cluster.assert_parity([random_prompt(40, seed) for seed in range(8)], 8)
                 for text in dashboard_queries():
-                    wait_for(
-                        lambda text=text: any(math.isfinite(float(each["value"][1])) for each in query(text)),
-                        text,
-                        timeout=10,
-                    )
+                    wait_for(lambda text=text: has_finite_value(text), text, timeout=10)
                 cluster.end(decode)
                 expected = {"P2pkvNoPath", "P2pkvDaemonDown", "P2pkvWorkerLost"}
                 wait_for(

@@ -1,23 +1,25 @@
-# Built from the Dockerfile, and pushed to where the cluster can pull it.
+# Build this from the Dockerfile, and push it to a registry that the cluster can pull from.
 image: p2pkv:cuda
 # cuda or cpu. With cuda, a worker requests one gpuResource for each of its ranks.
 device: cuda
 gpuResource: nvidia.com/gpu
 
-# A hub name, or a folder under /cache. Another model needs another release.
+# A hub name, or a folder under /cache. To change the model, install a second release.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-# Flags of every daemon, without their dashes: {revision: main}.
+# Flags for every daemon, without the leading dashes. For example: {revision: main}.
 flags: {}
 
-# The longest that a daemon may take to download and load, and to drain. The grace period follows from the second.
+# The longest that a daemon may take to download and load its model.
 startupSeconds: 1800
+# The longest that a daemon may take to drain. A pod's grace period is 15 s more.
 drainSeconds: 60
 
-# A ReadWriteMany claim to mount at /cache, for models and compiled kernels. Without one, each new pod downloads.
+# A ReadWriteMany claim to mount at /cache, for models and compiled kernels. Without one, each new pod
+# downloads the model again.
 cacheClaim: ""
 
-# An existing Secret holds its value under the variable's name, so one can serve for all three.
-clusterKey: # P2PKV_CLUSTER_KEY. Otherwise it is made at install, and kept by upgrades.
+# In an existing Secret, the key is the variable's name, so one Secret can hold all three values.
+clusterKey: # P2PKV_CLUSTER_KEY. By default, the chart generates it at install and keeps it on upgrades.
   existingSecret: ""
 apiKey: # P2PKV_API_KEY. With neither, the API is open to whoever reaches its Service.
   value: ""
@@ -31,7 +33,7 @@ service:
   annotations: {}
 
 proxy:
-  # Each worker names every proxy, so a change here replaces the workers too.
+  # Each worker's flags list every proxy, so changing this number also replaces the workers.
   replicas: 2
   flags: {}
   env: {}
@@ -51,9 +53,9 @@ workers:
     requests: { cpu: 2, memory: 4Gi }
   annotations: {}
   pod: {}
-  # /dev/shm, through which NCCL joins a worker's ranks.
+  # The size of /dev/shm, which NCCL uses between a worker's ranks.
   sharedMemory: 2Gi
-  # For RDMA, where the node's limit is low. The container starts as root, lifts the limit and gives root up.
+  # For RDMA on a node with a low memlock limit. The container starts as root, lifts the limit and drops root.
   unlimitedMemlock: false
 
 prefill:
@@ -68,5 +70,5 @@ monitoring:
   alerts: ""
   # --set-file monitoring.dashboard=deploy/monitoring/dashboard.json
   dashboard: ""
-  # What your Prometheus selects monitors and rules by.
+  # The labels by which your Prometheus selects PodMonitors and rules.
   labels: {}

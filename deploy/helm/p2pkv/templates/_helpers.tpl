@@ -1,4 +1,4 @@
-{{/* It always contains "p2pkv", since it becomes the scrape job's name, by which the alerts find their targets. */}}
+{{/* This name becomes the scrape job's name. The alerts select jobs by "p2pkv", so it always contains that. */}}
 {{- define "p2pkv.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-p2pkv" .Release.Name) (contains "p2pkv" .Release.Name) }}
 {{- if gt (len $name) 46 }}{{ fail "the release's name is too long for the labels of the proxies' pods" }}{{ end }}
@@ -33,7 +33,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- if eq .role "proxy" }}{{ $_ := set $secrets "P2PKV_API_KEY" .Values.apiKey }}{{ end -}}
 - name: P2PKV_MODEL
   value: {{ .Values.model | quote }}
-{{- /* A variable and no flag, so that `p2pkv status` works in any pod. */}}
+{{- /* This is a variable instead of a flag, so that `p2pkv status` works in any pod. */}}
 - name: P2PKV_PROXY
   value: >-
     {{- range until (int .Values.proxy.replicas) }}
@@ -95,7 +95,7 @@ securityContext:
     add: [SYS_RESOURCE, SETUID]
   runAsNonRoot: false
   runAsUser: 0
-# A pod has no field for limits, and an added capability reaches no process but root's.
+# A pod spec cannot set ulimits, and an added capability takes effect only for a process that runs as root.
 command: [prlimit, --memlock=unlimited, setpriv, --reuid=10001, tini, -s, --, p2pkv]
   {{- end }}
 volumeMounts:

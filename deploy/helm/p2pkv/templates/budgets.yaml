@@ -1,6 +1,6 @@
 {{- range $role := list "proxy" "prefill" "decode" }}
 ---
-# Evictions take one pod of a role at a time, so a draining decode worker has a peer to move its requests to.
+# Evictions take one pod of a role at a time, so a draining decode worker has a migration target.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

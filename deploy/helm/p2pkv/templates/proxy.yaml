@@ -1,6 +1,6 @@
 {{- $name := include "p2pkv.name" . }}
 {{- $context := dict "Values" .Values "Release" .Release "role" "proxy" "daemon" .Values.proxy -}}
-# A StatefulSet, since each worker must reach every proxy by a name of its own.
+# This is a StatefulSet, because workers connect to every proxy, and so each proxy needs a stable name.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -10,7 +10,7 @@ spec:
   serviceName: {{ $name }}-control
   replicas: {{ int .Values.proxy.replicas }}
   podManagementPolicy: Parallel
-  # A proxy is ready with one pair of workers. The others may have its old address cached for this long.
+  # A proxy is ready once one pair of workers has joined. Other workers may cache its old address for this long.
   minReadySeconds: 30
   selector:
     matchLabels:
@@ -40,7 +40,7 @@ spec:
           ports:
             - { name: http, containerPort: 10001 }
             - { name: control, containerPort: 30001 }
-          # Not /ready, which waits for workers.
+          # This does not probe /ready, because that fails until workers have joined.
           startupProbe:
             httpGet: { path: /health, port: http }
             periodSeconds: 5

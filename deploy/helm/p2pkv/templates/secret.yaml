@@ -1,7 +1,7 @@
 {{- $name := include "p2pkv.name" . }}
 {{- $data := dict }}
 {{- if not .Values.clusterKey.existingSecret }}
-{{- /* Daemons with different keys cannot meet, so an upgrade must keep the one that is in use. */}}
+{{- /* Daemons with different keys cannot connect, so an upgrade must keep the key that is in use. */}}
 {{- $installed := lookup "v1" "Secret" .Release.Namespace $name | dig "data" "P2PKV_CLUSTER_KEY" "" }}
 {{- $_ := set $data "P2PKV_CLUSTER_KEY" ($installed | default (randAlphaNum 48 | b64enc)) }}
 {{- end }}

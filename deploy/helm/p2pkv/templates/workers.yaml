@@ -60,7 +60,7 @@ spec:
             - { name: http, containerPort: 9400 }
             - { name: kv, containerPort: 21001 }
             - { name: kv-data, containerPort: 22001 }
-          # Not /health, which answers before the weights load, and so would miss a load that hangs.
+          # This does not probe /health, which answers before the weights have loaded and would miss a hang there.
           startupProbe:
             httpGet: { path: /ready, port: http }
             periodSeconds: 5
