@@ -1,1 +1,1 @@
-"""Benchmarks. Each measures its own floor in the same run."""
+"""Benchmarks. Each measures its own baseline, such as the hardware's limit, in the same run."""

@@ -19,6 +19,7 @@ START_TIMEOUT_S = 900
 
 
 def get(port: int, route: str) -> tuple[int, bytes]:
+    """The status and the body of the response."""
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
         connection.request("GET", route)
         response = connection.getresponse()
@@ -26,12 +27,14 @@ def get(port: int, route: str) -> tuple[int, bytes]:
 
 
 def workers(port: int) -> list[dict[str, Any]]:
-    return list(json.loads(get(port, "/status")[1])["workers"])
+    _, body = get(port, "/status")
+    return list(json.loads(body)["workers"])
 
 
 def answers(port: int, route: str) -> bool:
     with suppress(OSError):
-        return get(port, route)[0] == 200
+        status, _ = get(port, route)
+        return status == 200
     return False
 
 
@@ -43,12 +46,13 @@ def running(
     control_port: int | None = None,
     output: tuple[int, int] | None = None,
 ) -> Iterator[int]:
-    """`p2pkv serve` or `p2pkv proxy` until the block ends. Gives the HTTP port once that is ready.
+    """Run `p2pkv serve` or `p2pkv proxy` during the `with` block. Yield its HTTP port once it is ready.
 
-    `output` is its stdout and stderr, as `Popen` takes them. By default they are shown only if it fails.
+    `output` is its stdout and stderr, as `Popen` takes them. By default, both are hidden unless it fails
+    to start.
     """
-    port, free = free_ports(2)
-    arguments = [command, model, *flags, "--port", port, "--control-port", control_port or free]
+    port, free_port = free_ports(2)
+    arguments = [command, model, *flags, "--port", port, "--control-port", control_port or free_port]
     with tempfile.TemporaryFile("w+") as log:
         stdout, stderr = output or (log.fileno(), log.fileno())
         process = subprocess.Popen(

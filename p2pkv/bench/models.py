@@ -28,7 +28,7 @@ TINY = {
 
 @contextmanager
 def made_up(**changes: int) -> Iterator[Path]:
-    """Llama-3.1-8B's config with some changes, and a tokenizer in which every id is a word."""
+    """A temporary folder with Llama-3.1-8B's config plus `changes`, and a tokenizer with a word per id."""
     config = json.loads((LLAMA_8B / "config.json").read_bytes()) | changes
     words = {f"w{token}": token for token in range(config["vocab_size"])}
     files = {
@@ -46,22 +46,26 @@ def made_up(**changes: int) -> Iterator[Path]:
 
 
 def byte_level_tokenizer(size: int = 128_000) -> Any:
-    """Llama 3's layout with made-up words, for grammars, whose masks cost by the vocabulary."""
-    chance, words, merges = random.Random(0), ["\u0120", *string.ascii_letters], []  # the first is a space
-    pieces = dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet()))
-    while len(pieces) < size:
-        stem, letter = chance.choice(words), chance.choice(string.ascii_lowercase)
-        if stem + letter not in pieces:
-            pieces[stem + letter] = None
-            words.append(stem + letter)
+    """A BPE tokenizer like Llama 3's, with random words. A grammar's cost depends on the vocabulary."""
+    rng = random.Random(0)
+    words = ["\u0120", *string.ascii_letters]  # the first is how byte-level BPE writes a space
+    merges = []
+    vocab = {piece: token for token, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    while len(vocab) < size:
+        stem = rng.choice(words)
+        letter = rng.choice(string.ascii_lowercase)
+        word = stem + letter
+        if word not in vocab:
+            vocab[word] = len(vocab)
+            words.append(word)
             merges.append((stem, letter))
-    backend = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, merges))
+    backend = Tokenizer(models.BPE(vocab, merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens([f"<|{number}|>" for number in range(256)])
     return PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
-def fresh_prompt(tokens: int) -> list[int]:
-    """A prompt that no cache holds, valid for every model here."""
-    return random.choices(range(10, 1000), k=tokens)
+def fresh_prompt(num_tokens: int) -> list[int]:
+    """A random prompt, which no prefix cache holds. Its ids are valid for every model in this file."""
+    return random.choices(range(10, 1000), k=num_tokens)

@@ -15,9 +15,16 @@ from p2pkv.bench.saving import save
 Row = dict[str, str | int | float | None]
 
 
-def against(work: str, measured: float, what: str, reference: float, unit: str = "ms") -> Row:
-    row: Row = {"work": work, "measured": measured, "unit": unit}
-    return row | {"against": what, "reference": reference, "ratio": measured / reference}
+def against(work: str, measured: float, reference_name: str, reference: float, unit: str = "ms") -> Row:
+    """A row that compares a measurement with a reference."""
+    return {
+        "work": work,
+        "measured": measured,
+        "unit": unit,
+        "against": reference_name,
+        "reference": reference,
+        "ratio": measured / reference,
+    }
 
 
 def hardware(device: torch.device) -> str:
@@ -26,6 +33,7 @@ def hardware(device: torch.device) -> str:
 
 
 def publish(rows: list[Row], device: torch.device, path: Path | None) -> None:
+    """Print first, so that the figures are not lost if the file cannot be written."""
     console = Console()
     if not console.is_terminal:
         console.width = 200
@@ -41,6 +49,12 @@ def publish(rows: list[Row], device: torch.device, path: Path | None) -> None:
 
 
 def _cell(value: str | int | float | None) -> str:
-    if isinstance(value, float):
-        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
-    return "" if value is None else str(value)
+    if value is None:
+        return ""
+    if not isinstance(value, float):
+        return str(value)
+    if abs(value) < 10:
+        return f"{value:.3f}"
+    if abs(value) < 1000:
+        return f"{value:.1f}"
+    return f"{value:.0f}"

@@ -10,6 +10,7 @@ from p2pkv.protocol.errors import SetupError
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError in the `with` block into an error message that names the file."""
     try:
         yield
     except OSError as error:
@@ -17,7 +18,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def save(path: Path, content: bytes, append: bool = False) -> None:
-    """With `append`, the content becomes a new line of the file. A failure leaves no part of it behind."""
+    """Write the file, or with `append` add a line to it. A failed write leaves no partial content."""
     with writing(path):
         kept_bytes = path.stat().st_size if append and path.exists() else 0
         if kept_bytes:  # vLLM ends its files without a newline, and may have written this one
@@ -27,6 +28,6 @@ def save(path: Path, content: bytes, append: bool = False) -> None:
             with file:
                 file.write(content)
         except OSError:
-            with suppress(OSError):  # it may be a device
+            with suppress(OSError):  # a device such as /dev/full cannot be truncated
                 os.truncate(path, kept_bytes)
             raise

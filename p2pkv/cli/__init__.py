@@ -1,1 +1,4 @@
-"""The `p2pkv` command. Heavy modules are imported by the commands that need them, so `--help` is quick."""
+"""The `p2pkv` command.
+
+Each command imports heavy modules such as torch only when it runs, so `--help` and `--version` are quick.
+"""

@@ -8,7 +8,7 @@ import typer
 
 from p2pkv.bench.serve.config import LoadConfig, PromptsConfig, RequestConfig, ResultConfig, ServerConfig
 from p2pkv.cli import process
-from p2pkv.cli.flags import Greedy, build, with_flags
+from p2pkv.cli.flags import MultiValueCommand, build_config, with_flags
 from p2pkv.protocol.errors import SetupError
 
 if TYPE_CHECKING:
@@ -17,31 +17,36 @@ if TYPE_CHECKING:
     from p2pkv.bench.report import Row
 
 app = typer.Typer(
-    help="Load-test a server, or measure p2pkv beside the hardware's limits.", no_args_is_help=True
+    help="Load-test a server, or compare p2pkv's speed with the hardware's limits.", no_args_is_help=True
 )
 
 Device = Annotated[str, typer.Option(help="auto (a GPU if there is one), cpu, cuda or cuda:N.")]
-JsonPath = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also save the figures here.")]
-Repeats = Annotated[int, typer.Option(min=1, help="Timed runs behind each median.")]
+JsonPath = Annotated[
+    Path | None, typer.Option("--json", dir_okay=False, help="Also save the figures in this JSON file.")
+]
+Repeats = Annotated[int, typer.Option(min=1, help="Number of timed runs that each median is taken from.")]
 
 
-def _measure(device: str, json: Path | None, run: "Callable[[torch.device], list[Row]]") -> None:
+def _run_and_publish(
+    device_name: str, json_path: Path | None, run: "Callable[[torch.device], list[Row]]"
+) -> None:
     from p2pkv.bench.report import publish
     from p2pkv.worker.devices import choose_devices
 
-    if json and not json.parent.is_dir():
-        raise SetupError(f"--json: there is no folder {json.parent}")
-    chosen = choose_devices(device)[0]
-    publish(run(chosen), chosen, json)
+    if json_path and not json_path.parent.is_dir():
+        raise SetupError(f"--json: there is no folder {json_path.parent}")
+    device = choose_devices(device_name)[0]
+    publish(run(device), device, json_path)
 
 
 @app.callback()
 def _set_up() -> None:
-    process.set_up("bench")
+    process.set_up_command("bench")
 
 
-# A daemon's variables are no flags here: P2PKV_INSECURE, for one, means something else.
-@app.command(cls=Greedy)
+# These flags are not read from P2PKV_* variables, because those configure the daemons. P2PKV_INSECURE, for
+# example, has nothing to do with this command's --insecure.
+@app.command(cls=MultiValueCommand)
 @with_flags(ServerConfig, PromptsConfig, RequestConfig, LoadConfig, ResultConfig, from_environment=False)
 def serve(**flags: Any) -> None:
     """Load-test any OpenAI-compatible server. Exits 1 if a request fails or a canary is garbled."""
@@ -49,9 +54,15 @@ def serve(**flags: Any) -> None:
 
     from p2pkv.bench.serve.run import run
 
-    target, dataset = build(ServerConfig, flags), build(PromptsConfig, flags)
-    request, load = build(RequestConfig, flags), build(LoadConfig, flags)
-    if not uvloop.run(run(target, dataset, request, load, build(ResultConfig, flags))):
+    load_test = run(
+        server_config=build_config(ServerConfig, flags),
+        prompts_config=build_config(PromptsConfig, flags),
+        request_config=build_config(RequestConfig, flags),
+        load_config=build_config(LoadConfig, flags),
+        result_config=build_config(ResultConfig, flags),
+    )
+    passed = uvloop.run(load_test)
+    if not passed:
         raise typer.Exit(1)
 
 
@@ -59,32 +70,35 @@ def serve(**flags: Any) -> None:
 def transfer(
     transport: Annotated[
         list[str] | None,
-        typer.Option(help="cuda-ipc, nccl or tcp; repeatable. Default: all that the device has."),
+        typer.Option(help="cuda-ipc, nccl or tcp; repeatable. Default: all that the device supports."),
     ] = None,
     tokens: Annotated[
-        list[int] | None, typer.Option(min=1, help="A request's length; repeatable. Default: 1024 and 8192.")
+        list[int] | None,
+        typer.Option(min=1, help="The request's length in tokens; repeatable. Default: 1024 and 8192."),
     ] = None,
     device: Device = "auto",
     repeats: Repeats = 15,
     json: JsonPath = None,
 ) -> None:
-    """Move one request's KV (Llama-3.1-8B's shape) between two processes, and through NIXL if installed."""
+    """Time the transfer of one Llama-3.1-8B request's KV between two processes, and NIXL's if installed."""
     from p2pkv.bench.transfer.run import run
 
-    _measure(device, json, lambda chosen: run(chosen, transport or [], tokens or [1024, 8192], repeats))
+    _run_and_publish(
+        device, json, lambda chosen: run(chosen, transport or [], tokens or [1024, 8192], repeats)
+    )
 
 
 @app.command()
 def handoff(
-    tokens: Annotated[int, typer.Option(min=1, max=16000, help="The prompt's length.")] = 8192,
+    tokens: Annotated[int, typer.Option(min=1, max=16000, help="The prompt's length in tokens.")] = 8192,
     device: Device = "auto",
     repeats: Repeats = 9,
     json: JsonPath = None,
 ) -> None:
-    """Time the first two tokens through real daemons on one device, split and colocated."""
+    """Time a request's first two tokens on one device, with a handoff and on a colocated worker."""
     from p2pkv.bench.handoff import run
 
-    _measure(device, json, lambda chosen: run(chosen, tokens, repeats))
+    _run_and_publish(device, json, lambda chosen: run(chosen, tokens, repeats))
 
 
 @app.command()
@@ -92,21 +106,22 @@ def failover(device: Device = "auto", repeats: Repeats = 3, json: JsonPath = Non
     """Time the pause in a stream whose decode worker is killed, frozen or drained."""
     from p2pkv.bench.failover import run
 
-    _measure(device, json, lambda chosen: run(chosen, repeats))
+    _run_and_publish(device, json, lambda chosen: run(chosen, repeats))
 
 
 @app.command()
 def isolation(
     only: Annotated[
-        list[str] | None, typer.Option(help="A case's name, as in the table; repeatable. Default: all.")
+        list[str] | None,
+        typer.Option(help="Run only this case, named as in the results; repeatable. Default: all."),
     ] = None,
     device: Device = "auto",
     json: JsonPath = None,
 ) -> None:
-    """Time the pause in a stream while another client sends the worst requests that we know."""
+    """Time the pause in a stream while another client sends the most expensive requests known."""
     from p2pkv.bench.isolation.run import run
 
-    _measure(device, json, lambda chosen: run(chosen, only or []))
+    _run_and_publish(device, json, lambda chosen: run(chosen, only or []))
 
 
 @app.command()
@@ -114,13 +129,14 @@ def engine(
     only: Annotated[
         list[str] | None,
         typer.Option(
-            help="steps, http, hybrid, proxy, cpu or memory; repeatable. Default: all that suit the device."
+            help="Run only this part: steps, http, hybrid, proxy, routing, cpu or memory; repeatable. "
+            "Default: all that suit the device."
         ),
     ] = None,
     device: Device = "auto",
     json: JsonPath = None,
 ) -> None:
-    """Time prefill, decode and the proxy against their floors."""
+    """Time prefill, decode and the proxy, each beside a baseline that is measured in the same run."""
     from p2pkv.bench.engine.run import run
 
-    _measure(device, json, lambda chosen: run(chosen, only or []))
+    _run_and_publish(device, json, lambda chosen: run(chosen, only or []))

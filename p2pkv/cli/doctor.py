@@ -21,24 +21,38 @@ def doctor(
         str, option("device", "auto (every GPU, if there is one), cpu, cuda or cuda:N.")
     ] = "auto",
     host: Annotated[str, option("host", "Address that the daemons will listen on.")] = ProxyConfig.host,
-    port: Annotated[int, option("port", "The proxy's HTTP port. 0 leaves a port out.")] = ProxyConfig.port,
-    control_port: Annotated[int, option("control_port", "Its control port.")] = ProxyConfig.control_port,
+    port: Annotated[
+        int, option("port", "The proxy's HTTP port. Any port that is set to 0 is not checked.")
+    ] = ProxyConfig.port,
+    control_port: Annotated[
+        int, option("control_port", "The proxy's control port.")
+    ] = ProxyConfig.control_port,
     kv_port: Annotated[int, option("kv_port", "A worker's port for transfer metadata.")] = 0,
-    kv_data_port: Annotated[int, option("kv_data_port", "Its port for the tcp transport.")] = 0,
-    metrics_port: Annotated[int, option("metrics_port", "Its port for metrics.")] = 0,
+    kv_data_port: Annotated[int, option("kv_data_port", "A worker's port for the tcp transport's data.")] = 0,
+    metrics_port: Annotated[int, option("metrics_port", "A worker's port for metrics.")] = 0,
 ) -> None:
     """Check the GPU, CuPy, NCCL and the ports, and run a real transfer. Exits 1 if a check fails."""
-    process.set_up("doctor")
-    from p2pkv.doctor.run import examine
+    process.set_up_command("doctor")
+    from p2pkv.doctor.run import run_checks
 
-    ports = {"--port": port, "--control-port": control_port, "--kv-port": kv_port}
-    ports |= {"--kv-data-port": kv_data_port, "--metrics-port": metrics_port}
-    console, failed = Console(soft_wrap=True), 0
-    for finding in examine(device, host, {flag: each for flag, each in ports.items() if each}):
-        verdict = f"{finding.verdict:<5}", _COLOURS[finding.verdict]
-        console.print(Text.assemble(verdict, f"{finding.subject:<15} {finding.fact}"))
+    all_ports = {
+        "--port": port,
+        "--control-port": control_port,
+        "--kv-port": kv_port,
+        "--kv-data-port": kv_data_port,
+        "--metrics-port": metrics_port,
+    }
+    port_by_flag = {flag: number for flag, number in all_ports.items() if number != 0}
+    console = Console(soft_wrap=True)
+    num_failed = 0
+    for finding in run_checks(device, host, port_by_flag):
+        verdict = (f"{finding.verdict:<5}", _COLOURS[finding.verdict])
+        console.print(Text.assemble(verdict, f"{finding.subject:<15} {finding.detail}"))
         if finding.fix:
             console.print(Text(f"{'':<21}{finding.fix}"))
-        failed += finding.verdict == "fail"
-    console.print(Text(f"\n{failed} of the checks failed." if failed else "\nThis machine can run p2pkv."))
-    raise typer.Exit(int(failed > 0))
+        if finding.verdict == "fail":
+            num_failed += 1
+    if num_failed:
+        console.print(Text(f"\n{num_failed} of the checks failed."))
+        raise typer.Exit(1)
+    console.print(Text("\nThis machine can run p2pkv."))

@@ -1,9 +1,12 @@
-"""Turns the fields of config dataclasses into flags and `P2PKV_*` variables, and values back into flags."""
+"""Turns the fields of config dataclasses into flags and `P2PKV_*` variables, and configs into variables.
+
+Each field is declared as `name: Annotated[type, "help text"] = default`.
+"""
 
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Annotated, Any, TypeVar, get_args
 
 import typer
@@ -12,20 +15,94 @@ from typer.core import TyperCommand
 T = TypeVar("T")
 Command = Callable[..., None]
 
-# `serve` gives its children a repeated flag's values in one variable, with this control character between
-# them. No key or name that a user writes holds one, so a user's variable is always one value.
+# `serve` passes all values of a repeatable flag to its children in one variable, joined by this control
+# character. No API key or model name contains it, so a variable that a user sets is always a single value.
 _SEPARATOR = "\x1f"
 
 
-def variable(name: str) -> str:
+def option(name: str, help_text: str, from_environment: bool = True, **settings: Any) -> Any:
+    """The typer option for the parameter `name`. A port gets a range check."""
+    if name == "port" or name.endswith("_port"):
+        settings |= {"min": 0, "max": 65535}
+    envvar = _variable_name(name) if from_environment else None
+    return typer.Option(envvar=envvar, help=help_text, show_envvar=False, **settings)
+
+
+def with_flags(*configs: type[Any], from_environment: bool = True) -> Callable[[Command], Command]:
+    """Give a command a flag for each field of these configs. It receives their values as `**flags`.
+
+    If a name appears twice, the command's own parameter wins, and then the first config that has it.
+    """
+
+    def decorate(command: Command) -> Command:
+        parameters = {
+            name: parameter
+            for name, parameter in inspect.signature(command).parameters.items()
+            if parameter.kind is not parameter.VAR_KEYWORD
+        }
+        for config in configs:
+            help_panel = config.__name__.removesuffix("Config")
+            for field in fields(config):
+                if field.name not in parameters:
+                    parameters[field.name] = _as_parameter(field, help_panel, from_environment)
+        command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+        command.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
+        return command
+
+    return decorate
+
+
+def build_config(config: type[T], flags: Mapping[str, Any]) -> T:
+    return config(**{field.name: flags[field.name] for field in fields(config)})  # type: ignore[arg-type]
+
+
+def as_environment(*configs: Any) -> dict[str, str]:
+    """The variables that pass these configs to a child. Arguments would show the API key in `ps`."""
+    environment = {}
+    for config in configs:
+        for field in fields(config):
+            value = getattr(config, field.name)
+            if isinstance(value, list):
+                environment[_variable_name(field.name)] = _SEPARATOR.join(value)
+            elif value is not None:
+                environment[_variable_name(field.name)] = str(value)
+    return environment
+
+
+class MultiValueCommand(TyperCommand):
+    """Reads `--header A=1 B=2` as `--header A=1 --header B=2`, as vLLM's commands do."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        repeatable = {name for parameter in self.params if parameter.multiple for name in parameter.opts}
+        expanded: list[str] = []
+        flag = ""
+        for word in args:
+            if word.startswith("--"):
+                flag = word.partition("=")[0]
+            elif flag in repeatable and expanded[-1] != flag:
+                expanded.append(flag)
+            expanded.append(word)
+        return super().parse_args(ctx, expanded)
+
+
+def _variable_name(name: str) -> str:
     return f"P2PKV_{name.upper()}"
 
 
-def option(name: str, text: str, from_environment: bool = True, **settings: Any) -> Any:
-    is_port = name.split("_")[-1] == "port"
-    limits: dict[str, Any] = {"min": 0, "max": 65535} if is_port else {}
-    envvar = variable(name) if from_environment else None
-    return typer.Option(envvar=envvar, help=text, show_envvar=False, **limits, **settings)
+def _as_parameter(field: Field[Any], help_panel: str, from_environment: bool) -> inspect.Parameter:
+    value_type, help_text = get_args(field.type)
+    is_repeatable = value_type == list[str] | None
+    flag = option(
+        field.name,
+        help_text,
+        from_environment,
+        rich_help_panel=help_panel,
+        callback=_keep_spaces if is_repeatable else None,
+    )
+    annotation = Annotated[value_type, flag]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
+    )
 
 
 def _keep_spaces(
@@ -36,56 +113,3 @@ def _keep_spaces(
     if source and source.name == "ENVIRONMENT":
         return os.environ[str(param.envvar)].split(_SEPARATOR)
     return values
-
-
-def with_flags(*configs: type[Any], from_environment: bool = True) -> Callable[[Command], Command]:
-    """Fill a command's `**flags` with the fields of these configs. Of two with one name, the first counts."""
-
-    def decorate(command: Command) -> Command:
-        declared = inspect.signature(command).parameters
-        parameters = {name: each for name, each in declared.items() if each.kind is not each.VAR_KEYWORD}
-        for config in configs:
-            panel = config.__name__.removesuffix("Config")
-            for field in fields(config):
-                kind, text = get_args(field.type)
-                callback = _keep_spaces if kind == list[str] | None else None
-                flag = option(field.name, text, from_environment, rich_help_panel=panel, callback=callback)
-                annotation = Annotated[kind, flag]  # type: ignore[valid-type]
-                parameter = inspect.Parameter(
-                    field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
-                )
-                parameters.setdefault(field.name, parameter)
-        command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
-        command.__annotations__ = {name: each.annotation for name, each in parameters.items()}
-        return command
-
-    return decorate
-
-
-class Greedy(TyperCommand):
-    """A repeatable flag also takes all the words that follow it, as argparse lets vLLM's do."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        repeatable = {name for each in self.params if each.multiple for name in each.opts}
-        spelled, flag = list[str](), ""
-        for word in args:
-            if word.startswith("--"):
-                flag = word.partition("=")[0]
-            elif flag in repeatable and spelled[-1] != flag:
-                spelled.append(flag)
-            spelled.append(word)
-        return super().parse_args(ctx, spelled)
-
-
-def build(config: type[T], flags: Mapping[str, Any]) -> T:
-    return config(**{field.name: flags[field.name] for field in fields(config)})  # type: ignore[arg-type]
-
-
-def as_environment(*configs: Any) -> dict[str, str]:
-    """Configs as the variables that give them to a child. Unlike arguments, `ps` does not show them."""
-    values = {field.name: getattr(config, field.name) for config in configs for field in fields(config)}
-    return {
-        variable(name): _SEPARATOR.join(value) if isinstance(value, list) else str(value)
-        for name, value in values.items()
-        if value is not None
-    }

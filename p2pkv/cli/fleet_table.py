@@ -1,53 +1,78 @@
-"""The fleet as a table. With an earlier survey, it has rates too."""
+"""The table of workers that `p2pkv status` prints."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 from rich.table import Table
 from rich.text import Text
 
 from p2pkv.protocol.control import Heartbeat
 
-# A column's counters, and its unit.
+FULL_WIDTH = 140  # a terminal with this many columns holds the whole table
+
+
+@dataclass(frozen=True)
+class _Rate:
+    """A column that shows how fast the sum of some of a worker's counters grows."""
+
+    counters: tuple[str, ...]
+    unit: float = 1
+    decimals: int = 0
+
+    def format(self, current: Heartbeat, earlier: Heartbeat, elapsed_s: float) -> str:
+        increase = sum(getattr(current.stats, name) - getattr(earlier.stats, name) for name in self.counters)
+        return f"{increase / self.unit / elapsed_s:.{self.decimals}f}"
+
+
 _RATES = {
-    "prompt/s": (("prompt_tokens_computed", "tokens_recomputed"), 1),
-    "output/s": (("tokens_generated",), 1),
-    "KV MB/s": (("kv_bytes_sent", "kv_bytes_received"), 1e6),
+    "prompt/s": _Rate(("prompt_tokens_computed", "tokens_recomputed")),
+    "output/s": _Rate(("tokens_generated",)),
+    "KV MB/s": _Rate(("kv_bytes_sent", "kv_bytes_received"), unit=1e6, decimals=1),
 }
-WIDE = 140  # columns of a terminal that holds everything
-_SHORT = {"running": "run", "waiting": "wait"}
+_SHORT_HEADERS = {"running": "run", "waiting": "wait"}
 
 
 def fleet_table(
-    width: int, now: dict[str, Heartbeat], before: dict[str, Heartbeat] | None = None, seconds: float = 0
+    width: int,
+    heartbeats: dict[str, Heartbeat],
+    earlier_heartbeats: dict[str, Heartbeat] | None = None,
+    elapsed_s: float = 0,
 ) -> Table:
-    rates = {} if before is None else _RATES
-    numbers = "pid", "running", "waiting", "blocks", *rates
-    names, narrow = ["id", "role", "state", "device", *numbers, "links"], width < WIDE
-    if narrow and rates:  # a row's colour still shows a drain
-        names = [name for name in names if name not in ("state", "device", "pid")]
-    table = Table(box=None, pad_edge=False, collapse_padding=narrow)
-    for name in names:
+    """A row for each worker. Given the heartbeats from `elapsed_s` ago, the table also shows rates."""
+    rates = {} if earlier_heartbeats is None else _RATES
+    numeric_columns = ["pid", "running", "waiting", "blocks", *rates]
+    columns = ["id", "role", "state", "device", *numeric_columns, "links"]
+    is_narrow = width < FULL_WIDTH
+    if is_narrow and rates:  # without the state, a row's colour still shows that its worker is draining
+        columns = [name for name in columns if name not in ("state", "device", "pid")]
+
+    table = Table(box=None, pad_edge=False, collapse_padding=is_narrow)
+    for name in columns:
         table.add_column(
-            _SHORT.get(name, name) if narrow else name,
-            justify="right" if name in numbers else "left",
+            _SHORT_HEADERS.get(name, name) if is_narrow else name,
+            justify="right" if name in numeric_columns else "left",
             overflow="fold",
             no_wrap=name not in ("KV MB/s", "links"),
         )
-    for beat in sorted(
-        now.values(), key=lambda beat: (beat.info.role != "prefill", beat.info.role, beat.info.id)
-    ):
-        row = beat.describe()
-        row["blocks"] = f"{row['blocks_in_use']}/{row['blocks_total']}"
-        links = Counter(link.transport or link.state for link in beat.links)
-        row["links"] = ", ".join(f"{count} {kind}" for kind, count in links.items())
-        earlier = (before or {}).get(beat.info.id)
-        for name, (counters, unit) in rates.items():
-            row[name] = ""
-            if earlier:
-                gain = sum(getattr(beat.stats, each) - getattr(earlier.stats, each) for each in counters)
-                row[name] = f"{gain / unit / seconds:.{int(unit > 1)}f}"
-        style = "red" if "failed" in links else "yellow" if beat.drain or "opening" in links else None
-        table.add_row(*(Text(str(row[name])) for name in names), style=style)
-    if not now:
+    for heartbeat in sorted(heartbeats.values(), key=_prefill_first):
+        cells = heartbeat.describe()
+        cells["blocks"] = f"{cells['blocks_in_use']}/{cells['blocks_total']}"
+        link_counts = Counter(link.transport or link.state for link in heartbeat.links)
+        cells["links"] = ", ".join(f"{count} {kind}" for kind, count in link_counts.items())
+        earlier = (earlier_heartbeats or {}).get(heartbeat.info.id)
+        for name, rate in rates.items():
+            cells[name] = rate.format(heartbeat, earlier, elapsed_s) if earlier else ""
+        colour = None
+        if "failed" in link_counts:
+            colour = "red"
+        elif heartbeat.drain or "opening" in link_counts:
+            colour = "yellow"
+        table.add_row(*(Text(str(cells[name])) for name in columns), style=colour)
+    if not heartbeats:
         table.caption = "No worker has joined."
     return table
+
+
+def _prefill_first(heartbeat: Heartbeat) -> tuple[bool, str, str]:
+    info = heartbeat.info
+    return info.role != "prefill", info.role, info.id

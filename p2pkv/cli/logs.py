@@ -11,11 +11,13 @@ from p2pkv.cli import streams
 
 @dataclass(frozen=True, kw_only=True)
 class LogConfig:
-    log_format: Annotated[Literal["text", "json"], "json writes one object a line."] = "text"
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], "info has a line a request."] = "info"
+    log_format: Annotated[Literal["text", "json"], "json writes one JSON object per line."] = "text"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], "At info, each request gets a line in the log."
+    ] = "info"
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def __init__(self, daemon: str) -> None:
         super().__init__(f"%(asctime)s {daemon:<11} %(levelname)-7s %(message)s", "%H:%M:%S")
 
@@ -24,7 +26,7 @@ class _Text(logging.Formatter):
         return super().formatMessage(record) + "".join(fields)
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, daemon: str) -> None:
         super().__init__()
         self._daemon = daemon
@@ -41,27 +43,27 @@ class _Json(logging.Formatter):
         return json.dumps(line | getattr(record, "fields", {}))
 
 
-class _Handler(logging.StreamHandler[TextIO]):
+class _FlushingHandler(logging.StreamHandler[TextIO]):
     def close(self) -> None:
-        """`logging.shutdown` calls this. Code that ends the process itself calls that for its last words."""
-        streams.drain()
+        """Code that is about to call `os._exit` calls `logging.shutdown`, which flushes the queues here."""
+        streams.flush_queues()
         super().close()
 
 
 def _formatter(daemon: str, config: LogConfig) -> logging.Formatter:
-    return _Json(daemon) if config.log_format == "json" else _Text(daemon)
+    return _JsonFormatter(daemon) if config.log_format == "json" else _TextFormatter(daemon)
 
 
-def describe_loss(daemon: str, config: LogConfig, lines: int) -> str:
-    """The line that stands in for those that were dropped, at any --log-level."""
+def describe_dropped(daemon: str, config: LogConfig, num_lines: int) -> str:
+    """The log line that says how many lines were dropped. It is written at any --log-level."""
     message = "dropped lines that could not be written"
     record = logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None)
-    record.fields = {"lines": lines}
+    record.fields = {"lines": num_lines}
     return _formatter(daemon, config).format(record) + "\n"
 
 
 def start(daemon: str, config: LogConfig) -> None:
-    handler = _Handler()
+    handler = _FlushingHandler()
     handler.setFormatter(_formatter(daemon, config))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
@@ -70,4 +72,4 @@ def start(daemon: str, config: LogConfig) -> None:
 
 
 def is_json() -> bool:
-    return any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers)
+    return any(isinstance(handler.formatter, _JsonFormatter) for handler in logging.root.handlers)

@@ -1,4 +1,4 @@
-"""`p2pkv status`, `drain` and `role`. They go to a proxy's control port, so the cluster key guards them."""
+"""`p2pkv status`, `drain` and `role`. They use a proxy's control port, so they need the cluster key."""
 
 import json
 import time
@@ -24,112 +24,102 @@ from p2pkv.protocol.errors import SetupError
 from p2pkv_proxy.app.config import ProxyConfig
 
 ANSWER_TIMEOUT_S = 5
-RATE_WINDOW = 5  # surveys; each is up to a heartbeat old, which would make a one-second rate jump
+# Rates are averaged over this many polls. A poll's counters can be one heartbeat old, so a rate over a
+# single second would jump about.
+RATE_WINDOW = 5
+DEFAULT_PROXIES = [join_address(ProxyConfig.host, ProxyConfig.control_port)]
 
 app = typer.Typer()
 
-Proxy = Annotated[
-    list[str], option("proxy", "A proxy's control port, as HOST:PORT. Of several, the first that answers.")
+Proxies = Annotated[
+    list[str],
+    option("proxy", "A proxy's control port, as HOST:PORT; repeatable. The first that answers is used."),
 ]
 WorkerId = Annotated[str, typer.Argument(help="The worker's id, as `p2pkv status` shows it.")]
-USUAL_PROXY = [join_address(ProxyConfig.host, ProxyConfig.control_port)]
+Heartbeats = dict[str, Heartbeat]  # by worker id
 
 
-class _Line:
+class _ControlClient:
+    """Sends commands to the first proxy that answers, and tries that proxy first from then on.
+
+    It is for one thread.
+    """
+
     def __init__(self, proxies: list[str]) -> None:
         self._proxies = list(proxies)
-        self.drained: list[str] = []
+        self.drained_workers: list[str] = []  # those that left after a whole drain, as of the last answer
 
-    def ask(self, command: Command) -> dict[str, Heartbeat]:
+    def send(self, command: Command) -> Heartbeats:
+        """Return each worker's latest heartbeat. An empty command asks only for those."""
         for proxy in self._proxies:
             with sockets.connect(zmq.DEALER, proxy, keys.derive(keys.cluster_key())) as socket:
                 sockets.send(socket, command)
                 for _, answer in sockets.Reader(socket, decode_to_operator).drain(ANSWER_TIMEOUT_S):
+                    if isinstance(answer, WrongVersion):
+                        raise SetupError(str(answer))
                     if not isinstance(answer, Survey):
-                        raise SetupError(str(answer) if isinstance(answer, WrongVersion) else answer.reason)
-                    self._proxies.sort(key=proxy.__ne__)
-                    self.drained = answer.drained
-                    return {beat.info.id: beat for beat in answer.workers}
+                        raise SetupError(answer.reason)
+                    self._proxies.remove(proxy)
+                    self._proxies.insert(0, proxy)
+                    self.drained_workers = answer.drained
+                    return {heartbeat.info.id: heartbeat for heartbeat in answer.workers}
         raise SetupError(
             f"no proxy answers at {' or '.join(self._proxies)}. --proxy names its control port, "
             f"and {keys.VARIABLE} must be the same as the proxy's."
         )
 
-    def drain(self, worker: str, role: Role | None, done: Callable[[Heartbeat], bool]) -> Heartbeat | None:
-        """Order a drain and follow it, until the worker is `done` or gone."""
+    def drain(
+        self, worker: str, new_role: Role | None, is_done: Callable[[Heartbeat], bool]
+    ) -> Heartbeat | None:
+        """Start a drain and print its progress. Return the heartbeat that `is_done`, or None if it left."""
         if not 0 < len(worker) <= 256:
             raise SetupError(f"{worker[:64]!r} is no worker's id")
-        beat: Heartbeat | None = self.ask(Command(worker, role))[worker]
-        shown, ordered_at = None, time.monotonic()
-        while beat and not done(beat):
-            if beat.drain and shown != (shown := beat.stats.running + beat.stats.waiting):
-                print(f"draining: {shown} requests left", flush=True)
-            if not beat.drain and time.monotonic() - ordered_at > 2 * ANSWER_TIMEOUT_S:
+        heartbeat: Heartbeat | None = self.send(Command(worker, new_role))[worker]
+        ordered_at = time.monotonic()
+        last_printed = None
+        while heartbeat and not is_done(heartbeat):
+            if heartbeat.drain:
+                num_requests = heartbeat.stats.running + heartbeat.stats.waiting
+                if num_requests != last_printed:
+                    print(f"draining: {num_requests} requests left", flush=True)
+                    last_printed = num_requests
+            elif time.monotonic() - ordered_at > 2 * ANSWER_TIMEOUT_S:
                 raise SetupError(f"{worker} is not draining; another order may have overruled this one")
             time.sleep(HEARTBEAT_INTERVAL_S)
-            beat = self.ask(Command()).get(worker)
-        return beat
+            heartbeat = self.send(Command()).get(worker)
+        return heartbeat
 
 
 @app.command()
 def status(
-    proxy: Proxy = USUAL_PROXY,
-    as_json: Annotated[bool, typer.Option("--json", help="Print all that /status gives.")] = False,
+    proxy: Proxies = DEFAULT_PROXIES,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON with all that the proxy's /status route reports.")
+    ] = False,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Update each second, with rates, until Ctrl-C.")
+        bool, typer.Option("--watch", help="Update every second and show rates, until Ctrl-C.")
     ] = False,
 ) -> None:
     """List the fleet's workers."""
-    line, console = _Line(proxy), Console()
+    client = _ControlClient(proxy)
+    console = Console()
     if not console.is_terminal:
         console.width = 200
-    beats = line.ask(Command())
-    if not watch:
-        if as_json:
-            print(_as_json(beats, indent=2))
-        else:
-            console.print(fleet_table(console.width, beats))
-        return
-    screen = Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else None
-    with suppress(KeyboardInterrupt), screen or nullcontext():
-        for view in _views(line, beats, as_json, console):
-            if screen:
-                screen.update(view, refresh=True)
-            elif as_json:
-                print(view, flush=True)
-            else:
-                console.print(view)
-            streams.check_stdout()
-
-
-def _views(
-    line: _Line, beats: dict[str, Heartbeat], as_json: bool, console: Console
-) -> Iterator[RenderableType]:
-    """One a second, for ever. A proxy that restarts does not end them."""
-    history = deque([(time.monotonic(), beats)], RATE_WINDOW)
-    while True:
-        (then, before), (now, beats) = history[0], history[-1]
-        before = before if now > then else {}
-        yield _as_json(beats) if as_json else fleet_table(console.width, beats, before, now - then)
-        while True:
-            time.sleep(1)
-            try:
-                beats = line.ask(Command())
-                break
-            except SetupError as error:
-                yield json.dumps({"error": str(error)}) if as_json else Text(str(error), "red")
-        history.append((time.monotonic(), beats))
-
-
-def _as_json(beats: dict[str, Heartbeat], indent: int | None = None) -> str:
-    return json.dumps({"workers": [beat.describe() for beat in beats.values()]}, indent=indent)
+    heartbeats = client.send(Command())
+    if watch:
+        _watch(client, heartbeats, as_json, console)
+    elif as_json:
+        print(_as_json(heartbeats, indent=2))
+    else:
+        console.print(fleet_table(console.width, heartbeats))
 
 
 @app.command()
-def drain(worker: WorkerId, proxy: Proxy = USUAL_PROXY) -> None:
-    """Move a worker's requests to its peers, and wait until it has left."""
-    (line := _Line(proxy)).drain(worker, None, lambda _: False)
-    if worker not in line.drained:
+def drain(worker: WorkerId, proxy: Proxies = DEFAULT_PROXIES) -> None:
+    """Migrate a worker's requests to its peers, and wait until it has left the fleet."""
+    client = _ControlClient(proxy)
+    client.drain(worker, new_role=None, is_done=lambda _: False)
+    if worker not in client.drained_workers:
         raise SetupError(f"the proxy lost {worker} in mid-drain; its process may still be there")
     print(f"{worker} has left")
 
@@ -137,10 +127,56 @@ def drain(worker: WorkerId, proxy: Proxy = USUAL_PROXY) -> None:
 @app.command()
 def role(
     worker: WorkerId,
-    role: Annotated[Role, typer.Argument(help="What it is to do.")],
-    proxy: Proxy = USUAL_PROXY,
+    role: Annotated[Role, typer.Argument(help="The worker's new role.")],
+    proxy: Proxies = DEFAULT_PROXIES,
 ) -> None:
     """Drain a worker and give it another role, without loading its weights again."""
-    if not _Line(proxy).drain(worker, role, lambda beat: beat.info.role == role and not beat.drain):
+
+    def has_new_role(heartbeat: Heartbeat) -> bool:
+        return heartbeat.info.role == role and not heartbeat.drain
+
+    if _ControlClient(proxy).drain(worker, role, has_new_role) is None:
         raise SetupError(f"{worker} has left the fleet")
     print(f"{worker} is a {role} worker")
+
+
+def _watch(client: _ControlClient, heartbeats: Heartbeats, as_json: bool, console: Console) -> None:
+    """Redraw the table in place on a terminal. Anywhere else, print each update below the last."""
+    screen = Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else None
+    with suppress(KeyboardInterrupt), screen or nullcontext():
+        for update in _updates(client, heartbeats, as_json, console):
+            if screen:
+                screen.update(update, refresh=True)
+            elif as_json:
+                print(update, flush=True)
+            else:
+                console.print(update)
+            streams.check_stdout()
+
+
+def _updates(
+    client: _ControlClient, heartbeats: Heartbeats, as_json: bool, console: Console
+) -> Iterator[RenderableType]:
+    """Yield an update every second, without end. While no proxy answers, the update is that error."""
+    history = deque([(time.monotonic(), heartbeats)], maxlen=RATE_WINDOW)
+    while True:
+        oldest_at, oldest = history[0]
+        newest_at, newest = history[-1]
+        elapsed_s = newest_at - oldest_at
+        if as_json:
+            yield _as_json(newest)
+        else:
+            yield fleet_table(console.width, newest, oldest if elapsed_s > 0 else {}, elapsed_s)
+        while True:
+            time.sleep(1)
+            try:
+                heartbeats = client.send(Command())
+                break
+            except SetupError as error:
+                yield json.dumps({"error": str(error)}) if as_json else Text(str(error), "red")
+        history.append((time.monotonic(), heartbeats))
+
+
+def _as_json(heartbeats: Heartbeats, indent: int | None = None) -> str:
+    workers = [heartbeat.describe() for heartbeat in heartbeats.values()]
+    return json.dumps({"workers": workers}, indent=indent)

@@ -1,4 +1,4 @@
-"""`p2pkv serve`: a whole deployment as child processes, which end when it does."""
+"""`p2pkv serve`: runs a proxy and its workers as child processes, which exit when it does."""
 
 import http.client
 import json
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from p2pkv.cli.children import Child, stop
+from p2pkv.cli.children import Child, stop_children
 from p2pkv.cli.flags import as_environment
 from p2pkv.cli.logs import LogConfig
 from p2pkv.cli.process import GRACE_S
@@ -34,15 +34,17 @@ log = logging.getLogger(__name__)
 POLL_S = 0.2
 
 
-def usual_control_port() -> int:
-    """The default port, or a free one if another deployment has it."""
+def default_control_port() -> int:
+    """The proxy's default port, or a free one if another deployment has taken it."""
     with suppress(SetupError), listen(LOOPBACK, ProxyConfig.control_port, "workers"):
         return ProxyConfig.control_port
     return free_ports(1)[0]
 
 
 @dataclass(frozen=True)
-class Placement:
+class WorkerPlan:
+    """How to start one worker."""
+
     name: str
     role: Role
     config: WorkerConfig
@@ -50,158 +52,214 @@ class Placement:
 
 
 def place(
-    counts: dict[Role, int], config: WorkerConfig, devices: list[torch.device], gpus: int
-) -> list[Placement]:
-    """Deal the workers out over the devices, of `gpus` in all. Those that share one divide its memory."""
-    workers = [(role, number) for role, count in counts.items() for number in range(count)]
-    size = config.tensor_parallel_size
-    dealt = [spread(devices[index * size % len(devices)], size, gpus) for index in range(len(workers))]
-    holders = Counter(device for ranks in dealt for device in set(ranks))
-    if size > 1:
-        _warn_of_sharing(holders, len(workers), size)
-    placements = []
-    for index, ((role, number), ranks) in enumerate(zip(workers, dealt, strict=True)):
-        name, sharers = f"{role}-{number}", max(holders[device] for device in ranks)
+    worker_counts: dict[Role, int], config: WorkerConfig, devices: list[torch.device], num_gpus: int
+) -> list[WorkerPlan]:
+    """Assign the workers to `devices` in rotation, and give each its own ports.
+
+    Workers that share a device divide its memory. `num_gpus` counts all of the machine's GPUs, because a
+    worker's further ranks take the GPUs after its first, whether or not those are in `devices`.
+    """
+    workers = [(role, number) for role, count in worker_counts.items() for number in range(count)]
+    num_ranks = config.tensor_parallel_size
+    devices_by_worker = [
+        spread(devices[index * num_ranks % len(devices)], num_ranks, num_gpus)
+        for index in range(len(workers))
+    ]
+    workers_per_device = Counter(device for rank_devices in devices_by_worker for device in set(rank_devices))
+    if num_ranks > 1:
+        _warn_if_gpus_are_shared(workers_per_device, len(workers), num_ranks)
+    any_device_is_shared = len(workers) * num_ranks > len(workers_per_device)
+
+    plans = []
+    for index, (role, number) in enumerate(workers):
+        name = f"{role}-{number}"
+        rank_devices = devices_by_worker[index]
+        num_sharing = max(workers_per_device[device] for device in rank_devices)
         environment: dict[str, str] = {}
-        if config.transport == "nccl" and len(workers) * size > len(holders):
-            # A worker would choose these at its first link, which may not be the one on its own GPU.
+        if config.transport == "nccl" and any_device_is_shared:
+            # A worker would otherwise choose these settings when its first link opens, and that link may
+            # not be the one to the peer on its own GPU.
             environment |= SHARED_GPU_BUFFERS
-            if sharers > 1:
+            if num_sharing > 1:
                 environment["NCCL_HOSTID"] = f"p2pkv-{os.getpid()}-{name}"
-        strides = {"kv_port": size, "kv_data_port": size, "metrics_port": 1}
-        ports = {
-            port: (first := getattr(config, port)) and first + index * each for port, each in strides.items()
-        }
-        own = replace(
+        worker_config = replace(
             config,
-            device=str(ranks[0]),
-            gpu_memory_utilization=config.gpu_memory_utilization / sharers,
-            **ports,
+            device=str(rank_devices[0]),
+            gpu_memory_utilization=config.gpu_memory_utilization / num_sharing,
+            kv_port=_offset_port(config.kv_port, index * num_ranks),
+            kv_data_port=_offset_port(config.kv_data_port, index * num_ranks),
+            metrics_port=_offset_port(config.metrics_port, index),
         )
-        placements.append(Placement(name, role, own, environment))
-    return placements
+        plans.append(WorkerPlan(name, role, worker_config, environment))
+    return plans
 
 
-def _warn_of_sharing(holders: Counter[torch.device], workers: int, size: int) -> None:
-    """`holders` counts the workers that have a rank on each device."""
-    shared = [str(device) for device, count in holders.items() if count > 1 and device.type == "cuda"]
+def _offset_port(first_port: int, offset: int) -> int:
+    """Port 0 stays 0, which lets the OS choose."""
+    return first_port + offset if first_port else 0
+
+
+def _warn_if_gpus_are_shared(
+    workers_per_device: Counter[torch.device], num_workers: int, num_ranks: int
+) -> None:
+    shared = [
+        str(device) for device, count in workers_per_device.items() if count > 1 and device.type == "cuda"
+    ]
     if shared:
         log.warning(
             "%d workers of %d ranks need %d GPUs, so several workers share %s. They divide the memory, and "
             "each step waits for the rank whose GPU is busiest. "
             "Lower --tensor-parallel-size or the number of workers, or let --device allow more GPUs",
-            workers,
-            size,
-            workers * size,
+            num_workers,
+            num_ranks,
+            num_workers * num_ranks,
             ", ".join(shared),
         )
 
 
 class Deployment:
+    """Owns the proxy's and the workers' processes. None of them outlives `run`.
+
+    Only the main thread may call it. Its signal handler only records the signal, which `run` acts on.
+    """
+
     def __init__(
-        self, model: str, counts: dict[Role, int], proxy: ProxyConfig, worker: WorkerConfig, logs: LogConfig
+        self,
+        model: str,
+        worker_counts: dict[Role, int],
+        proxy_config: ProxyConfig,
+        worker_config: WorkerConfig,
+        log_config: LogConfig,
     ) -> None:
-        if bool(counts["prefill"]) != bool(counts["decode"]) or not any(counts.values()):
+        has_prefill = worker_counts["prefill"] > 0
+        has_decode = worker_counts["decode"] > 0
+        if has_prefill != has_decode or not any(worker_counts.values()):
             raise SetupError("a deployment needs both prefill and decode workers, or colocated ones")
-        # --host opens the HTTP API alone. The workers are on this machine, so the rest stays on loopback.
-        self._proxy = replace(proxy, control_host=proxy.control_host or LOOPBACK)
-        self._proxy.check_exposure()
-        if worker.advertise_host is None or worker.host == LOOPBACK:
-            worker = replace(worker, host=worker.advertise_host or LOOPBACK)
-        self._model, self._counts, self._worker, self._logs = model, counts, worker, logs
-        self._placements = place(counts, worker, choose_devices(worker.device), torch.cuda.device_count())
-        self._children: list[Child] = []
-        self._signals: list[int] = []
+        # --host applies only to the HTTP API. The workers are on this machine, so every other listener
+        # stays on loopback unless its own flag is given.
+        self._proxy_config = replace(proxy_config, control_host=proxy_config.control_host or LOOPBACK)
+        self._proxy_config.check_exposure()
+        if worker_config.advertise_host is None or worker_config.host == LOOPBACK:
+            worker_config = replace(worker_config, host=worker_config.advertise_host or LOOPBACK)
+        self._model = model
+        self._worker_counts = worker_counts
+        self._worker_config = worker_config
+        self._log_config = log_config
+        devices = choose_devices(worker_config.device)
+        self._plans = place(worker_counts, worker_config, devices, torch.cuda.device_count())
+        self._children: list[Child] = []  # the proxy comes first
+        self._received_signals: list[int] = []
 
     def run(self) -> None:
-        proxy, worker = self._proxy, self._worker
-        # What is wrong for all children is said once, and the weights are downloaded once.
-        listen(proxy.host, proxy.port, "HTTP (--port)").close()
-        read_supported(folder := locate(self._model, worker.revision, weights=False))
-        if worker.tensor_parallel_size > 1:  # only then, since this imports transformers
+        """Return after a signal, or raise if the proxy exits or a child fails to start."""
+        self._check_and_download()
+        self._record_signals()
+        try:
+            self._start_children()
+            self._supervise()
+        finally:
+            self._stop_children()
+
+    def _check_and_download(self) -> None:
+        """Report once the errors that every child would meet, and download the weights once for all."""
+        config = self._worker_config
+        listen(self._proxy_config.host, self._proxy_config.port, "HTTP (--port)").close()
+        folder = locate(self._model, config.revision, weights=False)
+        read_supported(folder)
+        if config.tensor_parallel_size > 1:  # the check imports transformers, which takes seconds
             from p2pkv.models.config import read_config
             from p2pkv.models.shards import check_split
 
-            check_split(read_config(folder), worker.tensor_parallel_size)
-        locate(self._model, worker.revision, weights=worker.load_format != "dummy")
-        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
-                signal.signal(number, lambda number, _: self._signals.append(number))
-        try:
-            self._start()
-            self._supervise()
-        finally:
-            self._end_children()
+            check_split(read_config(folder), config.tensor_parallel_size)
+        locate(self._model, config.revision, weights=config.load_format != "dummy")
 
-    def _start(self) -> None:
-        proxy = self._proxy
-        control = join_address(_reachable(proxy.control_host or LOOPBACK), proxy.control_port)
-        self._children.append(Child("proxy", ["proxy", self._model], as_environment(proxy, self._logs)))
-        for each in self._placements:
-            log.info("starting %s on %s", each.name, each.config.device)
-            environment = as_environment(each.config, self._logs) | without_user_settings(each.environment)
-            self._children.append(Child(each.name, [each.role, self._model, "--proxy", control], environment))
+    def _record_signals(self) -> None:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # under nohup, it must stay ignored
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            signal.signal(number, lambda received, _frame: self._received_signals.append(received))
+
+    def _start_children(self) -> None:
+        config = self._proxy_config
+        control_address = join_address(_connectable(config.control_host or LOOPBACK), config.control_port)
+        self._children.append(
+            Child("proxy", ["proxy", self._model], as_environment(config, self._log_config))
+        )
+        for plan in self._plans:
+            log.info("starting %s on %s", plan.name, plan.config.device)
+            arguments = [plan.role, self._model, "--proxy", control_address]
+            environment = as_environment(plan.config, self._log_config)
+            environment |= without_user_settings(plan.environment)
+            self._children.append(Child(plan.name, arguments, environment))
 
     def _supervise(self) -> None:
-        ready = False
+        """Workers are restarted only once the fleet has been ready. Before that, any exit is fatal."""
+        was_ready = False
         proxy, *workers = self._children
-        while not self._signals:
+        while not self._received_signals:
             time.sleep(POLL_S)
             for child in self._children:
-                if (status := child.process.poll()) is not None and (not ready or child is proxy):
+                status = child.process.poll()
+                if status is not None and (child is proxy or not was_ready):
                     raise SetupError(f"{child.name} exited with status {status}; its messages are above")
             for worker in workers:
-                worker.revive()
-            if not ready and (ready := self._is_ready()):
+                worker.restart_if_failed()
+            if not was_ready and self._is_ready(workers):
+                was_ready = True
                 print(self._banner(), flush=True)
 
-    def _is_ready(self) -> bool:
-        workers = self._status()
-        links = [link for worker in workers for link in worker["links"]]
+    def _is_ready(self, workers: list[Child]) -> bool:
+        """Whether every worker has registered, and each prefill worker has a link to each decode worker."""
+        statuses = self._fetch_worker_statuses()
+        links = [link for status in statuses for link in status["links"]]
         for link in links:
             if link["state"] == "failed":
                 raise SetupError(f"no transport works to {link['peer']}: {link['reason']}")
-        pids = {child.process.pid for child in self._children[1:]}
-        opened = sum(link["state"] == "open" for link in links)
-        return (
-            pids <= {worker["pid"] for worker in workers}
-            and opened >= self._counts["prefill"] * self._counts["decode"]
-        )
+        registered_pids = {status["pid"] for status in statuses}
+        if any(worker.process.pid not in registered_pids for worker in workers):
+            return False
+        num_open_links = sum(link["state"] == "open" for link in links)
+        return num_open_links >= self._worker_counts["prefill"] * self._worker_counts["decode"]
 
-    def _status(self) -> list[dict[str, Any]]:
-        proxy = self._proxy
-        host = _reachable(proxy.host)
-        headers = {"Authorization": f"Bearer {proxy.api_key[0]}".encode()} if proxy.api_key else {}
+    def _fetch_worker_statuses(self) -> list[dict[str, Any]]:
+        """The workers in the proxy's /status, or none while the proxy is not listening yet."""
+        config = self._proxy_config
+        host = _connectable(config.host)
+        headers = {"Authorization": f"Bearer {config.api_key[0]}".encode()} if config.api_key else {}
         try:
-            with closing(http.client.HTTPConnection(host, proxy.port, timeout=2)) as connection:
+            with closing(http.client.HTTPConnection(host, config.port, timeout=2)) as connection:
                 connection.request("GET", "/status", headers=headers)
                 return list(json.load(connection.getresponse())["workers"])
         except OSError:
             return []
 
     def _banner(self) -> str:
-        proxy = self._proxy
-        url = f"http://{join_address(_reachable(proxy.host), proxy.port)}"
-        body = {"model": proxy.model_names(self._model)[0], "prompt": "The capital of France is"}
-        key = ' -H "Authorization: Bearer $P2PKV_API_KEY"' if proxy.api_key else ""
-        hint = "With your key in P2PKV_API_KEY, try" if key else "Try"
-        workers = ", ".join(f"{count} {role}" for role, count in self._counts.items() if count)
+        config = self._proxy_config
+        url = f"http://{join_address(_connectable(config.host), config.port)}"
+        body = {"model": config.model_names(self._model)[0], "prompt": "The capital of France is"}
+        key_header = ' -H "Authorization: Bearer $P2PKV_API_KEY"' if config.api_key else ""
+        hint = "With your key in P2PKV_API_KEY, try" if config.api_key else "Try"
+        workers = ", ".join(f"{count} {role}" for role, count in self._worker_counts.items() if count)
         return (
-            f"\np2pkv is ready at {url} with {workers} (control port {proxy.control_port}). {hint}:\n\n"
-            f"  curl {url}/v1/completions -H 'Content-Type: application/json'{key} "
+            f"\np2pkv is ready at {url} with {workers} (control port {config.control_port}). {hint}:\n\n"
+            f"  curl {url}/v1/completions -H 'Content-Type: application/json'{key_header} "
             f"-d {shlex.quote(json.dumps(body))}\n"
         )
 
-    def _end_children(self) -> None:
-        """After SIGTERM the proxy first finishes its streams, unless another signal comes."""
-        if self._signals == [signal.SIGTERM] and self._children:
+    def _stop_children(self) -> None:
+        """After SIGTERM, the proxy first finishes its open streams. A second signal ends that wait."""
+        if self._received_signals == [signal.SIGTERM] and self._children:
             proxy = self._children[0].process
             proxy.terminate()
-            deadline = time.monotonic() + self._proxy.drain_timeout + GRACE_S
-            while proxy.poll() is None and len(self._signals) == 1 and time.monotonic() < deadline:
+            deadline = time.monotonic() + self._proxy_config.drain_timeout + GRACE_S
+            while proxy.poll() is None and len(self._received_signals) == 1 and time.monotonic() < deadline:
                 time.sleep(POLL_S)
-        stop(self._children)
+        stop_children(self._children)
 
 
-def _reachable(host: str) -> str:
-    return ("::1" if ":" in host else LOOPBACK) if is_wildcard(host) else host
+def _connectable(host: str) -> str:
+    """The address at which this machine reaches a listener that is bound to `host`."""
+    if not is_wildcard(host):
+        return host
+    return "::1" if ":" in host else LOOPBACK

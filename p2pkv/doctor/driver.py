@@ -1,12 +1,15 @@
-"""Asks NVIDIA's driver which CUDA it runs. The Makefile runs this before anything is installed."""
+"""Asks NVIDIA's driver which CUDA release it supports.
+
+The Makefile runs this file before anything is installed, so it may import only the standard library.
+"""
 
 import ctypes
 
 
 def driver_release() -> int | None:
-    """The newest major CUDA release that the driver runs. None without a working driver and a GPU.
+    """The newest major CUDA release that the driver supports, or None without a working driver and a GPU.
 
-    NVML is asked because its interface is stable, which the text that nvidia-smi prints is not.
+    This asks NVML, whose interface is stable, instead of parsing the output of nvidia-smi, which is not.
     """
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")

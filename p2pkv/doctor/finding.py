@@ -1,4 +1,4 @@
-"""What a check says."""
+"""The result of one check, which `p2pkv doctor` prints as a line."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,5 +8,5 @@ from typing import Literal
 class Finding:
     verdict: Literal["ok", "warn", "fail"]
     subject: str
-    fact: str
-    fix: str = ""
+    detail: str
+    fix: str = ""  # what the user should do about a warning or a failure

@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.load, vllm_client.needs_client, pytes
 
 TOKENIZER = os.environ.get("LOAD_TEST_TOKENIZER", checkpoints.SMOLLM)
 CANARY = checkpoints.random_prompt(96, seed=0, vocab=128000)  # six blocks
-# Batch shape changes bf16 results, so a canary may take a near-best token. A garbled one is far behind.
+# The batch's shape changes bf16 results, so a canary may pick a token whose log-prob is close to the best.
+# A token that comes from damaged KV is much further behind.
 MAX_GAP = 1.0
 LOAD = {"prompt": 1024, "output": 1024, "rate": 1}
 
@@ -31,22 +32,27 @@ def test_both_clients_agree_no_canary_is_garbled_and_one_damaged_block_would_sho
         cluster.ready()
         finished = threading.Event()
 
-        def canary(salt=""):  # a fresh salt, so that its KV moves every time
-            return tuple(
-                cluster.tokens(CANARY, max_tokens=32, ignore_eos=True, cache_salt=salt + uuid.uuid4().hex)
-            )
+        def canary(salt_prefix=""):
+            salt = salt_prefix + uuid.uuid4().hex  # with a new salt, the KV is transferred every time
+            return tuple(cluster.tokens(CANARY, max_tokens=32, ignore_eos=True, cache_salt=salt))
+
+        def repeat_canary():
+            outputs = []
+            while not finished.wait(0.75):
+                outputs.append(canary())
+            return outputs
 
         with ThreadPoolExecutor(1) as pool:
-            flying = pool.submit(lambda: [canary() for _ in iter(lambda: finished.wait(0.75), True)])
+            repeating = pool.submit(repeat_canary)
             try:
                 theirs = vllm_client.bench(cluster, TOKENIZER, requests=60, **LOAD)
                 ours = vllm_client.bench(cluster, TOKENIZER, requests=300, **LOAD, ours=True)
             finally:
                 finished.set()
-        canaries, damaged = flying.result(), canary("damage")
-        assert not any(
-            cluster.total("decode", each) for each in ("prompt_tokens_computed", "tokens_recomputed")
-        )
+        canaries = repeating.result()
+        damaged = canary("damage")  # this salt triggers the decode worker's fault
+        assert cluster.total("decode", "prompt_tokens_computed") == 0
+        assert cluster.total("decode", "tokens_recomputed") == 0
 
     reference = checkpoints.with_dummy_weights(LLAMA_8B, torch.bfloat16, "cuda")
     worst = max(checkpoints.logprob_gap(reference, CANARY, list(output)) for output in set(canaries))
@@ -56,5 +62,5 @@ def test_both_clients_agree_no_canary_is_garbled_and_one_damaged_block_would_sho
     print(f"{len(canaries)} canaries, worst log-prob gap {worst:.3f}; with one damaged block {damage:.3f}")
     assert len(canaries) >= 20
     assert worst < MAX_GAP < damage
-    for median in (f"median_{latency}_ms" for latency in ("ttft", "tpot", "itl", "e2el")):
+    for median in "median_ttft_ms", "median_tpot_ms", "median_itl_ms", "median_e2el_ms":
         assert ours[median] == pytest.approx(theirs[median], rel=0.05), median

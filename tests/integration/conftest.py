@@ -23,7 +23,7 @@ def decode(tokenizer):
 
 @pytest.fixture(scope="session")
 def allowed(tokenizer):
-    """For a constraint, the tokens that may follow an output, worked out from the start each time."""
+    """`allowed(constraint)(output)` is the mask of tokens that may follow. Each call uses a new matcher."""
     vocabulary = llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), n_vocab=VOCAB, eos_token=EOS)
 
     def for_constraint(constraint):
@@ -47,7 +47,10 @@ def cases(tiny, allowed, decode):
 
 @pytest.fixture(scope="module", params=PATHS[:3])
 def split(request, tiny):
-    """1P1D with unequal blocks, small chunks and room for every test, so that decode computes no prompt."""
+    """1P1D with different block sizes and small prefill chunks.
+
+    The pools are large enough for every test, so decode must never compute or recompute a token of a prompt.
+    """
     device, transport = request.param
     with Cluster(tiny, device=device, transport=transport, max_num_batched_tokens=48) as cluster:
         cluster.start_proxy()
@@ -55,6 +58,6 @@ def split(request, tiny):
         cluster.start_worker("decode", block_size=16)
         yield cluster.ready()
         assert cluster.total("decode", "kv_bytes_received") > 0
-        assert [
-            (each["prompt_tokens_computed"], each["tokens_recomputed"]) for each in cluster.status("decode")
-        ] == [(0, 0)]
+        (decode_status,) = cluster.status("decode")
+        assert decode_status["prompt_tokens_computed"] == 0
+        assert decode_status["tokens_recomputed"] == 0

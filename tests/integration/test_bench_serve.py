@@ -27,6 +27,8 @@ VLLM_KEYS = {
 
 @pytest.fixture
 def bench(tiny, tmp_path):
+    """Runs the command, and returns its exit status, its output and the result that it saved, if any."""
+
     def run(port, flags, *more, environment=(), fault=None):
         path = tmp_path / "new" / "result.json"
         saving = "--result-dir", path.parent, "--result-filename", path.name
@@ -34,7 +36,8 @@ def bench(tiny, tmp_path):
         command = Daemon("bench", "serve", *arguments, environment=environment, fault=fault)
         status = command.wait()
         assert "Traceback" not in command.log, command.log
-        return status, command.log, json.loads(path.read_bytes()) if path.exists() else None
+        result = json.loads(path.read_bytes()) if path.exists() else None
+        return status, command.log, result
 
     return run
 
@@ -55,31 +58,37 @@ def test_vllm_s_command_gives_vllm_s_keys_and_exact_totals(cluster, bench):
         --metric-percentiles 90,95,99 --seed 1798290000 --trust-remote-code
         --request-rate 20 --num-prompts 6"""
     status, log, result = bench(cluster.port, flags, environment={"OPENAI_API_KEY": "key"})
-    assert status == 0 and "6/6" in log
+    assert status == 0
+    assert "6/6" in log
     assert result.keys() >= VLLM_KEYS
     assert [result[f"total_{each}_tokens"] for each in ("input", "output")] == [600, 48]
-    assert (result["completed"], result["cache_hit_rate"]) == (6, 0)
+    assert result["completed"] == 6
+    assert result["cache_hit_rate"] == 0
 
 
 def test_shared_prefixes_show_in_the_hit_rate_and_a_sound_canary_passes(cluster, bench):
     flags = f"{SMALL} --api-key key --random-prefix-len 70 --max-concurrency 1 --canary --backend vllm"
     status, _, result = bench(cluster.port, flags)
-    assert (status, result["cache_hit_rate"]) == (0, 3 * 64 / (4 * 110))
-    assert result["canaries"] > 0 and result["canary_worst_gap"] < 1e-3
+    assert status == 0
+    assert result["cache_hit_rate"] == 3 * 64 / (4 * 110)
+    assert result["canaries"] > 0
+    assert result["canary_worst_gap"] < 1e-3
 
 
 @pytest.mark.parametrize("backend", ["vllm", "openai-chat"])
 def test_a_canary_finds_one_damaged_block(tiny, bench, backend):
     damage = json.dumps({"cache_salt": "damage"})
     flags = f"--backend {backend} --input-len 60 --output-len 4 --num-prompts 2 --canary"
-    flags += " --canary-tolerance 0.1"  # this model is in float32, and sure of no token
+    flags += " --canary-tolerance 0.1"  # float32 needs little, and a random model's tokens are all near ties
     with Cluster(tiny) as cluster:
         cluster.start_proxy()
         cluster.start_worker("prefill")
         cluster.start_worker("decode", fault="lasting_damage")
         status, log, result = bench(cluster.ready().port, flags, "--extra-body", damage)
-    assert (status, result["failed"]) == (1, 0), log
-    assert result["canaries_garbled"] > 0 and "A canary was garbled: token" in log
+    assert status == 1, log
+    assert result["failed"] == 0, log
+    assert result["canaries_garbled"] > 0
+    assert "A canary was garbled: token" in log
 
 
 @pytest.mark.parametrize(
@@ -96,18 +105,23 @@ def test_a_canary_finds_one_damaged_block(tiny, bench, backend):
 )
 def test_a_mistake_is_named_before_any_load(cluster, bench, flags, cause):
     status, log, result = bench(cluster.port, flags)
-    assert (status, result) == (1, None) and cause in log
+    assert (status, result) == (1, None)
+    assert cause in log
 
 
-def test_only_a_server_that_is_not_reached_is_suspected_of_being_down(cluster, bench):
-    assert "Is the server up" in bench(*free_ports(1), SMALL)[1]
+def test_the_hint_that_the_server_may_be_down_appears_only_if_it_is_unreachable(cluster, bench):
+    (unused_port,) = free_ports(1)
+    _, log, _ = bench(unused_port, SMALL)
+    assert "Is the server up" in log
     status, log, _ = bench(cluster.port, '--api-key key --extra-body {"stream":false}')
-    assert status == 1 and "Is the server up" not in log
+    assert status == 1
+    assert "Is the server up" not in log
 
 
 def test_the_extra_body_may_leave_the_length_to_the_server(cluster, bench):
     status, _, result = bench(cluster.port, f"{SMALL} --api-key key", "--extra-body", '{"max_tokens": null}')
-    assert (status, result["total_output_tokens"]) == (0, 4 * 16)
+    assert status == 0
+    assert result["total_output_tokens"] == 4 * 16
 
 
 @pytest.mark.parametrize(
@@ -120,25 +134,37 @@ def test_the_extra_body_may_leave_the_length_to_the_server(cluster, bench):
         ("garbage", "DecodeError"),
     ],
 )
-def test_a_stream_that_is_not_whole_is_a_failure(bench, kind, cause):
+def test_an_incomplete_stream_counts_as_a_failure(bench, kind, cause):
     with mock_server() as server:
         status, log, result = bench(server.server_port, f"{SMALL} --model {kind} --save-detailed")
-    assert (status, result["completed"], result["failed"], result["total_output_tokens"]) == (1, 2, 2, 12)
-    assert cause in log and sorted(result["output_lens"]) == [0, 0, 6, 6]
+    assert status == 1
+    assert result["completed"] == 2
+    assert result["failed"] == 2
+    assert result["total_output_tokens"] == 12
+    assert cause in log
+    assert sorted(result["output_lens"]) == [0, 0, 6, 6]
 
 
-def test_the_flags_reach_another_server_which_need_not_give_usage(tiny, bench):
+def test_the_flags_reach_another_vendor_s_server_that_reports_no_usage(tiny, bench):
     flags = f"{SMALL} --max-concurrency 2 --header A=1 B=2 --temperature 0.5 --goodput ttft:1 e2el:90000"
     with mock_server() as server:
         status, log, result = bench(
             server.server_port, flags, "--model", "no usage", "--metadata", "gpu=none"
         )
     answer = AutoTokenizer.from_pretrained(tiny).encode(" the" * 6, add_special_tokens=False)
-    assert (status, result["total_input_tokens"], result["total_output_tokens"]) == (0, 160, 4 * len(answer))
-    assert (result["request_goodput"], result["gpu"], result["cache_hit_rate"]) == (0, "none", None)
-    assert "not reported" in log and server.peak <= 2
+    assert status == 0
+    assert result["total_input_tokens"] == 160
+    assert result["total_output_tokens"] == 4 * len(answer)
+    assert result["request_goodput"] == 0
+    assert result["gpu"] == "none"
+    assert result["cache_hit_rate"] is None
+    assert "not reported" in log
+    assert server.peak <= 2
     _, headers, body = server.requests[-1]
-    assert (headers["A"], headers["B"], body["temperature"], body["ignore_eos"]) == ("1", "2", 0.5, True)
+    assert headers["A"] == "1"
+    assert headers["B"] == "2"
+    assert body["temperature"] == 0.5
+    assert body["ignore_eos"] is True
 
 
 @pytest.mark.parametrize("tokens", [1, 2])  # one token has no TPOT to plot
@@ -150,18 +176,20 @@ def test_a_sweep_has_fresh_prompts_at_each_point_and_draws_a_plot(bench, tmp_pat
     with mock_server() as server:
         more = "--dataset-path", prompts, "--goodput", "ttft:90000", "--sweep-points", 3
         status, log, result = bench(server.server_port, flags, *more)
-    assert (status, result["best_request_rate"]) == (0, 80) and "may be higher" in log
+    assert (status, result["best_request_rate"]) == (0, 80)
+    assert "may be higher" in log
     assert {each["request_rate"]: each["completed"] for each in result["points"]} == {20: 2, 40: 4, 80: 8}
     assert len({body["prompt"] for _, _, body in server.requests[1:]}) == 14
     assert (tmp_path / "new/result.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_result_is_saved_though_the_output_meets_a_full_disk(bench):
+def test_the_result_is_saved_even_if_standard_output_is_a_full_disk(bench):
     full = {"STDOUT_PATH": "/dev/full"}
     with mock_server() as server:
         flags = f"{SMALL} --model sound --disable-tqdm"
         status, log, result = bench(server.server_port, flags, environment=full, fault="redirect")
-    assert (status, result["completed"]) == (1, 4)
+    assert status == 1
+    assert result["completed"] == 4
     assert log.endswith("error: cannot write to standard output: No space left on device\n")
 
 
@@ -173,8 +201,10 @@ def test_a_result_that_does_not_fit_leaves_the_earlier_ones_whole(bench, tmp_pat
     with mock_server() as server:
         flags = f"{SMALL} --model sound --append-result"
         status, log, result = bench(server.server_port, flags, environment=limit, fault="limit_files")
-    assert (status, result) == (1, earlier)
-    assert "Successful requests" in log and "result.json: File too large" in log
+    assert status == 1
+    assert result == earlier
+    assert "Successful requests" in log
+    assert "result.json: File too large" in log
 
 
 @vllm_client.needs_client
@@ -186,5 +216,6 @@ def test_it_writes_every_key_that_vllm_s_client_does(tiny, bench):
         flags = (
             f"{SMALL} --percentile-metrics ttft,tpot,itl,e2el --metric-percentiles 90,95,99 --save-detailed"
         )
-        missing = theirs.keys() - bench(cluster.port, flags)[2].keys()
-    assert missing <= {"steady_state", "max_model_len"}  # of options that only its standalone build has
+        _, _, ours = bench(cluster.port, flags)
+    # These two keys belong to options that only the standalone build of vLLM's client has.
+    assert theirs.keys() - ours.keys() <= {"steady_state", "max_model_len"}

@@ -15,11 +15,17 @@ from tests.support.cluster import PATHS, Cluster, wait_for
 from tests.support.traffic import Clients, catalogue
 
 FAULTS = ["kill", "freeze", "drain", "pause"]
+VICTIM_ROLES = ["decode", "prefill", "decode"]
 LONG = [pytest.mark.load, pytest.mark.timeout(3600)]
 
 
+def start_worker(cluster, role, **flags):
+    """Decode workers are slowed down, so that each fault finds requests that are still running."""
+    cluster.start_worker(role, fault="slow_steps" if role == "decode" else None, **flags)
+
+
 @pytest.mark.parametrize(
-    ("path", "family", "sizes", "requests", "faults"),
+    ("path", "family", "tensor_parallel_sizes", "num_requests", "num_faults"),
     [
         *(pytest.param(*path.values, None, [1], 60, 4, id=path.id, marks=path.marks) for path in PATHS[:3]),
         pytest.param(("cpu", "tcp"), None, [1], 2000, 50, id="long", marks=LONG),
@@ -28,77 +34,85 @@ LONG = [pytest.mark.load, pytest.mark.timeout(3600)]
     ],
 )
 def test_no_token_is_wrong_no_request_lost_and_no_block_leaked(
-    tiny, cases, allowed, decode, tmp_path, path, family, sizes, requests, faults
+    tiny, cases, allowed, decode, tmp_path, path, family, tensor_parallel_sizes, num_requests, num_faults
 ):
-    chance, done, flags = random.Random(faults), Counter(), {"num_blocks": 64, "max_num_batched_tokens": 64}
-    model, sizes = checkpoints.make(family, tmp_path) if family else tiny, cycle(sizes)
-    cases = catalogue(model, allowed, decode) if family else cases
-    with Cluster(model, device=path[0], transport=path[1], **flags) as cluster:
-
-        def start(role):
-            cluster.start_worker(
-                role, fault="slow_steps" * (role == "decode"), tensor_parallel_size=next(sizes)
-            )
-
-        # Faults come every second or so, and one request can meet many.
+    device, transport = path
+    model = tiny
+    if family:
+        model = checkpoints.make(family, tmp_path)
+        cases = catalogue(model, allowed, decode)
+    rng = random.Random(num_faults)
+    sizes = cycle(tensor_parallel_sizes)
+    injected = Counter()
+    with Cluster(
+        model, device=device, transport=transport, num_blocks=64, max_num_batched_tokens=64
+    ) as cluster:
+        # A fault comes about every second, so one request may need many attempts.
         cluster.start_proxy(heartbeat_timeout=2, max_attempts=20)
         for role in ["prefill", "decode"] * 2:
-            start(role)
+            start_worker(cluster, role, tensor_parallel_size=next(sizes))
         cluster.ready()
-        with Clients(lambda: cluster, cases, count=12, at_least=requests) as clients:
-            for number in range(faults):
-                goal = number * requests // faults
+        with Clients(lambda: cluster, cases, count=12, at_least=num_requests) as clients:
+            for number in range(num_faults):
+                goal = number * num_requests // num_faults
                 wait_for(lambda goal=goal: clients.answered >= goal, "traffic")
-                time.sleep(chance.random())
-                role, fault = ["decode", "prefill", "decode"][number % 3], FAULTS[number % 4]
-                victim = chance.choice([worker for worker in cluster.workers if worker.args[0] == role])
-                if fault in ("freeze", "pause"):
+                time.sleep(rng.random())
+                role = VICTIM_ROLES[number % len(VICTIM_ROLES)]
+                fault = FAULTS[number % len(FAULTS)]
+                victim = rng.choice([worker for worker in cluster.workers if worker.args[0] == role])
+                if fault in ("freeze", "pause"):  # a freeze outlasts the heartbeat timeout, unlike a pause
                     victim.send_signal(signal.SIGSTOP)
-                    time.sleep(3 if fault == "freeze" else chance.random())
+                    time.sleep(3 if fault == "freeze" else rng.random())
                     victim.send_signal(signal.SIGCONT)
                 else:
                     victim.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
                     assert victim.wait() == (-signal.SIGKILL if fault == "kill" else 0)
                     cluster.workers.remove(victim)
-                    start(role)
+                    start_worker(cluster, role, tensor_parallel_size=next(sizes))
                 cluster.ready()
-                done[f"{fault} {role}"] += 1
-        counts = {name: cluster.metric(f"p2pkv_{name}_total") for name in ("failovers", "moves")}
-        print(f"{clients.answered} requests, {dict(done)}, {counts}")
-        assert counts["failovers"] > 0 == cluster.total("decode", "prompt_tokens_computed")
+                injected[f"{fault} {role}"] += 1
+        num_failovers = cluster.metric("p2pkv_failovers_total")
+        num_migrations = cluster.metric("p2pkv_moves_total")
+        print(f"{clients.answered} requests, {num_failovers} failovers, {num_migrations} migrations")
+        print(dict(injected))
+        assert num_failovers > 0
+        assert cluster.total("decode", "prompt_tokens_computed") == 0
 
 
 def test_a_rolling_restart_behind_two_proxies_fails_no_request(tiny, cases):
-    with Cluster(tiny) as one, Cluster(tiny) as other:
-        doors = one, other
-        one.worker_flags["proxy"] = [f"127.0.0.1:{door.control_port}" for door in doors]
-        other.workers = one.workers
+    with Cluster(tiny) as first, Cluster(tiny) as second:
+        # Each cluster has its own proxy. They share the workers, which the first one starts.
+        clusters = [first, second]
+        first.worker_flags["proxy"] = [f"127.0.0.1:{cluster.control_port}" for cluster in clusters]
+        second.workers = first.workers
 
-        def balance():
-            """As a load balancer would, but with a fresher probe."""
-            for door in random.sample(doors, 2):
+        def choose_ready_cluster():
+            """Act as a load balancer that probes /ready just before each request."""
+            for cluster in random.sample(clusters, 2):
                 with suppress(httpx.TransportError):
-                    if door.http.get("/ready").status_code == 200:
-                        return door
+                    if cluster.http.get("/ready").status_code == 200:
+                        return cluster
             raise AssertionError("no proxy is ready")
 
-        for door in doors:
-            door.start_proxy()
+        for cluster in clusters:
+            cluster.start_proxy()
         for role in ["prefill", "decode"] * 2:
-            one.start_worker(role, fault="slow_steps" * (role == "decode"))
-        one.ready(), other.ready()
-        with Clients(balance, cases, count=8) as clients:
-            for old in one.workers[:]:
-                old.send_signal(signal.SIGTERM)
-                assert old.wait() == 0
-                one.workers.remove(old)
-                one.start_worker(old.args[0], fault="slow_steps" * (old.args[0] == "decode"))
-                one.ready(), other.ready()
-            assert [door.metric("p2pkv_failovers_total") for door in doors] == [0, 0]
-            for door in doors:
-                door.proxy.send_signal(signal.SIGTERM)
-                assert door.proxy.wait() == 0
-                door.start_proxy()
-                door.ready()
-                wait_for(lambda door=door: door.metric("p2pkv_generated_tokens_total"), "traffic")
+            start_worker(first, role)
+        first.ready()
+        second.ready()
+        with Clients(choose_ready_cluster, cases, count=8) as clients:
+            for old_worker in list(first.workers):
+                old_worker.send_signal(signal.SIGTERM)
+                assert old_worker.wait() == 0
+                first.workers.remove(old_worker)
+                start_worker(first, role=old_worker.args[0])
+                first.ready()
+                second.ready()
+            assert [cluster.metric("p2pkv_failovers_total") for cluster in clusters] == [0, 0]
+            for cluster in clusters:
+                cluster.proxy.send_signal(signal.SIGTERM)
+                assert cluster.proxy.wait() == 0
+                cluster.start_proxy()
+                cluster.ready()
+                wait_for(lambda cluster=cluster: cluster.metric("p2pkv_generated_tokens_total"), "traffic")
         assert clients.answered > 20

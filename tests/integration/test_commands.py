@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import httpx
@@ -13,19 +14,34 @@ import psutil
 import pytest
 import torch
 
+from p2pkv.bench import models
+from p2pkv.bench.engine import served
+from p2pkv.bench.engine.steps import Steps
 from p2pkv.bench.report import publish
-from p2pkv.cli.children import Child, stop
+from p2pkv.cli.children import Child, stop_children
 from p2pkv.net.addresses import free_ports, listen
 from p2pkv.protocol.errors import SetupError
-from tests.support.cluster import Daemon, ended, wait_for
+from tests.support.cluster import ROOT, Daemon, ended, wait_for
 
 P2PKV = [sys.executable, "-m", "p2pkv"]
 
 
-def pids(port):
+def worker_pids(port):
+    """Also checks that the workers stay on 127.0.0.1, although the API listens on another address."""
     status = httpx.get(f"http://127.0.0.2:{port}/status", headers={"Authorization": "Bearer key"})
-    assert all(worker["kv_address"].startswith("127.0.0.1:") for worker in status.json()["workers"])
-    return [worker["pid"] for worker in status.json()["workers"]]
+    workers = status.json()["workers"]
+    assert all(worker["kv_address"].startswith("127.0.0.1:") for worker in workers)
+    return [worker["pid"] for worker in workers]
+
+
+def test_version_prints_the_project_s_version_without_importing_a_heavy_library():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    command = [sys.executable, "-X", "importtime", "-m", "p2pkv", "--version"]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert run.stdout == f"p2pkv {version}\n"
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "typer" in imported
+    assert imported.isdisjoint({"torch", "transformers", "fastapi"})
 
 
 def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_process(tiny):
@@ -40,7 +56,9 @@ def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_pro
             assert reply["usage"]["completion_tokens"] > 0
             killed = psutil.Process(serve.pid).children()[-1]
             killed.kill()
-            wait_for(lambda: killed.pid not in pids(port) and len(pids(port)) == 2, "a new worker")
+            wait_for(
+                lambda: killed.pid not in worker_pids(port) and len(worker_pids(port)) == 2, "a new worker"
+            )
             children = psutil.Process(serve.pid).children(recursive=True)
             assert len(children) == 3
         finally:
@@ -86,7 +104,7 @@ def test_a_worker_that_cannot_be_restarted_now_is_restarted_later(monkeypatch, c
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
     def is_restarted():
-        child.revive()
+        child.restart_if_failed()
         return child.process is not first
 
     child = Child("decode-0", ["--help"], {})
@@ -98,7 +116,7 @@ def test_a_worker_that_cannot_be_restarted_now_is_restarted_later(monkeypatch, c
         assert not is_restarted()
     assert "cannot start decode-0" in caplog.text
     wait_for(is_restarted, "the next try")
-    stop([child])
+    stop_children([child])
 
 
 def test_the_transfer_benchmark_writes_json(tmp_path):
@@ -106,8 +124,37 @@ def test_the_transfer_benchmark_writes_json(tmp_path):
     flags = ["--device", "cpu", "--tokens", "20", "--repeats", "1", "--json", path]
     assert b"plain socket" in subprocess.check_output([*P2PKV, "bench", "transfer", *flags])
     (row,) = json.loads(path.read_bytes())["rows"]
-    assert (row["transport"], row["tokens"]) == ("tcp", 20)
+    assert row["transport"] == "tcp"
+    assert row["tokens"] == 20
     assert row["share_of_limit"] == pytest.approx(row["limit_ms"] / row["ms"])
+
+
+def test_the_http_benchmark_compares_1p1d_with_the_tuned_and_the_fastest_colocated_worker():
+    sizes = served.Sizes(
+        model_changes=models.TINY,
+        first_token_prompt_len=32,
+        full_batch=served.Load(2, 16, 400),
+        background=served.Load(2, 16, 400),
+        long_prompt_len=256,
+        throughput_loads=(served.Load(4, 64, 8), served.Load(2, 256, 8)),
+        throughput_repeats=1,
+        default_token_budget=512,
+        low_latency_token_budget=32,
+        other_token_budgets=(),
+    )
+    steps = Steps(rows=[], prefill_1024_ms=1, batch_64_ms=1)
+    rows = {row["work"]: row for row in served.measure(torch.device("cpu"), steps, sizes)}
+
+    default = rows["p99 token gap beside 256-token prompts"]
+    tuned = rows["p99 token gap beside 256-token prompts, tuned baseline"]
+    assert default["against"] == "colocated"
+    assert tuned["against"] == "colocated, 32 tokens a step"
+    assert tuned["measured"] == default["measured"]
+    assert tuned["reference"] != default["reference"]
+    for work in "throughput, 4 requests, 64 in, 8 out", "throughput, 2 requests, 256 in, 8 out":
+        rates = [rows[f"{work}, colocated, {budget} tokens a step"]["measured"] for budget in (32, 512)]
+        assert rows[work]["reference"] == max(rates)
+        assert 0 < rows[work]["measured"] < 10_000
 
 
 def test_a_benchmark_shows_its_figures_though_they_cannot_be_saved(capsys):
@@ -120,10 +167,11 @@ def test_a_disk_with_no_room_for_any_temporary_file_gives_no_traceback():
     command = ["bash", "-c", 'ulimit -f 0; exec "$@"', "bash", *P2PKV, "bench", "failover", "--device", "cpu"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 1
-    assert "TMPDIR" in run.stderr and "Traceback" not in run.stderr
+    assert "TMPDIR" in run.stderr
+    assert "Traceback" not in run.stderr
 
 
-def test_a_temporary_file_that_meets_a_full_disk_gives_no_traceback():
+def test_a_disk_that_fills_while_a_temporary_file_is_written_gives_no_traceback():
     daemon = Daemon(
         "bench", "failover", "--device", "cpu", fault="limit_files", environment={"MAX_FILE_BYTES": "4000"}
     )

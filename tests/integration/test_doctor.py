@@ -1,4 +1,4 @@
-"""`p2pkv doctor` on this machine, and on described ones."""
+"""`p2pkv doctor` on this machine, and with simulated drivers."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from p2pkv.doctor.driver import driver_release
-from p2pkv.doctor.gpu import explain_absence
+from p2pkv.doctor.gpu import explain_missing_gpu
 from p2pkv.net.addresses import free_ports, listen
 from tests.support.cluster import wait_for
 
@@ -21,41 +21,55 @@ ROOT = Path(__file__).parents[2]
 
 
 def doctor(*flags, **environment):
+    """The exit status, each verdict by the first word of its subject, and the whole output."""
     command = [sys.executable, "-m", "p2pkv", "doctor", *map(str, flags)]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment)
-    lines = [line.split(maxsplit=2) for line in done.stdout.splitlines()]
-    return done.returncode, {line[1]: line[0] for line in lines if len(line) == 3}, done.stdout
+    verdicts = {}
+    for line in done.stdout.splitlines():
+        match line.split(maxsplit=2):
+            case [verdict, subject, _]:
+                verdicts[subject] = verdict
+    return done.returncode, verdicts, done.stdout
 
 
-def test_it_names_what_is_wrong_and_still_moves_data():
+def test_it_names_what_is_wrong_and_still_runs_a_transfer():
     with listen("127.0.0.1", 0, "a test") as busy:
         [free] = free_ports(1)
         flags = "--device", "cpu", "--port", busy.getsockname()[1], "--control-port", free, "--kv-port", free
         status, verdicts, output = doctor(*flags, P2PKV_CLUSTER_KEY="short")
-    assert verdicts["--kv-port"] == "fail" and f"--control-port is {free} too" in output
-    assert (
-        verdicts.items() >= {"--port": "fail", "--control-port": "ok", "Cluster": "fail", "tcp": "ok"}.items()
-    )
-    assert status == 1 and f"process {os.getpid()}" in output and "choose another --port" in output
+    assert verdicts["--kv-port"] == "fail"
+    assert f"--control-port is {free} too" in output
+    assert verdicts["--port"] == "fail"
+    assert verdicts["--control-port"] == "ok"
+    assert verdicts["Cluster"] == "fail"
+    assert verdicts["tcp"] == "ok"
+    assert status == 1
+    assert f"process {os.getpid()}" in output
+    assert "choose another --port" in output
 
 
 def test_ctrl_c_during_the_transfer_ends_it_quietly():
     command = [sys.executable, "-m", "p2pkv", "doctor", "--device", "cpu"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         parent = psutil.Process(process.pid)
-        wait_for(lambda: len(parent.children()) == 3, "both ends, and multiprocessing's tracker")
-        ends = parent.children()
-        wait_for(lambda: sum("libtorch" in str(each.memory_maps()) for each in ends) == 2, "their imports")
-        for each in ends:
-            each.send_signal(signal.SIGINT)
-        time.sleep(0.5)  # on a busy machine the parent may well be last
+        wait_for(lambda: len(parent.children()) == 3, "the process pair and multiprocessing's tracker")
+        children = parent.children()
+
+        def count_torch_imports():
+            return sum("libtorch" in str(child.memory_maps()) for child in children)
+
+        wait_for(lambda: count_torch_imports() == 2, "the pair's imports")
+        for child in children:
+            child.send_signal(signal.SIGINT)
+        time.sleep(0.5)  # on a busy machine, the parent may handle a Ctrl-C well after its children
         parent.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate()[1]
+        _, stderr = process.communicate()
+        assert "Traceback" not in stderr
     assert process.returncode == 130
 
 
 @pytest.mark.gpu
-def test_it_moves_data_over_each_transport():
+def test_it_runs_a_transfer_over_each_transport():
     status, verdicts, output = doctor("--port", 0, "--control-port", 0)
     assert status == 0, output
     assert {verdicts[each] for each in ("CuPy", "NCCL", "cuda-ipc", "nccl", "tcp")} == {"ok"}, output
@@ -74,8 +88,9 @@ def test_it_moves_data_over_each_transport():
 )
 def test_it_says_why_torch_sees_no_gpu(monkeypatch, driver, torch_cuda, required, verdict, advice):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    finding = explain_absence(driver, torch_cuda, required)
-    assert finding.verdict == verdict and advice in finding.fix
+    finding = explain_missing_gpu(driver, torch_cuda, required)
+    assert finding.verdict == verdict
+    assert advice in finding.fix
 
 
 NVML = """
@@ -87,7 +102,7 @@ int nvmlSystemGetCudaDriverVersion(int *version) { *version = VERSION; return 0;
 
 
 def with_driver(folder, version, gpus=1, status=0):
-    """An environment in which NVML describes this driver."""
+    """Build a fake NVML that describes this driver, and return the environment that loads it."""
     if not shutil.which("gcc") or sys.platform != "linux":
         pytest.skip("needs gcc on Linux")
     values = f"-DVERSION={version}", f"-DGPUS={gpus}", f"-DSTATUS={status}"

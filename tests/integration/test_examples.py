@@ -21,7 +21,9 @@ ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ[
 
 
 def output(name, *arguments):
-    command = [sys.executable] * name.endswith(".py") + [EXAMPLES / name, *map(str, arguments)]
+    command = [EXAMPLES / name, *map(str, arguments)]
+    if name.endswith(".py"):
+        command.insert(0, sys.executable)
     return subprocess.check_output(command, env=ENVIRONMENT, text=True)
 
 
@@ -31,11 +33,18 @@ def is_ready(url):
 
 
 def test_the_clients_against_several_hosts(tiny):
-    (port, control_port), subnet = free_ports(2), f"127.{random.randint(1, 250)}.{random.randint(1, 250)}"
-    url, environment = f"http://{subnet}.1:{port}", ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
-    environment |= {"P2PKV_CLUSTER_KEY": "a key for three hosts", "P2PKV_MODEL": str(tiny)}
-    environment |= {"P2PKV_PROXY": f"{subnet}.1:{control_port}", "P2PKV_PORT": str(port)}
-    environment |= {"P2PKV_NUM_BLOCKS": "256", "P2PKV_SHUTDOWN_DELAY": "0"}
+    port, control_port = free_ports(2)
+    subnet = f"127.{random.randint(1, 250)}.{random.randint(1, 250)}"  # the workers' ports are fixed
+    url = f"http://{subnet}.1:{port}"
+    environment = ENVIRONMENT | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "P2PKV_CLUSTER_KEY": "a key for three hosts",
+        "P2PKV_MODEL": str(tiny),
+        "P2PKV_PROXY": f"{subnet}.1:{control_port}",
+        "P2PKV_PORT": str(port),
+        "P2PKV_NUM_BLOCKS": "256",
+        "P2PKV_SHUTDOWN_DELAY": "0",
+    }
     with ExitStack() as stack:
         hosts = []
         for number, role in enumerate(("proxy", "prefill", "decode"), 1):
@@ -46,7 +55,8 @@ def test_the_clients_against_several_hosts(tiny):
 
         assert re.search(r"\d+ tokens in, \d+ out", output("openai_client.py", url))
         scores = [float(line.split()[0]) for line in output("beams.py", url).splitlines()]
-        assert len(scores) == 4 and scores == sorted(scores, reverse=True)
+        assert len(scores) == 4
+        assert scores == sorted(scores, reverse=True)
         assert re.fullmatch(r"City\(name=.*\)\n(positive|negative)\n", output("structured_output.py", url))
         report = output("load_test.sh", "--base-url", url, "--num-prompts", 3, "--request-rate", 10)
         assert re.search(r"Successful requests +3 .*Garbled canaries +0 ", report, re.DOTALL)

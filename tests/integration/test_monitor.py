@@ -1,4 +1,4 @@
-"""A worker's metrics port, whose clients need no key and may behave in any way."""
+"""A worker's metrics port, which needs no key and so must withstand malformed and slow requests."""
 
 import os
 import resource
@@ -32,7 +32,13 @@ def worker(cluster):
 
 
 def is_ready(address):
-    return httpx.get(f"http://{address[0]}:{address[1]}/ready").status_code == 200
+    host, port = address
+    return httpx.get(f"http://{host}:{port}/ready").status_code == 200
+
+
+def cpu_seconds(process):
+    times = process.cpu_times()
+    return times.user + times.system
 
 
 @pytest.mark.parametrize(
@@ -50,12 +56,12 @@ def is_ready(address):
 )
 def test_any_request_gets_a_status(address, request_bytes, status):
     with socket.create_connection(address, timeout=30) as connection:
-        with suppress(ConnectionError):  # it need not read the rest
+        with suppress(ConnectionError):  # the server may answer and close before it has read everything
             connection.sendall(request_bytes)
         assert int(connection.recv(100).split()[1]) == status
 
 
-def test_half_sent_requests_take_no_thread_few_descriptors_and_no_probe_s_place(address, worker):
+def test_half_sent_requests_use_no_threads_and_few_descriptors_and_do_not_block_a_probe(address, worker):
     threads = worker.num_threads()
     descriptors = worker.num_fds()
     with ExitStack() as connections:
@@ -67,7 +73,7 @@ def test_half_sent_requests_take_no_thread_few_descriptors_and_no_probe_s_place(
     wait_for(lambda: worker.num_fds() <= descriptors, "the connections to be closed")
 
 
-def test_a_request_that_trickles_in_has_one_deadline(monkeypatch):
+def test_a_request_that_trickles_in_does_not_extend_its_deadline(monkeypatch):
     monkeypatch.setattr("p2pkv.worker.monitoring.server.TIMEOUT_S", 0.2)
     port = MonitoringServer("127.0.0.1", 0, lambda: True).port
     with socket.create_connection(("127.0.0.1", port)) as connection, pytest.raises(ConnectionError):
@@ -76,17 +82,17 @@ def test_a_request_that_trickles_in_has_one_deadline(monkeypatch):
             time.sleep(0.02)
 
 
-def test_with_no_descriptor_left_it_waits_and_then_answers(address, worker):
-    limits = worker.rlimit(resource.RLIMIT_NOFILE)
+def test_with_no_descriptor_left_it_waits_without_spinning_and_then_answers(address, worker):
+    soft_limit, hard_limit = worker.rlimit(resource.RLIMIT_NOFILE)
     used = set(map(int, os.listdir(f"/proc/{worker.pid}/fd")))
     first_free = min(set(range(len(used) + 1)) - used)
-    worker.rlimit(resource.RLIMIT_NOFILE, (first_free, limits[1]))
+    worker.rlimit(resource.RLIMIT_NOFILE, (first_free, hard_limit))
     with socket.create_connection(address, timeout=30) as connection:
         try:
             connection.sendall(b"GET /ready HTTP/1.1\r\n\r\n")
-            before = sum(worker.cpu_times()[:2])
+            before = cpu_seconds(worker)
             time.sleep(1)
-            assert sum(worker.cpu_times()[:2]) - before < 0.25
+            assert cpu_seconds(worker) - before < 0.25
         finally:
-            worker.rlimit(resource.RLIMIT_NOFILE, limits)
+            worker.rlimit(resource.RLIMIT_NOFILE, (soft_limit, hard_limit))
         assert connection.recv(100).startswith(b"HTTP/1.0 200")

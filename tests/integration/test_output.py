@@ -1,4 +1,4 @@
-"""Standard output and error that are a full disk, a closed pipe, or a pipe that nobody reads."""
+"""Commands whose standard output or error is a full disk, a closed pipe, or a pipe that nobody reads."""
 
 import fcntl
 import json
@@ -22,7 +22,7 @@ FULL_DISK = "/dev/full"
 
 
 class UnreadPipe:
-    """A named pipe that is full from the start."""
+    """A named pipe that is full from the start, and stays full until the test calls `read`."""
 
     def __init__(self, path):
         os.mkfifo(path)
@@ -71,7 +71,7 @@ def test_daemons_serve_and_exit_though_nobody_reads_their_log(tiny, pipe):
         (follower,) = psutil.Process(prefill.pid).children()
         follower.kill()
         decode.send_signal(signal.SIGTERM)
-        wait_for(lambda: [each["role"] for each in cluster.status()] == ["colocated"], "one path")
+        wait_for(lambda: [each["role"] for each in cluster.status()] == ["colocated"], "two workers to leave")
         with pytest.raises(httpx.ReadTimeout):
             cluster.http.post("/v1/completions", json=cluster.body([5], cache_salt="hang"), timeout=0.5)
         cluster.proxy.send_signal(signal.SIGTERM)
@@ -83,7 +83,7 @@ FLOOD = """
 import logging, os, resource, sys
 from p2pkv.cli import logs, process, streams
 
-streams.guard()
+streams.install_direct_outputs()
 process.set_up_daemon("flood", logs.LogConfig(log_format="json", log_level="error"))
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 for number in range(3000):
@@ -96,11 +96,11 @@ if os.fork() == 0:
     os._exit(0)
 os.wait()
 logging.error("the parent's last words")
-process.leave(3)
+process.exit_now(3)
 """
 
 
-def test_a_log_that_works_again_gets_the_newest_lines_a_count_of_the_others_and_all_last_words(pipe):
+def test_a_log_that_recovers_gets_the_newest_lines_a_count_of_the_dropped_and_each_final_line(pipe):
     with (
         open(pipe.path, "w") as log,
         subprocess.Popen(
@@ -145,7 +145,7 @@ def test_serve_outlives_a_full_disk_and_a_closed_pipe_and_no_child_outlives_it(t
 
     try:
         wait_for(completes, "a completion", timeout=200)
-        time.sleep(1)  # the banner comes within a poll of that
+        time.sleep(1)  # by then `serve` has tried to print its banner
         assert completes()
         children = psutil.Process(serve.pid).children()
     finally:
@@ -162,7 +162,7 @@ def cluster(tiny):
 
 
 @pytest.mark.parametrize("command", ["status", "status --json", "status --watch", "role {worker} colocated"])
-def test_a_command_says_that_its_output_met_a_full_disk(cluster, command):
+def test_a_command_reports_that_its_output_is_a_full_disk(cluster, command):
     arguments = command.format(worker=cluster.status()[0]["id"]).split()
     address = f"127.0.0.1:{cluster.control_port}"
     run = Daemon(*arguments, "--proxy", address, fault="redirect", environment={"STDOUT_PATH": FULL_DISK})
@@ -181,4 +181,5 @@ def test_a_command_says_that_its_output_met_a_full_disk(cluster, command):
 def test_a_command_ends_when_its_output_is_closed(cluster, shell, message):
     line = shell.format(p2pkv=" ".join(P2PKV), proxy=f"127.0.0.1:{cluster.control_port}")
     run = subprocess.run(["bash", "-o", "pipefail", "-c", line], capture_output=True, text=True, timeout=60)
-    assert (run.returncode, run.stderr) == (1, message)
+    assert run.returncode == 1
+    assert run.stderr == message

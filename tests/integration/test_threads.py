@@ -1,4 +1,4 @@
-"""A daemon does not go on without one of its threads."""
+"""A daemon exits when any of its threads dies. SIGALRM triggers the faults that are planted here."""
 
 import signal
 import subprocess
@@ -16,17 +16,18 @@ def cluster(tiny):
         yield cluster.start(0, 0)
 
 
-def test_a_worker_ends_with_its_control_thread(cluster):
+def test_a_worker_exits_when_its_control_thread_dies(cluster):
     worker = cluster.start_worker("colocated", fault="break_control_thread")
     cluster.ready()
     worker.send_signal(signal.SIGALRM)
     assert worker.wait(30) == 1
-    assert "in the thread p2pkv-control" in worker.log and "a planted fault" in worker.log
+    assert "in the thread p2pkv-control" in worker.log
+    assert "a planted fault" in worker.log
     cluster.end(worker)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_all_ranks_end_with_any_thread_of_one(cluster, rank):
+def test_all_ranks_exit_when_a_thread_of_any_rank_dies(cluster, rank):
     worker = cluster.start_worker("colocated", fault="dying_thread", tensor_parallel_size=2)
     cluster.ready()
     leader = psutil.Process(worker.pid)
@@ -39,7 +40,7 @@ def test_all_ranks_end_with_any_thread_of_one(cluster, rank):
     cluster.end(worker)
 
 
-def test_a_proxy_ends_with_its_control_plane_or_any_thread(tiny):
+def test_a_proxy_exits_when_its_control_plane_or_any_thread_dies(tiny):
     for fault in "break_proxy_tick", "break_proxy_read", "dying_thread":
         with Cluster(tiny) as cluster:
             flags = as_flags({"port": cluster.port, "control_port": cluster.control_port})
@@ -52,7 +53,7 @@ def test_a_proxy_ends_with_its_control_plane_or_any_thread(tiny):
             assert "a planted fault" in cluster.proxy.log
 
 
-def test_the_transfer_library_leaves_the_fate_of_threads_to_its_host():
+def test_the_transfer_library_does_not_end_the_host_process_when_a_thread_dies():
     script = """
 import sys, threading
 from p2pkv.transfer import TransferEngine

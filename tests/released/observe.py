@@ -1,6 +1,8 @@
 """Looks at p2pkv as a user's program would, and describes each name that it finds by a list of traits.
 
-A trait is something that a program can rely on, so additions only ever add names and traits.
+A trait is a fact that a program can rely on, such as a flag's type or a key in a reply. A compatible change
+therefore only adds names and traits, and never removes one.
+
 `python -m tests.released.observe FILE` records a new release's surface.
 """
 
@@ -32,9 +34,9 @@ from p2pkv.integrations.vllm.settings import Options
 from tests.support import checkpoints, forks
 from tests.support.cluster import Cluster
 
-# Labels with a fixed set of values, which queries name.
+# These labels have a fixed set of values. Queries name the values, so the values are traits too.
 ENUMERATED_LABELS = {"outcome", "stage", "status", "role"}
-# Undocumented, and of no use to a caller, since they take or give the wire protocol's types.
+# These are undocumented, and a caller cannot use them, because they take or return internal protocol types.
 INTERNAL_METHODS = {"Span.blocks_of", "Span.ends_with", "Span.runs_of", "Span.segment"}
 CHAT = {"messages": [{"role": "user", "content": "hi"}]}
 
@@ -76,7 +78,8 @@ def _parameter_traits(parameter, annotation):
     if parameter.envvar:
         traits += _as_list(parameter.envvar)
     if parameter.default is not None:
-        traits += [f"default {_shown(value)}" for value in _as_list(parameter.default)]
+        for value in _as_list(parameter.default):
+            traits.append(f"default {_shown(value)}")
     return traits
 
 
@@ -108,7 +111,8 @@ def _shown(value):
 def fleet(model):
     """A prefill and a decode worker that have served a request, so that every metric has its series."""
     with Cluster(model) as cluster:
-        cluster.start().complete([5, 6], max_tokens=3, ignore_eos=True)
+        cluster.start()
+        cluster.complete([5, 6], max_tokens=3, ignore_eos=True)
         cluster.idle()
         yield cluster
 
@@ -163,7 +167,7 @@ def _keys(value, path=""):
     if isinstance(value, list):
         for item in value:
             yield from _keys(item, f"{path}[]")
-    elif isinstance(value, dict) and not path.endswith("logprobs.top_logprobs[]"):  # whose keys are tokens
+    elif isinstance(value, dict) and not path.endswith("logprobs.top_logprobs[]"):  # its keys are tokens
         for key, item in value.items():
             inner = f"{path}.{key}" if path else key
             yield inner
@@ -238,9 +242,8 @@ def _load_connector():
     loaded = import_module("p2pkv.integrations.vllm").P2pkvConnector
     loaded.build_prom_metrics(None, {}, ["engine"], {0: ["0"]})
     bases = [f"extends {base.__name__}" for base in loaded.__mro__[1:-1]]
-    return {"p2pkv.integrations.vllm.P2pkvConnector": bases} | _metric_traits(
-        generate_latest(registry).decode()
-    )
+    metrics = _metric_traits(generate_latest(registry).decode())
+    return {"p2pkv.integrations.vllm.P2pkvConnector": bases} | metrics
 
 
 # The transfer library.

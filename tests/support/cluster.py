@@ -6,7 +6,6 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -20,7 +19,7 @@ from tests.support import checkpoints, faults, forks
 
 ROOT = Path(__file__).parents[2]
 
-# (device, transport)
+# The (device, transport) pairs that KV can travel over, as test parameters.
 PATHS = [
     pytest.param(("cpu", "tcp"), id="cpu-tcp"),
     *(
@@ -31,6 +30,7 @@ PATHS = [
 
 
 def wait_for(condition, what, timeout=60):
+    """Poll until `condition()` is true, and return its value."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
@@ -39,6 +39,7 @@ def wait_for(condition, what, timeout=60):
 
 
 def ended(process):
+    """Whether a psutil process has exited, even if its parent has not reaped it yet."""
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -46,24 +47,30 @@ def ended(process):
 
 
 def at_once(call, cases):
+    """Call the function on every case concurrently, and return the results in order."""
     with ThreadPoolExecutor(len(cases)) as pool:
         return list(pool.map(call, cases))
 
 
 def as_flags(settings):
+    """Turn {"num_blocks": 64} into ["--num-blocks", "64"]. A list repeats its flag."""
     flags = []
-    for name, value in settings.items():
+    for name, setting in settings.items():
         flag = name.replace("_", "-")
-        for each in value if isinstance(value, list) else [value]:
-            flags += (
-                [f"--{flag}" if each else f"--no-{flag}"] if isinstance(each, bool) else [f"--{flag}", each]
-            )
-    return [str(flag) for flag in flags]
+        values = setting if isinstance(setting, list) else [setting]
+        for value in values:
+            if value is True:
+                flags.append(f"--{flag}")
+            elif value is False:
+                flags.append(f"--no-{flag}")
+            else:
+                flags += [f"--{flag}", str(value)]
+    return flags
 
 
-def _command(arguments, fault, log, environment):
+def _run_command(arguments, fault, log_path, environment):
     os.environ.update(environment)
-    with open(log, "a") as file:
+    with open(log_path, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     for name in (fault or "").split():
@@ -73,15 +80,22 @@ def _command(arguments, fault, log, environment):
 
 
 class Daemon:
-    """`p2pkv ARGUMENTS...`, with some of `faults` planted in it."""
+    """Owns a process that runs `p2pkv ARGUMENTS...`, and the file that takes its stdout and stderr.
+
+    `fault` names functions of `faults`, separated by spaces. They run in the process before the command.
+    """
 
     def __init__(self, *arguments, fault=None, environment=()):
-        self.args, self._log = list(map(str, arguments)), tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.args = [str(argument) for argument in arguments]
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._process = forks.context.Process(
-            target=_command, args=(self.args, fault, self._log.name, environment), daemon=True
+            target=_run_command, args=(self.args, fault, self._log.name, environment), daemon=True
         )
         self._process.start()
-        self.pid, self.kill = self._process.pid, self._process.kill
+        self.pid = self._process.pid
+
+    def kill(self):
+        self._process.kill()
 
     def poll(self):
         return self._process.exitcode
@@ -99,15 +113,22 @@ class Daemon:
 
 
 class Cluster:
-    """Leaving the `with` block checks that every pool is idle, and ends the daemons."""
+    """Owns a proxy and its workers. Leaving the `with` block checks that every pool is idle, and kills them.
+
+    Any thread may send requests. Only the test's own thread may start or end daemons.
+    """
 
     def __init__(self, model, environment=(), **worker_flags):
-        self.model, self.environment, (self.port, self.control_port) = model, environment, free_ports(2)
+        self.model = model
+        self.environment = environment
+        self.port, self.control_port = free_ports(2)
         self.worker_flags = {"device": "cpu", "dtype": "float32", "num_blocks": 512, "max_num_seqs": 32}
         self.worker_flags |= worker_flags
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_connections=None))
-        self.daemons, self.workers, self.proxy = [], [], None
+        self.daemons = []  # all that were ever started
+        self.workers = []  # those that should be in the fleet now
+        self.proxy = None
 
     def start_proxy(self, **flags):
         flags |= {"port": self.port, "control_port": self.control_port}
@@ -116,6 +137,7 @@ class Cluster:
         return self.proxy
 
     def start_worker(self, role, model=None, fault=None, environment=None, **flags):
+        """A flag that is set to None is left out, so that the worker uses its own default."""
         flags = {"proxy": f"127.0.0.1:{self.control_port}"} | self.worker_flags | flags
         flags = {name: value for name, value in flags.items() if value is not None}
         worker = Daemon(
@@ -136,18 +158,20 @@ class Cluster:
         return self.ready()
 
     def end(self, worker):
+        """Kill a worker, and stop expecting it in the fleet."""
         worker.kill()
         worker.wait()
         self.workers.remove(worker)
 
     def operate(self, *arguments):
-        """Run an operator's command to its end."""
+        """Run a command such as `status` or `drain`, and return its exit status and its output."""
         command = Daemon(
             *arguments, "--proxy", f"127.0.0.1:{self.control_port}", environment=self.environment
         )
         return command.wait(), command.log
 
     def metric(self, name, **labels):
+        """The value of the proxy's first sample that has this name and these labels."""
         samples = (
             sample
             for family in text_string_to_metric_families(self.http.get("/metrics").text)
@@ -160,40 +184,47 @@ class Cluster:
         )
 
     def ready(self):
-        def settled():
-            for daemon in self.proxy, *self.workers:
-                assert daemon.poll() is None, daemon.log
-            with suppress(httpx.TransportError):
-                workers = self.status()
-                decodes = {worker["id"] for worker in workers if worker["role"] == "decode"}
-                for link in (link for worker in workers for link in worker["links"]):
-                    assert link["state"] != "failed" or len(self.daemons) > len(self.workers) + 1, link
-                return {worker["pid"] for worker in workers} == {
-                    worker.pid for worker in self.workers
-                } and all(
-                    {link["peer"] for link in worker["links"] if link["state"] == "open"} >= decodes
-                    for worker in workers
-                    if worker["role"] == "prefill"
-                )
-
-        wait_for(settled, "the fleet", timeout=200)
+        """Wait until exactly `workers` are registered, and every prefill worker's links are open."""
+        wait_for(self._is_ready, "the fleet", timeout=200)
         return self
+
+    def _is_ready(self):
+        for daemon in self.proxy, *self.workers:
+            assert daemon.poll() is None, daemon.log
+        try:
+            statuses = self.status()
+        except httpx.TransportError:
+            return False
+        has_lost_a_daemon = len(self.daemons) > len(self.workers) + 1  # only that may explain a failed link
+        for status in statuses:
+            for link in status["links"]:
+                assert link["state"] != "failed" or has_lost_a_daemon, link
+        if {status["pid"] for status in statuses} != {worker.pid for worker in self.workers}:
+            return False
+        decode_ids = {status["id"] for status in statuses if status["role"] == "decode"}
+        for status in statuses:
+            linked_ids = {link["peer"] for link in status["links"] if link["state"] == "open"}
+            if status["role"] == "prefill" and not decode_ids <= linked_ids:
+                return False
+        return True
 
     def status(self, role=None):
         workers = self.http.get("/status").json()["workers"]
         return [worker for worker in workers if role in (None, worker["role"])]
 
     def of(self, daemon):
+        """This worker's entry in /status."""
         return next(worker for worker in self.status() if worker["pid"] == daemon.pid)
 
     def idle(self):
-        """Wait until nothing is held, and return counters that include all that was done."""
+        """Wait until no worker holds a request or a block. Return /status, whose counters are then final."""
         held = ("running", "waiting", "blocks_in_use", "state_slots_in_use", "staging_bytes")
         time.sleep(0.6)  # two heartbeats, so that the status is not from before the last request
         wait_for(lambda: not any(worker[name] for worker in self.status() for name in held), "idle pools", 30)
         return self.status()
 
     def total(self, role, name):
+        """The sum of a counter over a role's workers, once they are idle."""
         return sum(worker[name] for worker in self.idle() if worker["role"] == role)
 
     def body(self, prompt, **fields):
@@ -208,11 +239,12 @@ class Cluster:
         return self.complete(prompt, **fields)["choices"][0]["token_ids"]
 
     def events(self, body, route="/v1/completions"):
-        """Each event of a stream as it comes, `[DONE]` as that string. Closing the iterator hangs up."""
+        """Yield a stream's parsed events, and then the string "[DONE]". Closing the iterator disconnects."""
         with self.http.stream("POST", route, json=body | {"stream": True}) as response:
             assert response.status_code == 200, response.read()
             for line in response.iter_lines():
-                if (data := line.removeprefix("data: ")) != line:
+                if line.startswith("data: "):
+                    data = line.removeprefix("data: ")
                     yield data if data == "[DONE]" else json.loads(data)
 
     def streamed(self, prompt, **fields):
@@ -222,25 +254,28 @@ class Cluster:
         choices = {}
         for event in events:
             assert "error" not in event, event
-            (part,) = event["choices"]
-            if earlier := choices.get(part["index"]):
+            (choice,) = event["choices"]
+            earlier = choices.get(choice["index"])
+            if earlier:
                 assert earlier["finish_reason"] is None
-                part |= {name: earlier[name] + part[name] for name in ("text", "token_ids")}
-                for name in part["logprobs"] or []:
-                    part["logprobs"][name][:0] = earlier["logprobs"][name]
-            choices[part["index"]] = part
+                for name in "text", "token_ids":
+                    choice[name] = earlier[name] + choice[name]
+                for name in choice["logprobs"] or []:
+                    choice["logprobs"][name] = earlier["logprobs"][name] + choice["logprobs"][name]
+            choices[choice["index"]] = choice
         return [choices[index] for index in sorted(choices)]
 
     def assert_parity(self, prompts, max_tokens, **fields):
-        """All prompts at once give transformers' greedy output, and decode computes none of them."""
+        """Send all prompts at once. Each must give transformers' greedy output, with no prefill on decode."""
         outputs = at_once(lambda prompt: self.tokens(prompt, max_tokens=max_tokens, **fields), prompts)
         ignore_eos = fields.get("ignore_eos", False)
         assert outputs == [
             checkpoints.greedy(self.model, prompt, max_tokens, ignore_eos) for prompt in prompts
         ]
         for worker in self.idle():
-            assert worker["role"] != "decode" or worker["prompt_tokens_computed"] == 0
-            assert worker["role"] != "decode" or worker["preemptions"] or worker["tokens_recomputed"] == 0
+            if worker["role"] == "decode":
+                assert worker["prompt_tokens_computed"] == 0
+                assert worker["preemptions"] or worker["tokens_recomputed"] == 0
 
     def __enter__(self):
         return self

@@ -1,4 +1,16 @@
-"""Another vendor's OpenAI-compatible server, whose behaviour a test picks by the model's name."""
+"""A mock of another vendor's OpenAI-compatible server. The model's name in a request picks its behaviour.
+
+    sound      answers correctly
+    no usage   answers correctly, but never reports usage
+
+With any of these names, every second request fails:
+
+    busy       with a 429
+    short      with one token too few
+    error      with an error event
+    cut        without a finish reason
+    garbage    with an event that is not JSON
+"""
 
 import json
 import threading
@@ -7,31 +19,53 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+class _Server(ThreadingHTTPServer):
+    """Records the requests, and the most that were in flight at once. `lock` guards both."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.lock = threading.Lock()
+        self.requests = []  # (path, headers, body)
+        self.in_flight = 0
+        self.peak = 0
+
+
+def _events(behaviour, max_tokens):
+    num_tokens = max_tokens - 1 if behaviour == "short" else max_tokens
+    events = [{"choices": [{"text": " the", "delta": None}]} for _ in range(num_tokens)]
+    if behaviour == "cut":
+        return events
+    if behaviour == "error":
+        return [*events, {"error": {"message": "it broke"}}]
+    events[-1]["choices"][0]["finish_reason"] = "length"
+    if behaviour != "no usage":
+        events.append({"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": num_tokens}})
+    return events
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        server, kind = self.server, body["model"]
+        server = self.server
         with server.lock:
             server.requests.append((self.path, dict(self.headers), body))
             server.in_flight += 1
             server.peak = max(server.peak, server.in_flight)
-            kind = kind if len(server.requests) % 2 == 0 or kind == "no usage" else "sound"
+            is_second_request = len(server.requests) % 2 == 0
         time.sleep(0.05)
         with server.lock:
             server.in_flight -= 1
-        if kind == "busy":
-            return self._answer(429, json.dumps({"error": {"message": "too [busy]"}}))
-        tokens = body.get("max_tokens") or body["max_completion_tokens"]
-        tokens -= kind == "short"
-        events = [{"choices": [{"text": " the", "delta": None}]} for _ in range(tokens)]
-        if kind == "error":
-            events.append({"error": {"message": "it broke"}})
-        elif kind != "cut":
-            events[-1]["choices"][0]["finish_reason"] = "length"
-            usage = {"prompt_tokens": 7, "completion_tokens": tokens}
-            events += [] if kind == "no usage" else [{"choices": [], "usage": usage}]
-        text = "".join(f": ping\r\ndata:{json.dumps(event)}\r\n\r\n" for event in events)
-        self._answer(200, "data: <html>\n" if kind == "garbage" else text)
+
+        behaviour = body["model"]
+        if behaviour != "no usage" and not is_second_request:
+            behaviour = "sound"
+        if behaviour == "busy":
+            self._answer(429, json.dumps({"error": {"message": "too [busy]"}}))
+        elif behaviour == "garbage":
+            self._answer(200, "data: <html>\n")
+        else:
+            events = _events(behaviour, body.get("max_tokens") or body["max_completion_tokens"])
+            self._answer(200, "".join(f": ping\r\ndata:{json.dumps(event)}\r\n\r\n" for event in events))
 
     def _answer(self, status, text):
         self.send_response(status)
@@ -44,9 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def mock_server():
-    """Every second request misbehaves as its model's name says."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.requests, server.in_flight, server.peak, server.lock = [], 0, 0, threading.Lock()
+    with _Server() as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
         server.shutdown()

@@ -16,7 +16,10 @@ needs_client = pytest.mark.skipif(
 
 
 def bench(cluster, tokenizer, requests, prompt, output, rate, ours=False):
-    """Run it, or p2pkv's with the same flags. Check the totals, since it takes a cut stream for a success."""
+    """Run vLLM's client, or with `ours` p2pkv's, and return the result file.
+
+    The token totals are checked here, because vLLM's client counts a stream that was cut as a success.
+    """
     client = [sys.executable, "-m", "p2pkv"] if ours else [os.environ["VLLM_RS"]]
     with tempfile.TemporaryDirectory() as folder:
         command = f"""bench serve --backend vllm --model base_model --tokenizer {tokenizer}
@@ -27,7 +30,8 @@ def bench(cluster, tokenizer, requests, prompt, output, rate, ours=False):
             --disable-tqdm --save-result --result-dir {folder} --result-filename result.json"""
         subprocess.run([*client, *command.split()], check=True)
         result = json.loads(Path(folder, "result.json").read_bytes())
-    assert (result["completed"], result["failed"]) == (requests, 0)
+    assert result["completed"] == requests
+    assert result["failed"] == 0
     assert result["total_output_tokens"] == requests * output
     # Its prompts are text, and a few tokenize to another length than was asked for.
     assert result["total_input_tokens"] == pytest.approx(requests * prompt, rel=0.01)

@@ -1,1 +1,1 @@
-"""`p2pkv bench engine`: each phase and the proxy, beside a floor measured in the same run."""
+"""`p2pkv bench engine`: prefill, decode and the proxy, each beside a baseline measured in the same run."""

@@ -1,126 +1,141 @@
-"""A greedy request that is repeated under load, and compared with the idle server's answer.
+"""The canary: a greedy request that is repeated under load, and compared with the idle server's answer.
 
-In bf16 a batch's shape changes the rounding, so another token may win a near tie. That is allowed.
-A token that was far behind is not, and nor is a log-prob that has moved far.
+In bf16, the shape of a batch changes the rounding, so another token may win a near tie. That is allowed.
+An answer counts as garbled if it picks a token that was far behind, or if a log-prob has changed a lot.
 """
 
 import asyncio
 import logging
+import math
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from p2pkv.bench.serve.prompts import Prompt, Words
-from p2pkv.bench.serve.server import Failed, Server
+from p2pkv.bench.serve.client import Client, RequestFailed
+from p2pkv.bench.serve.prompts import Prompt, RandomText
 from p2pkv.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
 
 INTERVAL_S = 1
-TEXT_TOKENS, CUE_TOKENS, OUTPUT_TOKENS = 80, 8, 64
-ALTERNATIVES = 5  # the most that OpenAI's completions give
+TEXT_TOKENS = 80  # of the text that the model is asked to repeat
+CUE_TOKENS = 8  # of that text's beginning, which the prompt ends with
+OUTPUT_TOKENS = 64
+NUM_TOP_LOGPROBS = 5  # the most that OpenAI's completions API returns
 
 
-class Step(NamedTuple):
+class TokenLogprobs(NamedTuple):
+    """One token of an answer."""
+
     token: str
     logprob: float
-    best: dict[str, float]
+    top_logprobs: dict[str, float]
 
 
 @dataclass
-class Tally:
-    sent: int = 0
+class CanaryResults:
+    num_sent: int = 0
     worst_gap: float = 0
-    garbled: list[str] = field(default_factory=list)
-    failed: list[str] = field(default_factory=list)
+    garbled: list[str] = field(default_factory=list)  # a description of each garbled answer
+    failed: list[str] = field(default_factory=list)  # the error of each failed request
 
 
-def gap(idle: list[Step], loaded: list[Step]) -> tuple[float, int]:
-    """The largest disagreement in log-prob, and where it is. After two answers part, nothing compares."""
+def largest_gap(idle: list[TokenLogprobs], loaded: list[TokenLogprobs]) -> tuple[float, int]:
+    """The largest disagreement in log-prob between two answers, and its position.
+
+    The comparison ends at the first token that differs, since the contexts differ from there on.
+    """
     gaps = [(0.0, 0)]
-    for place, (ours, theirs) in enumerate(zip(idle, loaded, strict=False)):
-        if ours.token == theirs.token:
-            gaps.append((abs(ours.logprob - theirs.logprob), place))
-            continue
-        for one, other in (ours, theirs), (theirs, ours):
-            # A token that is not among the best is at least as far behind as the last of them.
-            behind = one.best.get(other.token, min(one.best.values(), default=-float("inf")))
-            gaps += (one.logprob - behind, place), (abs(one.logprob - other.logprob), place)
-        break
+    for position, (expected, actual) in enumerate(zip(idle, loaded, strict=False)):
+        gaps.append((abs(expected.logprob - actual.logprob), position))
+        if expected.token != actual.token:
+            gaps.append((_lead_over(expected, actual.token), position))
+            gaps.append((_lead_over(actual, expected.token), position))
+            break
     return max(gaps)
 
 
-class Canary:
-    def __init__(self, server: Server, words: Words, tolerance: float) -> None:
-        self._server, self._tolerance, self._salted = server, tolerance, True
-        # A trained model goes on copying the text, so each block of KV decides some tokens, and few are ties.
-        text = words.text(TEXT_TOKENS)
-        cue = text[: len(text) * CUE_TOKENS // TEXT_TOKENS].rsplit(" ", 1)[0]
-        self._prompt = Prompt(f"Repeat this:\n{text}\n{cue}", 0, OUTPUT_TOKENS)
-        self._idle: list[Step] = []
+def _lead_over(chosen: TokenLogprobs, other_token: str) -> float:
+    """How far the other token was behind. One outside the top ones is at least as far as their last."""
+    lowest = min(chosen.top_logprobs.values(), default=-math.inf)
+    return chosen.logprob - chosen.top_logprobs.get(other_token, lowest)
 
-    async def learn(self) -> None:
+
+class Canary:
+    """Owns the canary's prompt and the idle server's answer to it. Only the event loop may call it."""
+
+    def __init__(self, client: Client, random_text: RandomText, tolerance: float) -> None:
+        self._client = client
+        self._tolerance = tolerance
+        self._uses_vllm_fields = True  # cache_salt and ignore_eos, until the server refuses them
+        # A trained model continues by copying the text. So every KV block decides some of the output's
+        # tokens, and few of those are near ties.
+        text = random_text.generate(TEXT_TOKENS)
+        cue = text[: len(text) * CUE_TOKENS // TEXT_TOKENS].rsplit(" ", 1)[0]
+        self._prompt = Prompt(f"Repeat this:\n{text}\n{cue}", num_tokens=0, num_output_tokens=OUTPUT_TOKENS)
+        self._idle_answer: list[TokenLogprobs] = []
+
+    async def record_idle_answer(self) -> None:
         """Call this before the load begins."""
         try:
-            self._idle = await self._ask()
-        except Failed as error:
-            if not (self._salted and error.status in (400, 422)):
+            self._idle_answer = await self._ask()
+        except RequestFailed as error:
+            if not self._uses_vllm_fields or error.status not in (400, 422):
                 raise SetupError(f"--canary: its request failed on the idle server: {error}") from error
-            self._salted = False
-            await self.learn()
+            self._uses_vllm_fields = False
+            await self.record_idle_answer()
             log.warning("the server refuses cache_salt or ignore_eos, so a cache may answer for the canary")
 
-    async def fly(self, landed: asyncio.Event) -> Tally:
-        """The last one follows the load, and shows damage that outlasts it."""
-        tally, last = Tally(), False
-        while not last:
+    async def repeat_until(self, load_ended: asyncio.Event) -> CanaryResults:
+        """The last request is sent after the load has ended, to find damage that outlasts it."""
+        results = CanaryResults()
+        is_last = False
+        while not is_last:
             with suppress(TimeoutError):
-                last = await asyncio.wait_for(landed.wait(), INTERVAL_S)
-            tally.sent += 1
+                is_last = await asyncio.wait_for(load_ended.wait(), INTERVAL_S)
+            results.num_sent += 1
             try:
-                self._judge(await self._ask(), tally)
-            except Failed as error:
-                tally.failed.append(str(error))
-        return tally
+                self._compare(await self._ask(), results)
+            except RequestFailed as error:
+                results.failed.append(str(error))
+        return results
 
-    def _judge(self, loaded: list[Step], tally: Tally) -> None:
-        size, place = gap(self._idle, loaded)
-        tally.worst_gap = max(tally.worst_gap, size)
-        if size > self._tolerance:
-            idle, now = self._idle[place], loaded[place]
-            tally.garbled.append(
-                f"token {place + 1} was {idle.token!r} at a log-prob of {idle.logprob:.2f} when idle, "
-                f"and is {now.token!r} at {now.logprob:.2f}"
+    def _compare(self, answer: list[TokenLogprobs], results: CanaryResults) -> None:
+        gap, position = largest_gap(self._idle_answer, answer)
+        results.worst_gap = max(results.worst_gap, gap)
+        if gap > self._tolerance:
+            expected = self._idle_answer[position]
+            actual = answer[position]
+            results.garbled.append(
+                f"token {position + 1} was {expected.token!r} at a log-prob of {expected.logprob:.2f} "
+                f"when idle, and is {actual.token!r} at {actual.logprob:.2f}"
             )
-        elif self._salted and len(loaded) < len(self._idle):
-            tally.garbled.append(f"it has {len(loaded)} tokens, and had {len(self._idle)} when idle")
+        elif self._uses_vllm_fields and len(answer) < len(self._idle_answer):
+            results.garbled.append(f"it has {len(answer)} tokens, and had {len(self._idle_answer)} when idle")
 
-    async def _ask(self) -> list[Step]:
-        options = {"temperature": 0, **self._server.logprobs(ALTERNATIVES)}
-        if self._salted:  # a fresh salt, so that its KV is computed and moved every time
-            options |= {"cache_salt": uuid.uuid4().hex, "ignore_eos": True}
-        answer = await self._server.whole(self._prompt, options)
-        try:
-            if steps := _steps(answer["choices"][0]["logprobs"]):
-                return steps
-        except (LookupError, TypeError, ValueError, AttributeError):
-            pass
-        raise Failed("the answer has no log-probs in OpenAI's form")
+    async def _ask(self) -> list[TokenLogprobs]:
+        fields = {"temperature": 0, **self._client.logprobs_fields(NUM_TOP_LOGPROBS)}
+        if self._uses_vllm_fields:  # with a new salt, the KV is computed and transferred every time
+            fields |= {"cache_salt": uuid.uuid4().hex, "ignore_eos": True}
+        response = await self._client.complete(self._prompt, fields)
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            answer = _parse_logprobs(response["choices"][0]["logprobs"])
+            if answer:
+                return answer
+        raise RequestFailed("the answer has no log-probs in OpenAI's form")
 
 
-def _steps(logprobs: Any) -> list[Step]:
+def _parse_logprobs(logprobs: Any) -> list[TokenLogprobs]:
+    """Read either the chat API's format or the completions API's."""
+    answer = []
     if "content" in logprobs:
-        return [
-            Step(
-                each["token"],
-                float(each["logprob"]),
-                {top["token"]: float(top["logprob"]) for top in each["top_logprobs"]},
-            )
-            for each in logprobs["content"]
-        ]
-    columns = zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
-    return [
-        Step(token, float(own), {name: float(each) for name, each in best.items()})
-        for token, own, best in columns
-    ]
+        for entry in logprobs["content"]:
+            top_logprobs = {top["token"]: float(top["logprob"]) for top in entry["top_logprobs"]}
+            answer.append(TokenLogprobs(entry["token"], float(entry["logprob"]), top_logprobs))
+    else:
+        columns = zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
+        for token, logprob, top in columns:
+            top_logprobs = {other_token: float(value) for other_token, value in top.items()}
+            answer.append(TokenLogprobs(token, float(logprob), top_logprobs))
+    return answer

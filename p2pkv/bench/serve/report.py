@@ -1,4 +1,4 @@
-"""A run's figures on the terminal and in a file."""
+"""Prints a load test's metrics, and saves them in a file."""
 
 import json
 import math
@@ -11,12 +11,13 @@ from rich.console import Console
 from rich.table import Table
 
 from p2pkv.bench.saving import save, writing
+from p2pkv.bench.serve.client import Json
 from p2pkv.bench.serve.config import ResultConfig
-from p2pkv.bench.serve.figures import Figures
-from p2pkv.bench.serve.server import Json
+from p2pkv.bench.serve.metrics import Metrics
 
-MOST_CAUSES = 5
-_LINES = {
+MAX_CAUSES_SHOWN = 5
+# The label and the number format for each key of the summary that is printed.
+_TOTALS = {
     "completed": ("Successful requests", "d"),
     "failed": ("Failed requests", "d"),
     "duration": ("Duration (s)", ".2f"),
@@ -37,55 +38,58 @@ _LINES = {
 
 
 class Report:
-    """Checks that it can save before the run begins."""
+    """Checks on creation that its file can be written, so that a bad path shows before the load begins."""
 
-    def __init__(self, config: ResultConfig, head: Json, sweep: bool) -> None:
+    def __init__(self, config: ResultConfig, settings: Json, sweep: bool) -> None:
         self._config = config
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-        self._head = {"date": (date := f"{datetime.now():%Y%m%d-%H%M%S}"), **head, "label": config.label}
-        self._head |= config.notes
-        seats = f"-concurrency{head['max_concurrency']}" if head["max_concurrency"] else ""
-        load = "sweep" if sweep else f"{head['request_rate']}qps"
-        model = head["model_id"].rstrip("/").split("/")[-1]
-        name = re.sub(r"[^\w.+=-]", "_", f"{config.label or head['backend']}-{load}{seats}-{model}-{date}")
-        self.path = (config.result_dir or Path()) / (config.result_filename or f"{name}.json")
-        if config.saves or sweep:
+        date = f"{datetime.now():%Y%m%d-%H%M%S}"
+        self._header = {"date": date, **settings, "label": config.label, **config.metadata_fields}
+        filename = config.result_filename or _default_filename(config.label, settings, sweep, date)
+        self.path = (config.result_dir or Path()) / filename
+        if config.should_save or sweep:
             self._check_path()
 
-    def summary(self, figures: Figures) -> Json:
-        summary = {"num_prompts": len(figures.run.replies), "request_rate": rate_entry(figures.run.rate)}
-        summary |= figures.summary(self._config.latencies, self._config.percentiles)
-        return summary | (figures.details() if self._config.save_detailed else {})
+    def summary(self, metrics: Metrics) -> Json:
+        summary = {"num_prompts": len(metrics.load.replies), "request_rate": json_number(metrics.load.rate)}
+        summary |= metrics.summary(self._config.latencies, self._config.percentiles)
+        if self._config.save_detailed:
+            summary |= metrics.details()
+        return summary
 
-    def show(self, figures: Figures, summary: Json) -> None:
-        totals = Table("", "", box=None, show_header=False)
-        totals.columns[1].justify = "right"
-        for key, (text, form) in _LINES.items():
-            if summary.get(key) is not None:
-                totals.add_row(text, format(summary[key], form))
-            elif key == "cache_hit_rate":
-                totals.add_row(text, "not reported")
-        names = ["mean", "median", "std", *(f"p{each:g}" for each in self._config.percentiles)]
-        latencies = Table("ms", *names, box=box.SIMPLE_HEAD)
-        for column in latencies.columns[1:]:
-            column.justify = "right"
-        for latency in self._config.latencies:
-            latencies.add_row(latency, *(f"{summary[f'{name}_{latency}_ms']:.2f}" for name in names))
-        self._console.print(totals, latencies)
-        for cause, count in figures.errors.most_common(MOST_CAUSES):
-            self.say(f"{count} failed: {cause}")
-        if tally := figures.run.canaries:
-            for what, causes in ("was garbled", tally.garbled), ("failed", tally.failed):
-                for cause in list(dict.fromkeys(causes))[:MOST_CAUSES]:
-                    self.say(f"A canary {what}: {cause}")
+    def show(self, metrics: Metrics, summary: Json) -> None:
+        self._console.print(_totals_table(summary), self._latency_table(summary))
+        for cause, count in metrics.errors.most_common(MAX_CAUSES_SHOWN):
+            self.print(f"{count} failed: {cause}")
+        canaries = metrics.load.canaries
+        if canaries:
+            for outcome, causes in ("was garbled", canaries.garbled), ("failed", canaries.failed):
+                distinct_causes = list(dict.fromkeys(causes))
+                for cause in distinct_causes[:MAX_CAUSES_SHOWN]:
+                    self.print(f"A canary {outcome}: {cause}")
 
-    def say(self, text: str) -> None:
+    def print(self, text: str) -> None:
         self._console.print(text)
 
     def save(self, result: Json) -> None:
-        if self._config.saves:
-            save(self.path, json.dumps(self._head | result).encode(), self._config.append_result)
-            self.say(f"Saved {self.path}")
+        if self._config.should_save:
+            save(self.path, json.dumps(self._header | result).encode(), self._config.append_result)
+            self.print(f"Saved {self.path}")
+
+    def _latency_table(self, summary: Json) -> Table:
+        statistics = [
+            "mean",
+            "median",
+            "std",
+            *(f"p{percentile:g}" for percentile in self._config.percentiles),
+        ]
+        table = Table("ms", *statistics, box=box.SIMPLE_HEAD)
+        for column in table.columns[1:]:
+            column.justify = "right"
+        for latency in self._config.latencies:
+            values = [summary[f"{statistic}_{latency}_ms"] for statistic in statistics]
+            table.add_row(latency, *(f"{value:.2f}" for value in values))
+        return table
 
     def _check_path(self) -> None:
         with writing(self.path):
@@ -96,6 +100,27 @@ class Report:
                 self.path.unlink()
 
 
-def rate_entry(rate: float) -> float | str:
-    """JSON has no infinity."""
-    return "inf" if math.isinf(rate) else rate
+def json_number(value: float) -> float | str:
+    """JSON has no infinity, so it is written as a string."""
+    return "inf" if math.isinf(value) else value
+
+
+def _default_filename(label: str | None, settings: Json, sweep: bool, date: str) -> str:
+    parts = [label or settings["backend"]]
+    parts.append("sweep" if sweep else f"{settings['request_rate']}qps")
+    if settings["max_concurrency"]:
+        parts.append(f"concurrency{settings['max_concurrency']}")
+    parts.append(settings["model_id"].rstrip("/").split("/")[-1])
+    parts.append(date)
+    return re.sub(r"[^\w.+=-]", "_", "-".join(parts)) + ".json"
+
+
+def _totals_table(summary: Json) -> Table:
+    table = Table("", "", box=None, show_header=False)
+    table.columns[1].justify = "right"
+    for key, (label, number_format) in _TOTALS.items():
+        if summary.get(key) is not None:
+            table.add_row(label, format(summary[key], number_format))
+        elif key == "cache_hit_rate":
+            table.add_row(label, "not reported")
+    return table

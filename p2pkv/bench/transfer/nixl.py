@@ -1,29 +1,31 @@
-"""NIXL at its best: a block's layers are contiguous, so it needs one descriptor a block."""
+"""Times NIXL on its best layout: a block's layers are contiguous, so each block needs one descriptor."""
 
 import numpy as np
 import torch
 
-from p2pkv.bench.transfer.duet import Duet
-from p2pkv.bench.transfer.shape import BLOCK_SIZE, TOKEN_BYTES, pool_blocks, scattered
+from p2pkv.bench.transfer.process_pair import ProcessPair
+from p2pkv.bench.transfer.shape import BLOCK_SIZE, BYTES_PER_TOKEN, num_pool_blocks, random_block_table
 
 
-def measure(duet: Duet, device: torch.device, sizes: list[int]) -> list[float]:
-    """For each size, the median from the write's call until the receiver has its notification."""
+def measure(pair: ProcessPair, device: torch.device, lengths: list[int]) -> list[float]:
+    """For each request length, the median ms from the write until the receiver has its notification."""
     from nixl._api import nixl_agent
 
     torch.cuda.set_device(device)
-    blocks, block_bytes = pool_blocks(sizes), BLOCK_SIZE * TOKEN_BYTES
-    pool = torch.randint(256, (blocks, block_bytes), dtype=torch.uint8, device=device)
-    agent = nixl_agent("sender" if duet.sends else "receiver")
+    num_blocks = num_pool_blocks(lengths)
+    block_bytes = BLOCK_SIZE * BYTES_PER_TOKEN
+    pool = torch.randint(256, (num_blocks, block_bytes), dtype=torch.uint8, device=device)
+    agent = nixl_agent(pair.name)
     agent.register_memory([(pool.data_ptr(), pool.nbytes, device.index, "")], "VRAM")
-    ours = [(block.data_ptr(), block_bytes, device.index) for block in pool]
-    metadata, theirs = duet.swap((agent.get_agent_metadata(), ours))
-    peer = agent.add_remote_agent(metadata)
-    local = agent.prep_xfer_dlist("NIXL_INIT_AGENT", ours, "VRAM")
-    remote = agent.prep_xfer_dlist(peer, theirs, "VRAM")
+    own_descriptors = [(block.data_ptr(), block_bytes, device.index) for block in pool]
+    peer_metadata, peer_descriptors = pair.exchange((agent.get_agent_metadata(), own_descriptors))
+    peer = agent.add_remote_agent(peer_metadata)
+    local = agent.prep_xfer_dlist("NIXL_INIT_AGENT", own_descriptors, "VRAM")
+    remote = agent.prep_xfer_dlist(peer, peer_descriptors, "VRAM")
 
-    def median_ms(tokens: int) -> float:
-        source, target = (np.array(scattered(blocks, tokens, seed), dtype=np.int32) for seed in (0, 1))
+    def median_ms(num_tokens: int) -> float:
+        source = np.array(random_block_table(num_blocks, num_tokens, seed=0), dtype=np.int32)
+        target = np.array(random_block_table(num_blocks, num_tokens, seed=1), dtype=np.int32)
 
         def send() -> None:
             write = agent.make_prepped_xfer("WRITE", local, source, remote, target, b"done")
@@ -38,6 +40,6 @@ def measure(duet: Duet, device: torch.device, sizes: list[int]) -> list[float]:
             while not agent.get_new_notifs():
                 pass
 
-        return duet.median_ms(send, receive)
+        return pair.median_ms(send, receive)
 
-    return [median_ms(tokens) for tokens in sizes]
+    return [median_ms(num_tokens) for num_tokens in lengths]

@@ -1,4 +1,4 @@
-"""Times the engine on each transport, checks the bytes, and sets the limits beside it."""
+"""Times the transfer engine on each transport, checks the bytes, and reports each transport's limit."""
 
 import importlib.util
 import logging
@@ -11,8 +11,15 @@ from torch import Tensor
 
 from p2pkv.bench.report import Row
 from p2pkv.bench.transfer import limits, nixl
-from p2pkv.bench.transfer.duet import Duet, perform
-from p2pkv.bench.transfer.shape import BLOCK_SIZE, LAYERS, ROW_BYTES, TOKEN_BYTES, pool_blocks, scattered
+from p2pkv.bench.transfer.process_pair import ProcessPair, run_in_pair
+from p2pkv.bench.transfer.shape import (
+    BLOCK_SIZE,
+    BYTES_PER_TOKEN,
+    NUM_LAYERS,
+    ROW_BYTES,
+    num_pool_blocks,
+    random_block_table,
+)
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.peers import Transport
 from p2pkv.transfer import Incoming, PagedPool, Span, TransferEngine
@@ -22,57 +29,73 @@ log = logging.getLogger(__name__)
 IDLE_S = 0.005  # long enough for cores to sleep and lose their caches
 
 
-def run(device: torch.device, transports: list[str], sizes: list[int], repeats: int) -> list[Row]:
-    transports = transports or list(get_args(Transport) if device.type == "cuda" else ["tcp"])
-    if unknown := set(transports) - set(get_args(Transport)):
-        raise SetupError(f"--transport must be cuda-ipc, nccl or tcp, not {unknown.pop()!r}")
+def run(device: torch.device, transports: list[str], lengths: list[int], repeats: int) -> list[Row]:
+    all_transports = list(get_args(Transport))
+    if not transports:
+        transports = all_transports if device.type == "cuda" else ["tcp"]
+    for transport in transports:
+        if transport not in all_transports:
+            raise SetupError(f"--transport must be cuda-ipc, nccl or tcp, not {transport!r}")
     rows = []
     for transport in transports:
         log.info("measuring %s", transport)
-        rows += perform(repeats, _measure, device, transport, sizes)
+        rows += run_in_pair(repeats, _measure, device, transport, lengths)
     if device.type == "cuda" and importlib.util.find_spec("nixl"):
         log.info("measuring NIXL")
-        times = dict(zip(sizes, perform(repeats, nixl.measure, device, sizes), strict=True))
-        rows += [_row("NIXL", tokens, ms) for tokens, ms in times.items()]
+        nixl_times = run_in_pair(repeats, nixl.measure, device, lengths)
+        ms_by_length = dict(zip(lengths, nixl_times, strict=True))
+        rows += [_row("NIXL", num_tokens, ms) for num_tokens, ms in ms_by_length.items()]
     return rows
 
 
-def _row(transport: str, tokens: int, ms: float) -> Row:
-    return {"transport": transport, "tokens": tokens, "ms": ms, "GB/s": tokens * TOKEN_BYTES / ms / 1e6}
+def _row(transport: str, num_tokens: int, ms: float) -> Row:
+    gb_per_s = num_tokens * BYTES_PER_TOKEN / ms / 1e6
+    return {"transport": transport, "tokens": num_tokens, "ms": ms, "GB/s": gb_per_s}
 
 
-def _measure(duet: Duet, device: torch.device, transport: Transport, sizes: list[int]) -> list[Row]:
-    name, peer = ("sender", "receiver") if duet.sends else ("receiver", "sender")
+def _measure(pair: ProcessPair, device: torch.device, transport: Transport, lengths: list[int]) -> list[Row]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    with TransferEngine(name, device=device, transport=transport) as engine:
-        shape = (LAYERS, pool_blocks(sizes), BLOCK_SIZE, ROW_BYTES // 4)
-        torch.manual_seed(duet.sends)
+    with TransferEngine(pair.name, device=device, transport=transport) as engine:
+        shape = (NUM_LAYERS, num_pool_blocks(lengths), BLOCK_SIZE, ROW_BYTES // 4)
+        torch.manual_seed(_seed(pair))
         pool = engine.register(torch.randint(1 << 31, shape, dtype=torch.int32, device=device))
-        engine.add_peer(peer, duet.swap(engine.address))
-        if duet.sends:
-            _open_link(engine, peer)
-        duet.swap(None)
-        raw_nccl = limits.RawNccl(duet) if transport == "nccl" else None
+        engine.add_peer(pair.peer_name, pair.exchange(engine.address))
+        if pair.is_sender:
+            _open_link(engine, pair.peer_name)
+        pair.barrier()
+        raw_nccl = limits.RawNccl(pair) if transport == "nccl" else None
         rows = []
-        for tokens in sizes:
-            ms, after_idle = (_engine_ms(duet, engine, peer, pool, tokens, idle) for idle in (0, IDLE_S))
-            data, per_layer = pool.words.view(-1)[: tokens * TOKEN_BYTES // 4], None
+        for num_tokens in lengths:
+            ms = _engine_ms(pair, engine, pool, num_tokens, idle_s=0)
+            after_idle_ms = _engine_ms(pair, engine, pool, num_tokens, idle_s=IDLE_S)
+            contiguous = pool.words.view(-1)[: num_tokens * BYTES_PER_TOKEN // 4]
+            per_layer_ms = None
             if raw_nccl:
-                limit, limit_ms = "one raw send", raw_nccl.one_send_ms(data)
-                per_layer = raw_nccl.per_layer_ms(data, LAYERS)
+                limit = "one raw send"
+                limit_ms = raw_nccl.one_send_ms(contiguous)
+                per_layer_ms = raw_nccl.per_layer_ms(contiguous, NUM_LAYERS)
             elif transport == "tcp":
-                limit, limit_ms = "plain socket", limits.plain_socket_ms(duet, data)
+                limit = "plain socket"
+                limit_ms = limits.plain_socket_ms(pair, contiguous)
             else:
-                limit, limit_ms = "device copy", limits.contiguous_copy_ms(duet, data)
-            row = _row(transport, tokens, ms)
-            row.update(after_idle_ms=after_idle, limit=limit, limit_ms=limit_ms, share_of_limit=limit_ms / ms)
-            if per_layer:
-                row.update(per_layer_ms=per_layer, times_faster=per_layer / ms)
+                limit = "device copy"
+                limit_ms = limits.contiguous_copy_ms(pair, contiguous)
+            row = _row(transport, num_tokens, ms)
+            row.update(
+                after_idle_ms=after_idle_ms, limit=limit, limit_ms=limit_ms, share_of_limit=limit_ms / ms
+            )
+            if per_layer_ms:
+                row.update(per_layer_ms=per_layer_ms, times_faster=per_layer_ms / ms)
             rows.append(row)
         if transport == "cuda-ipc":
-            rows.append({"transport": "one ZMQ message", "ms": limits.one_message_ms(duet)})
+            rows.append({"transport": "one ZMQ message", "ms": limits.one_message_ms(pair)})
         return rows
+
+
+def _seed(pair: ProcessPair) -> int:
+    """The two processes start with different contents and block tables, so a lost transfer shows."""
+    return 1 if pair.is_sender else 0
 
 
 def _open_link(engine: TransferEngine, peer: str) -> None:
@@ -84,29 +107,40 @@ def _open_link(engine: TransferEngine, peer: str) -> None:
 
 
 def _engine_ms(
-    duet: Duet, engine: TransferEngine, peer: str, pool: PagedPool, tokens: int, idle_s: float
+    pair: ProcessPair, engine: TransferEngine, pool: PagedPool, num_tokens: int, idle_s: float
 ) -> float:
-    span = Span(pool, scattered(pool.num_blocks, tokens, seed=duet.sends), 0, tokens)
-    key, incoming = "", list[Incoming]()
+    peer = pair.peer_name
+    span = Span(pool, random_block_table(pool.num_blocks, num_tokens, _seed(pair)), 0, num_tokens)
+    key = ""
+    posted_receives: list[Incoming] = []
 
     def prepare() -> None:
-        """The accept arrives first, as it does while a prompt is computed: an empty transfer follows it."""
-        nonlocal key
-        ours = uuid.uuid4().hex
-        key = min(ours, duet.swap(ours))
-        if not duet.sends:
-            incoming.append(engine.receive(peer, key, [span]))
-        (engine.send if duet.sends else engine.receive)(peer, f"after {key}", []).wait()
+        """Agree on a key, and post the receive before the clock starts.
 
-    ms = duet.median_ms(
-        lambda: engine.send(peer, key, [span]).wait(), lambda: incoming.pop().wait(), prepare, idle_s
+        A worker also has the receiver's accept by the time its prompt is computed. The empty transfer is
+        ordered behind that accept, so the accept has arrived when the empty transfer ends.
+        """
+        nonlocal key
+        own_key = uuid.uuid4().hex
+        key = min(own_key, pair.exchange(own_key))
+        if pair.is_sender:
+            engine.send(peer, f"after {key}", []).wait()
+        else:
+            posted_receives.append(engine.receive(peer, key, [span]))
+            engine.receive(peer, f"after {key}", []).wait()
+
+    ms = pair.median_ms(
+        send=lambda: engine.send(peer, key, [span]).wait(),
+        receive=lambda: posted_receives.pop().wait(),
+        prepare=prepare,
+        idle_s=idle_s,
     )
-    digest = _digest(pool.words, span)
-    if digest != duet.swap(digest):
+    checksums = _checksums(pool.words, span)
+    if checksums != pair.exchange(checksums):
         raise RuntimeError("the receiver's bytes differ from the sender's")
     return ms
 
 
-def _digest(words: Tensor, span: Span) -> list[list[int]]:
-    """The sum of each token's row in each layer."""
-    return [layer[list(span.blocks)].flatten(0, 1)[: span.stop].sum(1).tolist() for layer in words]
+def _checksums(cache: Tensor, span: Span) -> list[list[int]]:
+    """For each layer, the sum of each token's row."""
+    return [layer[list(span.blocks)].flatten(0, 1)[: span.stop].sum(1).tolist() for layer in cache]

@@ -1,16 +1,18 @@
-"""The KV of Llama-3.1-8B in bf16, in scattered blocks."""
+"""The shape of Llama-3.1-8B's KV in bf16, and block tables that scatter it over a pool."""
 
+import math
 import random
 
-LAYERS = 32
-ROW_BYTES = 8 * 2 * 128 * 2  # KV heads, K and V, head_dim, bf16
-TOKEN_BYTES = LAYERS * ROW_BYTES
+NUM_LAYERS = 32
+ROW_BYTES = 8 * 2 * 128 * 2  # one token in one layer: KV heads, K and V, head_dim, bf16
+BYTES_PER_TOKEN = NUM_LAYERS * ROW_BYTES
 BLOCK_SIZE = 16
 
 
-def pool_blocks(sizes: list[int]) -> int:
-    return 2 * -(-max(sizes) // BLOCK_SIZE)
+def num_pool_blocks(lengths: list[int]) -> int:
+    """Twice what the longest request needs, so that its blocks are scattered."""
+    return 2 * math.ceil(max(lengths) / BLOCK_SIZE)
 
 
-def scattered(blocks: int, tokens: int, seed: int) -> list[int]:
-    return random.Random(seed).sample(range(blocks), -(-tokens // BLOCK_SIZE))
+def random_block_table(num_blocks: int, num_tokens: int, seed: int) -> list[int]:
+    return random.Random(seed).sample(range(num_blocks), math.ceil(num_tokens / BLOCK_SIZE))

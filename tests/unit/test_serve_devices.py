@@ -1,4 +1,4 @@
-"""What `serve` says when it deals out GPUs."""
+"""The warning that `serve` gives when tensor-parallel workers must share GPUs."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ GPUS = [torch.device("cuda", index) for index in range(4)]
 
 
 @pytest.mark.parametrize(
-    ("decode_workers", "ranks", "devices", "gpus", "shared"),
+    ("decode_workers", "num_ranks", "devices", "num_gpus", "shared"),
     [
         (1, 2, GPUS, 4, None),
         (2, 2, GPUS, 4, "cuda:0, cuda:1"),
@@ -21,10 +21,11 @@ GPUS = [torch.device("cuda", index) for index in range(4)]
         (1, 2, [torch.device("cpu")], 0, None),
     ],
 )
-def test_workers_of_several_ranks_share_no_gpu_without_a_warning(
-    caplog, decode_workers, ranks, devices, gpus, shared
+def test_tensor_parallel_workers_that_share_a_gpu_get_a_warning(
+    caplog, decode_workers, num_ranks, devices, num_gpus, shared
 ):
-    place({"prefill": 1, "decode": decode_workers}, WorkerConfig(tensor_parallel_size=ranks), devices, gpus)
+    config = WorkerConfig(tensor_parallel_size=num_ranks)
+    place({"prefill": 1, "decode": decode_workers}, config, devices, num_gpus)
     if shared:
         (warning,) = caplog.records
         assert warning.levelname == "WARNING"
