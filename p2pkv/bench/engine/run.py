@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from p2pkv.bench.engine import cpu, hybrid, memory, proxy, served, steps
+from p2pkv.bench.engine import cpu, hybrid, memory, proxy, routing, served, steps
 from p2pkv.bench.report import Row
 from p2pkv.protocol.errors import SetupError
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 GPU_PARTS = ("steps", "http", "hybrid")
-PARTS = (*GPU_PARTS, "proxy", "cpu", "memory")
+PARTS = (*GPU_PARTS, "proxy", "routing", "cpu", "memory")
 
 
 def _in_subprocess(measure: Callable[[torch.device], T], device: torch.device) -> T:
@@ -31,7 +31,7 @@ def run(device: torch.device, parts: list[str]) -> list[Row]:
     on_gpu = device.type == "cuda"
     if not parts:
         device_parts = GPU_PARTS if on_gpu else ("cpu",)
-        parts = [*device_parts, "proxy", "memory"]
+        parts = [*device_parts, "proxy", "routing", "memory"]
     for part in parts:
         if part not in PARTS:
             raise SetupError(f"--only must be one of {', '.join(PARTS)}, not {part!r}")
@@ -46,6 +46,7 @@ def run(device: torch.device, parts: list[str]) -> list[Row]:
         "http": lambda: served.measure(device, step_times),
         "hybrid": lambda: _in_subprocess(hybrid.measure, device),
         "proxy": proxy.measure,
+        "routing": routing.measure,
         "cpu": cpu.measure,
         "memory": lambda: memory.measure(device),
     }
