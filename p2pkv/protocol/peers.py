@@ -6,7 +6,7 @@ the part of a segment that one piece carries. Neither names a block, so block si
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, field
+from msgspec import Meta
 
 from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive
 
@@ -25,7 +25,7 @@ class PeerInfo(Message):
     transport: TransportChoice = "auto"
     verify: bool = False
     data_port: Annotated[int, Meta(ge=0, lt=1 << 16)] = 0
-    unix_socket: Name | None = field(default=None, name="shortcut")  # it takes envelopes too, as ZMQ does
+    unix_socket: Name | None = None  # it takes envelopes too, as ZMQ does
 
 
 class Segment(Message):
@@ -59,7 +59,7 @@ class IpcTensor(Message):
 
 
 class Ping(Message, tag=True):
-    info: PeerInfo = field(name="card")
+    info: PeerInfo
 
 
 class Reset(Message, tag=True):
@@ -179,7 +179,7 @@ class Envelope(Message):
     number: Count  # of the earlier messages to the incarnation `to`, without pings; a gap shows a loss
     messages: list[PeerMessage]
     to: Name | None = None  # the receiver's incarnation, once the sender knows it
-    num_zmq_frames: Count = field(default=0, name="posted")  # sent so far, with this frame if it takes ZMQ
+    num_zmq_frames: Count = 0  # sent so far, with this frame if it takes ZMQ
 
 
 decode_envelope = Decoder[Envelope](Envelope)

@@ -220,7 +220,7 @@ def validate_body(body_type: type[B], fields: dict[str, Any]) -> B:
         if not any(type(value) is type(each) and value == each for each in UNSUPPORTED_FIELDS[name]):
             raise ApiError(400, f"{name} is not supported", name, "unsupported_parameter")
     unknown = next((name for name in fields if name not in known_fields), None)
-    if unknown:
+    if unknown is not None:
         raise ApiError(400, f"unknown field {unknown[:64]!r}", unknown[:64], "unknown_parameter")
     try:
         return body_type.model_validate(fields)
