@@ -35,7 +35,7 @@ def run(device: torch.device, repeats: int) -> list[Row]:
     flags += ["--decode", NUM_DECODE_WORKERS, "--max-num-seqs", 2, "--num-blocks", 256]
     config_changes = {} if device.type == "cuda" else models.TINY | {"num_hidden_layers": 16}
     rows: list[Row] = []
-    with models.made_up(**config_changes) as model, daemons.running("serve", model, *flags) as port:
+    with models.dummy_model(**config_changes) as model, daemons.running("serve", model, *flags) as port:
         for event, signal_number in SIGNAL_BY_EVENT.items():
             log.info("measuring a %s", event)
             # `serve` does not restart a drained worker, so the drain comes last and runs only once.

@@ -25,7 +25,7 @@ def run(device: torch.device, prompt_len: int, repeats: int) -> list[Row]:
     config_changes = {} if on_gpu else models.TINY
 
     rows: list[Row] = []
-    with models.made_up(**config_changes) as model:
+    with models.dummy_model(**config_changes) as model:
         for setup, flags in flags_by_setup.items():
             log.info("measuring %s", setup)
             with daemons.running("serve", model, *common_flags, *flags) as port:

@@ -27,7 +27,7 @@ TINY = {
 
 
 @contextmanager
-def made_up(**changes: int) -> Iterator[Path]:
+def dummy_model(**changes: int) -> Iterator[Path]:
     """A temporary folder with Llama-3.1-8B's config plus `changes`, and a tokenizer with a word per id."""
     config = json.loads((LLAMA_8B / "config.json").read_bytes()) | changes
     words = {f"w{token}": token for token in range(config["vocab_size"])}

@@ -19,7 +19,14 @@ from p2pkv.cli.fleet_table import fleet_table
 from p2pkv.net import keys, sockets
 from p2pkv.net.addresses import join_address
 from p2pkv.protocol.codec import WrongVersion
-from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Command, Heartbeat, Role, Survey, decode_to_operator
+from p2pkv.protocol.control import (
+    HEARTBEAT_INTERVAL_S,
+    Command,
+    FleetStatus,
+    Heartbeat,
+    Role,
+    decode_to_operator,
+)
 from p2pkv.protocol.errors import SetupError
 from p2pkv_proxy.app.config import ProxyConfig
 
@@ -57,7 +64,7 @@ class _ControlClient:
                 for _, answer in sockets.Reader(socket, decode_to_operator).drain(ANSWER_TIMEOUT_S):
                     if isinstance(answer, WrongVersion):
                         raise SetupError(str(answer))
-                    if not isinstance(answer, Survey):
+                    if not isinstance(answer, FleetStatus):
                         raise SetupError(answer.reason)
                     self._proxies.remove(proxy)
                     self._proxies.insert(0, proxy)

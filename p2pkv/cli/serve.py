@@ -51,7 +51,7 @@ class WorkerPlan:
     environment: dict[str, str]
 
 
-def place(
+def plan_workers(
     worker_counts: dict[Role, int], config: WorkerConfig, devices: list[torch.device], num_gpus: int
 ) -> list[WorkerPlan]:
     """Assign the workers to `devices` in rotation, and give each its own ports.
@@ -146,7 +146,7 @@ class Deployment:
         self._worker_config = worker_config
         self._log_config = log_config
         devices = choose_devices(worker_config.device)
-        self._plans = place(worker_counts, worker_config, devices, torch.cuda.device_count())
+        self._plans = plan_workers(worker_counts, worker_config, devices, torch.cuda.device_count())
         self._children: list[Child] = []  # the proxy comes first
         self._received_signals: list[int] = []
 

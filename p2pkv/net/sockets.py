@@ -165,7 +165,7 @@ def redial(socket: Socket, address: str) -> None:
     socket.connect(f"tcp://{address}")
 
 
-class Handshakes:
+class HandshakeMonitor:
     """Reports the failed handshakes of a socket that was connected as `watched`. ZMQ hides them otherwise."""
 
     def __init__(self, socket: Socket) -> None:

@@ -40,7 +40,7 @@ def allocation(pointer: int) -> tuple[int, int]:
     return base.value or 0, size.value
 
 
-class Mirror:
+class RepeatableCopy:
     """A copy that can be launched again and again. Its tensors are on the device or in pinned host memory."""
 
     def __init__(self, target: Tensor, source: Tensor) -> None:

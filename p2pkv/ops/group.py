@@ -40,4 +40,3 @@ class TensorParallelGroup:
 
 
 SINGLE_RANK = TensorParallelGroup()
-Group = TensorParallelGroup  # the name that `worker/ranks/rank.py` imports

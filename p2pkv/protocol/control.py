@@ -20,7 +20,7 @@ HEARTBEAT_INTERVAL_S = 0.25
 MAX_RANKS = 16  # of one worker
 # A worker has two sockets to a proxy. The one on which it reads orders has the worker's id as its identity.
 # The one on which it writes has this suffix after the id.
-UPLINK = b">"
+UPLINK_SUFFIX = b">"
 
 
 def attempt_name(proxy: str, request: str, number: int) -> str:
@@ -120,7 +120,7 @@ class Heartbeat(Message, tag=True):
     links: list[LinkStatus]
     reports: Count = 0  # the number of reports that it has sent to this proxy
     drain: Count = 0  # the number of the drain that is under way, counted from 1, or 0 if there is none
-    renounced: Name | None = None  # the last registration that the worker ended, dropping its requests
+    ended_registration: Name | None = None  # the last one that the worker ended, dropping its requests
     lost_orders: bool = False  # whether it ended that registration because orders were lost
 
     def describe(self) -> dict[str, Any]:
@@ -152,7 +152,7 @@ class PeerList(Message, tag=True):
     peers: dict[Name, Annotated[list[Name], Meta(min_length=1, max_length=MAX_RANKS)]]  # their KV addresses
     receivers: list[Name]  # the peers to keep a link open to
     timeout_s: Annotated[float, Meta(gt=0)]
-    released: Count = 0  # the number of a drain that may end, since the proxy has no request left here
+    released_drain: Count = 0  # the number of a drain that may end, since the proxy has no request left here
 
 
 class Rejection(Message, tag=True):
@@ -202,13 +202,13 @@ class Drain(Message, tag=True):
 
 
 class Command(Message, tag=True):
-    """From an operator: drain this worker, if one is named. The answer is a `Survey` or a `Rejection`."""
+    """From an operator: drain the named worker, if any. The answer is a `FleetStatus` or a `Rejection`."""
 
     worker: Name | None = None
     role: Role | None = None
 
 
-class Survey(Message, tag=True):
+class FleetStatus(Message, tag=True):
     """The proxy's answer to an operator: the last heartbeat of each worker."""
 
     workers: list[Heartbeat]
@@ -221,4 +221,4 @@ ToWorker = PeerList | Rejection | Order
 
 decode_to_proxy = Decoder[ToProxy](ToProxy)
 decode_to_worker = Decoder[ToWorker](ToWorker)
-decode_to_operator = Decoder[Survey | Rejection](Survey | Rejection)
+decode_to_operator = Decoder[FleetStatus | Rejection](FleetStatus | Rejection)

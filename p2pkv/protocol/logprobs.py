@@ -19,6 +19,6 @@ def unpack(record: bytes) -> list[tuple[int, float]]:
     return list(PAIR.iter_unpack(record))
 
 
-def for_token(record: bytes, token: int, logprob: float) -> bytes:
+def with_chosen_token(record: bytes, token: int, logprob: float) -> bytes:
     """Return a copy of the record with another chosen token. The most likely tokens stay the same."""
     return PAIR.pack(token, logprob) + record[PAIR.size :]

@@ -28,7 +28,7 @@ DISCOVERY_S = 2  # within this time, all live proxies and workers have heard of 
 
 
 @dataclass(frozen=True)
-class Orphaned:
+class RegistrationEnded:
     """A registration has ended. Drop every request that does not belong to one of these proxies."""
 
     owners: frozenset[str]
@@ -49,7 +49,7 @@ class Stop:
     error: str | None = None
 
 
-ControlEvent = Submit | Reserve | Migrate | Cancel | Orphaned | Peers | Stop
+ControlEvent = Submit | Reserve | Migrate | Cancel | RegistrationEnded | Peers | Stop
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Membership:
     """
 
     def __init__(self, worker: str, role: Role, proxies: list[str], drain_timeout_s: float) -> None:
-        self.worker = worker
+        self.worker_id = worker
         self.role = role
         self.proxies = proxies
         self.events: list[ControlEvent] = []
@@ -92,7 +92,7 @@ class Membership:
     def ready(self) -> bool:
         return not self._drain and bool(self._peer_lists())
 
-    def hear(self, proxy: str, message: ToWorker, now: float) -> None:
+    def on_message(self, proxy: str, message: ToWorker, now: float) -> None:
         """Handle a message from the proxy at this address. Orders are ignored without a registration."""
         state = self._proxy_states[proxy]
         state.last_heard_at = now
@@ -125,7 +125,7 @@ class Membership:
         if self._drain is None:
             return
         # A proxy releases the worker after it has received the last output and sent its last order.
-        is_released = all(peer_list.released == self._num_drains for peer_list in self._peer_lists())
+        is_released = all(peer_list.released_drain == self._num_drains for peer_list in self._peer_lists())
         if idle and is_released:
             self._finish_drain(self._drain.role)
         elif now >= self._drain_deadline:
@@ -144,7 +144,7 @@ class Membership:
                 info=info,
                 drain=drain_number,
                 reports=state.num_reports_sent,
-                renounced=state.ended_registration,
+                ended_registration=state.ended_registration,
                 lost_orders=state.lost_orders,
             )
             heartbeats.append((address, filled_in))
@@ -173,7 +173,7 @@ class Membership:
     def _next_report(
         self, state: _ProxyState, outputs: list[Output], failures: list[Failure], migrated: list[Migrated]
     ) -> Report:
-        report = Report(self.worker, state.num_reports_sent, outputs, failures, migrated)
+        report = Report(self.worker_id, state.num_reports_sent, outputs, failures, migrated)
         state.num_reports_sent += 1
         return report
 
@@ -228,7 +228,7 @@ class Membership:
         state.lost_orders = lost_orders
         state.peer_list = None
         live_owners = frozenset(owner_of(peer_list.registration) for peer_list in self._peer_lists())
-        self.events.append(Orphaned(live_owners))
+        self.events.append(RegistrationEnded(live_owners))
 
     def _update_peers(self, now: float) -> None:
         """A peer stays while any proxy lists it. It also stays while a new proxy may not know it yet."""

@@ -22,12 +22,12 @@ class TokenBytes:
         # A tokenizer drops the space before a text's first word. So each token is decoded after `self.word`,
         # which is any token that is a plain word.
         words = (token for token in range(tokenizer.get_vocab_size()) if tokenizer.decode([token]).isalnum())
-        self.word = next(words, 0)
-        self._word_length = len(tokenizer.decode([self.word]))
+        self.word_token = next(words, 0)
+        self._word_length = len(tokenizer.decode([self.word_token]))
         self.bytes_of = cache(self._bytes_of)
 
     def _bytes_of(self, token: int) -> bytes:
-        text: str = self._tokenizer.decode([self.word, token])[self._word_length :]
+        text: str = self._tokenizer.decode([self.word_token, token])[self._word_length :]
         if "\ufffd" in text:
             # The token holds part of a character. Only its entry in the vocabulary shows those bytes.
             piece = self._tokenizer.id_to_token(token)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from p2pkv.protocol.logprobs import for_token
+from p2pkv.protocol.logprobs import with_chosen_token
 from p2pkv.protocol.requests import Beams
 from p2pkv.scheduling.choice import Choice
 
@@ -51,7 +51,7 @@ class BeamSearch:
                 continue  # only the best `width` may finish, so this one is not worth a fork
             beam = self.running[parent].fork()
             logprobs = candidates[parent].logprobs
-            beam.append(token, for_token(logprobs, token, logprob) if logprobs else None)
+            beam.append(token, with_chosen_token(logprobs, token, logprob) if logprobs else None)
             beam.score += score
             beam.cumulative_logprob += logprob
             if not beam.finish_reason:

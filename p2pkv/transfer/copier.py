@@ -7,7 +7,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from p2pkv.ops.backend import ops_for
-from p2pkv.ops.driver import Mirror, synchronize
+from p2pkv.ops.driver import RepeatableCopy, synchronize
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
 from p2pkv.protocol.peers import Region
 
@@ -44,7 +44,7 @@ class Copier:
         self._status, host_status = self._zeros_on_device_and_host((FAULT_WORDS + 1,), torch.int64)
         self._faults = self._status[:FAULT_WORDS]
         self._checksum = self._status[FAULT_WORDS:]
-        self._status_download = Mirror(host_status, self._status)
+        self._status_download = RepeatableCopy(host_status, self._status)
         self._host_status = host_status.numpy().data
         self._allocate_table(INITIAL_TABLE_ROW_BYTES)
 
@@ -91,7 +91,7 @@ class Copier:
     def _allocate_table(self, row_bytes: int) -> None:
         self._table, host_table = self._zeros_on_device_and_host((2, row_bytes // 4), torch.int32)
         self._table_row_bytes = row_bytes
-        self._table_upload = Mirror(self._table, host_table)
+        self._table_upload = RepeatableCopy(self._table, host_table)
         self._host_table_rows = [row.data.cast("B") for row in host_table.numpy()]
 
     def _on_stream(self) -> AbstractContextManager[object]:

@@ -10,7 +10,14 @@ import zmq
 
 from p2pkv.net import keys, sockets
 from p2pkv.protocol.codec import WrongVersion
-from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, UPLINK, Drain, Heartbeat, Rejection, decode_to_worker
+from p2pkv.protocol.control import (
+    HEARTBEAT_INTERVAL_S,
+    UPLINK_SUFFIX,
+    Drain,
+    Heartbeat,
+    Rejection,
+    decode_to_worker,
+)
 from p2pkv.protocol.membership import ControlEvent, Membership
 from p2pkv.protocol.requests import Failure, Migrated, Output
 
@@ -24,11 +31,15 @@ class _ProxyConnection:
         key_pair = keys.derive(keys.cluster_key())
         identity = worker_id.encode()
         self.downlink = sockets.connect(zmq.DEALER, address, key_pair, identity=identity, watched=True)
-        self.uplink = sockets.connect(zmq.DEALER, address, key_pair, identity=identity + UPLINK, watched=True)
+        self.uplink = sockets.connect(
+            zmq.DEALER, address, key_pair, identity=identity + UPLINK_SUFFIX, watched=True
+        )
         self.reader = sockets.Reader(self.downlink, decode_to_worker)
         self._address = address
         self._num_failures = 0
-        self._handshakes = {socket: sockets.Handshakes(socket) for socket in (self.downlink, self.uplink)}
+        self._handshakes = {
+            socket: sockets.HandshakeMonitor(socket) for socket in (self.downlink, self.uplink)
+        }
 
     def send_heartbeat(self, heartbeat: Heartbeat) -> None:
         failed_sockets = [socket for socket, handshakes in self._handshakes.items() if handshakes.failed()]
@@ -66,7 +77,7 @@ class Control:
         self._is_responsive = is_responsive
         self._emit = emit
         self._connections = {
-            address: _ProxyConnection(address, membership.worker) for address in membership.proxies
+            address: _ProxyConnection(address, membership.worker_id) for address in membership.proxies
         }
         self._lock = threading.Lock()
         self._drain_requested = False
@@ -115,7 +126,7 @@ class Control:
             for _, frame in connection.reader.drain():
                 message = Rejection(str(frame)) if isinstance(frame, WrongVersion) else frame
                 with self._lock:
-                    self._membership.hear(proxy, message, time.monotonic())
+                    self._membership.on_message(proxy, message, time.monotonic())
                     self._emit_events()
 
     def _send_heartbeats(self, now: float) -> None:

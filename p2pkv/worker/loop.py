@@ -11,7 +11,7 @@ from p2pkv.grammar.masks import Masks
 from p2pkv.models.model import OnWritten
 from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Cancel, Migrate, Reserve, Submit
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.membership import ControlEvent, Orphaned, Peers, Stop
+from p2pkv.protocol.membership import ControlEvent, Peers, RegistrationEnded, Stop
 from p2pkv.protocol.requests import Failure, Migrated, Output
 from p2pkv.scheduling.actions import CompileGrammar, ReleaseGrammar
 from p2pkv.scheduling.runner_io import ForwardInput, RunnerOutput, SamplingInput
@@ -152,7 +152,7 @@ class StepLoop:
                 scheduler.migrate(event)
             case Cancel(request_id):
                 scheduler.cancel(request_id)
-            case Orphaned(live_proxies):
+            case RegistrationEnded(live_proxies):
                 scheduler.cancel_orphans(live_proxies)
             case Compiled(request_id, matcher):
                 scheduler.on_grammar_compiled(request_id, matcher)

@@ -73,7 +73,7 @@ def test_without_the_key_no_frame_reaches_a_transfer_engine(cluster):
     address = cluster.status("decode")[0]["kv_address"]
     with sockets.connect(zmq.PUSH, address, None, watched=True) as stranger:
         time.sleep(0.2)  # a handshake that failed before we began to watch must be reported too
-        handshakes = sockets.Handshakes(stranger)
+        handshakes = sockets.HandshakeMonitor(stranger)
         sockets.send(stranger, Command())
         wait_for(handshakes.failed, "the handshake to fail")
         handshakes.close()

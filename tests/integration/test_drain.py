@@ -27,7 +27,7 @@ def operate(cluster, *command):
 
 
 def probe(cluster, worker, route):
-    return httpx.get(f"http://{cluster.of(worker)['metrics_address']}{route}").status_code
+    return httpx.get(f"http://{cluster.status_of(worker)['metrics_address']}{route}").status_code
 
 
 @pytest.mark.parametrize("path", PATHS[:3])
@@ -42,7 +42,7 @@ def test_a_drain_migrates_every_kind_of_request_and_recomputes_nothing(tiny, cas
         second.send_signal(signal.SIGSTOP)  # a quiet worker is the last choice, so all go to the first
         time.sleep(QUIET_S + 0.1)
         with InFlight(cluster, long_cases):
-            wait_for(lambda: cluster.of(first)["running"] == len(long_cases), "all to arrive")
+            wait_for(lambda: cluster.status_of(first)["running"] == len(long_cases), "all to arrive")
             second.send_signal(signal.SIGCONT)
             first.send_signal(signal.SIGTERM)
             assert first.wait() == 0
@@ -60,11 +60,11 @@ def test_with_no_room_elsewhere_a_drain_finishes_its_requests(tiny, cases, drain
         cluster.start_worker("colocated", num_blocks=2)
         leaving = cluster.start_worker("colocated", fault=SLOW, drain_timeout=drain_timeout_s)
         with InFlight(cluster.ready(), cases[:2]):
-            wait_for(lambda: cluster.of(leaving)["running"] == 2, "both to run")
+            wait_for(lambda: cluster.status_of(leaving)["running"] == 2, "both to run")
             assert probe(cluster, leaving, "/ready") == 200
             leaving.send_signal(signal.SIGTERM)
             if drain_timeout_s > 1:
-                wait_for(lambda: cluster.of(leaving)["state"] == "draining", "the drain")
+                wait_for(lambda: cluster.status_of(leaving)["state"] == "draining", "the drain")
                 assert [probe(cluster, leaving, route) for route in ("/health", "/ready")] == [200, 503]
             assert leaving.wait() == 0
             cluster.start_worker("colocated")
@@ -82,7 +82,7 @@ def test_prefill_finishes_its_handoffs(tiny, cases):
             prefill.send_signal(signal.SIGTERM)
             assert prefill.wait() == 0
         assert cluster.metric("p2pkv_failovers_total") == 0
-        assert cluster.of(decode)["prompt_tokens_computed"] == 0
+        assert cluster.status_of(decode)["prompt_tokens_computed"] == 0
 
 
 def test_the_operators_commands_swap_roles_under_load_and_drain(tiny, cases):
@@ -91,9 +91,9 @@ def test_the_operators_commands_swap_roles_under_load_and_drain(tiny, cases):
         old_prefill = cluster.start_worker("prefill", fault=SLOW)
         old_decode = cluster.start_worker("decode", fault=SLOW)
         spare = cluster.start_worker("decode", fault=SLOW)
-        names = {worker: cluster.ready().of(worker)["id"] for worker in cluster.workers}
+        names = {worker: cluster.ready().status_of(worker)["id"] for worker in cluster.workers}
         with InFlight(cluster, cases):
-            wait_for(lambda: cluster.of(old_decode)["tokens_generated"], "decoding")
+            wait_for(lambda: cluster.status_of(old_decode)["tokens_generated"], "decoding")
             operate(cluster, "role", names[old_decode], "prefill")
             operate(cluster, "role", names[old_prefill], "decode")
         assert cluster.metric("p2pkv_moves_total") > 0

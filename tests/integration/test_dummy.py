@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from p2pkv.bench.models import made_up
+from p2pkv.bench.models import dummy_model
 from tests.support import checkpoints, vllm_client
 from tests.support.cluster import Cluster
 
@@ -24,7 +24,7 @@ SHAPE = {
 @pytest.fixture(scope="module")
 def cluster():
     with (
-        made_up(**SHAPE) as model,
+        dummy_model(**SHAPE) as model,
         Cluster(model, load_format="dummy", dtype="bfloat16", num_blocks=128) as cluster,
     ):
         for path in model.glob("tokenizer*"):  # a worker needs nothing but the config

@@ -43,12 +43,12 @@ def test_every_kind_of_request_survives_its_worker_at_each_stage(tiny, cases, pa
         ):
             worker = doomed[role]
             failovers = cluster.ready().metric("p2pkv_failovers_total")
-            goal = cluster.of(worker)[counter] + progress
+            goal = cluster.status_of(worker)[counter] + progress
             traffic = cases * 2
             if counter != "tokens_generated":
                 traffic += cases[:1] * 6  # a backlog of prompts, so that some requests are at every stage
             with InFlight(cluster, traffic):
-                wait_for(lambda w=worker, c=counter, g=goal: cluster.of(w)[c] >= g, counter)
+                wait_for(lambda w=worker, c=counter, g=goal: cluster.status_of(w)[c] >= g, counter)
                 worker.send_signal(signal_number)
             assert cluster.metric("p2pkv_failovers_total") > failovers
             doomed[role] = restore_worker(cluster, worker, signal_number)
@@ -181,7 +181,7 @@ def test_a_departed_decode_worker_is_forgotten(tiny):
         departed = cluster.start_worker("decode")
         cluster.ready()
         departed.send_signal(signal.SIGSTOP)
-        wait_for(lambda: len(cluster.of(prefill)["links"]) == 1, "the link to be dropped")
+        wait_for(lambda: len(cluster.status_of(prefill)["links"]) == 1, "the link to be dropped")
         cluster.assert_parity([random_prompt(20, seed) for seed in range(50)], 4)
         assert cluster.metric("p2pkv_failovers_total") == 0
 

@@ -52,13 +52,13 @@ def test_a_client_that_hangs_up_frees_both_workers(tiny):
 
         def hang_up_once_busy(worker, counter, prompt_length, stream):
             """Returns how far the worker's counter went for the request."""
-            before = cluster.of(worker)[counter]
+            before = cluster.status_of(worker)[counter]
             max_tokens = 2040 - prompt_length
             body = cluster.body([5] * prompt_length, max_tokens=max_tokens, ignore_eos=True, stream=stream)
             with post_and_hold(cluster, body | {"cache_salt": str(stream)}):
-                wait_for(lambda: cluster.of(worker)[counter] > before, "work to begin")
+                wait_for(lambda: cluster.status_of(worker)[counter] > before, "work to begin")
             cluster.idle()
-            return cluster.of(worker)[counter] - before
+            return cluster.status_of(worker)[counter] - before
 
         for stream in True, False:
             assert hang_up_once_busy(prefill, "prompt_tokens_computed", 2000, stream) < 1900
@@ -68,7 +68,7 @@ def test_a_client_that_hangs_up_frees_both_workers(tiny):
             post_and_hold(cluster, cluster.body([5], **LONG_ANSWER)),
             post_and_hold(cluster, cluster.body([6], **LONG_ANSWER)),
         ):
-            wait_for(lambda: cluster.of(decode)["running"] == 2, "both requests")
+            wait_for(lambda: cluster.status_of(decode)["running"] == 2, "both requests")
             response = cluster.http.post("/v1/completions", json={"prompt": "one too many"})
             assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
 
@@ -96,12 +96,12 @@ def test_workers_drop_a_dead_proxys_requests_and_join_its_successor(tiny):
         cluster.start_worker("prefill")
         decode = cluster.start_worker("decode", fault="slow_steps")
         with post_and_hold(cluster.ready(), cluster.body([5], **LONG_ANSWER)):
-            wait_for(lambda: cluster.of(decode)["tokens_generated"], "decoding")
+            wait_for(lambda: cluster.status_of(decode)["tokens_generated"], "decoding")
             cluster.proxy.kill()
             cluster.proxy.wait()
             cluster.start_proxy()
             cluster.ready().assert_parity([[5, 6, 7]], 8)
-        assert cluster.of(decode)["tokens_generated"] < 1400
+        assert cluster.status_of(decode)["tokens_generated"] < 1400
 
 
 def test_a_flipped_bit_is_caught_and_the_answer_is_right(tiny):
@@ -192,7 +192,7 @@ def test_decode_exits_on_sigterm_though_its_sender_froze_in_mid_transfer(tiny, p
         prefill = cluster.start_worker("prefill", fault="slow_steps")
         decode = cluster.start_worker("decode")
         with post_and_hold(cluster.ready(), cluster.body([7] * 2000, max_tokens=9)):
-            wait_for(lambda: cluster.of(decode)["kv_bytes_received"], "KV in flight")
+            wait_for(lambda: cluster.status_of(decode)["kv_bytes_received"], "KV in flight")
             prefill.send_signal(signal.SIGSTOP)
             decode.send_signal(signal.SIGTERM)
             assert decode.wait(30) == 0

@@ -88,11 +88,13 @@ def run_two_hosts(other_pid, tiny, cases):
             assert {each.laddr.ip for each in psutil.Process(worker.pid).net_connections()} == {HERE}
 
         with Clients(lambda: cluster, cases, count=8):
-            wait_for(lambda: cluster.of(far_decode)["tokens_generated"], "work on the other host")
+            wait_for(lambda: cluster.status_of(far_decode)["tokens_generated"], "work on the other host")
             shell("ip link set near down")
             wait_for(lambda: len(cluster.status()) == 2, "the other host to be given up")
             assert cluster.metric("p2pkv_failovers_total") > 0
             shell("ip link set near up")
-            before = cluster.ready().of(far_decode)["tokens_generated"]
-            wait_for(lambda: cluster.of(far_decode)["tokens_generated"] > before + 100, "work there again")
+            before = cluster.ready().status_of(far_decode)["tokens_generated"]
+            wait_for(
+                lambda: cluster.status_of(far_decode)["tokens_generated"] > before + 100, "work there again"
+            )
         assert cluster.total("decode", "prompt_tokens_computed") == 0

@@ -138,10 +138,10 @@ def test_a_request_whose_masks_are_slow_sits_out_steps_and_can_be_drained(cluste
     time.sleep(QUIET_S + 0.1)
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(cluster.complete, PROMPT, structured_outputs={"grammar": wide(80)}, **fields)
-        wait_for(lambda: cluster.of(first)["running"], "the request to arrive")
+        wait_for(lambda: cluster.status_of(first)["running"], "the request to arrive")
         second.send_signal(signal.SIGCONT)
-        wait_for(lambda: cluster.of(first)["tokens_generated"] >= 12 * 6, "some tokens")
-        status = cluster.of(first)
+        wait_for(lambda: cluster.status_of(first)["tokens_generated"] >= 12 * 6, "some tokens")
+        status = cluster.status_of(first)
         first.send_signal(signal.SIGTERM)
         choices = reply.result()["choices"]
     assert status["steps"] > status["tokens_generated"] / 12 + 2  # late samples take a step of their own

@@ -56,7 +56,7 @@ def cluster(request, tiny):
         cluster.start_proxy()
         cluster.prefill = cluster.start_worker("prefill", block_size=32)
         cluster.decode = cluster.start_worker("decode", block_size=16, verify_kv=True)
-        assert cluster.ready().of(cluster.prefill)["links"][0]["transport"] == transport
+        assert cluster.ready().status_of(cluster.prefill)["links"][0]["transport"] == transport
         yield cluster
 
 
@@ -67,8 +67,8 @@ class Work(NamedTuple):
 
 def total_work(cluster):
     cluster.idle()
-    computed = cluster.of(cluster.prefill)["prompt_tokens_computed"]
-    received = cluster.of(cluster.decode)["kv_bytes_received"] / TOKEN_BYTES
+    computed = cluster.status_of(cluster.prefill)["prompt_tokens_computed"]
+    received = cluster.status_of(cluster.decode)["kv_bytes_received"] / TOKEN_BYTES
     return Work(computed, received)
 
 
@@ -86,7 +86,7 @@ def num_cached_tokens(cluster, prompt, **fields):
 
 def test_llama_at_every_block_and_chunk_edge(cluster):
     cluster.assert_parity(edge_prompts(), 40)
-    assert cluster.of(cluster.decode)["checksum_mismatches"] == 0
+    assert cluster.status_of(cluster.decode)["checksum_mismatches"] == 0
 
 
 def test_each_side_reuses_its_own_prefix(cluster):

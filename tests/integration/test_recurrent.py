@@ -117,7 +117,7 @@ def test_a_drain_migrates_the_states_and_a_failover_rebuilds_them(model, cases, 
             for size in (16, 8, 32)
         )
         with InFlight(cluster.ready(), long_cases):
-            wait_for(lambda: cluster.of(drained)["tokens_generated"], "decoding")
+            wait_for(lambda: cluster.status_of(drained)["tokens_generated"], "decoding")
             drained.send_signal(signal.SIGTERM)
             assert drained.wait() == 0
             assert cluster.metric("p2pkv_moves_total") > 0
@@ -125,7 +125,7 @@ def test_a_drain_migrates_the_states_and_a_failover_rebuilds_them(model, cases, 
             assert not any(worker["tokens_recomputed"] for worker in cluster.status("decode"))
             cluster.end(killed)
         assert cluster.total("decode", "prompt_tokens_computed") == 0
-        assert cluster.of(survivor)["tokens_recomputed"] > 0
+        assert cluster.status_of(survivor)["tokens_recomputed"] > 0
 
 
 @pytest.mark.parametrize("path", PATHS[:2])
@@ -145,6 +145,6 @@ def test_a_wrong_slot_is_refused_counted_and_logged_and_harms_nobody_else(model,
         *events, _done = first_event, *bystander
         tokens = [token for event in events for token in event["choices"][0]["token_ids"]]
         assert tokens == greedy(model, prompt, 30, ignore_eos=True)
-        metrics = httpx.get(f"http://{cluster.of(worker)['metrics_address']}/metrics").text
+        metrics = httpx.get(f"http://{cluster.status_of(worker)['metrics_address']}/metrics").text
         assert "p2pkv_worker_copy_violations_total 2.0" in metrics
         assert "a copy was refused" in worker.log

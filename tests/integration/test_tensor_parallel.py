@@ -117,7 +117,7 @@ def test_ranks_drain_freeze_and_die_as_one_worker_and_no_request_is_lost(tiny, c
         (drained_follower,) = followers_of(drained)
         (frozen_follower,) = followers_of(frozen)
         with InFlight(cluster, long_cases):
-            wait_for(lambda: cluster.of(drained)["tokens_generated"], "decoding")
+            wait_for(lambda: cluster.status_of(drained)["tokens_generated"], "decoding")
             for process in drained_follower, drained:  # a supervisor signals the whole process group
                 process.send_signal(signal.SIGTERM)
             assert drained.wait() == 0
@@ -130,11 +130,13 @@ def test_ranks_drain_freeze_and_die_as_one_worker_and_no_request_is_lost(tiny, c
         assert cluster.metric("p2pkv_failovers_total") >= 1
         frozen_follower.resume()
         cluster.workers.remove(drained)
-        before = cluster.ready().of(frozen)["tokens_generated"]
+        before = cluster.ready().status_of(frozen)["tokens_generated"]
         expected = greedy(tiny, [5] * 20, 3, ignore_eos=True)
         for _ in range(2):  # one request for each decode worker
             assert cluster.tokens([5] * 20, max_tokens=3, ignore_eos=True) == expected
-        wait_for(lambda: cluster.of(frozen)["tokens_generated"] > before, "the resumed worker's tokens")
+        wait_for(
+            lambda: cluster.status_of(frozen)["tokens_generated"] > before, "the resumed worker's tokens"
+        )
 
         frozen_follower.kill()
         assert frozen.wait() == 1

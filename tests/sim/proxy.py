@@ -1,4 +1,4 @@
-"""A simulated proxy: the real hub, with clients that check every output that they are given."""
+"""A simulated proxy: the real control plane, with clients that check every output that they are given."""
 
 from collections import defaultdict
 from functools import partial
@@ -7,8 +7,8 @@ from typing import NamedTuple
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Heartbeat, Migrate, decode_to_proxy
 from p2pkv.protocol.requests import Request
+from p2pkv_proxy.core.control_plane import ControlPlane
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.core.hub import Hub
 from p2pkv_proxy.core.outbox import Deliver, Send
 from p2pkv_proxy.core.worker import Load
 from tests.sim.world import Process
@@ -26,37 +26,37 @@ class Proxy(Process):
 
     def __init__(self, world, address, name, policy, on_migration):
         super().__init__(world, address)
-        self.hub = Hub(name, {}, policy)
+        self.control_plane = ControlPlane(name, {}, policy)
         self.open = {}  # by request id
         self.answers = {}  # the tokens of each choice by request id, or None if the client hung up
         self._on_migration = on_migration
-        self.every(HEARTBEAT_INTERVAL_S, lambda: self.hub.tick(world.now))
+        self.every(HEARTBEAT_INTERVAL_S, lambda: self.control_plane.tick(world.now))
 
     def submit(self, request):
         try:
-            placement = self.hub.router.choose(request, self.world.now)
+            placement = self.control_plane.router.choose(request, self.world.now)
         except ApiError as error:
             assert error.status == 503, error.message
             self.world.after(CLIENT_RETRY_S, partial(self.do, partial(self.submit, request)))
             return
         self.open[request.id] = OpenRequest(request, defaultdict(list))
-        self.hub.tracker.open(request, placement)
+        self.control_plane.tracker.open(request, placement)
 
     def hang_up(self, request_id):
         if request_id in self.open:
             del self.open[request_id]
             self.answers[request_id] = None
-            self.hub.tracker.close(request_id)
+            self.control_plane.tracker.close(request_id)
 
-    def hear(self, frame):
+    def on_message(self, frame):
         message = decode_to_proxy(frame)
         if isinstance(message, Heartbeat):
-            self.hub.heartbeat(message, self.world.now)
+            self.control_plane.heartbeat(message, self.world.now)
         else:
-            self.hub.report(message, self.world.now)
+            self.control_plane.report(message, self.world.now)
 
     def after_event(self):
-        while actions := self.hub.take_actions():
+        while actions := self.control_plane.take_actions():
             for action in actions:
                 if isinstance(action, Send):
                     self._send(action.worker, encode(action.message))
@@ -68,17 +68,17 @@ class Proxy(Process):
                     raise AssertionError(f"{action.request_id} was lost: {action.error.message}")
 
     def is_free(self):
-        """Whether the hub tracks no request, and counts no load on any worker."""
-        workers = self.hub.fleet.workers.values()
+        """Whether the control plane tracks no request, and counts no load on any worker."""
+        workers = self.control_plane.fleet.workers.values()
         counts_load = any(worker.num_attempts or worker.own_load != Load() for worker in workers)
-        return self.hub.tracker.is_idle and not counts_load
+        return self.control_plane.tracker.is_idle and not counts_load
 
     def _send(self, worker, frame):
         # A send to a dead worker may succeed, because ZMQ does not notice its death at once.
         if self.world.at[worker.id].alive or self.world.rng.random() < 0.5:
-            self.world.send(self, worker.id, lambda receiver: receiver.hear(self.address, frame))
+            self.world.send(self, worker.id, lambda receiver: receiver.on_message(self.address, frame))
         else:
-            self.hub.on_send_failed(worker, self.world.now)
+            self.control_plane.on_send_failed(worker, self.world.now)
 
     def _deliver(self, request_id, output):
         assert request_id in self.open, f"{request_id} has output after its end"

@@ -96,7 +96,7 @@ class Scenario:
         return all(process.is_free() for process in self.workers + self.proxies if process.alive)
 
     def _counts(self):
-        counts = sum((proxy.hub.tracker.counts for proxy in self.proxies), Counter())
+        counts = sum((proxy.control_plane.tracker.counts for proxy in self.proxies), Counter())
         counts.update(
             answers=sum(bool(proxy.answers.get(request.id)) for proxy, request in self.submitted),
             preemptions=sum(worker.scheduler.counters.preemptions for worker in self.workers),

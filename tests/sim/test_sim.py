@@ -7,7 +7,7 @@ from p2pkv.protocol.membership import Membership
 from p2pkv.scheduling.choice import Choice
 from p2pkv.scheduling.kv_cache.manager import KVCacheManager
 from p2pkv.scheduling.kv_cache.recurrent import RecurrentStateManager
-from p2pkv_proxy.core.hub import Hub
+from p2pkv_proxy.core.control_plane import ControlPlane
 from tests.sim.run import run
 
 
@@ -68,15 +68,18 @@ def the_proxy_never_hears_of_lost_orders(monkeypatch):
     heartbeats = Membership.heartbeats
 
     def heartbeats_without_news(self, heartbeat):
-        return [(proxy, structs.replace(each, renounced=None)) for proxy, each in heartbeats(self, heartbeat)]
+        return [
+            (proxy, structs.replace(each, ended_registration=None))
+            for proxy, each in heartbeats(self, heartbeat)
+        ]
 
     monkeypatch.setattr(Membership, "heartbeats", heartbeats_without_news)
 
 
 def the_proxy_ignores_failures(monkeypatch):
-    report = Hub.report
+    report = ControlPlane.report
     monkeypatch.setattr(
-        Hub, "report", lambda self, each, now: report(self, structs.replace(each, failures=[]), now)
+        ControlPlane, "report", lambda self, each, now: report(self, structs.replace(each, failures=[]), now)
     )
 
 

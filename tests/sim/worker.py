@@ -166,8 +166,8 @@ class Worker(Process):
         self._is_stepping = False
         self.every(HEARTBEAT_INTERVAL_S, self._send_heartbeats)
 
-    def hear(self, proxy, frame):
-        self.membership.hear(proxy, decode_to_worker(frame), self.world.now)
+    def on_message(self, proxy, frame):
+        self.membership.on_message(proxy, decode_to_worker(frame), self.world.now)
 
     def after_event(self):
         for event in self.membership.events:
@@ -214,4 +214,4 @@ class Worker(Process):
     def _send(self, messages):
         for address, message in messages:
             frame = encode(message)
-            self.world.send(self, address, lambda proxy, frame=frame: proxy.hear(frame))
+            self.world.send(self, address, lambda proxy, frame=frame: proxy.on_message(frame))

@@ -212,7 +212,7 @@ class Cluster:
         workers = self.http.get("/status").json()["workers"]
         return [worker for worker in workers if role in (None, worker["role"])]
 
-    def of(self, daemon):
+    def status_of(self, daemon):
         """This worker's entry in /status."""
         return next(worker for worker in self.status() if worker["pid"] == daemon.pid)
 

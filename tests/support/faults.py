@@ -19,7 +19,7 @@ from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.step import Step
 from p2pkv.transfer.copier import Copier
 from p2pkv.transfer.link import PROBE_NUMBER, PROBE_REGION, ReceiveLink
-from p2pkv_proxy.core.hub import Hub
+from p2pkv_proxy.core.control_plane import ControlPlane
 
 
 def _before(owner, name, hook):
@@ -177,11 +177,11 @@ def break_control_thread():
 
 
 def break_proxy_tick():
-    _raise_on_sigalrm(Hub, "tick")
+    _raise_on_sigalrm(ControlPlane, "tick")
 
 
 def break_proxy_read():
-    _raise_on_sigalrm(Hub, "heartbeat")
+    _raise_on_sigalrm(ControlPlane, "heartbeat")
 
 
 def dying_thread():

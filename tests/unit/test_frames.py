@@ -125,7 +125,7 @@ def test_the_search_for_kinds_of_frame_reaches_every_message():
     kinds = {kind for decode in DECODERS for kind in decoded_kinds(decode)}
     unions = [control.ToProxy, control.ToWorker, rank_messages.ToFollower, rank_messages.ToLeader]
     assert kinds >= {kind for union in unions for kind in get_args(union)}
-    assert kinds >= {control.Survey, peers.Envelope, requests.Handoff}
+    assert kinds >= {control.FleetStatus, peers.Envelope, requests.Handoff}
     envelope = example(inspect.type_info(peers.Envelope))
     assert {type(message) for message in envelope.messages} == set(get_args(peers.PeerMessage))
 

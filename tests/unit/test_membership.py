@@ -23,31 +23,31 @@ def has_stopped(membership):
 @pytest.mark.parametrize("is_accepted", [False, True])
 def test_a_new_worker_that_is_rejected_exits_unless_another_proxy_accepts_it_soon(is_accepted):
     membership = make_membership("wrong", "other")
-    membership.hear("wrong", REJECTION, now=0)
+    membership.on_message("wrong", REJECTION, now=0)
     assert not has_stopped(membership)
     if is_accepted:
-        membership.hear("other", peer_list("p/1"), now=1)
-    membership.hear("wrong", REJECTION, now=DISCOVERY_S + 1)
+        membership.on_message("other", peer_list("p/1"), now=1)
+    membership.on_message("wrong", REJECTION, now=DISCOVERY_S + 1)
     assert has_stopped(membership) is not is_accepted
 
 
 def test_a_worker_that_has_been_registered_outlasts_a_proxy_that_rejects_it():
     membership = make_membership("only")
-    membership.hear("only", peer_list("p/1"), now=0)
+    membership.on_message("only", peer_list("p/1"), now=0)
     for now in range(1, 9):
-        membership.hear("only", REJECTION, now)
+        membership.on_message("only", REJECTION, now)
     assert not has_stopped(membership)
     assert not membership.ready
-    membership.hear("only", peer_list("q/1"), now=9)
+    membership.on_message("only", peer_list("q/1"), now=9)
     assert membership.ready
 
 
 def test_a_peer_is_kept_while_a_new_proxy_may_not_know_it_yet():
     membership = make_membership("only")
-    membership.hear("only", peer_list("p/1", a=["h:1"]), now=0)
-    membership.hear("only", peer_list("q/1"), now=10)
-    membership.hear("only", peer_list("q/1", a=["h:1"]), now=11)
-    membership.hear("only", peer_list("q/1"), now=13)
+    membership.on_message("only", peer_list("p/1", a=["h:1"]), now=0)
+    membership.on_message("only", peer_list("q/1"), now=10)
+    membership.on_message("only", peer_list("q/1", a=["h:1"]), now=11)
+    membership.on_message("only", peer_list("q/1"), now=13)
     changes = [event.addresses for event in membership.events if isinstance(event, Peers)]
     assert changes == [{"a": ["h:1"]}, {}]
 
@@ -61,10 +61,10 @@ def test_a_heartbeat_tells_lost_orders_from_a_silent_proxy():
         assert list(heartbeats) == ["only"]
         return heartbeats["only"]
 
-    membership.hear("only", peer_list("p/1", num_orders=1), now=0)  # that order never came
-    assert next_heartbeat().renounced == "p/1"
+    membership.on_message("only", peer_list("p/1", num_orders=1), now=0)  # that order never came
+    assert next_heartbeat().ended_registration == "p/1"
     assert next_heartbeat().lost_orders
-    membership.hear("only", peer_list("p/2"), now=1)
+    membership.on_message("only", peer_list("p/2"), now=1)
     membership.tick(now=6, idle=True)
-    assert next_heartbeat().renounced == "p/2"
+    assert next_heartbeat().ended_registration == "p/2"
     assert not next_heartbeat().lost_orders

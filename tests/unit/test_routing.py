@@ -71,7 +71,7 @@ class BruteForceRouter:
         self.max_prefixes = {}
         self.num_recorded = 0
 
-    def hear(self, heartbeat, now):
+    def on_message(self, heartbeat, now):
         info = heartbeat.info
         if info.id not in self.heartbeats:
             self.last_chosen[info.id] = 0
@@ -167,10 +167,10 @@ class RandomFleet:
         self.router = Router(self.fleet, policy)
         self.brute_force = BruteForceRouter(policy)
         for name in self.rng.sample(NAMES, self.rng.randint(1, len(NAMES))):
-            self.hear(random_heartbeat(self.rng, name, self.link_density))
+            self.on_message(random_heartbeat(self.rng, name, self.link_density))
 
-    def hear(self, heartbeat):
-        self.brute_force.hear(heartbeat, self.now)
+    def on_message(self, heartbeat):
+        self.brute_force.on_message(heartbeat, self.now)
         if worker := self.fleet.workers.get(heartbeat.info.id):
             self.fleet.update(worker, heartbeat, self.now)
         else:
@@ -181,18 +181,18 @@ class RandomFleet:
         self.now += 0.6
         for worker in self.fleet.workers.values():
             if self.rng.random() < 0.7:
-                self.hear(worker.heartbeat)
+                self.on_message(worker.heartbeat)
         name = self.rng.choice(NAMES)
         heartbeat = random_heartbeat(self.rng, name, self.link_density)
         worker = self.fleet.workers.get(name)
         if worker is None:
-            self.hear(heartbeat)
+            self.on_message(heartbeat)
         elif self.rng.random() < 0.3:
             self.fleet.remove(worker)
             del self.brute_force.heartbeats[name]
         else:
             field = self.rng.choice(["info", "stats", "links", "drain"])
-            self.hear(structs.replace(worker.heartbeat, **{field: getattr(heartbeat, field)}))
+            self.on_message(structs.replace(worker.heartbeat, **{field: getattr(heartbeat, field)}))
 
     def choose_and_record(self, request, suspect_names):
         suspects = [worker for name, worker in self.fleet.workers.items() if name in suspect_names]
@@ -249,5 +249,5 @@ def test_a_heartbeat_that_changes_only_the_load_keeps_the_topology():
     topology = world.fleet.topology()
     for worker in world.fleet.workers.values():
         links = [structs.replace(link, sent_bytes=1 << 20) for link in worker.heartbeat.links]
-        world.hear(structs.replace(worker.heartbeat, stats=WorkerStats(sequences=5), links=links))
+        world.on_message(structs.replace(worker.heartbeat, stats=WorkerStats(sequences=5), links=links))
     assert world.fleet.topology() is topology

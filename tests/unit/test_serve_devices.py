@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from p2pkv.cli.serve import place
+from p2pkv.cli.serve import plan_workers
 from p2pkv.worker.config import WorkerConfig
 
 GPUS = [torch.device("cuda", index) for index in range(4)]
@@ -25,7 +25,7 @@ def test_tensor_parallel_workers_that_share_a_gpu_get_a_warning(
     caplog, decode_workers, num_ranks, devices, num_gpus, shared
 ):
     config = WorkerConfig(tensor_parallel_size=num_ranks)
-    place({"prefill": 1, "decode": decode_workers}, config, devices, num_gpus)
+    plan_workers({"prefill": 1, "decode": decode_workers}, config, devices, num_gpus)
     if shared:
         (warning,) = caplog.records
         assert warning.levelname == "WARNING"

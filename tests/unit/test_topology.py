@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from p2pkv.cli.serve import place
+from p2pkv.cli.serve import plan_workers
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.peers import PeerInfo
 from p2pkv.transfer.cuda import check_cupy
@@ -69,7 +69,7 @@ def test_a_mixed_install_names_the_cupy_to_use(cuda, right, wrong):
 def test_serve_gives_each_rank_its_ports_and_a_gpu_or_a_share_of_one(gpus, tp_size, first_gpus, shares):
     config = WorkerConfig(tensor_parallel_size=tp_size, transport="nccl", kv_port=7000, metrics_port=9000)
     devices = [torch.device("cuda", index) for index in range(gpus)]
-    placed = place({"prefill": 1, "decode": 2}, config, devices, gpus)
+    placed = plan_workers({"prefill": 1, "decode": 2}, config, devices, gpus)
     assert [each.config.device for each in placed] == [f"cuda:{first}" for first in first_gpus]
     assert [each.config.gpu_memory_utilization for each in placed] == pytest.approx(shares)
     assert ["NCCL_HOSTID" in each.environment for each in placed] == [share < 0.9 for share in shares]

@@ -20,7 +20,7 @@ from p2pkv.protocol.control import (
     WorkerStats,
 )
 from p2pkv.protocol.requests import Failure, Migrated, Output, Request
-from p2pkv_proxy.core.hub import Hub
+from p2pkv_proxy.core.control_plane import ControlPlane
 from p2pkv_proxy.core.outbox import Deliver, Fail
 from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.tracker import MAX_INTERRUPTIONS, RETRY_DELAY_S
@@ -39,7 +39,7 @@ class Sent(NamedTuple):
 
 @dataclass
 class Effects:
-    """What the hub did in answer to an event, apart from sending peer lists."""
+    """What the control plane did in answer to an event, apart from sending peer lists."""
 
     sent: list = field(default_factory=list)
     delivered: list = field(default_factory=list)  # the tokens of each output
@@ -59,13 +59,13 @@ NOTHING = Effects()
 
 
 class ScriptedFleet:
-    """A real hub, whose workers and clock the test plays.
+    """A real control plane, whose workers and clock the test plays.
 
     Each keyword names a worker, and lists the peers that it has a link to. Its initial gives its role.
     """
 
     def __init__(self, policy=None, **peers_by_worker):
-        self.hub = Hub("x", {}, policy or Policy())
+        self.control_plane = ControlPlane("x", {}, policy or Policy())
         self.now = 0
         self._num_opened = 0
         for name, peers in peers_by_worker.items():
@@ -84,21 +84,23 @@ class ScriptedFleet:
                 kv_address="kv",
             )
             links = [LinkStatus(peer, "open", "") for peer in peers]
-            self.hub.heartbeat(Heartbeat(info, WorkerStats(), links), self.now)
+            self.control_plane.heartbeat(Heartbeat(info, WorkerStats(), links), self.now)
 
     def worker(self, name):
-        return self.hub.fleet.workers[name]
+        return self.control_plane.fleet.workers[name]
 
     def heartbeat(self, name, **changes):
         worker = self.worker(name)
-        self.hub.heartbeat(structs.replace(worker.heartbeat, reports=worker.num_reports, **changes), self.now)
+        self.control_plane.heartbeat(
+            structs.replace(worker.heartbeat, reports=worker.num_reports, **changes), self.now
+        )
 
     def open(self, prompt=(1,), **options):
         """Open a request, and return the workers that it is sent to."""
         request = Request(f"r{self._num_opened}", list(prompt), max_tokens=9, **options)
         self._num_opened += 1
         self.take_effects()
-        self.hub.tracker.open(request, self.hub.router.choose(request, self.now))
+        self.control_plane.tracker.open(request, self.control_plane.router.choose(request, self.now))
         return [sent.worker for sent in self.take_effects().sent]
 
     def report(self, name, item):
@@ -109,43 +111,43 @@ class ScriptedFleet:
             failures=[item] if isinstance(item, Failure) else [],
             migrated=[item] if isinstance(item, Migrated) else [],
         )
-        self.hub.report(report, self.now)
+        self.control_plane.report(report, self.now)
         return self.take_effects()
 
     def kill(self, name):
-        self.hub.lose_worker(self.worker(name), "died", self.now)
+        self.control_plane.lose_worker(self.worker(name), "died", self.now)
         return self.take_effects()
 
-    def renounce(self, name, lost_orders=False):
+    def end_registration(self, name, lost_orders=False):
         """The worker says that it has dropped the proxy's requests."""
-        self.heartbeat(name, renounced=self.worker(name).registration, lost_orders=lost_orders)
+        self.heartbeat(name, ended_registration=self.worker(name).registration, lost_orders=lost_orders)
         return self.take_effects()
 
     def lose_a_report(self, name):
-        self.hub.report(Report(name, self.worker(name).num_reports + 1, [], [], []), self.now)
+        self.control_plane.report(Report(name, self.worker(name).num_reports + 1, [], [], []), self.now)
         return self.take_effects()
 
     def lose_an_order(self, name):
-        return self.renounce(name, lost_orders=True)
+        return self.end_registration(name, lost_orders=True)
 
     def pause_proxy(self, seconds):
         """The proxy does not run for a while, and then ticks before it has read any message."""
         self.now += seconds
-        self.hub.discount_pause(seconds, self.now)
-        self.hub.tick(self.now)
+        self.control_plane.discount_pause(seconds, self.now)
+        self.control_plane.tick(self.now)
         return self.take_effects()
 
     def wait(self, seconds):
         """Time passes, every worker sends a heartbeat, and the proxy ticks."""
         self.now += seconds
-        for name in list(self.hub.fleet.workers):
+        for name in list(self.control_plane.fleet.workers):
             self.heartbeat(name)
-        self.hub.tick(self.now)
+        self.control_plane.tick(self.now)
         return self.take_effects()
 
     def take_effects(self):
         effects = Effects()
-        while actions := self.hub.take_actions():
+        while actions := self.control_plane.take_actions():
             for action in actions:
                 if isinstance(action, Deliver):
                     effects.delivered.append(action.output.tokens)
@@ -199,7 +201,7 @@ def test_only_short_prompts_stay_on_decode_and_they_are_counted():
     fleet = ScriptedFleet(Policy(local_prefill_tokens=3), p=["d"], d=[])
     assert fleet.open([1] * 3) == ["d"]
     assert fleet.open([1] * 4) == ["p", "d"]
-    assert fleet.hub.tracker.counts["local_prefills"] == 1
+    assert fleet.control_plane.tracker.counts["local_prefills"] == 1
 
 
 # Handoffs.
@@ -239,7 +241,7 @@ def test_a_migration_that_fails_leaves_the_request_where_it_was(draining):
     draining.report("c0", Failure(SECOND, "no room"))
     assert draining.report("c1", Output(SECOND, 1, [1])) == NOTHING
     assert draining.report("c0", Output(FIRST, 1, [6])) == Effects(delivered=[[6]])
-    assert draining.hub.tracker.counts["failovers"] == 0
+    assert draining.control_plane.tracker.counts["failovers"] == 0
 
 
 def test_a_late_report_of_a_cancelled_migration_does_not_complete_the_next_one(draining):
@@ -320,7 +322,7 @@ def test_workers_that_die_together_and_a_drain_that_ends_badly_cost_one_attempt(
     fleet = ScriptedFleet(Policy(max_attempts=2), c0=[], c1=[], c2=[], c3=[], c4=[])
     fleet.open()
     for name in "c0", "c1", "c2":  # each is found dead when the request is sent to it
-        fleet.hub.on_send_failed(fleet.worker(name), now=0)
+        fleet.control_plane.on_send_failed(fleet.worker(name), now=0)
     assert fleet.take_effects().sent[-1].worker == "c3"
     fleet.heartbeat("c3", drain=1)
     assert fleet.kill("c3").sent[-1].worker == "c4"
@@ -329,7 +331,7 @@ def test_workers_that_die_together_and_a_drain_that_ends_badly_cost_one_attempt(
 def test_a_worker_that_gives_up_on_its_proxy_costs_no_attempt():
     fleet = ScriptedFleet(Policy(max_attempts=1), c=[])
     fleet.open()
-    assert fleet.renounce("c").errors == []
+    assert fleet.end_registration("c").errors == []
     assert fleet.wait(0.25).submitted == [SECOND]
 
 
@@ -365,7 +367,7 @@ def test_a_pause_of_the_proxy_excuses_no_later_attempt():
     fleet = ScriptedFleet(Policy(max_attempts=1), c0=[], c1=[])
     fleet.open()
     fleet.pause_proxy(5)
-    assert fleet.renounce("c0").submitted == [SECOND]
+    assert fleet.end_registration("c0").submitted == [SECOND]
     assert fleet.kill("c1").error_codes == ["attempts_exhausted"]
 
 
@@ -375,7 +377,7 @@ def test_a_pause_of_the_proxy_counts_towards_no_timeout():
     fleet.kill("c")
     assert fleet.wait(2) == NOTHING
     assert fleet.pause_proxy(100) == NOTHING
-    assert list(fleet.hub.fleet.workers) == ["d"]
+    assert list(fleet.control_plane.fleet.workers) == ["d"]
     assert fleet.wait(0.5) == NOTHING
     assert fleet.wait(0.5).error_codes == ["worker_lost"]
 
@@ -383,11 +385,11 @@ def test_a_pause_of_the_proxy_counts_towards_no_timeout():
 def test_a_worker_that_froze_before_the_request_came_costs_no_attempt():
     fleet = ScriptedFleet(Policy(max_attempts=1), c=[])
     fleet.now = 2
-    fleet.hub.tick(fleet.now)
+    fleet.control_plane.tick(fleet.now)
     fleet.open()
     fleet.now = 4.25
-    fleet.hub.tick(fleet.now)
-    assert fleet.hub.tracker.counts["failovers"] == 1
+    fleet.control_plane.tick(fleet.now)
+    assert fleet.control_plane.tracker.counts["failovers"] == 1
     assert fleet.take_effects().errors == []
 
 
@@ -395,13 +397,13 @@ def test_failovers_that_cost_no_attempt_are_paced_and_end_unless_tokens_come():
     fleet = ScriptedFleet(c=[])
     fleet.open()
     for _ in range(MAX_INTERRUPTIONS - 1):
-        fleet.renounce("c")
+        fleet.end_registration("c")
         (attempt_id,) = fleet.wait(1).submitted
     fleet.report("c", Output(attempt_id, 0, [5]))  # the count starts over
-    fleet.renounce("c")
+    fleet.end_registration("c")
     assert fleet.wait(0.01).submitted
     for _ in range(MAX_INTERRUPTIONS - 2):
-        assert fleet.renounce("c").errors == []
+        assert fleet.end_registration("c").errors == []
         assert fleet.wait(RETRY_DELAY_S / 2).submitted == []
         assert fleet.wait(RETRY_DELAY_S).submitted
-    assert fleet.renounce("c").error_codes == ["worker_lost"]
+    assert fleet.end_registration("c").error_codes == ["worker_lost"]

@@ -17,7 +17,7 @@ NUM_CLIENTS = 50
 
 def measure(device: torch.device) -> list[Row]:
     flags = ["--device", device, "--load-format", "dummy", "--num-blocks", 1024]
-    with models.made_up(**models.TINY) as model, daemons.running("serve", model, *flags) as port:
+    with models.dummy_model(**models.TINY) as model, daemons.running("serve", model, *flags) as port:
         metrics_ports = {"proxy": port}
         for worker in daemons.workers(port):
             _, metrics_ports[worker["role"]] = split_address(worker["metrics_address"])

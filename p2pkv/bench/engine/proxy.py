@@ -49,7 +49,7 @@ def measure() -> list[Row]:
     for pace, step_s in ("flat out", 0.0), ("at the bare rate", NUM_STREAMS / bare_rate):
         (control_port,) = free_ports(1)
         with (
-            models.made_up(**models.TINY) as model,
+            models.dummy_model(**models.TINY) as model,
             _run_in_process(partial(_mock_worker, step_s), control_port),
             daemons.running("proxy", model, control_port=control_port) as port,
         ):

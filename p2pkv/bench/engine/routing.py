@@ -1,6 +1,6 @@
 """The CPU time that a proxy spends on routing, in fleets of growing size.
 
-It calls the proxy's own hub in this process, with made-up heartbeats and no sockets.
+It calls the proxy's own control plane in this process, with made-up heartbeats and no sockets.
 """
 
 import logging
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from p2pkv.bench.report import Row, against
 from p2pkv.protocol.control import Heartbeat, LinkStatus, Role, WorkerInfo, WorkerStats
 from p2pkv.protocol.requests import Request
-from p2pkv_proxy.core.hub import Hub
+from p2pkv_proxy.core.control_plane import ControlPlane
 from p2pkv_proxy.core.policy import Policy
 
 PROMPT_TOKENS = 1024
@@ -46,7 +46,7 @@ class Timing(NamedTuple):
 
 
 def measure() -> list[Row]:
-    logging.getLogger(Hub.__module__).setLevel(logging.WARNING)  # it logs each worker that joins
+    logging.getLogger(ControlPlane.__module__).setLevel(logging.WARNING)  # it logs each worker that joins
     reference = _time_case(REFERENCE)
     rows = []
     for case in CASES:
@@ -66,25 +66,25 @@ def _describe(case: Case) -> str:
 def _time_case(case: Case) -> Timing:
     """The median run. Every request stays open, so the load and the cached prefixes grow as in a burst."""
     rng = random.Random(0)
-    hub = Hub("bench", {}, Policy())
+    control_plane = ControlPlane("bench", {}, Policy())
     heartbeats = _heartbeats(case, rng)
     shared_prefix = rng.choices(range(VOCAB_SIZE), k=case.shared_tokens)
     requests: list[Request] = []
 
     def hear_all() -> None:
         for heartbeat in heartbeats:
-            hub.heartbeat(heartbeat, now=0)
+            control_plane.heartbeat(heartbeat, now=0)
 
     def route_all() -> None:
         # For each request, the proxy reads the context length, chooses a placement and opens the request.
         for request in requests:
-            assert len(request.prompt) < hub.fleet.require_topology().context_len
-            hub.tracker.open(request, hub.router.choose(request, now=0))
-            while hub.take_actions():
+            assert len(request.prompt) < control_plane.fleet.require_topology().context_len
+            control_plane.tracker.open(request, control_plane.router.choose(request, now=0))
+            while control_plane.take_actions():
                 pass
 
     hear_all()
-    hub.take_actions()
+    control_plane.take_actions()
     request_ms = []
     heartbeat_ms = []
     for run in range(NUM_RUNS):

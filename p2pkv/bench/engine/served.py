@@ -67,7 +67,7 @@ def measure(device: torch.device, steps: Steps, sizes: Sizes | None = None) -> l
     flags = ["--device", device, "--load-format", "dummy", "--gpu-memory-utilization", GPU_MEMORY_UTILIZATION]
     token_budgets = [sizes.default_token_budget, sizes.low_latency_token_budget, *sizes.other_token_budgets]
     free_bytes_before = _free_gpu_bytes(device)
-    with models.made_up(**sizes.model_changes) as model:
+    with models.dummy_model(**sizes.model_changes) as model:
         started_at = time.monotonic()
         with daemons.running("serve", model, *flags) as port:
             start_up_s = time.monotonic() - started_at

@@ -66,7 +66,7 @@ class StepTimer:
     def __init__(self, runner: ModelRunner, grammars: Grammars | None) -> None:
         self._scheduler = Scheduler(runner.config)
         self._membership = Membership("bench", "colocated", ["nowhere"], drain_timeout_s=1)
-        self._membership.hear("nowhere", PeerList("bench/1", 0, {}, [], timeout_s=1), now=0)
+        self._membership.on_message("nowhere", PeerList("bench/1", 0, {}, [], timeout_s=1), now=0)
         self._loop = StepLoop(self._scheduler, runner, Inbox(), self._report, grammars=grammars)
 
     def prefill_ms(self, prompt_len: int) -> float:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from p2pkv.ops.driver import Mirror, allocation
+from p2pkv.ops.driver import RepeatableCopy, allocation
 from p2pkv.protocol.peers import IpcTensor, Open, Opened, Piece
 from p2pkv.transfer.copier import Location
 from p2pkv.transfer.pool import PagedPool
@@ -114,7 +114,7 @@ class IpcReceiveEndpoint(_IpcEndpoint, ReceiveEndpoint):
             raise LinkError("the sender named no lease")
         host_lease = torch.zeros(1, dtype=torch.int32, pin_memory=True)
         self._expected_lease = _lease_value(invitation.link)
-        self._lease_download = Mirror(host_lease, self._map(invitation.lease))
+        self._lease_download = RepeatableCopy(host_lease, self._map(invitation.lease))
         self._host_lease = host_lease.numpy().data
         for pool in invitation.pools or []:
             self._mapped_pool(pool)  # mapping takes milliseconds, which no transfer should have to wait

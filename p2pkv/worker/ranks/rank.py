@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from p2pkv.net.addresses import LOOPBACK, interface_of
 from p2pkv.net.keys import cluster_key
-from p2pkv.ops.group import Group
+from p2pkv.ops.group import TensorParallelGroup
 from p2pkv.runner.runner import ModelRunner
 from p2pkv.transfer import TransferEngine
 from p2pkv.transfer.transports import nccl
@@ -42,7 +42,7 @@ class Rank:
 
     def __init__(self, worker_id: str, rank: int, config: WorkerConfig) -> None:
         self._config = config
-        self._group = Group(rank, config.tensor_parallel_size)
+        self._tp_group = TensorParallelGroup(rank, config.tensor_parallel_size)
         first_device = choose_devices(config.device)[0]
         self._devices = spread(first_device, config.tensor_parallel_size, torch.cuda.device_count())
         self.device = self._devices[rank]
@@ -72,13 +72,13 @@ class Rank:
     ) -> tuple[ModelRunner, RankTransfers]:
         """All ranks call this together. `rendezvous` is a listening socket that they share."""
         config = self._config
-        rank = self._group.rank
-        tp_size = self._group.size
+        rank = self._tp_group.rank
+        tp_size = self._tp_group.size
         if rendezvous:
             self._init_process_group(rendezvous)
         memory_share = config.gpu_memory_utilization / self._devices.count(self.device)
         runner = load_runner(
-            model, replace(config, gpu_memory_utilization=memory_share), self.device, self._group
+            model, replace(config, gpu_memory_utilization=memory_share), self.device, self._tp_group
         )
         pools = {
             index: ShardedPool(self.engine, runner.caches[index].tensor, group.spec, rank, tp_size)
@@ -89,8 +89,8 @@ class Rank:
 
     def _init_process_group(self, rendezvous: socket.socket) -> None:
         """The ranks are on one machine, so they meet on loopback."""
-        rank = self._group.rank
-        tp_size = self._group.size
+        rank = self._tp_group.rank
+        tp_size = self._tp_group.size
         options: dict[str, Any] = {"backend": "gloo"}
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_of(LOOPBACK) or "lo")
         if self.device.type == "cuda":

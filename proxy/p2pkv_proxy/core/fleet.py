@@ -161,7 +161,7 @@ class Fleet:
             peers={peer.id: peer.info.kv_addresses for peer in peers},
             receivers=[peer.id for peer in peers if _may_send_kv(worker, peer) and not peer.is_draining],
             timeout_s=self._heartbeat_timeout_s,
-            released=0 if worker.num_attempts else worker.heartbeat.drain,
+            released_drain=0 if worker.num_attempts else worker.heartbeat.drain,
         )
 
     def _ready_workers(self) -> list[Worker]:

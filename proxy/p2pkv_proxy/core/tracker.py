@@ -167,7 +167,7 @@ class RequestTracker:
         self._outbox.fail(request_id, error)
         self.close(request_id)
 
-    # Events from the hub.
+    # Events from the control plane.
 
     def on_report(self, worker: Worker, report: Report, now: float) -> None:
         for output in report.outputs:

@@ -1,4 +1,4 @@
-"""Gives the hub a socket and a clock, and carries out its actions."""
+"""Gives the control plane a socket and a clock, and carries out its actions."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from p2pkv.net.addresses import interface_of, names_loopback
 from p2pkv.protocol.codec import WrongVersion, encode
 from p2pkv.protocol.control import (
     HEARTBEAT_INTERVAL_S,
-    UPLINK,
+    UPLINK_SUFFIX,
     Command,
     Heartbeat,
     Rejection,
@@ -25,9 +25,9 @@ from p2pkv.protocol.control import (
     decode_to_proxy,
 )
 from p2pkv.protocol.requests import Output, Request
+from p2pkv_proxy.core.control_plane import ControlPlane
 from p2pkv_proxy.core.errors import ApiError, shutting_down
 from p2pkv_proxy.core.fleet import WorkerRefused
-from p2pkv_proxy.core.hub import Hub
 from p2pkv_proxy.core.outbox import Deliver, Send
 from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.routing import Placement
@@ -74,23 +74,23 @@ class _InFlight:
 
 
 class Dispatcher:
-    """Owns the control socket and the hub, and knows the collector of each request in flight.
+    """Owns the control socket and the control plane, and knows the collector of each request in flight.
 
     Only the event loop calls it, and it never waits for a worker or for a client. Every method that calls
-    the hub ends with `_poll`, which carries out the hub's actions.
+    the control plane ends with `_poll`, which carries out its actions.
     """
 
     def __init__(
         self, host: str, port: int, identity: dict[str, str], policy: Policy, max_requests: int
     ) -> None:
-        self._hub = Hub(secrets.token_hex(4), identity, policy)
-        self.fleet = self._hub.fleet
-        self.router = self._hub.router
+        self._control_plane = ControlPlane(secrets.token_hex(4), identity, policy)
+        self.fleet = self._control_plane.fleet
+        self.router = self._control_plane.router
         self.is_shutting_down = False
         self.accepts_requests = True
         self._max_requests = max_requests
         self._in_flight: dict[str, _InFlight] = {}
-        self.metrics = Metrics(self._hub)
+        self.metrics = Metrics(self._control_plane)
         self.metrics.in_flight.set_function(lambda: len(self._in_flight))
 
         key_pair = keys.derive(keys.cluster_key())
@@ -130,7 +130,7 @@ class Dispatcher:
         encode(request)
         self._in_flight[request.id] = _InFlight(collector, prompt_index, len(request.prompt), arrived_at)
         self.metrics.prompt_tokens.inc(len(request.prompt))
-        self._hub.tracker.open(request, placement, may_shorten)
+        self._control_plane.tracker.open(request, placement, may_shorten)
         self.metrics.tokenize.observe(time.monotonic() - arrived_at)
         self._poll()
 
@@ -139,7 +139,7 @@ class Dispatcher:
         """The client is done with a request. If that is still running, it is cancelled on its workers."""
         if request_id in self._in_flight:
             self._finish(request_id, "cancelled", time.monotonic())
-            self._hub.tracker.close(request_id)
+            self._control_plane.tracker.close(request_id)
             self._poll()
 
     # The three stages of a shutdown.
@@ -154,14 +154,14 @@ class Dispatcher:
     @_exit_on_exception
     def fail_all(self, error: ApiError) -> None:
         for request_id in list(self._in_flight):
-            self._hub.tracker.give_up(request_id, error)
+            self._control_plane.tracker.give_up(request_id, error)
         self._poll()
 
     # The socket and the clock.
 
     @_exit_on_exception
     def _poll(self, max_messages: int = MESSAGES_PER_READ) -> None:
-        """Carry out the hub's actions, and give it the messages that have come.
+        """Carry out its actions, and give it the messages that have come.
 
         Every send must be followed by a read. ZMQ's descriptor signals only changes, and a send can consume
         the signal of a message that has just arrived.
@@ -170,12 +170,12 @@ class Dispatcher:
         bad_frames_before = self._reader.bad_frames
         for count, (sender, message) in enumerate(self._reader.drain(), 1):
             if isinstance(message, Report):
-                self._hub.report(message, time.monotonic())
+                self._control_plane.report(message, time.monotonic())
             elif isinstance(message, WrongVersion):
-                sockets.send(self._socket, Rejection(str(message)), to=sender.removesuffix(UPLINK))
+                sockets.send(self._socket, Rejection(str(message)), to=sender.removesuffix(UPLINK_SUFFIX))
             elif isinstance(message, Command):
-                sockets.send(self._socket, self._hub.command(message), to=sender)
-            elif sender == message.info.id.encode() + UPLINK:
+                sockets.send(self._socket, self._control_plane.command(message), to=sender)
+            elif sender == message.info.id.encode() + UPLINK_SUFFIX:
                 self._on_heartbeat(message)
             self._carry_out_actions()
             if count == max_messages:
@@ -190,12 +190,12 @@ class Dispatcher:
         late_s = now - self._last_tick - HEARTBEAT_INTERVAL_S
         self._last_tick = now
         if late_s > HEARTBEAT_INTERVAL_S:
-            self._hub.discount_pause(late_s, now)
+            self._control_plane.discount_pause(late_s, now)
         if late_s > LOGGED_PAUSE_S:
             log.warning("this proxy did not run for %.1f s", late_s)
         # If the proxy was held up, the heartbeats of workers that seem silent are waiting in the socket.
         self._poll(MESSAGES_BEFORE_TICK)
-        self._hub.tick(now)
+        self._control_plane.tick(now)
         self._poll()
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
@@ -203,7 +203,7 @@ class Dispatcher:
         try:
             if worker_id not in self.fleet.workers:
                 _check_reachable(heartbeat.info.kv_address, self._reader.origin())
-            self._hub.heartbeat(heartbeat, time.monotonic())
+            self._control_plane.heartbeat(heartbeat, time.monotonic())
         except WorkerRefused as error:
             _log_refusal_once(worker_id, str(error))
             sockets.send(self._socket, Rejection(str(error)), to=worker_id.encode())
@@ -211,17 +211,17 @@ class Dispatcher:
             # Listing our interfaces needs a free descriptor. The worker's next heartbeat tries again.
             _log_refusal_once(worker_id, f"its address cannot be checked: {error.strerror}")
 
-    # The hub's actions.
+    # The control plane's actions.
 
     def _carry_out_actions(self) -> None:
         now = time.monotonic()
-        while actions := self._hub.take_actions():
+        while actions := self._control_plane.take_actions():
             for action in actions:
                 if isinstance(action, Deliver):
                     self._deliver(action.request_id, action.output, now)
                 elif isinstance(action, Send):
                     if not sockets.send(self._socket, action.message, to=action.worker.id.encode()):
-                        self._hub.on_send_failed(action.worker, now)
+                        self._control_plane.on_send_failed(action.worker, now)
                 else:
                     self._fail(action.request_id, action.error, now)
 

@@ -9,8 +9,8 @@ from prometheus_client.registry import Collector
 
 from p2pkv.protocol.control import Role
 from p2pkv.protocol.stages import BUCKETS_S, STAGE_METRIC
+from p2pkv_proxy.core.control_plane import ControlPlane
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.core.hub import Hub
 
 _OUTCOMES = "stop", "length", "cancelled", "rejected", "error"
 _REFUSAL_STATUSES = 400, 401, 404, 405, 408, 413, 429, 431, 503
@@ -23,14 +23,14 @@ _COUNTS = {
 
 
 class _HubMetrics(Collector):
-    """Reads the hub's counts at each scrape, so that the core needs no Prometheus client."""
+    """Reads the control plane's counts at each scrape, so the core needs no Prometheus client."""
 
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, control_plane: ControlPlane) -> None:
+        self._control_plane = control_plane
 
     def collect(self) -> Iterator[Metric]:
-        fleet = self._hub.fleet
-        counts = self._hub.counts()
+        fleet = self._control_plane.fleet
+        counts = self._control_plane.counts()
         for name, description in _COUNTS.items():
             yield CounterMetricFamily(f"p2pkv_{name}", description, counts[name])
         roles = [worker.info.role for worker in fleet.workers.values()]
@@ -47,9 +47,9 @@ class _HubMetrics(Collector):
 class Metrics:
     """Owns the registry that `/metrics` serves. Only the event loop updates it and reads it."""
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, control_plane: ControlPlane) -> None:
         registry = CollectorRegistry()
-        registry.register(_HubMetrics(hub))
+        registry.register(_HubMetrics(control_plane))
         ProcessCollector(registry=registry)
         self.registry = registry
 

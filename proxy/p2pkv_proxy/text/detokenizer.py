@@ -95,7 +95,7 @@ class Detokenizer:
         self.offset = self.length
         if kind is TokenKind.PARTIAL:
             data = vocabulary.token_bytes.bytes_of(token)
-            self._previous = vocabulary.token_bytes.word
+            self._previous = vocabulary.token_bytes.word_token
         else:
             data = vocabulary.text_after(self._previous, [token]).encode()
             self._previous = token
@@ -106,7 +106,7 @@ class Detokenizer:
         text = self._utf8.decode(b"", final=True)
         if self._fallback_run:
             text = self._vocabulary.text_after(self._previous, self._fallback_run)
-            self._previous = self._vocabulary.token_bytes.word
+            self._previous = self._vocabulary.token_bytes.word_token
             self._fallback_run = []
             self._num_run_characters = 0
         return self._give_out(text)

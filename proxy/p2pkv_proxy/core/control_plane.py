@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, deque
 
-from p2pkv.protocol.control import Command, Drain, Heartbeat, Rejection, Report, Survey
+from p2pkv.protocol.control import Command, Drain, FleetStatus, Heartbeat, Rejection, Report
 from p2pkv_proxy.core.fleet import Fleet
 from p2pkv_proxy.core.outbox import Action, Outbox
 from p2pkv_proxy.core.policy import Policy
@@ -14,7 +14,7 @@ from p2pkv_proxy.core.worker import Worker
 log = logging.getLogger(__name__)
 
 
-class Hub:
+class ControlPlane:
     """Owns the fleet, the router and the request tracker. Only the event loop calls it.
 
     It decides when a worker joins and when it is lost. After any call to it or to its tracker, the caller
@@ -49,7 +49,7 @@ class Hub:
             self._register(heartbeat, now)
             return
         # Where the worker and we disagree about its requests, both forget them and it registers afresh.
-        if heartbeat.renounced == worker.registration:
+        if heartbeat.ended_registration == worker.registration:
             if heartbeat.lost_orders:
                 self.lose_worker(worker, "missed some of our orders", now, Fault.LOST_MESSAGES)
             else:
@@ -76,7 +76,7 @@ class Hub:
         else:
             self.lose_worker(worker, "sent reports that were lost", now, Fault.LOST_MESSAGES)
 
-    def command(self, command: Command) -> Survey | Rejection:
+    def command(self, command: Command) -> FleetStatus | Rejection:
         """Carry out an operator's command, and return the answer to it."""
         workers = self.fleet.workers
         if command.worker:
@@ -84,7 +84,7 @@ class Hub:
                 known = ", ".join(workers) or "none"
                 return Rejection(f"the proxy has no worker {command.worker!r}; it has {known}")
             self._outbox.send_order(workers[command.worker], Drain(command.role))
-        return Survey([worker.heartbeat for worker in workers.values()], list(self._drained_ids))
+        return FleetStatus([worker.heartbeat for worker in workers.values()], list(self._drained_ids))
 
     # Time.
 
