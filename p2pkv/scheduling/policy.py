@@ -8,8 +8,16 @@ from p2pkv.scheduling.queues import RequestQueues
 from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.status import Status
 
-# The requests that count against `max_num_seqs`.
-_HOLD_SEQUENCE_SLOTS = Status.RUNNING, Status.RECEIVING, Status.RESERVED, Status.MIGRATING
+# The requests that count against `max_num_seqs`. One that is withdrawing may run after all, and one that is
+# preempted may already be in the step that is being scheduled.
+_HOLD_SEQUENCE_SLOTS = (
+    Status.RESERVED,
+    Status.WITHDRAWING,
+    Status.RECEIVING,
+    Status.RUNNING,
+    Status.PREEMPTED,
+    Status.MIGRATING,
+)
 
 
 def num_admitted_seqs(queues: RequestQueues) -> int:

@@ -283,3 +283,15 @@ def test_a_transfer_can_pin_a_cached_prefix_that_has_no_request():
     assert scheduler.schedule() is None
     scheduler.on_transfer_ended("prefix")
     assert [each.request.id for each in scheduler.schedule().scheduled] == ["other"]
+
+
+def test_a_handoff_that_outruns_its_withdrawal_does_not_exceed_max_num_seqs():
+    scheduler = FakeWorker(blocks=20, seqs=1).scheduler
+    reserved = Request(id="reserved", prompt=[1] * 4, max_tokens=5)
+    scheduler.reserve(reserved, "prefill")
+    scheduler.schedule()
+    scheduler.submit(Request(id="local", prompt=[2] * 4, max_tokens=5))
+    assert scheduler.schedule() is None  # it withdraws the reservation
+    assert scheduler.schedule() is None
+    scheduler.on_transfer_ended("reserved", Handoff("reserved", reserved.digest(), [ChoiceState([5])], 0))
+    assert [each.request.id for each in scheduler.schedule().scheduled] == ["reserved"]
