@@ -90,14 +90,14 @@ class RecurrentMetadata:
 
     positions: Tensor  # [tokens]; -1 marks the padding of a CUDA graph
     state_table: Tensor  # [max_num_seqs, NUM_STATE_COLUMNS]; rows past the step's sequences are stale
-    chunks: Tensor  # [sequences, 2], each sequence's first token and number of tokens
+    chunk_extents: Tensor  # [sequences, 2], each sequence's first token and number of tokens
     query_tiles: Tensor  # [tiles, 2], each tile's first token and number of tokens
     tile_seq_indexes: Tensor  # [tiles], the sequence that each query tile belongs to
     num_decodes: int
 
     @property
     def num_prefills(self) -> int:
-        return len(self.chunks) - self.num_decodes
+        return len(self.chunk_extents) - self.num_decodes
 
 
 CacheMetadata = AttentionMetadata | RecurrentMetadata

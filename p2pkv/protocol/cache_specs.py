@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 # A recurrent state is stored as one block of this many rows, because a whole layer's state could be
-# larger than one transfer message.
+# larger than one piece of a transfer.
 STATE_ROWS = 16
 
 

@@ -182,17 +182,17 @@ class Reserve(Message, tag=True):
 
 
 class Migrate(Message, tag=True):
-    """Hand a running request to `target`, where its id is `attempt`. If that fails, keep running it."""
+    """Hand a running request to `target`, where it has a new id. If that fails, keep running it."""
 
-    request: Name
-    attempt: Name
+    request_id: Name
+    target_request_id: Name
     target: Name
     delivered: list[Count]  # for each sample, the number of tokens that the proxy has
     max_tokens: Positive  # the request's limit on the target
 
 
 class Cancel(Message, tag=True):
-    request: Name
+    request_id: Name
 
 
 class Drain(Message, tag=True):

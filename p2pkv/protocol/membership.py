@@ -164,8 +164,8 @@ class Membership:
             for batch in full_batches:
                 reports.append((address, self._next_report(state, batch, [], [])))
             # Failures and migrations go in the last report, because they must follow their requests' outputs.
-            its_failures = [failure for failure in failures if owner_of(failure.request) == owner]
-            its_migrated = [migration for migration in migrated if owner_of(migration.request) == owner]
+            its_failures = [failure for failure in failures if owner_of(failure.request_id) == owner]
+            its_migrated = [migration for migration in migrated if owner_of(migration.request_id) == owner]
             if last_batch or its_failures or its_migrated:
                 reports.append((address, self._next_report(state, last_batch, its_failures, its_migrated)))
         return reports
@@ -255,7 +255,7 @@ def _batch_outputs(outputs: list[Output]) -> defaultdict[str, list[list[Output]]
     """
     batches_by_owner = defaultdict[str, list[list[Output]]](lambda: [[]])
     for output in outputs:
-        batches = batches_by_owner[owner_of(output.request)]
+        batches = batches_by_owner[owner_of(output.request_id)]
         batches[-1].append(output)
         if output.prompt_logprobs or (output.logprobs and len(output.logprobs) > 1):
             batches.append([])

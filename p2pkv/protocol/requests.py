@@ -106,8 +106,8 @@ class Handoff(Message):
     choice.
     """
 
-    request: Name
-    # The request's digest stands in for it, because a long prompt would delay the next token by 1 ms.
+    request_id: Name
+    # The digest shows that both workers have the same request. Sending a long prompt would cost 1 ms.
     digest: bytes
     choices: list[ChoiceState]  # every sample, or the live beams
     cached_tokens: Count
@@ -127,7 +127,7 @@ class Output(Message):
     which worker has the request.
     """
 
-    request: Name
+    request_id: Name
     position: Count
     tokens: list[TokenId]
     choice: Count = 0
@@ -142,7 +142,7 @@ class Output(Message):
 
 
 class Failure(Message):
-    request: Name
+    request_id: Name
     reason: str
     refused: bool = False  # the request itself is the cause, so another try would fail too
     unrelated: bool = False  # another request is the cause, so trying again costs this one no attempt
@@ -151,8 +151,8 @@ class Failure(Message):
 class Migrated(Message):
     """A request has migrated to another worker. This follows all of its outputs from the old worker."""
 
-    request: Name
-    attempt: Name  # the request's id on the migration target
+    request_id: Name
+    target_request_id: Name
 
 
 decode_handoff = Decoder[Handoff](Handoff)

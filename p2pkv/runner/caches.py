@@ -148,7 +148,7 @@ class RecurrentStateCache(GroupCache):
         self.tensor = model.new_cache(config.cache_groups[index], num_slots, config.block_size)
         sizes = {
             "state_table": NUM_STATE_COLUMNS * config.max_num_seqs,
-            "chunks": 2 * config.max_num_seqs,
+            "chunk_extents": 2 * config.max_num_seqs,
             "tile_seq_indexes": max_tiles_per_step(config),
         }
         self._buffer = InputBuffer(sizes, model.device)
@@ -172,7 +172,7 @@ class RecurrentStateCache(GroupCache):
                 tile_seq_indexes += [row] * -(-length // QUERY_TILE)
         host = self._buffer.next_host_arrays()
         host["state_table"][: len(state_table)] = state_table
-        host["chunks"][: len(chunk_extents)] = chunk_extents
+        host["chunk_extents"][: len(chunk_extents)] = chunk_extents
         host["tile_seq_indexes"][: len(tile_seq_indexes)] = tile_seq_indexes
         self._buffer.upload()
 
@@ -181,7 +181,7 @@ class RecurrentStateCache(GroupCache):
         return RecurrentMetadata(
             positions=positions,
             state_table=self._state_table,
-            chunks=on_device["chunks"].view(-1, 2)[: shape.num_decodes + shape.num_prefills],
+            chunk_extents=on_device["chunk_extents"].view(-1, 2)[: shape.num_decodes + shape.num_prefills],
             query_tiles=query_tiles,
             tile_seq_indexes=on_device["tile_seq_indexes"],
             num_decodes=shape.num_decodes,

@@ -21,7 +21,7 @@ CPU_POOL_BYTES = GIB  # for KV, and as much again for recurrent states
 # staging and NCCL buffers of a few links.
 GPU_HEADROOM_BYTES = 5 * GIB // 2
 MAX_STATE_SHARE = 2 / 3  # of a hybrid model's GPU budget, for recurrent states
-MAX_SLOT_SHARE = 4 / 5  # of the states, for running sequences, so that some are left for snapshots
+MAX_RUNNING_STATE_SHARE = 4 / 5  # of the states, for running sequences, so that some are left for snapshots
 MAX_SNAPSHOTS = 256
 MAX_EMPTY_BLOCKS = 1 << 18  # without attention a block only counts tokens, but its bookkeeping takes memory
 
@@ -78,7 +78,7 @@ def _state_counts(given: PoolSizes, num_that_fit: int, max_num_seqs: int) -> tup
     num_snapshots = given.num_state_snapshots
     if num_slots is None:
         if num_snapshots is None:
-            available = max(1, int(num_that_fit * MAX_SLOT_SHARE))
+            available = max(1, int(num_that_fit * MAX_RUNNING_STATE_SHARE))
         else:
             available = num_that_fit - num_snapshots
         if available < 1 or num_that_fit < 1:
@@ -114,7 +114,8 @@ def _gpu_budget(model: Model, config: SchedulerConfig, gpu_memory_utilization: f
             f"{gpu_memory_utilization:g} allows {allowed / GIB:.1f} GiB"
         )
     # All ranks use the same block ids, so the rank with the least room decides.
-    return -int(model.tp_group.all_reduce_max(torch.tensor([needed - allowed], device=model.device)))
+    largest_shortfall = model.tp_group.all_reduce_max(torch.tensor([needed - allowed], device=model.device))
+    return -int(largest_shortfall)
 
 
 def _check_free_memory(pool_bytes: int, gpu_memory_utilization: float) -> None:

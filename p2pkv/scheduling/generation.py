@@ -81,7 +81,7 @@ class Generation:
         if self.search and choice.finish_reason:
             scores = BeamScores(self.search.beam_score(choice), choice.cumulative_logprob)
         return Output(
-            request=self._params.id,
+            request_id=self._params.id,
             choice=choice.index,
             position=position if num_tokens else 0,
             tokens=choice.tokens[position:],
@@ -103,9 +103,11 @@ class Generation:
 
     def migration_handoff(self, migration: Migrate) -> Handoff:
         """For a migration's target, where the request has a new id and may have a lower `max_tokens`."""
-        params = structs.replace(self._params, id=migration.attempt, max_tokens=migration.max_tokens)
+        params = structs.replace(
+            self._params, id=migration.target_request_id, max_tokens=migration.max_tokens
+        )
         states = list(map(Choice.to_state, self.samples, migration.delivered))
-        return self._handoff(migration.attempt, params.digest(), states)
+        return self._handoff(migration.target_request_id, params.digest(), states)
 
     def _handoff(self, request_id: str, digest: bytes, sample_states: list[ChoiceState]) -> Handoff:
         choices = sample_states
@@ -114,7 +116,7 @@ class Generation:
             choices = [beam.to_state() for beam in self.search.running]
             finished_beams = [beam.to_state() for beam in self.search.finished]
         return Handoff(
-            request=request_id,
+            request_id=request_id,
             digest=digest,
             choices=choices,
             cached_tokens=self.num_cached_tokens,

@@ -25,10 +25,10 @@ def num_admitted_seqs(queues: RequestQueues) -> int:
 
 
 def next_to_admit(queues: RequestQueues) -> WorkerRequest | None:
-    """A client in mid-stream comes first, then the oldest request that can start, and then a reservation."""
+    """A resuming request comes first, then the oldest request that can start, and then a reservation."""
     waiting = queues.first(Status.WAITING)
     offered = queues.first(Status.WAITING_FOR_BLOCKS)
-    if waiting and offered and not waiting.is_mid_stream and offered.arrival_index < waiting.arrival_index:
+    if waiting and offered and not waiting.is_resuming and offered.arrival_index < waiting.arrival_index:
         return offered
     return waiting or offered or queues.first(Status.WAITING_FOR_PREFILL)
 
@@ -41,11 +41,11 @@ def is_reclaiming_blocks(queues: RequestQueues) -> bool:
 def may_accept_migration(queues: RequestQueues) -> bool:
     """A migration must not take the room that one of this worker's own streams is waiting for."""
     waiting = queues.first(Status.WAITING)
-    return not is_reclaiming_blocks(queues) and not (waiting and waiting.is_mid_stream)
+    return not is_reclaiming_blocks(queues) and not (waiting and waiting.is_resuming)
 
 
 def choose_victim(queues: RequestQueues, statuses: tuple[Status, ...]) -> WorkerRequest | None:
-    """The request that should give up its blocks: the youngest of the first status that has one.
+    """The request that should give up its blocks: the last one to enter the first status that has any.
 
     There is none while other blocks are about to be freed. A prefill worker's requests are never chosen,
     since they do not grow and their transfers have pinned their blocks.
@@ -65,16 +65,16 @@ def demand_to_compute(request: WorkerRequest, num_other_seqs: int) -> Demand:
     num_tokens = request.sequences[0].num_tokens
     # The prefix cache holds no logits. So the last token is always computed, and so is any token whose
     # prompt log-prob is still missing.
-    max_cached_tokens = (
-        len(generation.prompt_logprobs) if generation.needs_prompt_logprobs else num_tokens - 1
-    )
+    max_cached_tokens = num_tokens - 1
+    if generation.needs_prompt_logprobs:
+        max_cached_tokens = len(generation.prompt_logprobs)
     stays_here = not request.decode_worker
     return Demand(
         num_tokens=num_tokens,
         max_cached_tokens=max_cached_tokens,
         is_received=False,
         fork_lengths=_fork_lengths(request) if stays_here else [],
-        num_growing_seqs=num_other_seqs if stays_here else 0,
+        num_spare_blocks=num_other_seqs if stays_here else 0,
     )
 
 
@@ -89,7 +89,7 @@ def demand_to_receive(request: WorkerRequest, num_other_seqs: int, lengths: list
         max_cached_tokens=len(request.params.prompt),
         is_received=True,
         fork_lengths=fork_lengths,
-        num_growing_seqs=num_other_seqs,
+        num_spare_blocks=num_other_seqs,
     )
 
 

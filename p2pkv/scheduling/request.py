@@ -46,7 +46,7 @@ class WorkerRequest:
     @property
     def transfer_id(self) -> str:
         """A transfer is named after the request's id on the receiving worker."""
-        return self.migration.attempt if self.migration else self.id
+        return self.migration.target_request_id if self.migration else self.id
 
     @property
     def stage(self) -> WorkerStage | None:
@@ -60,9 +60,9 @@ class WorkerRequest:
         return not (self.resume and self.decode_worker)
 
     @property
-    def is_mid_stream(self) -> bool:
-        """Whether its client has had tokens, and waits while their KV is recomputed."""
-        return self.sequences[0].num_tokens_to_recompute > 0
+    def is_resuming(self) -> bool:
+        """Whether it has run before, and was then preempted or continued from another worker."""
+        return self.sequences[0].recompute_stop > 0
 
     @property
     def num_cacheable_tokens(self) -> int:
@@ -107,7 +107,7 @@ class WorkerRequest:
             sequence.num_computed_tokens = length
         self.sequences = receivers + [self.new_sequence(choice) for choice in choices[len(receivers) :]]
         for sequence in self.sequences:
-            sequence.num_tokens_to_recompute = sequence.num_tokens - 1
+            sequence.recompute_stop = sequence.num_tokens - 1
         return None
 
     def _max_output_tokens(self, choice: Choice) -> int:

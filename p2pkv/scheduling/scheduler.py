@@ -92,14 +92,14 @@ class Scheduler:
 
     def migrate(self, migration: Migrate) -> None:
         """Pause a running request, and send it to another worker with all of its KV."""
-        request = self._queues.get(migration.request)
+        request = self._queues.get(migration.request_id)
         if (
             request is None
             or request.status is not Status.RUNNING
             or request.decode_worker
             or len(migration.delivered) != request.params.n
         ):
-            self._actions.append(Failure(migration.attempt, "the request is not running"))
+            self._actions.append(Failure(migration.target_request_id, "the request is not running"))
             return
         request.migration = migration
         self._queues.set_status(request, Status.MIGRATING)
@@ -241,7 +241,7 @@ class Scheduler:
         return selections
 
     def _extend_or_preempt(self, request: WorkerRequest, sequence: Sequence, stop: int) -> bool:
-        """If the pool is full, take blocks from a reservation, or else from the youngest running request.
+        """If the pool is full, take blocks from a reservation, or else preempt a running request.
 
         They may not be free at once. The sequence then sits this step out.
         """
@@ -267,9 +267,10 @@ class Scheduler:
         sequence = selection.sequence
         start = sequence.num_computed_tokens
         stop = start + selection.num_tokens
-        token_ids = (
-            [~sequence.sample_row] if sequence.num_pending_samples else sequence.token_ids(start, stop)
-        )
+        if sequence.num_pending_samples:
+            token_ids = [~sequence.sample_row]  # the token is still on the device; see `Chunk.token_ids`
+        else:
+            token_ids = sequence.token_ids(start, stop)
         chunk = Chunk(start, token_ids, self.kv_cache.start_chunk(request, sequence, stop))
 
         choices = []
@@ -279,7 +280,7 @@ class Scheduler:
                 choices = request.generation.samples  # all take their first token from the same logits
             chunk.num_samples = len(choices)
             sequence.num_pending_samples += 1
-            sequence.sample_row = step.num_rows
+            sequence.sample_row = step.num_sample_rows
         if request.generation.needs_prompt_logprobs:
             chunk.logprob_targets = sequence.prompt[start + 1 : stop + 1]
         if request.decode_worker:
@@ -287,7 +288,7 @@ class Scheduler:
         sequence.num_computed_tokens = stop
         step.add(request, sequence, chunk, choices)
 
-        first_new = min(max(start, sequence.num_tokens_to_recompute), stop)
+        first_new = min(max(start, sequence.recompute_stop), stop)
         self.counters.tokens_recomputed += first_new - start
         self.counters.prompt_tokens_computed += max(0, min(stop, len(sequence.prompt)) - first_new)
 
@@ -300,7 +301,7 @@ class Scheduler:
                 if deferred := sequence.deferred_sample:
                     sequence.deferred_sample = None
                     sequence.num_pending_samples += 1
-                    sequence.sample_row = step.num_rows
+                    sequence.sample_row = step.num_sample_rows
                     request.num_launched_chunks += 1
                     step.add(request, sequence, None, deferred.choices)
                     step.logits_to_restore.append(deferred.logits_id)
@@ -321,7 +322,7 @@ class Scheduler:
             self._queues.set_status(request, Status.RUNNING)
             sequence = request.sequences[0]
             start = sequence.num_computed_tokens
-            if not request.is_mid_stream:
+            if not request.is_resuming:
                 request.generation.num_cached_tokens = start
                 self.counters.cached_tokens += start
             if request.decode_worker:
@@ -470,8 +471,10 @@ class Scheduler:
         migration = request.migration
         assert migration
         sequences = [SequenceKV(each.block_tables, 0, each.num_computed_tokens) for each in request.sequences]
-        self.transfers.offer(migration.attempt, migration.target, sequences, num_computed_tokens=0)
-        self.transfers.send_handoff(migration.attempt, request.generation.migration_handoff(migration))
+        self.transfers.offer(migration.target_request_id, migration.target, sequences, num_computed_tokens=0)
+        self.transfers.send_handoff(
+            migration.target_request_id, request.generation.migration_handoff(migration)
+        )
 
     def _abort_migration(self, request: WorkerRequest, reason: str) -> None:
         """Run on here. The proxy hears of it before any further token, so it never follows both workers."""
@@ -541,7 +544,10 @@ class Scheduler:
     def _finish(
         self, request: WorkerRequest, error: str | None = None, refused: bool = False, unrelated: bool = False
     ) -> None:
-        """With an error, the proxy gets a `Failure`, whose two flags say who is to blame."""
+        """With an error, the proxy gets a `Failure`.
+
+        It answers a `refused` request with a 400, and retries an `unrelated` one without counting a failure.
+        """
         if request.status is Status.FINISHED:
             return
         self._queues.set_status(request, Status.FINISHED)
@@ -556,9 +562,7 @@ class Scheduler:
             return
         if request.status is Status.PREEMPTED:
             for sequence in request.sequences:
-                sequence.num_tokens_to_recompute = max(
-                    sequence.num_tokens_to_recompute, sequence.num_computed_tokens
-                )
+                sequence.recompute_stop = max(sequence.recompute_stop, sequence.num_computed_tokens)
             self._free_blocks(request)
             self._queues.set_status(request, Status.WAITING, at_front=True)
         elif request.status is Status.FINISHED:

@@ -29,8 +29,8 @@ class Sequence:
     block_tables: list[list[int]] = field(default_factory=list)
     # Tokens whose KV is written, or will be by a step that has been launched.
     num_computed_tokens: int = 0
-    # Tokens whose KV existed before a preemption or a failover.
-    num_tokens_to_recompute: int = 0
+    # The tokens before this position have been computed once already, here or on another worker.
+    recompute_stop: int = 0
     # Tokens that launched steps will sample, and that the choice does not have yet.
     num_pending_samples: int = 0
     # The latest pending sample's row among the samples of its step.

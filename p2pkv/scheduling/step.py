@@ -24,14 +24,16 @@ class Step:
     # The sequences with chunks come first, so the n-th of them has the runner's n-th chunk.
     scheduled: list[ScheduledSequence] = field(default_factory=list)
     logits_to_restore: list[int] = field(default_factory=list)
-    num_rows: int = 0
+    num_sample_rows: int = 0
 
     def add(
         self, request: WorkerRequest, sequence: Sequence, chunk: Chunk | None, choices: list[Choice]
     ) -> None:
         position = sequence.num_computed_tokens
-        self.scheduled.append(ScheduledSequence(request, sequence, chunk, choices, self.num_rows, position))
-        self.num_rows += len(choices)
+        self.scheduled.append(
+            ScheduledSequence(request, sequence, chunk, choices, self.num_sample_rows, position)
+        )
+        self.num_sample_rows += len(choices)
 
     def forward_input(self) -> ForwardInput:
         chunks = []

@@ -70,13 +70,13 @@ class Worker:
             scheduler_config, bytes_of_token, StageTimer(monitoring.registry).on_stage
         )
         self._control = Control(membership, self._heartbeat, self._followers.are_responsive, self._inbox.put)
-        self._transfers = TransferCoordinator(rank_transfers, self._followers.broadcast, self._inbox.put)
+        self._coordinator = TransferCoordinator(rank_transfers, self._followers.broadcast, self._inbox.put)
         self._loop = StepLoop(
             self._scheduler,
             runner,
             self._inbox,
             self._control.report,
-            transfers=self._transfers,
+            coordinator=self._coordinator,
             grammars=grammars,
             broadcast=self._followers.broadcast,
         )
@@ -117,7 +117,7 @@ class Worker:
         links = self._rank.engine.links()
         for follower in self._followers.heartbeats():
             links += follower.links
-        return Heartbeat(self._info, self._stats(), self._transfers.merge_links(links))
+        return Heartbeat(self._info, self._stats(), self._coordinator.merge_links(links))
 
     def _stats(self) -> WorkerStats:
         """The scheduler's figures, and the sums over all ranks' transfer engines."""

@@ -66,7 +66,7 @@ class StepLoop:
         inbox: Inbox,
         report: Report,
         *,
-        transfers: TransferCoordinator | None = None,
+        coordinator: TransferCoordinator | None = None,
         grammars: GrammarBackend | None = None,
         broadcast: Callable[[ForwardInput], None] = lambda forward_input: None,
     ) -> None:
@@ -75,7 +75,7 @@ class StepLoop:
         self._runner = runner
         self._inbox = inbox
         self._report = report
-        self._transfers = transfers
+        self._coordinator = coordinator
         self._grammars = grammars
         self._broadcast = broadcast
         self._launched: Step | None = None
@@ -117,7 +117,7 @@ class StepLoop:
     def _forward(self, step: Step) -> None:
         forward_input = step.forward_input()
         self._broadcast(forward_input)
-        on_written = self._transfers.stream_callback(forward_input.chunks) if self._transfers else None
+        on_written = self._coordinator.stream_callback(forward_input.chunks) if self._coordinator else None
         self._runner.forward(forward_input, on_written)
 
     def _sample(self, step: Step) -> None:
@@ -163,16 +163,16 @@ class StepLoop:
             case TransferOffered(transfer_id, lengths):
                 scheduler.on_transfer_offered(transfer_id, lengths)
             case RankTransferWithdrawn() | RankTransferEnded():
-                assert self._transfers
-                if transfer_event := self._transfers.on_rank_event(event):
+                assert self._coordinator
+                if transfer_event := self._coordinator.on_rank_event(event):
                     self._handle(transfer_event)
             case TransferWithdrawn(transfer_id):
                 scheduler.on_transfer_withdrawn(transfer_id)
             case TransferEnded(transfer_id, handoff, error):
                 scheduler.on_transfer_ended(transfer_id, handoff, error)
             case Peers(addresses, receivers):
-                assert self._transfers
-                self._transfers.set_peers(addresses, receivers)
+                assert self._coordinator
+                self._coordinator.set_peers(addresses, receivers)
             case Stop(str(error)):
                 raise SetupError(error)
             case Stop():
@@ -199,8 +199,8 @@ class StepLoop:
             if isinstance(command, CompileGrammar):
                 self._compile(command)
             elif not isinstance(command, ReleaseGrammar):
-                assert self._transfers
-                self._transfers.run(command)
+                assert self._coordinator
+                self._coordinator.run(command)
             elif self._grammars:
                 self._grammars.release(command.request_id)
 

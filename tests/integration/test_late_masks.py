@@ -94,7 +94,7 @@ def test_samples_beams_and_log_probs_do_not_depend_on_late_masks(
         pass
 
     def outputs_of(request_id, choice):
-        return [output for output in outputs if output.request == request_id and output.choice == choice]
+        return [output for output in outputs if output.request_id == request_id and output.choice == choice]
 
     def tokens(request_id, choice=0):
         return [token for output in outputs_of(request_id, choice) for token in output.tokens]

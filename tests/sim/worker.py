@@ -13,7 +13,7 @@ from p2pkv.scheduling.transfers import AcceptKV, ExpectKV
 from p2pkv.transfer import Span
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator
 from p2pkv.worker.kv_transfer.messages import RankTransferEnded, TransferOffered
-from p2pkv.worker.kv_transfer.rank_transfers import RankTransfers
+from p2pkv.worker.kv_transfer.rank_transfers import RankTransferRunner
 from p2pkv.worker.loop import Inbox, StepLoop
 from p2pkv.worker.ranks.messages import decode_to_follower
 from tests.sim.engine import SimulatedEngine
@@ -64,7 +64,7 @@ class _Rank:
         ]
         self.engine = SimulatedEngine(worker, rank, TIMEOUT_S)
         pools = dict(enumerate(self.pools))
-        self.transfers = RankTransfers(self.engine, pools, rank, tp_size, streaming, self._on_event)
+        self.transfers = RankTransferRunner(self.engine, pools, rank, tp_size, streaming, self._on_event)
         self._rank = rank
         self._emit = emit
         self._incoming = {}  # the heads of each rank transfer that has not ended, by transfer id and ranks
@@ -137,13 +137,13 @@ class Worker(Process):
         self.scheduler = Scheduler(config, bytes_of_token)
         self.membership = Membership(self.address, role, proxies, drain_timeout_s=rng.choice([0.5, 5]))
         self.grammars = FakeGrammars(self)
-        self._transfers = TransferCoordinator(self.ranks[0].transfers, self._broadcast, self._inbox.put)
+        self._coordinator = TransferCoordinator(self.ranks[0].transfers, self._broadcast, self._inbox.put)
         self._loop = StepLoop(
             self.scheduler,
             FakeRunner(kv_pools, state_pool, rng),
             self._inbox,
             self._report,
-            transfers=self._transfers,
+            coordinator=self._coordinator,
             grammars=self.grammars,
             broadcast=self._broadcast,
         )
@@ -204,7 +204,7 @@ class Worker(Process):
         stats = self.scheduler.stats()
         for rank in self.ranks:
             rank.engine.runtime.tick()
-        links = self._transfers.merge_links([link for rank in self.ranks for link in rank.engine.links()])
+        links = self._coordinator.merge_links([link for rank in self.ranks for link in rank.engine.links()])
         self.membership.tick(self.world.now, idle=stats.is_idle)
         self._send(self.membership.heartbeats(Heartbeat(self._info, stats, links)))
 

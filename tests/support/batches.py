@@ -47,7 +47,7 @@ def recurrent_metadata(chunks, num_slots, device):
     return RecurrentMetadata(
         positions=int32(_positions(chunks), device),
         state_table=int32(state_table, device),
-        chunks=int32(_chunk_extents(chunks), device),
+        chunk_extents=int32(_chunk_extents(chunks), device),
         query_tiles=int32(query_tiles, device).view(-1, 2),
         tile_seq_indexes=int32(tile_seq_indexes, device),
         num_decodes=_num_decodes(chunks),

@@ -69,10 +69,10 @@ class Pair:
 
     def _record(self, action):
         if isinstance(action, Output):
-            tokens = self._outputs[action.request][action.choice]
+            tokens = self._outputs[action.request_id][action.choice]
             tokens[action.position : action.position + len(action.tokens)] = action.tokens
         elif isinstance(action, Failure):
-            self.failed.add(action.request)
+            self.failed.add(action.request_id)
         else:
             self._commands[action.transfer_id][type(action)] = action
 

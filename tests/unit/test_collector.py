@@ -16,7 +16,7 @@ from p2pkv_proxy.text.detokenizer import Detokenizer, Vocabulary
 
 def output(tokens, choice=0, finish_reason=None, last=False):
     return Output(
-        request="r", choice=choice, position=0, tokens=tokens, finish_reason=finish_reason, last=last
+        request_id="r", choice=choice, position=0, tokens=tokens, finish_reason=finish_reason, last=last
     )
 
 

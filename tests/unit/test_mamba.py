@@ -36,7 +36,7 @@ def make_step(device, state_shape):
     pool = torch.full((NUM_SLOTS, 2, *state_shape), torch.nan, device=device)[:, 0]
     sequences = []
     for index, (num_computed, _) in enumerate(chunks):
-        first_token, num_tokens = metadata.chunks[index].tolist()
+        first_token, num_tokens = metadata.chunk_extents[index].tolist()
         slot = int(metadata.state_table[index, OWN_COLUMN])
         state = torch.zeros(state_shape, device=device)
         if num_computed:

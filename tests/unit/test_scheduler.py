@@ -131,7 +131,7 @@ def test_a_refused_copy_fails_its_request_alone_and_leaves_no_snapshot():
         scheduler.schedule(), RunnerOutput([7, 7], num_copy_violations=1, copy_errors={0: "table row 0"})
     )
     failure, output = scheduler.take_actions()
-    assert (failure.request, output.request) == ("bad", "good") and "table row 0" in failure.reason
+    assert (failure.request_id, output.request_id) == ("bad", "good") and "table row 0" in failure.reason
     for name, prompt in prompts.items():
         scheduler.submit(Request(name, [*prompt, 3], 1))
     assert {each.request.id: each.chunk.start for each in scheduler.schedule().scheduled} == {
@@ -204,7 +204,7 @@ def test_a_row_with_no_sample_fails_its_request_alone(token, cause):
         scheduler.submit(Request(id=name, prompt=[1, 2], max_tokens=1))
     scheduler.update_from_output(scheduler.schedule(), RunnerOutput([token, 7]))
     failure, output = scheduler.take_actions()
-    assert (failure.request, output.request, output.tokens, num_free_blocks(scheduler)) == (
+    assert (failure.request_id, output.request_id, output.tokens, num_free_blocks(scheduler)) == (
         "bad",
         "good",
         [7],

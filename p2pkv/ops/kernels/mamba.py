@@ -121,7 +121,7 @@ def causal_conv1d(
         out,
         metadata.positions,
         metadata.state_table,
-        metadata.chunks,
+        metadata.chunk_extents,
         metadata.query_tiles,
         metadata.tile_seq_indexes,
         len(conv_states),
@@ -286,7 +286,7 @@ def selective_scan(
 
         def launch(tiling: ScanTiling) -> None:
             _prefill_scan[programs_per_seq, num_prefills](
-                *args, metadata.chunks, metadata.num_decodes, *shape_args, tiling.token_tile,
+                *args, metadata.chunk_extents, metadata.num_decodes, *shape_args, tiling.token_tile,
                 num_stages=tiling.num_stages,
             )  # fmt: skip
 

@@ -18,9 +18,9 @@ def _batches_with_states(pool: Tensor, metadata: RecurrentMetadata) -> Iterator[
     """
     num_decodes = metadata.num_decodes
     batches = [slice(num_decodes)] if num_decodes else []
-    batches += [slice(index, index + 1) for index in range(num_decodes, len(metadata.chunks))]
+    batches += [slice(index, index + 1) for index in range(num_decodes, len(metadata.chunk_extents))]
     for sequences in batches:
-        first_tokens, lengths = metadata.chunks[sequences].unbind(1)
+        first_tokens, lengths = metadata.chunk_extents[sequences].unbind(1)
         slots = metadata.state_table[sequences, OWN_COLUMN]
         in_pool = (slots >= 0) & (slots < len(pool))
         states = pool[slots.where(in_pool, 0)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class BlockPool:
-    """Owns the books of the blocks from `first_block` on. Only the step loop may change it.
+    """Tracks `num_blocks` blocks, whose ids start at `first_block`. Only the step loop may change it.
 
     A block is free when its reference count is 0. A free block keeps its contents and its place in the
     prefix cache until it is allocated again, which evicts it.

@@ -14,7 +14,8 @@ class FullAttentionManager(GroupManager):
     def __init__(self, config: SchedulerConfig, index: int) -> None:
         super().__init__(config, index)
         self.pool = BlockPool(config.num_blocks)
-        self._num_cached_blocks: dict[WorkerRequest, int] = {}  # how many it has put in the prefix cache
+        # How many of each request's first blocks were hits, or have since been entered in the prefix cache.
+        self._num_cached_blocks: dict[WorkerRequest, int] = {}
         self._pending_copies: dict[Sequence, BlockCopy] = {}  # from `extend` until `start_chunk`
 
     def usage(self) -> dict[str, int]:
@@ -28,7 +29,7 @@ class FullAttentionManager(GroupManager):
         num_needed += self.pool.count_free(self._lookup(request, hit.num_blocks))
         for length in demand.fork_lengths:
             num_needed += self._config.blocks_for_fork(len(request.params.prompt), length)
-        return num_needed + demand.num_growing_seqs <= self.pool.num_free
+        return num_needed + demand.num_spare_blocks <= self.pool.num_free
 
     def admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> list[int]:
         cached_blocks = self._lookup(request, hit.num_blocks)

@@ -16,10 +16,10 @@ class Demand:
 
     num_tokens: int  # its first sequence gets blocks for this many
     max_cached_tokens: int  # the longest prefix hit that it can use
-    is_received: bool  # whether a transfer fills the blocks, so that nothing is resumed from the hit
+    is_received: bool  # whether a transfer fills the blocks; a recurrent group then needs no snapshot
     # Room must also be left for these. Without it the request would be preempted at its next step.
     fork_lengths: list[int]  # the tokens that each of its other sequences is about to have
-    num_growing_seqs: int  # other requests' sequences, each of which may soon need a block
+    num_spare_blocks: int  # one for each sequence of other requests, which may soon need a block
 
 
 @dataclass(frozen=True, slots=True)

@@ -82,7 +82,7 @@ class KVCacheManager:
             parent = old_beams[parent_index]
             beam.block_tables = [table[:] for table in parent.block_tables]
             beam.num_computed_tokens = parent.num_computed_tokens
-            beam.num_tokens_to_recompute = parent.num_tokens_to_recompute
+            beam.recompute_stop = parent.recompute_stop
         for index, group in enumerate(self.groups):
             old_tables = [beam.block_tables[index] for beam in old_beams]
             new_tables = [beam.block_tables[index] for beam in new_beams]

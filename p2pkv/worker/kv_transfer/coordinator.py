@@ -21,7 +21,7 @@ from p2pkv.worker.kv_transfer.messages import (
     SealKV,
     SetPeers,
 )
-from p2pkv.worker.kv_transfer.rank_transfers import RankTransfers
+from p2pkv.worker.kv_transfer.rank_transfers import RankTransferRunner
 from p2pkv.worker.kv_transfer.sharding import worker_of
 
 _LINK_STATES_WORST_FIRST = ("failed", "opening", "open")
@@ -58,7 +58,7 @@ class TransferCoordinator:
 
     def __init__(
         self,
-        own_rank: RankTransfers,
+        own_rank: RankTransferRunner,
         broadcast: Callable[[RankCommand], None],
         emit: Callable[[TransferEnded], None],
     ) -> None:

@@ -22,7 +22,7 @@ from p2pkv.worker.kv_transfer.messages import (
     SetPeers,
     TransferOffered,
 )
-from p2pkv.worker.kv_transfer.sharding import RankTransfer, ShardedPool, engine_name, plan_rank_transfers
+from p2pkv.worker.kv_transfer.sharding import RankTransferPlan, ShardedPool, engine_name, plan_rank_transfers
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class _Transfer:
     peer_tp_size: int
     num_tokens: int = 0  # of the first sequence that is offered
     outgoing: dict[Outgoing, list[_GroupSpan]] = field(default_factory=dict)
-    incoming: dict[Incoming, RankTransfer] = field(default_factory=dict)
+    incoming: dict[Incoming, RankTransferPlan] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -56,19 +56,19 @@ class _LayerStream:
     group: int
     stop: int
     num_layers: int
-    layers_per_message: int
+    layers_per_piece: int
     num_layers_sent: int = 0
 
     def advance(self, num_layers_written: int) -> None:
         num_ready = num_layers_written
         if num_ready < self.num_layers:
-            num_ready -= num_ready % self.layers_per_message
+            num_ready -= num_ready % self.layers_per_piece
         if num_ready > self.num_layers_sent:
             self.num_layers_sent = num_ready
             self.outgoing.advance(self.stop, num_ready, self.span_index)
 
 
-class RankTransfers:
+class RankTransferRunner:
     """Owns this rank's handles on the transfer engine.
 
     The thread that launches steps calls it. `emit` is also called from the engine's threads.
@@ -97,7 +97,7 @@ class RankTransfers:
     def __len__(self) -> int:
         return len(self._transfers)
 
-    def plan(self, peer_tp_size: int, sending: bool) -> tuple[RankTransfer, ...]:
+    def plan(self, peer_tp_size: int, sending: bool) -> tuple[RankTransferPlan, ...]:
         """The rank transfers of all of this worker's ranks, for one transfer with such a peer."""
         if sending:
             return plan_rank_transfers(self._num_heads_by_group, self._tp_size, peer_tp_size)
@@ -155,12 +155,10 @@ class RankTransfers:
                 stop = pool.spec.num_final_rows(chunk.stop, transfer.num_tokens)
                 if not stop:
                     continue
-                layers_per_message = pool.num_layers
+                layers_per_piece = pool.num_layers
                 if self._streaming:
-                    layers_per_message = outgoing.layers_per_piece(len(chunk.token_ids), index)
-                streams.append(
-                    _LayerStream(outgoing, index, group, stop, pool.num_layers, layers_per_message)
-                )
+                    layers_per_piece = outgoing.layers_per_piece(len(chunk.token_ids), index)
+                streams.append(_LayerStream(outgoing, index, group, stop, pool.num_layers, layers_per_piece))
         return streams
 
     def _set_peers(self, command: SetPeers) -> None:
@@ -189,7 +187,7 @@ class RankTransfers:
                 self._engine.open_link(name)
         self.peer_tp_sizes = {peer: len(rank_addresses) for peer, rank_addresses in command.addresses.items()}
 
-    def _own_rank_transfers(self, peer_tp_size: int, sending: bool) -> dict[int, RankTransfer]:
+    def _own_rank_transfers(self, peer_tp_size: int, sending: bool) -> dict[int, RankTransferPlan]:
         """The rank transfers in which this rank takes part, by the peer's rank."""
         plan = self.plan(peer_tp_size, sending)
         if sending:
@@ -214,7 +212,7 @@ class RankTransfers:
                 done.add_done_callback(partial(self._on_ended, transfer_id, rank_transfer))
 
     def _offer(
-        self, command: OfferKV, peer: str, rank_transfer: RankTransfer, transfer: _Transfer
+        self, command: OfferKV, peer: str, rank_transfer: RankTransferPlan, transfer: _Transfer
     ) -> Outgoing:
         spans = self._spans(command.sequences, rank_transfer, transfer.peer_tp_size)
         label = _OfferLabel([sequence.stop for sequence in command.sequences])
@@ -229,7 +227,7 @@ class RankTransfers:
         return outgoing
 
     def _expect(
-        self, transfer_id: str, peer: str, rank_transfer: RankTransfer, transfer: _Transfer
+        self, transfer_id: str, peer: str, rank_transfer: RankTransferPlan, transfer: _Transfer
     ) -> Incoming:
         incoming = self._engine.expect(peer, transfer_id)
         transfer.incoming[incoming] = rank_transfer
@@ -245,7 +243,7 @@ class RankTransfers:
                 outgoing.cancel(str(error))
 
     def _spans(
-        self, sequences: list[SequenceKV], rank_transfer: RankTransfer, peer_tp_size: int
+        self, sequences: list[SequenceKV], rank_transfer: RankTransferPlan, peer_tp_size: int
     ) -> list[_GroupSpan]:
         """Both ends list a transfer's spans in this order: by cache group, then by sequence, then by head."""
         spans = []
@@ -264,10 +262,10 @@ class RankTransfers:
         except (TransferError, BadFrame) as error:
             incoming.cancel(str(error))
 
-    def _on_withdrawn(self, transfer_id: str, rank_transfer: RankTransfer, _: Future[bool]) -> None:
+    def _on_withdrawn(self, transfer_id: str, rank_transfer: RankTransferPlan, _: Future[bool]) -> None:
         self._emit(RankTransferWithdrawn(transfer_id, rank_transfer.ranks))
 
-    def _on_ended(self, transfer_id: str, rank_transfer: RankTransfer, done: Future[bytes]) -> None:
+    def _on_ended(self, transfer_id: str, rank_transfer: RankTransferPlan, done: Future[bytes]) -> None:
         try:
             self._emit(RankTransferEnded(transfer_id, rank_transfer.ranks, done.result()))
         except TransferError as error:

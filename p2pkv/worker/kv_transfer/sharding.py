@@ -22,7 +22,9 @@ def worker_of(engine: str) -> str:
     return engine.partition("/")[0]
 
 
-class RankTransfer(NamedTuple):
+class RankTransferPlan(NamedTuple):
+    """Which heads one pair of ranks moves, as its part of a transfer."""
+
     sender: int
     receiver: int
     heads: tuple[range, ...]  # for each cache group
@@ -50,12 +52,12 @@ def assign_heads(num_heads: int, num_senders: int, num_receivers: int) -> dict[R
 @cache
 def plan_rank_transfers(
     num_heads_by_group: tuple[int, ...], num_senders: int, num_receivers: int
-) -> tuple[RankTransfer, ...]:
+) -> tuple[RankTransferPlan, ...]:
     """The rank transfers that make up one transfer. The first is always between the two ranks 0."""
     assignments = [assign_heads(num_heads, num_senders, num_receivers) for num_heads in num_heads_by_group]
     pairs = {pair: None for assignment in assignments for pair in assignment}
     return tuple(
-        RankTransfer(*pair, tuple(assignment.get(pair, range(0)) for assignment in assignments))
+        RankTransferPlan(*pair, tuple(assignment.get(pair, range(0)) for assignment in assignments))
         for pair in pairs
     )
 

@@ -23,7 +23,7 @@ from p2pkv.transfer.transports.nccl_conf import current_settings
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.devices import choose_devices, spread
 from p2pkv.worker.kv_transfer.messages import RankEvent
-from p2pkv.worker.kv_transfer.rank_transfers import RankTransfers
+from p2pkv.worker.kv_transfer.rank_transfers import RankTransferRunner
 from p2pkv.worker.kv_transfer.sharding import ShardedPool, engine_name
 from p2pkv.worker.loading import load_runner
 from p2pkv.worker.ranks.cpu_cores import CpuCores
@@ -69,7 +69,7 @@ class Rank:
 
     def load(
         self, model: str, rendezvous: socket.socket | None, emit: Callable[[RankEvent], None]
-    ) -> tuple[ModelRunner, RankTransfers]:
+    ) -> tuple[ModelRunner, RankTransferRunner]:
         """All ranks call this together. `rendezvous` is a listening socket that they share."""
         config = self._config
         rank = self._tp_group.rank
@@ -85,7 +85,7 @@ class Rank:
             for index, group in enumerate(runner.config.cache_groups)
             if group.num_layers
         }
-        return runner, RankTransfers(self.engine, pools, rank, tp_size, config.kv_streaming, emit)
+        return runner, RankTransferRunner(self.engine, pools, rank, tp_size, config.kv_streaming, emit)
 
     def _init_process_group(self, rendezvous: socket.socket) -> None:
         """The ranks are on one machine, so they meet on loopback."""

@@ -145,7 +145,7 @@ class RequestTracker:
         self._attempts: dict[str, _Attempt] = {}
         self._unsent_attempts = set[_Attempt]()  # their orders may still be in the outbox
         self._last_tick = 0.0
-        self._tick_before_long_pause = -math.inf  # of the latest long pause of the proxy itself
+        self._tick_before_long_pause = -math.inf  # the last tick before the proxy's latest long pause
 
     @property
     def is_idle(self) -> bool:
@@ -171,7 +171,7 @@ class RequestTracker:
 
     def on_report(self, worker: Worker, report: Report, now: float) -> None:
         for output in report.outputs:
-            if attempt := self._attempts.get(output.request):
+            if attempt := self._attempts.get(output.request_id):
                 try:
                     self._on_output(attempt, worker, output)
                 except OutputOutOfPlace as error:
@@ -229,7 +229,7 @@ class RequestTracker:
             self.close(tracked.request.id)
 
     def _on_failure(self, worker: Worker, failure: Failure, now: float) -> None:
-        attempt = self._attempts.get(failure.request)
+        attempt = self._attempts.get(failure.request_id)
         if attempt is None or worker not in attempt.workers:
             return
         cause = f"{worker.id}: {failure.reason}"
@@ -293,8 +293,8 @@ class RequestTracker:
         request = self._request_for_new_attempt(tracked, attempt.request, Placement(target, target))
         tracked.migration = self._begin_attempt(tracked, request, [source, target], None, target)
         migrate = Migrate(
-            request=attempt.request.id,
-            attempt=request.id,
+            request_id=attempt.request.id,
+            target_request_id=request.id,
             target=target.id,
             delivered=tracked.transcript.lengths(),
             max_tokens=request.max_tokens,
@@ -303,14 +303,14 @@ class RequestTracker:
         self._outbox.send_order(source, migrate)
 
     def _on_migrated(self, migrated: Migrated, now: float) -> None:
-        attempt = self._attempts.get(migrated.request)
+        attempt = self._attempts.get(migrated.request_id)
         if attempt is None:
             return
-        if migration := self._attempts.get(migrated.attempt):
+        if migration := self._attempts.get(migrated.target_request_id):
             self._complete_migration(migration)
         else:
             # The request left the source just as we cancelled it on the target, so neither has it now.
-            self._fail_over(attempt, "its move was called off too late", now, Fault.UNRELATED)
+            self._fail_over(attempt, "its migration was cancelled too late", now, Fault.UNRELATED)
 
     def _complete_migration(self, migration: _Attempt) -> None:
         tracked = migration.tracked
@@ -372,8 +372,8 @@ class RequestTracker:
             self._submit(tracked, placement)
 
     def _counts_as_failure(self, attempt: _Attempt, fault: Fault, now: float) -> bool:
-        # A long pause of the proxy ends every open attempt, whatever we hear of first. That may be a failed
-        # transfer, because the worker at its other end has dropped the request.
+        # If the proxy was paused for long, its workers have dropped every open attempt. That is no request's
+        # fault, even if we first hear of it as a failed transfer.
         if self._is_in_long_pause(now) or attempt.tick_before_start <= self._tick_before_long_pause:
             return False
         if fault is Fault.LOST_MESSAGES:

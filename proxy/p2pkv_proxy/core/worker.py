@@ -119,8 +119,8 @@ class Worker:
         blocks = self.own_load.blocks + self._other_load.blocks + self.num_blocks_for(num_tokens, num_seqs)
         sequences = self.own_load.sequences + self._other_load.sequences + num_seqs
         block_share = blocks / self.info.blocks_total
-        slot_share = sequences / self.info.max_num_seqs
-        return block_share if block_share > slot_share else slot_share
+        seq_share = sequences / self.info.max_num_seqs
+        return block_share if block_share > seq_share else seq_share
 
     # What the proxy has sent it and received from it.
 
