@@ -114,7 +114,8 @@ class Batch:
             items = [item for item in items if item.matcher.pending_tokens]
 
     def _build_masks(self) -> None:
-        # All masks share a stopwatch. None begins after the deadline, so it overstates no call by much.
+        # The watchdog times every call from this one start. No mask begins after the deadline, so it
+        # overstates a call's time by at most `SLOW_STEP_S`.
         stopwatch = Stopwatch()
         deadline = time.monotonic() + SLOW_STEP_S
         started = time.thread_time()

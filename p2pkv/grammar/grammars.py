@@ -34,7 +34,7 @@ class Grammars:
         self._eos_ids = frozenset(token for token in self._tokenizer.eos_tokens if token < vocab_size)
 
         num_cores = min(os.cpu_count() or 1, 32)
-        num_slow_threads = 1 + num_cores // 16  # of each pool, these may work on expensive grammars
+        num_slow_threads = 1 + num_cores // 16  # the most threads on large grammars, and on slow masks
         threading.stack_size(THREAD_STACK_BYTES)
         self._disposer = ParserDisposer()
         self._compiler = Compiler(

@@ -8,8 +8,8 @@ SLOW_STEP_S = 0.02  # a request is slow if its masks for one step take more CPU 
 BUDGET_PER_TOKEN_S = 0.05  # each token of each choice adds this to the request's budget
 MAX_BUDGET_S = 2.0  # a request starts with this budget, and can never save up more
 OVER_BUDGET = (
-    f"the grammar is too slow to follow: its masks took {MAX_BUDGET_S:g} s of CPU time beyond "
-    f"{1000 * BUDGET_PER_TOKEN_S:g} ms a token. An ambiguous grammar is the usual cause"
+    f"the grammar is too slow to follow: its masks may take {1000 * BUDGET_PER_TOKEN_S:g} ms of CPU time a "
+    f"token, and went {MAX_BUDGET_S:g} s over that. An ambiguous grammar is the usual cause"
 )
 
 

@@ -37,7 +37,7 @@ class Masks(NamedTuple):
 
 
 class MaskBuilder:
-    """Owns the mask threads, their queue of requests, and a watchdog thread that ends calls that are stuck.
+    """Owns the mask threads, their queue of requests, and a watchdog that replaces stuck threads.
 
     The step loop calls `masks` and `release`. One lock guards the builder's state and every `MaskRequest`,
     and no thread holds it during a call into llguidance. Two rules keep requests from delaying each other:

@@ -87,7 +87,7 @@ class Ops(Protocol):
         of the table, the source's column and the target's column. `column_offset` is added to both columns.
 
         A copy from or to the null slot is skipped. A copy that is out of bounds is skipped too, but it is
-        recorded in `faults`. After that record, `faults` has a word for each copy, which is then set to 1.
+        recorded in `faults`. For a refused copy i, `faults[FAULT_WORDS + i]` is also set to 1.
         """
 
     def checksum_rows(self, rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> None:

@@ -45,7 +45,7 @@ def may_accept_migration(queues: RequestQueues) -> bool:
 
 
 def choose_victim(queues: RequestQueues, statuses: tuple[Status, ...]) -> WorkerRequest | None:
-    """The request that should give up its blocks: the last one to enter the first status that has any.
+    """The request that should give up its blocks. Try `statuses` in order, and in each the newest first.
 
     There is none while other blocks are about to be freed. A prefill worker's requests are never chosen,
     since they do not grow and their transfers have pinned their blocks.

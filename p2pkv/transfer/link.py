@@ -73,7 +73,7 @@ class LinkFailed(Struct, frozen=True):
 
 
 class LinkStopped(Struct, frozen=True):
-    """This follows `close`. Neither side touches our pools any more."""
+    """This follows `close`. Our side no longer touches the pools, and the peer discards any later read."""
 
 
 # The first three are messages to send to the peer.
@@ -120,6 +120,7 @@ class Link(ABC):
 
     @property
     def is_open(self) -> bool:
+        """Whether the probe has landed. A link that is still opening is neither open nor closed."""
         probe_has_landed = self._num_announced > len(self.in_flight)
         return probe_has_landed and not self.is_closed
 
@@ -197,7 +198,10 @@ class Link(ABC):
 
     @contextmanager
     def _using_pool(self) -> Iterator[None]:
-        """Within it, only `transfer_in_place` may wait for the peer, because `interrupt` surely ends that."""
+        """Hold the pool lock, which `_release_pools` must be able to take after `close`.
+
+        So nothing in the block may wait for the peer, except `transfer_in_place`, which `interrupt` ends.
+        """
         with self._pool_lock:
             if self.is_closed:
                 raise LinkError("closed")

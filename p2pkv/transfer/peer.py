@@ -124,7 +124,7 @@ class Peer:
 
     @property
     def num_transfers(self) -> int:
-        """Of those that our own callers have begun, and that have not ended."""
+        """How many transfers our own callers have begun that have not yet ended."""
         return len(self._outgoing) + len(self._incoming)
 
     # From the engine and the handles.

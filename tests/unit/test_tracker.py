@@ -248,7 +248,7 @@ def test_a_late_report_of_a_cancelled_migration_does_not_complete_the_next_one(d
     draining.wait(0.25)
     draining.report("c1", Failure(SECOND, "the handoff is damaged"))
     _, migrate = draining.wait(1).sent[-1]
-    assert migrate.attempt == THIRD
+    assert migrate.target_request_id == THIRD
     _, submit = draining.report("c0", Migrated(FIRST, SECOND)).sent[-1]
     assert submit.resume[0].tokens == [5]
 

@@ -11,9 +11,9 @@ from transformers.utils.logging import disable_progress_bar
 
 from p2pkv.bench.models import TINY, byte_level_tokenizer
 
-OVERFLOWING_TOKEN = 5  # below the ids of `fresh_prompt`
+OVERFLOWING_TOKEN = 5  # its embedding is infinite; `fresh_prompt` uses only higher ids
 WORDS = 32_000
-LONG_TOKEN = WORDS + 256  # after the special tokens
+LONG_TOKEN = WORDS + 256  # it is 80 characters long, and its id follows the special tokens'
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 
 

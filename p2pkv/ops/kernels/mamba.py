@@ -32,7 +32,7 @@ _NUM_STATE_COLUMNS = tl.constexpr(NUM_STATE_COLUMNS)
 
 @triton.jit
 def _own_state(pool, state_table, seq, num_slots, SLOT_STRIDE: tl.constexpr):
-    """A pointer to a sequence's state, and 1. If its slot is outside the pool, a pointer to slot 0, and 0."""
+    """A pointer to a sequence's state, and whether its slot is in the pool. If not, it points to slot 0."""
     slot = tl.load(state_table + seq * _NUM_STATE_COLUMNS + _OWN_COLUMN).to(tl.int64)
     in_pool = (slot >= 0) & (slot < num_slots)
     return pool + tl.where(in_pool, slot, 0) * SLOT_STRIDE, tl.where(in_pool, 1, 0)

@@ -15,7 +15,7 @@ from p2pkv.protocol.peers import Envelope, Offer, PeerInfo, PeerMessage, Ping, S
 from p2pkv.transfer.channel.reorder_buffer import ReorderBuffer
 
 MAX_NOTE_BYTES = 16 << 20  # of a note or a label
-ALIVE_S = 1  # an incarnation that was heard this recently is alive; it pings four times as often
+ALIVE_S = 1  # an incarnation that was heard this recently is alive; a live one pings every 0.25 s
 
 
 class Connection(Protocol):

@@ -95,7 +95,7 @@ class Receiver(TransferTable[_ReceiveState, ReceivePiece | Offered | Withdrawn])
         transfer = self._active(piece.key)
         if transfer is None or transfer.accepted is None or transfer.round != piece.round:
             transfer = None
-        elif _record_if_in_place(transfer, piece):
+        elif _record_if_contiguous(transfer, piece):
             transfer.num_in_flight += 1
         else:
             self.cancel(piece.key, f"a piece is out of place ({piece.region})")
@@ -158,7 +158,7 @@ class Receiver(TransferTable[_ReceiveState, ReceivePiece | Offered | Withdrawn])
         return Receipt(key=key, error=reason)
 
 
-def _record_if_in_place(transfer: _ReceiveState, piece: Piece) -> bool:
+def _record_if_contiguous(transfer: _ReceiveState, piece: Piece) -> bool:
     """Record a piece if it starts where each of its layers stopped.
 
     Pieces then neither overlap nor leave gaps, so counting bytes shows when a transfer is complete.
@@ -179,7 +179,10 @@ def _record_if_in_place(transfer: _ReceiveState, piece: Piece) -> bool:
 
 
 def _length_error(transfer: _ReceiveState) -> str | None:
-    """The sender checks each accept, but an empty transfer can be complete before the accept reaches it."""
+    """Check that the accepted lengths are the offered ones.
+
+    The sender checks that too, but a transfer that needs no data can end before it sees the accept.
+    """
     offered = [segment.stop for segment in transfer.offer.segments] if transfer.offer else None
     accepted = [segment.stop for segment in transfer.accepted or []]
     if offered == accepted:

@@ -47,7 +47,7 @@ class TransferTable(ABC, Generic[State, Action]):
         self.actions: list[Action | Ended | PeerMessage] = []
         self._timeout_s = timeout_s
         self._transfers: dict[str, State] = {}
-        # The recently ended keys. A key has its error if the transfer ended before our caller claimed it.
+        # The recently ended keys. The value is the error that a late `_claim` must report, or None.
         self._ended: dict[str, str | None] = {}
 
     @abstractmethod

@@ -44,7 +44,7 @@ class Arrival(Struct, frozen=True):
 
 class Endpoint(ABC):
     piece_bytes: int  # the largest piece
-    stream_bytes: int  # the smallest piece that is worth sending while the rest is still being computed
+    stream_bytes: int  # while later layers still compute, a piece takes as many layers as fit in this
     window: int  # the most pieces in flight
     is_worth_polling = False  # whether a transfer can take less time than waking the threads for it
 
@@ -53,7 +53,7 @@ class Endpoint(ABC):
         return False
 
     def transfer_in_place(self, runs: list[memoryview]) -> None:
-        """Send a piece straight from its pool, or receive it there. `interrupt` must always end this."""
+        """Send from these buffers, or receive into them, with no copy. `interrupt` must always end this."""
         raise NotImplementedError
 
     def interrupt(self) -> None:  # noqa: B027

@@ -32,7 +32,7 @@ class ProxyConfig:
     failover_timeout: Annotated[float, "Seconds that a failed request may wait for other workers."] = (
         Policy.failover_timeout_s
     )
-    routing: Annotated[Routing, "load weighs queued prompts, free blocks and cached prefixes."] = (
+    routing: Annotated[Routing, "With 'load', weigh queued prompts, free blocks and cached prefixes."] = (
         Policy.routing
     )
     local_prefill_tokens: Annotated[int, "Decode workers compute prompts up to this long themselves."] = (

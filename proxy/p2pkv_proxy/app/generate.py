@@ -201,7 +201,7 @@ def _fill_in_length_and_seed(
 ) -> Request:
     max_tokens = options.max_tokens
     if max_tokens is None:
-        # The default depends on the placement. The whole context would fit only in the largest pool.
+        # Default to what this placement can hold, since the whole context may not fit in its pool.
         max_tokens = placement.max_output_tokens(draft)
         if body_type is not ChatBody:
             max_tokens = min(max_tokens, DEFAULT_COMPLETION_TOKENS)

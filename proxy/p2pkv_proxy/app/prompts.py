@@ -80,10 +80,10 @@ def _given_prompts(body: Body, tokenizer: Tokenizer) -> list[str | list[int]]:
 
 
 def _to_token_ids(
-    prompt: str | list[int], body: Body, tokenizer: Tokenizer, limits: ModelLimits, max_tokens: int
+    prompt: str | list[int], body: Body, tokenizer: Tokenizer, limits: ModelLimits, token_limit: int
 ) -> list[int]:
     if isinstance(prompt, str):
-        if tokenizer.is_far_too_long(prompt, limits.context_len, max_tokens):
+        if tokenizer.is_far_too_long(prompt, limits.context_len, token_limit):
             reason = f"your prompt of {len(prompt)} characters is far longer"
             raise context_exceeded(limits.context_len, reason)
         prompt = tokenizer.encode(prompt, body.add_special_tokens)

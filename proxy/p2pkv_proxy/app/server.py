@@ -109,7 +109,7 @@ def run_proxy(model: str, shape: str, tokenizer_folder: Path, config: ProxyConfi
         log_config=None,
         access_log=False,
         proxy_headers=False,
-        timeout_keep_alive=120,  # longer than clients keep theirs, so that we never close one as it is reused
+        timeout_keep_alive=120,  # above clients' idle timeouts, so that we never close one as it is reused
         timeout_graceful_shutdown=5,
     )
     log.info("listening on http://%s", join_address(config.host, config.port))

@@ -24,8 +24,8 @@ from p2pkv_proxy.text.schemas import make_enforceable
 MEMORY_BYTES = 2 << 30
 STACK_BYTES = 2 << 20  # workers have a larger stack, so a grammar that compiles here compiles there
 
-# Where a grammar leaves no choice, llguidance would allow only the tokenizer's way to write the text. That
-# turns the text `<|end|>` into the special token. The option holds for every grammar in a list.
+# By default, llguidance forces the tokenizer's own encoding of a grammar's fixed text, so a literal
+# `<|end|>` would become the special token. This extra grammar switches that off for its whole list.
 _ALLOW_ANY_TOKENIZATION = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
 

@@ -81,7 +81,7 @@ class _Rewriter:
             for node in nodes:
                 if rule(node):
                     self._changed.add(id(node))
-        # A value must fail all branches of a `oneOf` but one. A narrower branch could hide an overlap.
+        # `oneOf` rejects a value that matches two branches. Narrowing one of them would let it through.
         branches = [branch for node in nodes for branch in _list_at(node, "oneOf")]
         return not any(id(node) in self._changed for node in self._reachable(branches))
 

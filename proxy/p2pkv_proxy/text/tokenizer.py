@@ -49,21 +49,21 @@ class Tokenizer:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return tokens
 
-    def is_far_too_long(self, text: str, context_len: int, max_tokens: int) -> bool:
-        """Whether a text is sure to have over `max_tokens`, or exceeds a context full of the longest token.
+    def is_far_too_long(self, text: str, context_len: int, token_limit: int) -> bool:
+        """Whether a text surely has over `token_limit` tokens, or is too long for any `context_len` tokens.
 
         This counts in slices and stops early. Tokenizing a huge text whole would take seconds, and over a
         hundred bytes of memory for each byte of text.
         """
         if len(text) > context_len * self._max_token_len:
             return True
-        if len(text.encode()) <= max(max_tokens, USUAL_TOKEN_BYTES * context_len):
+        if len(text.encode()) <= max(token_limit, USUAL_TOKEN_BYTES * context_len):
             return False
         count = 0
         for start in range(0, len(text), SLICE_CHARACTERS):
             tokens = self.encode(text[start : start + SLICE_CHARACTERS], add_special_tokens=False)
             count += len(tokens) - TOKENS_PER_CUT
-            if count > max_tokens:
+            if count > token_limit:
                 return True
         return False
 
