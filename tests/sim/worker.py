@@ -140,7 +140,7 @@ class Worker(Process):
         self._coordinator = TransferCoordinator(self.ranks[0].transfers, self._broadcast, self._inbox.put)
         self._loop = StepLoop(
             self.scheduler,
-            FakeRunner(kv_pools, state_pool, rng),
+            FakeRunner(config, kv_pools, state_pool, rng),
             self._inbox,
             self._report,
             coordinator=self._coordinator,

@@ -198,8 +198,9 @@ class _ChunkWriter:
 class FakeRunner:
     """Fills the pools of all of a worker's ranks at once."""
 
-    def __init__(self, kv_pools, state_pool, rng):
+    def __init__(self, config, kv_pools, state_pool, rng):
         self.num_block_copies = 0
+        self._config = config
         self._kv_pools = kv_pools
         self._state_pool = state_pool
         self._rng = rng
@@ -221,6 +222,7 @@ class FakeRunner:
             report_layers_written(on_written)
 
     def sample(self, sampling):
+        assert len(sampling.rows) <= self._config.max_num_seqs, "more rows than the real runner has room for"
         for logits_id in sampling.logits_to_restore:
             self._logits += self._saved_logits.pop(logits_id)
         for logits_id in sampling.logits_to_drop:

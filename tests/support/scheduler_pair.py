@@ -16,7 +16,7 @@ class FakeWorker:
         kv_pool = FakePool(block_size)
         state_pool = None if snapshots is None else FakePool(STATE_ROWS)
         self.pools = [kv_pool, state_pool] if state_pool else [kv_pool]
-        self.runner = FakeRunner([kv_pool], state_pool, rng=None)
+        self.runner = FakeRunner(self.scheduler.config, [kv_pool], state_pool, rng=None)
         self._launched = None
 
     def step(self):

@@ -14,8 +14,14 @@ from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator, TransferEn
 from p2pkv.worker.kv_transfer.messages import RankTransferEnded, RankTransferWithdrawn
 from p2pkv.worker.kv_transfer.sharding import plan_rank_transfers
 
-FIRST, SECOND = (0, 0), (0, 1)
+FIRST = (0, 0)
+SECOND = (0, 1)
 ACCEPT = AcceptKV("r", [SequenceKV([[3]], 0, 1)])
+
+
+def heads_of(rank, tp_size, kv_heads):
+    shard = ShardRange.share(kv_heads, rank, tp_size)
+    return list(range(shard.start, shard.stop))
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 6, 8])
@@ -23,12 +29,13 @@ def test_each_rank_gets_each_of_its_heads_once_from_a_rank_that_has_it(kv_heads)
     sizes = [size for size in range(1, 17) if not (kv_heads % size and size % kv_heads)]
     for senders, receivers in product(sizes, sizes):
         found = plan_rank_transfers((kv_heads,), senders, receivers)
-        assert found[0][:2] == (0, 0) and len({each[:2] for each in found}) == len(found)
+        assert found[0].ranks == (0, 0)
+        assert len({each.ranks for each in found}) == len(found)
         for rank in range(receivers):
             received = [head for each in found if each.receiver == rank for head in each.heads[0]]
-            assert received == list(range(*ShardRange.share(kv_heads, rank, receivers)[:2]))
+            assert received == heads_of(rank, receivers, kv_heads)
         for each in found:
-            assert set(each.heads[0]) <= set(range(*ShardRange.share(kv_heads, each.sender, senders)[:2]))
+            assert set(each.heads[0]) <= set(heads_of(each.sender, senders, kv_heads))
         assert senders != receivers or all(each.sender == each.receiver for each in found)
 
 
@@ -67,7 +74,8 @@ def test_blocks_are_withdrawn_only_when_every_rank_has_let_go(receiving):
 
 
 def test_a_withdrawal_that_one_rank_has_outrun_is_undone(receiving):
-    (coordinator, commands), handoff = receiving, Handoff("r", b"", [ChoiceState([2])], 0)
+    coordinator, commands = receiving
+    handoff = Handoff("r", b"", [ChoiceState([2])], 0)
     coordinator.run(WithdrawKV("r"))
     assert coordinator.on_rank_event(RankTransferWithdrawn("r", SECOND)) is None
     assert coordinator.on_rank_event(RankTransferEnded("r", FIRST, encode(handoff))) is None

@@ -45,14 +45,21 @@ def test_random_traffic_with_cancels_and_full_pools_gives_each_answer_and_frees_
     seen = Counter()
     for seed in range(150):
         rng = random.Random(seed)
-        pool = rng.randint(12, 30), rng.choice([2, 4])
-        prefill = FakeWorker(*pool, rng.randint(max_num_seqs, 4), rng.randint(1, 20), snapshots)
-        blocks, seqs = (
-            rng.randint(11 if max_num_seqs == 1 else 18, 20),
-            rng.randint(max_num_seqs, 6 * max_num_seqs),
+        prefill = FakeWorker(
+            blocks=rng.randint(12, 30),
+            block_size=rng.choice([2, 4]),
+            seqs=rng.randint(max_num_seqs, 4),
+            budget=rng.randint(1, 20),
+            snapshots=snapshots,
         )
-        decode = FakeWorker(blocks, 4, seqs, rng.randint(2, 9), snapshots)
-        pair, cancelled = Pair(prefill, decode, seed), set()
+        decode = FakeWorker(
+            blocks=rng.randint(11 if max_num_seqs == 1 else 18, 20),
+            seqs=rng.randint(max_num_seqs, 6 * max_num_seqs),
+            budget=rng.randint(2, 9),
+            snapshots=snapshots,
+        )
+        pair = Pair(prefill, decode, seed)
+        cancelled = set()
         requests = [random_request(rng, str(number), max_num_seqs) for number in range(12)]
         for request in requests:
             decode.scheduler.reserve(request, "prefill")
@@ -65,10 +72,8 @@ def test_random_traffic_with_cancels_and_full_pools_gives_each_answer_and_frees_
                     worker.scheduler.cancel(request.id)
         pair.run(1200)
         for request in requests:
-            assert request.id in cancelled or pair.answer(request) == expected_tokens(request), (
-                seed,
-                request,
-            )
+            if request.id not in cancelled:
+                assert pair.answer(request) == expected_tokens(request), f"seed {seed}: {request}"
         assert not pair.failed
         pair.assert_idle()
         seen.update(
@@ -76,7 +81,8 @@ def test_random_traffic_with_cancels_and_full_pools_gives_each_answer_and_frees_
             cached=prefill.scheduler.counters.cached_tokens,
             copies=decode.runner.num_block_copies,
         )
-    assert seen["preemptions"] > 50 / max_num_seqs and seen["cached"] > 500
+    assert seen["preemptions"] > 50 / max_num_seqs
+    assert seen["cached"] > 500
     assert seen["copies"] > 500 if max_num_seqs > 1 else seen["copies"] == 0
 
 
@@ -97,11 +103,13 @@ def test_wide_requests_on_one_crowded_worker_give_each_answer(snapshots):
     assert preemptions > 20
 
 
-def hits(worker, prompts):
+def prefix_hits(worker, prompts):
     """The prefix hit of each prompt, sent one after another."""
-    pair, found = Pair(worker, FakeWorker(1), seed=0), []
+    pair = Pair(worker, FakeWorker(1), seed=0)
+    found = []
     for number, prompt in enumerate(prompts):
-        before, request = worker.scheduler.counters.cached_tokens, Request(str(number), prompt, 3)
+        before = worker.scheduler.counters.cached_tokens
+        request = Request(str(number), prompt, 3)
         worker.scheduler.submit(request)
         pair.run(60)
         assert pair.answer(request) == expected_tokens(request)
@@ -113,25 +121,27 @@ def test_a_hit_ends_at_a_snapshot_and_a_shared_prefix_earns_one():
     prompt = [*range(1, 23)]
     parting = [prompt[:13] + [token] * 6 for token in (5, 6)]
     # The first leaves snapshots at 8 and 16, where its chunks end, and at 20, before its last token.
-    assert hits(FakeWorker(99, budget=9, snapshots=9), [prompt, prompt, *parting]) == [0, 20, 8, 12]
-    assert hits(FakeWorker(99, budget=9), [prompt, prompt, *parting]) == [0, 20, 12, 12]
+    assert prefix_hits(FakeWorker(99, budget=9, snapshots=9), [prompt, prompt, *parting]) == [0, 20, 8, 12]
+    assert prefix_hits(FakeWorker(99, budget=9), [prompt, prompt, *parting]) == [0, 20, 12, 12]
 
 
 def test_snapshots_stay_within_their_budget_and_the_oldest_goes_first():
     a, b, c = ([token] * 6 for token in (1, 2, 3))
-    assert hits(FakeWorker(99, snapshots=2), [a, b, a, c, a, b]) == [0, 0, 4, 0, 4, 0]
-    assert hits(FakeWorker(99, snapshots=0), [a, a]) == [0, 0]
+    assert prefix_hits(FakeWorker(99, snapshots=2), [a, b, a, c, a, b]) == [0, 0, 4, 0, 4, 0]
+    assert prefix_hits(FakeWorker(99, snapshots=0), [a, a]) == [0, 0]
 
 
 def test_a_refused_copy_fails_its_request_alone_and_leaves_no_snapshot():
-    scheduler, prompts = FakeWorker(20, budget=8, snapshots=2).scheduler, {"bad": [1] * 4, "good": [2] * 4}
+    scheduler = FakeWorker(20, budget=8, snapshots=2).scheduler
+    prompts = {"bad": [1] * 4, "good": [2] * 4}
     for name, prompt in prompts.items():
         scheduler.submit(Request(name, prompt, 1))
     scheduler.update_from_output(
         scheduler.schedule(), RunnerOutput([7, 7], num_copy_violations=1, copy_errors={0: "table row 0"})
     )
     failure, output = scheduler.take_actions()
-    assert (failure.request_id, output.request_id) == ("bad", "good") and "table row 0" in failure.reason
+    assert (failure.request_id, output.request_id) == ("bad", "good")
+    assert "table row 0" in failure.reason
     for name, prompt in prompts.items():
         scheduler.submit(Request(name, [*prompt, 3], 1))
     assert {each.request.id: each.chunk.start for each in scheduler.schedule().scheduled} == {
@@ -151,14 +161,16 @@ def test_a_refused_copy_fails_its_request_alone_and_leaves_no_snapshot():
     ],
 )
 def test_a_handoff_that_is_not_what_was_reserved_is_refused(prompt, outputs, cause):
-    scheduler, request = FakeWorker(blocks=4).scheduler, Request(id="r", prompt=[1, 2, 3], max_tokens=5)
+    scheduler = FakeWorker(blocks=4).scheduler
+    request = Request(id="r", prompt=[1, 2, 3], max_tokens=5)
     scheduler.reserve(request, "prefill")
     scheduler.schedule()
     altered = structs.replace(request, prompt=prompt)
     choices = [ChoiceState(tokens=tokens) for tokens in outputs]
     scheduler.on_transfer_ended("r", Handoff("r", altered.digest(), choices, cached_tokens=0))
     failure = scheduler.take_actions()[-1]
-    assert isinstance(failure, Failure) and cause in failure.reason
+    assert isinstance(failure, Failure)
+    assert cause in failure.reason
     assert (scheduler.schedule(), num_free_blocks(scheduler)) == (None, 4)
 
 
@@ -172,14 +184,16 @@ def test_a_handoff_that_is_not_what_was_reserved_is_refused(prompt, outputs, cau
     ],
 )
 def test_a_migration_with_the_wrong_kv_or_no_room_is_refused(lengths, cause):
-    scheduler, request = FakeWorker(blocks=10).scheduler, Request(id="r", prompt=[1, 2, 3], max_tokens=35)
+    scheduler = FakeWorker(blocks=10).scheduler
+    request = Request(id="r", prompt=[1, 2, 3], max_tokens=35)
     scheduler.submit(Request(id="other", prompt=[1] * 20, max_tokens=1))
     scheduler.schedule()
     scheduler.reserve(request, "decode", migrating=True)
     scheduler.on_transfer_offered("r", lengths)
     scheduler.on_transfer_ended("r", Handoff("r", request.digest(), [ChoiceState([5, 6])], cached_tokens=0))
     (failure,) = (action for action in scheduler.take_actions() if isinstance(action, Failure))
-    assert cause in failure.reason and num_free_blocks(scheduler) == 5
+    assert cause in failure.reason
+    assert num_free_blocks(scheduler) == 5
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -194,7 +208,8 @@ def test_local_prompts_and_handoffs_take_turns_by_age(seed):
             pair.decode.scheduler.submit(request)
     while pair.answer(requests[3]) != expected_tokens(requests[3]):
         pair.run(1)
-    assert pair.answer(requests[2]) == expected_tokens(requests[2]) and not pair.answer(requests[5])
+    assert pair.answer(requests[2]) == expected_tokens(requests[2])
+    assert not pair.answer(requests[5])
 
 
 @pytest.mark.parametrize(("token", "cause"), [(NOT_FINITE, "not finite"), (DEAD_END, "no token is allowed")])
@@ -204,13 +219,11 @@ def test_a_row_with_no_sample_fails_its_request_alone(token, cause):
         scheduler.submit(Request(id=name, prompt=[1, 2], max_tokens=1))
     scheduler.update_from_output(scheduler.schedule(), RunnerOutput([token, 7]))
     failure, output = scheduler.take_actions()
-    assert (failure.request_id, output.request_id, output.tokens, num_free_blocks(scheduler)) == (
-        "bad",
-        "good",
-        [7],
-        4,
-    )
-    assert cause in failure.reason and scheduler.counters.dead_ends == (token == DEAD_END)
+    assert failure.request_id == "bad"
+    assert (output.request_id, output.tokens) == ("good", [7])
+    assert num_free_blocks(scheduler) == 4
+    assert cause in failure.reason
+    assert scheduler.counters.dead_ends == (token == DEAD_END)
 
 
 def test_kv_that_was_received_enters_the_cache_only_after_a_finite_step():
@@ -258,7 +271,8 @@ def test_a_request_that_the_worker_cannot_run_is_refused(needs):
     scheduler = FakeWorker(blocks=40).scheduler
     scheduler.submit(Request(id="r", prompt=[1], max_tokens=2, **needs))
     (failure,) = scheduler.take_actions()
-    assert failure.refused and scheduler.schedule() is None
+    assert failure.refused
+    assert scheduler.schedule() is None
 
 
 def test_a_transfer_keeps_its_blocks_after_its_request_is_gone():
@@ -276,7 +290,7 @@ def test_a_transfer_keeps_its_blocks_after_its_request_is_gone():
 def test_a_transfer_can_pin_a_cached_prefix_that_has_no_request():
     worker = FakeWorker(blocks=3)
     scheduler = worker.scheduler
-    assert hits(worker, [[1] * 8]) == [0]
+    assert prefix_hits(worker, [[1] * 8]) == [0]
     cached_blocks = scheduler.kv_cache.groups[0].pool.cached_blocks()
     scheduler.transfers.offer("prefix", "peer", [SequenceKV([cached_blocks], 0, 8)], num_computed_tokens=8)
     scheduler.submit(Request(id="other", prompt=[2] * 8, max_tokens=1))
