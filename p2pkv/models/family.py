@@ -22,6 +22,15 @@ class ModuleNames:
     tensor_aliases: dict[str, str] = field(default_factory=dict)  # from an older name to the usual one
 
 
+# Most families' checkpoints use these.
+USUAL_NAMES = ModuleNames(
+    base_model="model",
+    embedding="model.embed_tokens",
+    layers="model.layers",
+    final_norm="model.norm",
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     """Everything between a model's token ids and its logits."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from p2pkv.models.family import DecoderConfig, Family, ModuleNames
+from p2pkv.models.family import USUAL_NAMES, DecoderConfig, Family
 from p2pkv.models.sublayer_configs import (
     MlpConfig,
     SublayerConfig,
@@ -14,12 +14,6 @@ from p2pkv.models.sublayer_configs import (
 )
 from p2pkv.protocol.errors import SetupError
 
-NAMES = ModuleNames(
-    base_model="model",
-    embedding="model.embed_tokens",
-    layers="model.layers",
-    final_norm="model.norm",
-)
 # transformers has renamed both layer types, so each has two names.
 ATTENTION_TYPES = {"attention", "full_attention"}
 MAMBA_TYPES = {"mamba", "linear_attention"}
@@ -61,7 +55,7 @@ class GraniteMoeHybrid(Family):
             mixer = _mamba(config) if layer_type in MAMBA_TYPES else _attention(config, attention_scale)
             layers.append(layer_with_mlp(mixer, mlp))
         return DecoderConfig(
-            names=NAMES,
+            names=USUAL_NAMES,
             layers=tuple(layers),
             norm_eps=config.rms_norm_eps,
             max_positions=config.max_position_embeddings,

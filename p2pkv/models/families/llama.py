@@ -2,20 +2,13 @@
 
 from typing import Any
 
-from p2pkv.models.family import DecoderConfig, Family, ModuleNames
+from p2pkv.models.family import USUAL_NAMES, DecoderConfig, Family
 from p2pkv.models.sublayer_configs import (
     MlpConfig,
     layer_with_mlp,
     read_attention,
     require_full_attention,
     require_silu,
-)
-
-NAMES = ModuleNames(
-    base_model="model",
-    embedding="model.embed_tokens",
-    layers="model.layers",
-    final_norm="model.norm",
 )
 
 
@@ -40,7 +33,7 @@ class Llama(Family):
             bias=config.mlp_bias,
         )
         return DecoderConfig(
-            names=NAMES,
+            names=USUAL_NAMES,
             layers=(layer_with_mlp(attention, mlp),) * config.num_hidden_layers,
             norm_eps=config.rms_norm_eps,
             max_positions=config.max_position_embeddings,
