@@ -217,10 +217,11 @@ class Scheduler:
         prefills: list[_Selection] = []
         for request in self._queues.with_status(Status.RUNNING):
             for sequence in request.sequences:
-                if num_tokens := sequence.num_uncomputed_tokens:
-                    (decodes if num_tokens == 1 else prefills).append(
-                        _Selection(request, sequence, num_tokens)
-                    )
+                num_tokens = sequence.num_uncomputed_tokens
+                if num_tokens == 1:
+                    decodes.append(_Selection(request, sequence, num_tokens))
+                elif num_tokens:
+                    prefills.append(_Selection(request, sequence, num_tokens))
 
         selections = []
         token_budget = self.config.max_num_batched_tokens

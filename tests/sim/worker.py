@@ -179,7 +179,9 @@ class Worker(Process):
 
     def is_free(self):
         stats = self.scheduler.stats()
-        has_transfers = any(rank.engine.has_transfers() or len(rank.transfers) for rank in self.ranks)
+        has_transfers = any(
+            rank.engine.has_transfers() or rank.transfers.num_transfers for rank in self.ranks
+        )
         return stats.is_idle and not (stats.state_slots_in_use or self.grammars.open or has_transfers)
 
     def _step(self):

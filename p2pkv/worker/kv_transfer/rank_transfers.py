@@ -94,7 +94,8 @@ class RankTransferRunner:
         self._emit = emit
         self._transfers: dict[str, _Transfer] = {}
 
-    def __len__(self) -> int:
+    @property
+    def num_transfers(self) -> int:
         return len(self._transfers)
 
     def plan(self, peer_tp_size: int, sending: bool) -> tuple[RankTransferPlan, ...]:
