@@ -14,7 +14,7 @@ FAULT_WORDS = 4
 class Rows(Struct, frozen=True):
     """Tokens `start` to `start + tokens` of one sequence, in some layers of a pool."""
 
-    pool: Tensor  # int32 [layers, blocks, block_size, words], contiguous
+    pool: Tensor  # int32 [layers, blocks, block_size, words]; each layer is contiguous
     row: int | None  # the sequence's row in the table of block ids; None if its blocks are 0, 1, 2 and so on
     first_layer: int
     layers: int
@@ -42,6 +42,18 @@ class Rows(Struct, frozen=True):
         if shape != other.shape:
             raise ValueError(f"cannot copy rows of shape {other.shape} to rows of shape {shape}")
         return shape
+
+
+def view_by_layer(words: Tensor) -> Tensor:
+    """View [blocks, layers, block_size, words] memory as a pool, in which block b has the id b * layers.
+
+    The view's layers overlap, each one block further on than the last. So it needs no kernel of its own.
+    """
+    num_blocks, num_layers, block_size, row_words = words.shape
+    num_ids = (num_blocks - 1) * num_layers + 1
+    block_words = block_size * row_words
+    shape = (num_layers, num_ids, block_size, row_words)
+    return words.as_strided(shape, (block_words, block_words, row_words, 1))
 
 
 def describe_faults(faults: list[int]) -> str:

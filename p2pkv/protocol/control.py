@@ -8,10 +8,11 @@ import hashlib
 import json
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, structs
+from msgspec import Meta, field, structs
 
 from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive
-from p2pkv.protocol.requests import ChoiceState, Failure, Migrated, Output, Request
+from p2pkv.protocol.prefixes import CacheUpdate, Reuse
+from p2pkv.protocol.requests import ChoiceState, Failure, Migrated, Output, Request, TokenId
 
 Role = Literal["prefill", "decode", "colocated"]
 LinkState = Literal["opening", "open", "failed"]
@@ -61,6 +62,12 @@ class WorkerInfo(Message):
     prefix_caching: bool = True
     state_slots_total: Count = 0  # snapshots included
     follower_addresses: Annotated[tuple[Name, ...], Meta(max_length=MAX_RANKS - 1)] = ()
+    host_blocks_total: Count = 0
+    # A prefix can be resumed if the first group has all of its blocks, and each other group has its last.
+    num_cache_groups: Positive = 1
+    # A pull moves this many bytes for each token, and the recurrent state once.
+    kv_bytes_per_token: Count = 0
+    state_bytes: Count = 0
 
     @property
     def kv_addresses(self) -> list[str]:
@@ -79,6 +86,7 @@ class LinkStatus(Message):
     sent_bytes: Count = 0
     busy_seconds: float = 0  # the time during which it was sending
     breaks: Count = 0
+    bytes_per_s: float = 0  # the rate of its recent large pieces, or 0 if there have been none lately
 
 
 class WorkerStats(Message):
@@ -94,7 +102,19 @@ class WorkerStats(Message):
     prompt_tokens_computed: Count = 0
     tokens_recomputed: Count = 0
     tokens_generated: Count = 0
-    cached_tokens: Count = 0
+    cached_tokens: Count = 0  # prompt tokens that were not computed, wherever they came from
+    host_tokens: Count = 0  # those of them that came from the host tier
+    peer_tokens: Count = 0  # and those that were pulled from a peer
+    host_blocks_in_use: Count = 0  # by a copy or a peer's pull
+    host_blocks_cached: Count = 0
+    host_copies_failed: Count = 0
+    # How this worker's pulls have ended. A short one brought less than was asked for, or nothing.
+    pulls_complete: Count = 0
+    pulls_short: Count = 0
+    pulls_failed: Count = 0
+    pulls_late: Count = 0
+    pulls_cancelled: Count = 0
+    prefill_tokens_per_s: float = 0  # in recent steps, or 0 until it has computed a prompt
     preemptions: Count = 0
     requests_moved: Count = 0
     dead_ends: Count = 0
@@ -142,6 +162,8 @@ class Report(Message, tag=True):
     outputs: list[Output]
     failures: list[Failure]
     migrated: list[Migrated]
+    cache_updates: list[CacheUpdate] = field(default_factory=list)  # every proxy gets these
+    finished_resets: list[Name] = field(default_factory=list)
 
 
 class PeerList(Message, tag=True):
@@ -149,8 +171,9 @@ class PeerList(Message, tag=True):
 
     registration: Name
     orders: Count  # the number of orders that the proxy has sent in this registration
-    peers: dict[Name, Annotated[list[Name], Meta(min_length=1, max_length=MAX_RANKS)]]  # their KV addresses
-    receivers: list[Name]  # the peers to keep a link open to
+    # The KV addresses of the fleet's workers. The list may include the worker that gets it.
+    peers: dict[Name, Annotated[list[Name], Meta(min_length=1, max_length=MAX_RANKS)]]
+    receivers: list[Name]  # the peers to keep a link open to; any other link closes once it is idle
     timeout_s: Annotated[float, Meta(gt=0)]
     released_drain: Count = 0  # the number of a drain that may end, since the proxy has no request left here
 
@@ -171,6 +194,7 @@ class Submit(Message, tag=True):
     request: Request
     decode: Name | None = None
     resume: list[ChoiceState] | None = None
+    reuse: Reuse = Reuse()
 
 
 class Reserve(Message, tag=True):
@@ -179,6 +203,7 @@ class Reserve(Message, tag=True):
     request: Request
     sender: Name
     migrating: bool = False
+    reuse: Reuse = Reuse()  # its source matters only if the request is preempted
 
 
 class Migrate(Message, tag=True):
@@ -193,6 +218,19 @@ class Migrate(Message, tag=True):
 
 class Cancel(Message, tag=True):
     request_id: Name
+
+
+class DropPrefix(Message, tag=True):
+    """Drop every block of these tokens from every tier."""
+
+    tokens: list[TokenId]
+    cache_salt: str = ""
+
+
+class ResetPrefixCache(Message, tag=True):
+    """Empty every tier. The id begins with the proxy's, and comes back in `Report.finished_resets`."""
+
+    id: Name
 
 
 class Drain(Message, tag=True):
@@ -215,7 +253,7 @@ class FleetStatus(Message, tag=True):
     drained: list[Name]  # the workers that most recently exited at the end of a drain
 
 
-Order = Submit | Reserve | Migrate | Cancel | Drain
+Order = Submit | Reserve | Migrate | Cancel | DropPrefix | ResetPrefixCache | Drain
 ToProxy = Heartbeat | Report | Command
 ToWorker = PeerList | Rejection | Order
 

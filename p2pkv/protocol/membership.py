@@ -9,22 +9,47 @@ from msgspec import structs
 from p2pkv.protocol.control import (
     Cancel,
     Drain,
+    DropPrefix,
     Heartbeat,
     Migrate,
     PeerList,
     Rejection,
     Report,
     Reserve,
+    ResetPrefixCache,
     Role,
     Submit,
     ToWorker,
     owner_of,
 )
+from p2pkv.protocol.prefixes import CacheUpdate
 from p2pkv.protocol.requests import Failure, Migrated, Output
 
 log = logging.getLogger(__name__)
 
 DISCOVERY_S = 2  # within this time, all live proxies and workers have heard of each other
+MAX_HASHES_PER_REPORT = 1 << 15  # a whole host tier's would exceed a frame, and hold the proxy up
+
+
+@dataclass(slots=True)
+class Results:
+    """What the step loop has to tell its proxies."""
+
+    outputs: list[Output] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    migrated: list[Migrated] = field(default_factory=list)
+    cache_updates: list[CacheUpdate] = field(default_factory=list)
+    finished_resets: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(
+            self.outputs or self.failures or self.migrated or self.cache_updates or self.finished_resets
+        )
+
+
+@dataclass(frozen=True)
+class Registered:
+    """A proxy has registered the worker, and knows nothing of its caches yet."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +74,8 @@ class Stop:
     error: str | None = None
 
 
-ControlEvent = Submit | Reserve | Migrate | Cancel | RegistrationEnded | Peers | Stop
+_StepLoopOrder = Submit | Reserve | Migrate | Cancel | DropPrefix | ResetPrefixCache
+ControlEvent = _StepLoopOrder | Registered | RegistrationEnded | Peers | Stop
 
 
 @dataclass
@@ -70,8 +96,8 @@ class Membership:
     It does no I/O and has no lock, so its caller must make one call at a time. Any thread may read `ready`
     and `role`. Events for the step loop collect in `events`, which the caller empties.
 
-    Whenever a registration ends, an `Orphaned` event has the step loop drop that proxy's requests. The worker
-    never takes that registration up again.
+    Whenever a registration ends, the step loop is told to drop that proxy's requests. The worker never
+    takes that registration up again.
     """
 
     def __init__(self, worker: str, role: Role, proxies: list[str], drain_timeout_s: float) -> None:
@@ -150,30 +176,39 @@ class Membership:
             heartbeats.append((address, filled_in))
         return heartbeats
 
-    def reports(
-        self, outputs: list[Output], failures: list[Failure], migrated: list[Migrated]
-    ) -> list[tuple[str, Report]]:
+    def reports(self, results: Results) -> list[tuple[str, Report]]:
         """Sort one step's results into numbered reports, each with the address of the proxy that gets it."""
-        batches_by_owner = _batch_outputs(outputs)
+        outputs_by_owner = _batch_outputs(results.outputs)
+        *full_update_batches, last_updates = _batch_updates(results.cache_updates)
         reports = []
         for address, state in self._proxy_states.items():
             if state.peer_list is None:
                 continue
             owner = owner_of(state.peer_list.registration)
-            *full_batches, last_batch = batches_by_owner[owner]
-            for batch in full_batches:
-                reports.append((address, self._next_report(state, batch, [], [])))
+            *full_output_batches, last_outputs = outputs_by_owner[owner]
+            batches = [Results(cache_updates=updates) for updates in full_update_batches]
+            batches += [Results(outputs) for outputs in full_output_batches]
             # Failures and migrations go in the last report, because they must follow their requests' outputs.
-            its_failures = [failure for failure in failures if owner_of(failure.request_id) == owner]
-            its_migrated = [migration for migration in migrated if owner_of(migration.request_id) == owner]
-            if last_batch or its_failures or its_migrated:
-                reports.append((address, self._next_report(state, last_batch, its_failures, its_migrated)))
+            last_batch = Results(
+                last_outputs,
+                [failure for failure in results.failures if owner_of(failure.request_id) == owner],
+                [migrated for migrated in results.migrated if owner_of(migrated.request_id) == owner],
+                last_updates,
+                [reset_id for reset_id in results.finished_resets if owner_of(reset_id) == owner],
+            )
+            reports += [(address, self._next_report(state, each)) for each in (*batches, last_batch) if each]
         return reports
 
-    def _next_report(
-        self, state: _ProxyState, outputs: list[Output], failures: list[Failure], migrated: list[Migrated]
-    ) -> Report:
-        report = Report(self.worker_id, state.num_reports_sent, outputs, failures, migrated)
+    def _next_report(self, state: _ProxyState, results: Results) -> Report:
+        report = Report(
+            self.worker_id,
+            state.num_reports_sent,
+            results.outputs,
+            results.failures,
+            results.migrated,
+            results.cache_updates,
+            results.finished_resets,
+        )
         state.num_reports_sent += 1
         return report
 
@@ -198,6 +233,7 @@ class Membership:
             state.num_orders_received = 0
             state.rejection = None
             self._last_registered_at = now
+            self.events.append(Registered())
         state.peer_list = peer_list
         if peer_list.orders != state.num_orders_received:
             self._end_registration(state, "some of its orders were lost", lost_orders=True)
@@ -242,6 +278,7 @@ class Membership:
         for peer_list in peer_lists:
             addresses |= peer_list.peers
             receivers.update(peer_list.receivers)
+        addresses.pop(self.worker_id, None)
         peers = Peers(addresses, frozenset(receivers))
         if peers != self._peers:
             self._peers = peers
@@ -260,3 +297,21 @@ def _batch_outputs(outputs: list[Output]) -> defaultdict[str, list[list[Output]]
         if output.prompt_logprobs or (output.logprobs and len(output.logprobs) > 1):
             batches.append([])
     return batches_by_owner
+
+
+def _batch_updates(updates: list[CacheUpdate]) -> list[list[CacheUpdate]]:
+    """Split any update that is too large for a report. There is at least one batch, which may be empty."""
+    size = MAX_HASHES_PER_REPORT
+    batches: list[list[CacheUpdate]] = [[]]
+    for update in updates:
+        for start in range(0, max(1, len(update.stored), len(update.evicted)), size):
+            if start:
+                batches.append([])
+            part = structs.replace(
+                update,
+                stored=update.stored[start : start + size],
+                evicted=update.evicted[start : start + size],
+                starts_over=update.starts_over and not start,
+            )
+            batches[-1].append(part)
+    return batches

@@ -146,6 +146,7 @@ class Failure(Message):
     reason: str
     refused: bool = False  # the request itself is the cause, so another try would fail too
     unrelated: bool = False  # another request is the cause, so trying again costs this one no attempt
+    tainted: bool = False  # its KV may be damaged, so no worker should use that prefix again
 
 
 class Migrated(Message):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from p2pkv.ops.rows import view_by_layer
 from p2pkv.protocol.peers import MAX_LAYERS, Region, Segment
 
 MAX_ROW_BYTES = 4 << 20
@@ -31,6 +32,20 @@ class PagedPool:
         if self.row_bytes % 16 or self.row_bytes > MAX_ROW_BYTES:
             raise ValueError(f"a row must be a multiple of 16 bytes up to 4 MiB, not {self.row_bytes} bytes")
         self.words = tensor.detach().flatten(3).view(torch.int32)  # [layers, blocks, block_size, words]
+        self.memory = self.words  # the same words as one contiguous tensor, which a subclass's may not be
+
+
+class BlockMajorPool(PagedPool):
+    """A tensor of shape [blocks, layers, block_size, ...], which keeps the layers of a block together.
+
+    In a span, block b has the id b * layers. This class is no part of the public API.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        num_blocks, num_layers, *block_shape = tensor.shape
+        super().__init__(tensor.view(num_layers, num_blocks, *block_shape))
+        self.words = view_by_layer(self.memory.view(num_blocks, num_layers, self.block_size, -1))
+        self.num_blocks = self.words.shape[1]
 
 
 @dataclass(frozen=True)
@@ -93,7 +108,7 @@ class Span:
         stops[-1] -= num_rows_after * pool.row_bytes
         bounds = list(zip(starts, stops, strict=True))
 
-        memory = pool.words.numpy().data.cast("B")
+        memory = pool.memory.numpy().data.cast("B")
         layers = range(region.first_layer, region.first_layer + region.layers)
-        layer_offsets = [layer * pool.num_blocks * block_bytes for layer in layers]
+        layer_offsets = [layer * 4 * pool.words.stride(0) for layer in layers]
         return [memory[offset + start : offset + stop] for offset in layer_offsets for start, stop in bounds]

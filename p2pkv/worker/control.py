@@ -18,8 +18,7 @@ from p2pkv.protocol.control import (
     Rejection,
     decode_to_worker,
 )
-from p2pkv.protocol.membership import ControlEvent, Membership
-from p2pkv.protocol.requests import Failure, Migrated, Output
+from p2pkv.protocol.membership import ControlEvent, Membership, Results
 
 log = logging.getLogger(__name__)
 
@@ -96,9 +95,9 @@ class Control:
         """This takes no lock, so a signal handler may call it."""
         self._drain_requested = True
 
-    def report(self, outputs: list[Output], failures: list[Failure], migrated: list[Migrated]) -> None:
+    def report(self, results: Results) -> None:
         with self._lock:
-            for proxy, report in self._membership.reports(outputs, failures, migrated):
+            for proxy, report in self._membership.reports(results):
                 sockets.send(self._connections[proxy].uplink, report)
 
     def close(self) -> None:

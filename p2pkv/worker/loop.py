@@ -11,7 +11,7 @@ from p2pkv.grammar.masks import Masks
 from p2pkv.models.model import OnWritten
 from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Cancel, Migrate, Reserve, Submit
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.membership import ControlEvent, Peers, RegistrationEnded, Stop
+from p2pkv.protocol.membership import ControlEvent, Peers, RegistrationEnded, Results, Stop
 from p2pkv.protocol.requests import Failure, Migrated, Output
 from p2pkv.scheduling.actions import CompileGrammar, ReleaseGrammar
 from p2pkv.scheduling.runner_io import ForwardInput, RunnerOutput, SamplingInput
@@ -31,7 +31,7 @@ MAX_EVENTS_PER_STEP = 256
 
 Event = ControlEvent | RankEvent | TransferWithdrawn | TransferEnded | GrammarEvent
 Inbox = queue.SimpleQueue[Event]
-Report = Callable[[list[Output], list[Failure], list[Migrated]], None]
+Report = Callable[[Results], None]
 
 
 class Runner(Protocol):
@@ -179,22 +179,20 @@ class StepLoop:
                 self.stopped = True
 
     def _run_actions(self) -> None:
-        outputs: list[Output] = []
-        failures: list[Failure] = []
-        migrated: list[Migrated] = []
+        results = Results()
         commands = []
         for action in self._scheduler.take_actions():
             if isinstance(action, Output):
-                outputs.append(action)
+                results.outputs.append(action)
             elif isinstance(action, Failure):
-                failures.append(action)
+                results.failures.append(action)
             elif isinstance(action, Migrated):
-                migrated.append(action)
+                results.migrated.append(action)
             else:
                 commands.append(action)
         # The report goes first, so that a request's first token does not wait for its handoff.
-        if outputs or failures or migrated:
-            self._report(outputs, failures, migrated)
+        if results:
+            self._report(results)
         for command in commands:
             if isinstance(command, CompileGrammar):
                 self._compile(command)

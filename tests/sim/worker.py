@@ -210,8 +210,8 @@ class Worker(Process):
         self.membership.tick(self.world.now, idle=stats.is_idle)
         self._send(self.membership.heartbeats(Heartbeat(self._info, stats, links)))
 
-    def _report(self, outputs, failures, migrated):
-        self._send(self.membership.reports(outputs, failures, migrated))
+    def _report(self, results):
+        self._send(self.membership.reports(results))
 
     def _send(self, messages):
         for address, message in messages:

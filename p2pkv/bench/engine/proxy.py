@@ -25,7 +25,7 @@ from p2pkv.bench import client, daemons, models
 from p2pkv.bench.report import Row, against
 from p2pkv.net.addresses import free_ports, raise_descriptor_limit
 from p2pkv.protocol.control import Heartbeat, Submit, WorkerInfo, WorkerStats
-from p2pkv.protocol.membership import ControlEvent, Membership
+from p2pkv.protocol.membership import ControlEvent, Membership, Results
 from p2pkv.protocol.requests import Output
 from p2pkv.worker.control import Control
 
@@ -129,7 +129,7 @@ def _mock_worker(step_s: float, control_port: int) -> None:
                 )
                 for request_id in request_ids
             ]
-            control.report(outputs, [], [])
+            control.report(Results(outputs))
 
 
 def _bare_server(port: int) -> None:

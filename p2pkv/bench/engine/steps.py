@@ -19,8 +19,8 @@ from p2pkv.bench.report import Row, against
 from p2pkv.grammar.grammars import Grammars
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.control import PeerList
-from p2pkv.protocol.membership import Membership
-from p2pkv.protocol.requests import Beams, Failure, Migrated, Output, Request, Sampling
+from p2pkv.protocol.membership import Membership, Results
+from p2pkv.protocol.requests import Beams, Request, Sampling
 from p2pkv.runner.runner import ModelRunner
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
@@ -124,11 +124,11 @@ class StepTimer:
         while self._loop.step():
             pass
 
-    def _report(self, outputs: list[Output], failures: list[Failure], migrated: list[Migrated]) -> None:
-        for _, report in self._membership.reports(outputs, failures, migrated):
+    def _report(self, results: Results) -> None:
+        for _, report in self._membership.reports(results):
             encode(report)
-        if failures:
-            raise RuntimeError(failures[0].reason)
+        if results.failures:
+            raise RuntimeError(results.failures[0].reason)
 
 
 def _new_request_id() -> str:

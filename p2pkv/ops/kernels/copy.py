@@ -35,7 +35,7 @@ def _tile(num_tokens, num_quads):
 @triton.jit
 def _slots(
     tokens, token_mask, table, num_table_rows, num_table_columns, faults, records_faults,
-    is_paged, row, first_layer, start, num_blocks, block_shift,
+    is_paged, row, first_layer, start, num_blocks, layer_stride, block_shift,
 ):  # fmt: skip
     """Each token's slot in this program's layer, and whether it is valid. An invalid one is in block 0."""
     position = tokens.to(tl.int64) + start
@@ -45,12 +45,12 @@ def _slots(
     valid = token_mask & (block >= 0) & (block < num_blocks)
     if records_faults:
         record_faults(faults, token_mask & ~valid, row, column, block)
-    block = tl.where(valid, block, 0) + (first_layer.to(tl.int64) + tl.program_id(1)) * num_blocks
+    block = tl.where(valid, block, 0) + (first_layer.to(tl.int64) + tl.program_id(1)) * layer_stride
     return (block << block_shift) + (position - (column << block_shift)), valid
 
 
 _SHAPE_ARGS = ["num_table_rows", "num_table_columns", "num_tokens", "num_quads"]
-_ROWS_ARGS = ["is_paged", "row", "first_layer", "start", "num_blocks", "block_shift"]
+_ROWS_ARGS = ["is_paged", "row", "first_layer", "start", "num_blocks", "layer_stride", "block_shift"]
 _SOURCE_ARGS = [f"source_{name}" for name in _ROWS_ARGS]
 _TARGET_ARGS = [f"target_{name}" for name in _ROWS_ARGS]
 
@@ -58,17 +58,21 @@ _TARGET_ARGS = [f"target_{name}" for name in _ROWS_ARGS]
 @triton.jit(do_not_specialize=_SHAPE_ARGS + _SOURCE_ARGS + _TARGET_ARGS)
 def _copy_rows(
     table, faults, source_pool, target_pool, num_table_rows, num_table_columns, num_tokens, num_quads,
-    source_is_paged, source_row, source_first_layer, source_start, source_num_blocks, source_block_shift,
-    target_is_paged, target_row, target_first_layer, target_start, target_num_blocks, target_block_shift,
+    source_is_paged, source_row, source_first_layer, source_start,
+    source_num_blocks, source_layer_stride, source_block_shift,
+    target_is_paged, target_row, target_first_layer, target_start,
+    target_num_blocks, target_layer_stride, target_block_shift,
 ):  # fmt: skip
     tokens, token_mask, words, word_mask, records_faults = _tile(num_tokens, num_quads)
     source_slots, source_valid = _slots(
         tokens, token_mask, table, num_table_rows, num_table_columns, faults, records_faults,
-        source_is_paged, source_row, source_first_layer, source_start, source_num_blocks, source_block_shift,
+        source_is_paged, source_row, source_first_layer, source_start,
+        source_num_blocks, source_layer_stride, source_block_shift,
     )  # fmt: skip
     target_slots, target_valid = _slots(
         tokens, token_mask, table, num_table_rows, num_table_columns, faults, records_faults,
-        target_is_paged, target_row, target_first_layer, target_start, target_num_blocks, target_block_shift,
+        target_is_paged, target_row, target_first_layer, target_start,
+        target_num_blocks, target_layer_stride, target_block_shift,
     )  # fmt: skip
     mask = (source_valid & target_valid)[:, None] & word_mask
     data = tl.load(source_pool + (source_slots * num_quads * 4)[:, None] + words, mask)
@@ -78,12 +82,12 @@ def _copy_rows(
 @triton.jit(do_not_specialize=_SHAPE_ARGS + _ROWS_ARGS)
 def _checksum_rows(
     table, faults, pool, total, num_table_rows, num_table_columns, num_tokens, num_quads,
-    is_paged, row, first_layer, start, num_blocks, block_shift,
+    is_paged, row, first_layer, start, num_blocks, layer_stride, block_shift,
 ):  # fmt: skip
     tokens, token_mask, words, word_mask, records_faults = _tile(num_tokens, num_quads)
     slots, valid = _slots(
         tokens, token_mask, table, num_table_rows, num_table_columns, faults, records_faults,
-        is_paged, row, first_layer, start, num_blocks, block_shift,
+        is_paged, row, first_layer, start, num_blocks, layer_stride, block_shift,
     )  # fmt: skip
     data = tl.load(pool + (slots * num_quads * 4)[:, None] + words, valid[:, None] & word_mask, 0)
     word_indexes = ((tl.program_id(1).to(tl.int64) * num_tokens + tokens) * num_quads * 4)[:, None] + words
@@ -95,10 +99,11 @@ _copy_launchers: dict[int, KernelLauncher] = {}  # by device index
 
 def _rows_args(rows: Rows) -> tuple[int, ...]:
     """The values of `_ROWS_ARGS`. A block size is always a power of two."""
-    _, num_blocks, block_size, _ = rows.pool.shape
+    _, num_blocks, block_size, row_words = rows.pool.shape
+    layer_stride = rows.pool.stride(0) // (block_size * row_words)  # in blocks
     is_paged = int(rows.row is not None)
     block_shift = block_size.bit_length() - 1
-    return is_paged, rows.row or 0, rows.first_layer, rows.start, num_blocks, block_shift
+    return is_paged, rows.row or 0, rows.first_layer, rows.start, num_blocks, layer_stride, block_shift
 
 
 def _grid(num_layers: int, num_tokens: int, num_words: int) -> tuple[int, int, int]:
