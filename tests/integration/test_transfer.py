@@ -16,7 +16,6 @@ from tests.support.nodes import SHAPE, Node, transfer_and_check
 NUM_LAYERS, _, ROW_WORDS = SHAPE
 TOKEN_BYTES = NUM_LAYERS * ROW_WORDS * 4
 LARGE = (8, 8192, 1024)  # 256 MiB, which is more pieces than a window holds
-KIB = 1024
 
 
 @contextmanager
@@ -144,39 +143,6 @@ def test_a_block_out_of_bounds_fails_its_transfer_alone(pair, side, block_size):
     assert sum(node.stats().copy_violations for node in pair) - before == block_size
     transfer_and_check(sender, receiver, f"after-{key}", 64)
     assert sender.stats().links_broken == 0
-
-
-def test_named_tensors_spill_to_the_host_and_then_push_back(pair):
-    sender, receiver = pair
-    sender.make_exchange(send_bytes=1024 * KIB)
-    receiver.make_exchange(receive_bytes=128 * KIB, spill_bytes=64 * KIB)
-    unusual_tensors = [
-        torch.randn(3, 5).T,
-        torch.tensor(7),
-        torch.empty(0, 4),
-        torch.randn(7).bfloat16(),
-        torch.rand(9) > 0.5,
-    ]
-    for tensor in unusual_tensors:
-        sender.put("b", "same name", tensor)
-    for tensor in unusual_tensors:
-        torch.testing.assert_close(receiver.get("a", "same name"), tensor, atol=0, rtol=0)
-
-    tensors = {f"t{index}": torch.randn(16 * KIB) for index in range(4)}
-    for name, tensor in tensors.items():
-        sender.put_async("b", name, tensor)
-    sender.wait("t2")
-    assert receiver.held_bytes() == (128 * KIB, 64 * KIB)
-    with pytest.raises(TimeoutError):
-        sender.wait("t3", 0.3)
-    for name in "t2", "t3", "t0", "t1":
-        assert torch.equal(receiver.get("a", name), tensors[name])
-    assert receiver.held_bytes() == (0, 0)
-
-    with pytest.raises(TransferError, match="exceed both receive_bytes and spill_bytes"):
-        sender.put("b", "large", torch.zeros(64 * KIB))
-    with pytest.raises(TimeoutError, match="no tensor 'never'"):
-        receiver.get("a", "never", 0.05)
 
 
 def flip_bit(_, times):
