@@ -66,6 +66,12 @@ class Reset(Message, tag=True):
     """Some messages were lost, and nobody can tell which transfers they were about. All of them must end."""
 
 
+class Notice(Message, tag=True):
+    """A message from one engine's caller to the other's. It needs no link, and nothing answers it."""
+
+    payload: bytes
+
+
 # About a link.
 
 
@@ -92,6 +98,7 @@ class Close(Message, tag=True):
 
     link: Name
     reason: str
+    is_idle: bool = False  # the sender has no more use for it, which is no failure
 
 
 class Piece(Message, tag=True):
@@ -163,7 +170,7 @@ class Receipt(Message, tag=True):
 
 
 PeerMessage = (
-    Ping | Reset | Open | Opened | Close | Piece | Landed | Offer | Accept | Seal | Abandon | Receipt
+    Ping | Reset | Notice | Open | Opened | Close | Piece | Landed | Offer | Accept | Seal | Abandon | Receipt
 )
 
 

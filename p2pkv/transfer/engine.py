@@ -35,6 +35,8 @@ class TransferEngine:
     `queue_timeout` bounds a whole transfer, including its waiting.
     """
 
+    _idle_link_s: float | None = None  # the library's links stay open
+
     def __init__(
         self,
         name: str,
@@ -77,7 +79,9 @@ class TransferEngine:
             tick=self._tick,
         )
         self._runtime = self._create_runtime(config)
-        self._context = EngineContext(name, self._runtime, timeout, queue_timeout)
+        self._context = EngineContext(
+            name, self._runtime, timeout, queue_timeout, idle_link_s=self._idle_link_s
+        )
         self.port = self._runtime.port
         self.address = join_address(config.advertised_host, self.port)
         self._runtime.start()

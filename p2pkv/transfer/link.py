@@ -30,6 +30,7 @@ from p2pkv.transfer.transports.endpoint import (
 
 OPEN_TIMEOUT_S = 60  # opening compiles the copy kernels, and NCCL searches the topology
 POLL_S = 0.0002  # between two checks of a posted receive
+NO_PROGRESS = "the link made no progress within its deadline"
 
 # A link's first piece is a probe: random data with a checksum. The link is open once that has landed.
 PROBE_NUMBER = 0

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -13,6 +14,27 @@ log = logging.getLogger(__name__)
 
 RETRY_S = 5  # after every transport has failed
 
+MIN_RATED_BYTES = 1 << 20  # a smaller piece's time is mostly latency
+RATE_HALF_LIFE_S = 5
+RATE_EXPIRY_S = 30
+
+
+class _RecentRate(NamedTuple):
+    """The bytes and the seconds of a link's large pieces, in which older pieces count for less."""
+
+    nbytes: float = 0
+    seconds: float = 0
+    updated_at: float = 0
+
+    def with_piece(self, nbytes: int, seconds: float, now: float) -> "_RecentRate":
+        weight = 0.5 ** (max(0, now - self.updated_at) / RATE_HALF_LIFE_S)
+        return _RecentRate(weight * self.nbytes + nbytes, weight * self.seconds + seconds, now)
+
+    def bytes_per_s(self, now: float) -> float:
+        if not self.seconds or now - self.updated_at > RATE_EXPIRY_S:
+            return 0
+        return self.nbytes / self.seconds
+
 
 class LinkSelector:
     """Owns the status and the totals of all the links that there have been to one peer.
@@ -21,7 +43,7 @@ class LinkSelector:
     """
 
     def __init__(self, peer: str) -> None:
-        self.status: LinkStatus | None = None  # None until a link is requested
+        self.status: LinkStatus | None = None  # None while nobody wants a link
         self.retry_at = 0.0
         self._peer = peer
         self._untried: deque[Candidate] = deque()
@@ -30,17 +52,22 @@ class LinkSelector:
         self._num_breaks = 0
         self._busy_s = 0.0
         self._busy_since = 0.0
+        self._rate = _RecentRate()
 
     @property
     def has_untried_transports(self) -> bool:
         return bool(self._untried)
 
-    def status_with_totals(self) -> LinkStatus | None:
+    def status_with_totals(self, now: float) -> LinkStatus | None:
         status = self.status
         if status is None:
             return None
         return structs.replace(
-            status, sent_bytes=self._sent_bytes, busy_seconds=self._busy_s, breaks=self._num_breaks
+            status,
+            sent_bytes=self._sent_bytes,
+            busy_seconds=self._busy_s,
+            breaks=self._num_breaks,
+            bytes_per_s=self._rate.bytes_per_s(now),
         )
 
     def request(self) -> None:
@@ -80,14 +107,24 @@ class LinkSelector:
         if self.status:
             self._set_status("opening", reason, logging.DEBUG)
 
+    def on_idle(self) -> None:
+        """Nobody wants the link any more. The totals stay, for the next one."""
+        log.debug("link to %s: closed, because it was idle", self._peer)
+        self._untried.clear()
+        self.retry_at = 0.0
+        self.status = None
+
     def on_busy(self, now: float) -> None:
         """The link had no piece in flight, and now it has one."""
         self._busy_since = now
 
     def on_landed(self, nbytes: int, now: float) -> None:
+        seconds = max(0, now - self._busy_since)
         self._sent_bytes += nbytes
-        self._busy_s += max(0, now - self._busy_since)
+        self._busy_s += seconds
         self._busy_since = now
+        if nbytes >= MIN_RATED_BYTES:
+            self._rate = self._rate.with_piece(nbytes, seconds, now)
 
     def _set_status(
         self, state: LinkState, reason: str, level: int, transport: Transport | None = None

@@ -47,6 +47,24 @@ class BlockMajorPool(PagedPool):
         self.words = view_by_layer(self.memory.view(num_blocks, num_layers, self.block_size, -1))
         self.num_blocks = self.words.shape[1]
 
+    def narrow(self, parts_per_row: int) -> PagedPool:
+        """The same memory as a pool in which each block is one part of one row.
+
+        Part p of row r of block b has the id (b * layers * block_size + r) * parts_per_row + p.
+        """
+        if parts_per_row < 1 or self.row_bytes % (16 * parts_per_row):
+            raise ValueError(f"a row of {self.row_bytes} bytes has no {parts_per_row} equal, aligned parts")
+        part_words = self.row_bytes // 4 // parts_per_row
+        parts_per_block = self.block_size * parts_per_row  # in one layer
+        num_ids = self.num_blocks * parts_per_block
+        if num_ids >= 1 << 31:
+            raise ValueError(f"the ids of {num_ids} parts of rows do not fit in 32 bits")
+        view = PagedPool(self.memory.view(self.layers, -1, 1, part_words))
+        strides = (parts_per_block * part_words, part_words, part_words, 1)
+        view.words = self.memory.as_strided((self.layers, num_ids, 1, part_words), strides)
+        view.num_blocks = num_ids
+        return view
+
 
 @dataclass(frozen=True)
 class Span:

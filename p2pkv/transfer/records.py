@@ -1,11 +1,15 @@
 """What a caller's handle and the engine share about one transfer."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from p2pkv.transfer.cuda import Fence
 from p2pkv.transfer.pool import Span
+
+Callback = Callable[[], object]  # to run once the engine's lock is released
 
 
 class TransferError(Exception):
@@ -30,6 +34,13 @@ class TransferRecord:
     # After the end, a restarted peer may use the key again. The old handle must not reach that transfer.
     has_ended: bool = False
 
+    def end(self, error: str | None, note: bytes) -> Callback:
+        """Returns the call that tells the caller."""
+        self.has_ended = True
+        if error is None:
+            return partial(self.done.set_result, note)
+        return partial(self.done.set_exception, TransferError(error))
+
 
 @dataclass(slots=True, eq=False)
 class OutgoingRecord(TransferRecord):
@@ -40,5 +51,5 @@ class OutgoingRecord(TransferRecord):
 class IncomingRecord(TransferRecord):
     offered: Future[bytes] = field(default_factory=new_future)
     is_offered: bool = False
-    withdrawn: Future[bool] | None = None  # of the latest withdrawal
+    withdrawn: Future[bool] | None = None  # while a withdrawal is under way
     fence: Fence = None  # the spans may be overwritten once it has passed

@@ -38,7 +38,7 @@ def queue_a_write_to_freed_memory(local):
     freed.fill_(7)
     del freed
     written = torch.cuda.Event()
-    link = local.engine._peers["a"]._receive_link
+    link = local.engine._peers["a"]._receiving.link
     written.record()
     land = link._land
 
@@ -100,7 +100,7 @@ def hear_nothing_and_read_late(local):
     """Act as if frozen between a piece's announcement and its copy, and then copy before any other work."""
     local.may_read = threading.Event()
     peer = local.engine._peers["a"]
-    endpoint = peer._receive_link.endpoint
+    endpoint = peer._receiving.link.endpoint
     try_receive = endpoint.try_receive
 
     def receive_late(piece):
@@ -163,7 +163,7 @@ def test_any_thread_that_waits_can_launch_the_copy():
 
 
 def watch_mappings(local):
-    local.endpoint = local.engine._peers["a"]._receive_link.endpoint
+    local.endpoint = local.engine._peers["a"]._receiving.link.endpoint
     return num_mappings(local)
 
 

@@ -39,7 +39,7 @@ def retry_after(_, seconds):
 
 
 def retry_now(local):
-    local.engine._peers["b"]._link_selector.retry_at = 0
+    local.engine._peers["b"]._sending._link_selector.retry_at = 0
 
 
 def claim_another_version(local):

@@ -108,7 +108,7 @@ def test_a_peer_may_be_removed_and_added_again(engines):
     a, b = engines
     for key in "before", "after":
         sent = a.send("b", key, [], note=b"fine")
-        wait_for(lambda key=key: key in b._peers["a"]._receiver._transfers, "the offer")
+        wait_for(lambda key=key: key in b._peers["a"]._receiving.machine._transfers, "the offer")
         assert b.receive("a", key, []).wait(30) == b"fine"
         sent.wait(30)
         a.remove_peer("b")
@@ -136,7 +136,10 @@ def test_the_handle_of_an_ended_transfer_cannot_touch_a_later_one_with_its_key(e
     back = b.send("a", "back", whole(source))
     peer = a._peers["b"]
     wait_for(lambda: old_outgoing.done.done() and old_incoming.done.done(), "the old transfers to end")
-    wait_for(lambda: peer._sender._transfers and peer._receiver._transfers, "their keys to come back")
+    wait_for(
+        lambda: peer._sending.machine._transfers and peer._receiving.machine._transfers,
+        "their keys to come back",
+    )
 
     old_outgoing.advance(8)
     old_outgoing.seal(b"stale")

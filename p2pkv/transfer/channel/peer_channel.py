@@ -11,10 +11,10 @@ import zmq
 from p2pkv.net import sockets, unix_sockets
 from p2pkv.net.keys import Keys
 from p2pkv.protocol.codec import encode
-from p2pkv.protocol.peers import Envelope, Offer, PeerInfo, PeerMessage, Ping, Seal
+from p2pkv.protocol.peers import Envelope, Notice, Offer, PeerInfo, PeerMessage, Ping, Seal
 from p2pkv.transfer.channel.reorder_buffer import ReorderBuffer
 
-MAX_NOTE_BYTES = 16 << 20  # of a note or a label
+MAX_NOTE_BYTES = 16 << 20  # of a note, a label or a notice
 ALIVE_S = 1  # an incarnation that was heard this recently is alive; a live one pings every 0.25 s
 
 
@@ -157,6 +157,8 @@ class Channel:
                 note_bytes += len(message.note)
             elif isinstance(message, Offer):
                 note_bytes += len(message.label)
+            elif isinstance(message, Notice):
+                note_bytes += len(message.payload)
         self._send(frame, note_bytes)
 
     def close(self) -> None:

@@ -9,6 +9,12 @@ from p2pkv.protocol.peers import Abandon, Accept, Offer, Piece, Receipt, Seal, S
 from p2pkv.transfer.state.table import TransferState, TransferTable
 
 MAX_RETRIES = 2  # after a checksum mismatch
+_CHECKSUM_ERROR = f"the checksum differed in {MAX_RETRIES + 1} attempts"
+
+
+def is_checksum_error(reason: str) -> bool:
+    """Whether a transfer failed on its checksum. Both ends get the reason, and may add words around it."""
+    return _CHECKSUM_ERROR in reason
 
 
 class ReceivePiece(Struct, frozen=True):
@@ -112,7 +118,7 @@ class Receiver(TransferTable[_ReceiveState, ReceivePiece | Offered | Withdrawn])
             return
         if not transfer.is_over and transfer.round == piece.round:
             if is_corrupt and transfer.num_retries == MAX_RETRIES:
-                error = f"the checksum differed in {MAX_RETRIES + 1} attempts"
+                error = _CHECKSUM_ERROR
             if error:
                 self.cancel(piece.key, error)
             elif is_corrupt:

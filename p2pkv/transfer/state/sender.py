@@ -138,8 +138,12 @@ class Sender(TransferTable[_SendState[FenceT], SendPiece[FenceT]]):
         self._remove_if_finished(transfer)
         self._fill_window()
 
-    def on_link_broken(self, reason: str) -> None:
+    def on_link_closed(self) -> None:
+        """From now on, regions wait for the next link."""
         self._window = 0
+
+    def on_link_broken(self, reason: str) -> None:
+        self.on_link_closed()
         self._queue.clear()
         self.cancel_all(reason)
 
