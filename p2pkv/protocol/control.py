@@ -142,6 +142,9 @@ class Heartbeat(Message, tag=True):
     drain: Count = 0  # the number of the drain that is under way, counted from 1, or 0 if there is none
     ended_registration: Name | None = None  # the last one that the worker ended, dropping its requests
     lost_orders: bool = False  # whether it ended that registration because orders were lost
+    # A proxy fills these in when it shows the heartbeat to an operator.
+    indexed_blocks: Count = 0  # of the first cache group, in the proxy's index; each tier's copy counts
+    standing_links: list[Name] = field(default_factory=list)  # the peers that it always keeps a link to
 
     def describe(self) -> dict[str, Any]:
         """A worker as `/status` shows it."""
@@ -151,6 +154,8 @@ class Heartbeat(Message, tag=True):
             "state": "draining" if self.drain else "ready",
             **structs.asdict(self.stats),
             "links": [structs.asdict(link) for link in self.links],
+            "standing_links": self.standing_links,
+            "indexed_blocks": self.indexed_blocks,
         }
 
 
