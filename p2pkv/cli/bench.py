@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from p2pkv.bench.serve.config import LoadConfig, PromptsConfig, RequestConfig, ResultConfig, ServerConfig
+from p2pkv.bench.serve.config import (
+    LoadConfig,
+    LoadTestConfig,
+    MultiTurnConfig,
+    PromptsConfig,
+    RequestConfig,
+    ResultConfig,
+    ServerConfig,
+    TraceConfig,
+)
 from p2pkv.cli import process
 from p2pkv.cli.flags import MultiValueCommand, build_config, with_flags
 from p2pkv.protocol.errors import SetupError
@@ -47,21 +56,32 @@ def _set_up() -> None:
 # These flags are not read from P2PKV_* variables, because those configure the daemons. P2PKV_INSECURE, for
 # example, has nothing to do with this command's --insecure.
 @app.command(cls=MultiValueCommand)
-@with_flags(ServerConfig, PromptsConfig, RequestConfig, LoadConfig, ResultConfig, from_environment=False)
+@with_flags(
+    ServerConfig,
+    PromptsConfig,
+    MultiTurnConfig,
+    TraceConfig,
+    RequestConfig,
+    LoadConfig,
+    ResultConfig,
+    from_environment=False,
+)
 def serve(**flags: Any) -> None:
     """Load-test any OpenAI-compatible server. Exits 1 if a request fails or a canary is garbled."""
     import uvloop
 
     from p2pkv.bench.serve.run import run
 
-    load_test = run(
-        server_config=build_config(ServerConfig, flags),
-        prompts_config=build_config(PromptsConfig, flags),
-        request_config=build_config(RequestConfig, flags),
-        load_config=build_config(LoadConfig, flags),
-        result_config=build_config(ResultConfig, flags),
+    config = LoadTestConfig(
+        server=build_config(ServerConfig, flags),
+        prompts=build_config(PromptsConfig, flags),
+        turns=build_config(MultiTurnConfig, flags),
+        trace=build_config(TraceConfig, flags),
+        request=build_config(RequestConfig, flags),
+        load=build_config(LoadConfig, flags),
+        result=build_config(ResultConfig, flags),
     )
-    passed = uvloop.run(load_test)
+    passed = uvloop.run(run(config))
     if not passed:
         raise typer.Exit(1)
 

@@ -71,6 +71,7 @@ def test_shared_prefixes_show_in_the_hit_rate_and_a_sound_canary_passes(cluster,
     status, _, result = bench(cluster.port, flags)
     assert status == 0
     assert result["cache_hit_rate"] == 3 * 64 / (4 * 110)
+    assert result["possible_cache_hit_rate"] == pytest.approx(3 * 70 / (4 * 110), abs=0.005)
     assert result["canaries"] > 0
     assert result["canary_worst_gap"] < 1e-3
 
@@ -207,6 +208,80 @@ def test_a_result_that_does_not_fit_leaves_the_earlier_ones_whole(bench, tmp_pat
     assert "result.json: File too large" in log
 
 
+def test_conversations_of_token_ids_send_the_server_s_own_answers_back(bench):
+    flags = """--multi-turn --num-prompts 2 --multi-turn-num-turns 3 --multi-turn-concurrency 1
+        --random-prefix-len 20 --random-input-len 30 --per-turn-input-len 10 --random-output-len 2
+        --multi-turn-delay-ms 100 --save-detailed"""
+    with mock_server() as server:
+        status, log, result = bench(server.server_port, flags, "--model", "token ids")
+    assert status == 0, log
+    prompts = [body["prompt"] for _, _, body in server.requests[1:]]
+    assert [len(prompt) for prompt in prompts] == [50, 62, 74] * 2
+    assert prompts[2][:64] == [*prompts[0], 2000, 2001, *prompts[1][52:], 3000, 3001]
+    assert prompts[0][:20] == prompts[3][:20]
+    assert prompts[0][20] != prompts[3][20]
+    assert result["possible_cache_hit_rate"] == (20 + 2 * (52 + 64)) / (2 * 186)
+    assert "reports no usage.prompt_tokens_details.cached_tokens" in log
+    assert result["conversations"] == [0, 0, 0, 1, 1, 1]
+    assert result["turns"] == [0, 1, 2] * 2
+    ttfts = result["ttfts"]
+    assert result["mean_first_turn_ttft_ms"] == pytest.approx(1000 * (ttfts[0] + ttfts[3]) / 2)
+    assert result["mean_later_turn_ttft_ms"] == pytest.approx(1000 * sum(ttfts[1:3] + ttfts[4:]) / 4)
+    assert result["start_times"][1] >= result["start_times"][0] + result["latencies"][0] + 0.09
+
+
+def test_a_chat_sends_its_whole_history_and_ends_at_a_failed_turn(bench, tmp_path):
+    messages = [{"role": "system", "content": [{"type": "text", "text": "be brief"}]}]
+    for question in "one", "two", "three":
+        messages += [{"role": "user", "content": question}, {"role": "assistant", "content": "recorded"}]
+    path = tmp_path / "chats.jsonl"
+    path.write_text(json.dumps({"messages": messages}))
+    flags = f"""--backend openai-chat --model busy --multi-turn --num-prompts 2 --multi-turn-concurrency 1
+        --dataset-name sharegpt --dataset-path {path} --output-len 2"""
+    with mock_server() as server:  # it refuses the first conversation's first turn, and the second's second
+        status, _, result = bench(server.server_port, flags)
+    assert status == 1
+    assert (result["completed"], result["failed"], result["conversations_failed"]) == (1, 2, 2)
+    _, _, last_body = server.requests[-1]
+    assert [(message["role"], message["content"]) for message in last_body["messages"]] == [
+        ("system", "be brief"),
+        ("user", "one"),
+        ("assistant", " the the"),
+        ("user", "two"),
+    ]
+
+
+def test_conversations_of_token_ids_are_refused_if_the_server_returns_none(bench):
+    with mock_server() as server:
+        status, log, result = bench(server.server_port, f"{SMALL} --model sound --multi-turn")
+    assert (status, result) == (1, None)
+    assert "--backend openai-chat" in log
+
+
+def test_a_trace_keeps_its_times_and_prefixes_and_leaves_out_what_exceeds_the_context(
+    cluster, bench, tmp_path
+):
+    rows = [(1000, 70, [1, 2, 3]), (1400, 4096, list(range(128))), (1600, 96, [1, 2, 4]), (9000, 32, [1])]
+    path = tmp_path / "trace.jsonl"
+    with path.open("w") as file:
+        for time_ms, input_len, hash_ids in rows:
+            row = {"timestamp": time_ms, "input_length": input_len, "output_length": 3, "hash_ids": hash_ids}
+            print(json.dumps(row), file=file)
+    flags = f"""--api-key key --dataset-name timed_trace --dataset-path {path} --num-prompts 3 --save-detailed
+        --timed-trace-chunk-hash-size 32 --timed-trace-sec-multiplier 0.001 --max-concurrency 1"""
+    status, log, result = bench(cluster.port, flags)
+    assert status == 0, log
+    assert "left out 1 of 3 requests" in log
+    assert (result["requests_too_long"], result["max_model_len"]) == (1, 2048)
+    assert result["input_lens"] == [70, 96]
+    assert result["output_lens"] == [3, 3]
+    due_times = [
+        sent - queued for sent, queued in zip(result["start_times"], result["queue_times"], strict=True)
+    ]
+    assert due_times[1] - due_times[0] == pytest.approx(0.6, abs=0.01)
+    assert result["cache_hit_rate"] == result["possible_cache_hit_rate"] == 64 / 166
+
+
 @vllm_client.needs_client
 def test_it_writes_every_key_that_vllm_s_client_does(tiny, bench):
     with Cluster(tiny) as cluster:
@@ -217,5 +292,5 @@ def test_it_writes_every_key_that_vllm_s_client_does(tiny, bench):
             f"{SMALL} --percentile-metrics ttft,tpot,itl,e2el --metric-percentiles 90,95,99 --save-detailed"
         )
         _, _, ours = bench(cluster.port, flags)
-    # These two keys belong to options that only the standalone build of vLLM's client has.
-    assert theirs.keys() - ours.keys() <= {"steady_state", "max_model_len"}
+    # This key belongs to an option that only the standalone build of vLLM's client has.
+    assert theirs.keys() - ours.keys() <= {"steady_state"}

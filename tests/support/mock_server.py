@@ -2,6 +2,7 @@
 
     sound      answers correctly
     no usage   answers correctly, but never reports usage
+    token ids  answers correctly, with token ids that no other answer has
 
 With any of these names, every second request fails:
 
@@ -30,9 +31,12 @@ class _Server(ThreadingHTTPServer):
         self.peak = 0
 
 
-def _events(behaviour, max_tokens):
+def _events(behaviour, max_tokens, request_number):
     num_tokens = max_tokens - 1 if behaviour == "short" else max_tokens
     events = [{"choices": [{"text": " the", "delta": None}]} for _ in range(num_tokens)]
+    if behaviour == "token ids":
+        for position, event in enumerate(events):
+            event["choices"][0]["token_ids"] = [1000 * request_number + position]
     if behaviour == "cut":
         return events
     if behaviour == "error":
@@ -51,20 +55,21 @@ class _Handler(BaseHTTPRequestHandler):
             server.requests.append((self.path, dict(self.headers), body))
             server.in_flight += 1
             server.peak = max(server.peak, server.in_flight)
-            is_second_request = len(server.requests) % 2 == 0
+            request_number = len(server.requests)
         time.sleep(0.05)
         with server.lock:
             server.in_flight -= 1
 
         behaviour = body["model"]
-        if behaviour != "no usage" and not is_second_request:
+        if behaviour not in ("no usage", "token ids") and request_number % 2:
             behaviour = "sound"
         if behaviour == "busy":
             self._answer(429, json.dumps({"error": {"message": "too [busy]"}}))
         elif behaviour == "garbage":
             self._answer(200, "data: <html>\n")
         else:
-            events = _events(behaviour, body.get("max_tokens") or body["max_completion_tokens"])
+            max_tokens = body.get("max_tokens") or body["max_completion_tokens"]
+            events = _events(behaviour, max_tokens, request_number)
             self._answer(200, "".join(f": ping\r\ndata:{json.dumps(event)}\r\n\r\n" for event in events))
 
     def _answer(self, status, text):

@@ -16,9 +16,11 @@ from p2pkv.bench.serve.client import Reply, Usage
 from p2pkv.bench.serve.config import PromptsConfig, ResultConfig
 from p2pkv.bench.serve.load import LoadResult, arrival_times
 from p2pkv.bench.serve.metrics import Metrics
-from p2pkv.bench.serve.prompts import Prompt, PromptGenerator
+from p2pkv.bench.serve.prompts import Prompt
 from p2pkv.bench.serve.report import Report
+from p2pkv.bench.serve.single_turn import PromptGenerator
 from p2pkv.bench.serve.sweep import is_hopeless, next_rate
+from p2pkv.bench.serve.tokenizer import Tokenizer
 from p2pkv.protocol.errors import SetupError
 
 RECORDS = [{"prompt": "héllo\u2028there", "output_tokens": 12}, {"prompt": "two"}]
@@ -152,7 +154,7 @@ def test_sharegpt_gives_each_first_question_that_fits_and_the_length_of_its_answ
     path = tmp_path / "conversations.json"
     path.write_text(json.dumps(conversations))
     config = PromptsConfig(dataset_name="sharegpt", dataset_path=path, disable_shuffle=True)
-    prompts = PromptGenerator(config, str(tiny), False, random.Random(0)).batch(3)
+    prompts = PromptGenerator(config, Tokenizer(str(tiny)), False, random.Random(0)).batch(3)
     assert [each.text for each in prompts] == ["first question", "second question", "first question"]
     assert "left out 1 conversations" in caplog.text
     answer_len = len(AutoTokenizer.from_pretrained(tiny).encode(answer))
@@ -162,7 +164,7 @@ def test_sharegpt_gives_each_first_question_that_fits_and_the_length_of_its_answ
 def test_random_prompts_have_their_exact_length_and_share_only_their_prefixes(tiny):
     lengths = {"prefix_repetition_prefix_len": 50, "prefix_repetition_suffix_len": 30}
     config = PromptsConfig(dataset_name="prefix_repetition", prefix_repetition_num_prefixes=3, **lengths)
-    prompts = PromptGenerator(config, str(tiny), False, random.Random(0))
+    prompts = PromptGenerator(config, Tokenizer(str(tiny)), False, random.Random(0))
     tokenizer = AutoTokenizer.from_pretrained(tiny)
     ids = [tuple(tokenizer.encode(each.text)) for each in prompts.batch(20) + prompts.batch(20)]
     assert {len(each) for each in ids} == {80}

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from p2pkv.bench.serve.client import Client, RequestFailed
-from p2pkv.bench.serve.prompts import Prompt, RandomText
+from p2pkv.bench.serve.prompts import Prompt
+from p2pkv.bench.serve.tokenizer import RandomText
 from p2pkv.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)

@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import json
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,11 +13,9 @@ import aiohttp
 import msgspec
 
 from p2pkv.bench.serve.config import ServerConfig
-from p2pkv.bench.serve.prompts import Prompt
+from p2pkv.bench.serve.prompts import AnyPrompt, Json, Prompt
 from p2pkv.net.addresses import join_address
 from p2pkv.protocol.errors import SetupError
-
-Json = dict[str, Any]
 
 CONNECT_TIMEOUT_S = 60
 MAX_EVENT_BYTES = 64 << 20
@@ -45,6 +45,7 @@ class _Choice(msgspec.Struct):
     text: str | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
+    token_ids: list[int] | None = None
 
 
 class _Event(msgspec.Struct):
@@ -61,14 +62,26 @@ _REQUEST_ERRORS = aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError
 class Reply:
     """What has arrived of one streamed response. Its times are from `time.perf_counter`."""
 
-    prompt: Prompt
+    prompt: AnyPrompt
     sent_at: float
     queued_s: float = 0  # how long the request waited in this client after it was due
     arrivals: list[float] = field(default_factory=list)  # the time of each event that had a choice
     texts: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)  # only if the request has `return_token_ids`
     usage: Usage = field(default_factory=Usage)
     finish_reason: str | None = None
     error: str = ""
+    conversation: int = 0  # the index of its conversation in the batch
+    turn: int = 0  # and its own index in that conversation
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+    @property
+    def cached_tokens(self) -> int | None:
+        details = self.usage.prompt_tokens_details
+        return details.cached_tokens if details else None
 
     def add_line(self, line: bytes, now: float) -> None:
         if not line.startswith(b"data:"):
@@ -86,6 +99,7 @@ class Reply:
             text = choice.delta.content if choice.delta else choice.text
             self.arrivals.append(now)
             self.texts.append(text or "")
+            self.token_ids += choice.token_ids or ()
             if choice.finish_reason:
                 self.finish_reason = choice.finish_reason
 
@@ -140,7 +154,7 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def wait_until_ready(self, fields: Json) -> None:
+    async def wait_until_ready(self, fields: Json) -> Reply:
         """Learn the model's name, and send one small request, so that a wrong flag fails before the load."""
         deadline = time.monotonic() + self._config.ready_check_timeout_sec
         prompt = Prompt("Hello", num_tokens=1, num_output_tokens=16)
@@ -148,8 +162,9 @@ class Client:
             try:
                 if not self.model:
                     await self._choose_model()
-                await self._stream_into(Reply(prompt, sent_at=0), fields)
-                return
+                reply = Reply(prompt, sent_at=0)
+                await self.stream_into(reply, fields)
+                return reply
             except RequestFailed as error:
                 is_client_error = error.status is not None and 400 <= error.status < 500
                 if is_client_error or time.monotonic() >= deadline:
@@ -158,33 +173,46 @@ class Client:
                     raise SetupError(f"a first request to {self._url} failed: {error}{hint}") from error
             await asyncio.sleep(0.5)
 
+    async def max_model_len(self) -> int | None:
+        """The context length that the server lists for the model. OpenAI's API does not require one."""
+        with suppress(RequestFailed, LookupError, TypeError):
+            models = await self._request_json("GET", f"{self._base_url}/v1/models")
+            for model in models["data"]:
+                if model["id"] == self._served_name and isinstance(model["max_model_len"], int):
+                    return model["max_model_len"]
+        return None
+
     def logprobs_fields(self, num_top_logprobs: int) -> Json:
         if self.is_chat:
             return {"logprobs": True, "top_logprobs": num_top_logprobs}
         return {"logprobs": num_top_logprobs}
 
-    async def complete(self, prompt: Prompt, fields: Json) -> Any:
+    async def complete(self, prompt: AnyPrompt, fields: Json) -> Any:
         """Send a request that is not streamed, and return its JSON. A failure raises `RequestFailed`."""
         return await self._request_json("POST", self._url, self._body(prompt) | fields)
 
-    async def stream(self, prompt: Prompt, fields: Json) -> Reply:
+    async def stream(self, prompt: AnyPrompt, fields: Json) -> Reply:
         """Send a streamed request. A failure is recorded in the reply's `error`, and not raised."""
         reply = Reply(prompt, sent_at=time.perf_counter())
         try:
-            await self._stream_into(reply, fields)
+            await self.stream_into(reply, fields)
         except RequestFailed as error:
             reply.error = str(error)
         return reply
 
-    async def _stream_into(self, reply: Reply, fields: Json) -> None:
-        stream_fields: Json = {"stream": True, "stream_options": {"include_usage": True}}
-        body = self._body(reply.prompt) | stream_fields | fields
-        headers = {}
+    async def stream_into(self, reply: Reply, fields: Json) -> None:
+        """Fill in the reply as its events arrive. A failure raises `RequestFailed`."""
+        fields = {"stream": True, "stream_options": {"include_usage": True}} | fields
+        # Only the bytes are kept while the request waits. A list of token ids takes several times as much.
+        body = json.dumps(self._body(reply.prompt) | fields).encode()
+        headers = {"Content-Type": "application/json"}
         if self._config.request_id_prefix is not None:
             headers["X-Request-Id"] = f"{self._config.request_id_prefix}{next(self._request_numbers)}"
         partial_line = b""
         try:
-            async with self._session.post(self._url, json=body, headers=headers) as response:
+            async with self._session.post(
+                self._url, data=aiohttp.BytesPayload(body), headers=headers
+            ) as response:
                 await _require_success(response)
                 async for data in response.content.iter_any():
                     now = time.perf_counter()
@@ -196,17 +224,13 @@ class Client:
         except _REQUEST_ERRORS as error:
             context = "the stream was cut: " if reply.arrivals else ""
             raise RequestFailed(context + _describe(error)) from error
-        max_tokens = body[self._max_tokens_field]
+        max_tokens = fields.get(self._max_tokens_field, reply.prompt.num_output_tokens)
         if not isinstance(max_tokens, int):  # --extra-body may have replaced it with anything
             max_tokens = 0
-        reply.check_complete(max_tokens, bool(body.get("ignore_eos")))
+        reply.check_complete(max_tokens, bool(fields.get("ignore_eos")))
 
-    def _body(self, prompt: Prompt) -> Json:
-        body: Json = {"model": self._served_name}
-        if self.is_chat:
-            body["messages"] = [{"role": "user", "content": prompt.text}]
-        else:
-            body["prompt"] = prompt.text
+    def _body(self, prompt: AnyPrompt) -> Json:
+        body = {"model": self._served_name} | prompt.body(self.is_chat)
         body[self._max_tokens_field] = prompt.num_output_tokens
         return body
 

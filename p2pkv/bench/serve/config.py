@@ -1,4 +1,4 @@
-"""The load tester's flags. They have the names and the meanings of vLLM's `benchmark_serving`."""
+"""The load tester's flags. They have the names and the meanings of those of `vllm bench serve`."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NoReturn
 
 from p2pkv.protocol.errors import SetupError
 
-Dataset = Literal["random", "prefix_repetition", "sharegpt", "custom"]
+Dataset = Literal["random", "prefix_repetition", "sharegpt", "custom", "timed_trace"]
 
 LATENCIES = "ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue"
 GOODPUT_LATENCIES = "ttft", "tpot", "e2el"
@@ -28,10 +28,15 @@ _DATASETS_BY_FLAG_PREFIX: dict[str, tuple[Dataset, ...]] = {
     "prefix_repetition_": ("prefix_repetition",),
     "sharegpt_": ("sharegpt",),
     "custom_": ("custom",),
-    "skip_chat_template": ("custom",),
-    "dataset_path": ("sharegpt", "custom"),
-    "disable_shuffle": ("sharegpt", "custom"),
+    "skip_chat_template": ("custom", "sharegpt"),
+    "dataset_path": ("sharegpt", "custom", "timed_trace"),
+    "disable_shuffle": ("sharegpt", "custom", "timed_trace"),
     "input_len": ("random",),
+    "per_turn_input_len": ("random",),
+    "multi_turn_num_turns": ("random",),
+    "multi_turn": ("random", "sharegpt"),
+    "timed_trace_": ("timed_trace",),
+    "self_timed": ("timed_trace",),
 }
 
 
@@ -51,6 +56,23 @@ def _require_positive(config: object, *names: str) -> None:
         value = getattr(config, name)
         if not value > 0:
             _reject(name, f"must be positive, not {value}")
+
+
+def _require_finite(config: object, name: str) -> None:
+    value = getattr(config, name)
+    if not 0 <= value < math.inf:
+        _reject(name, f"must be a finite number from 0, not {value}")
+
+
+def _changed_flags(config: Any) -> list[str]:
+    return [field.name for field in fields(config) if getattr(config, field.name) != field.default]
+
+
+def _require_flags_of_dataset(config: object, dataset: Dataset) -> None:
+    for name in _changed_flags(config):
+        for prefix, datasets in _DATASETS_BY_FLAG_PREFIX.items():
+            if name.startswith(prefix) and dataset not in datasets:
+                _reject(name, f"is for --dataset-name {' or '.join(datasets)}")
 
 
 def _parse_pairs(name: str, items: list[str] | None, separator: str) -> dict[str, str]:
@@ -106,7 +128,7 @@ class ServerConfig:
 @dataclass(frozen=True, kw_only=True)
 class PromptsConfig:
     dataset_name: Annotated[Dataset, "Where prompts come from. custom reads a JSONL file."] = "random"
-    dataset_path: Annotated[Path | None, "The file to read, for sharegpt and custom."] = None
+    dataset_path: Annotated[Path | None, "The file to read, for sharegpt, custom and timed_trace."] = None
     tokenizer: Annotated[str | None, "The tokenizer's hub name or folder. Default: --model."] = None
     trust_remote_code: Annotated[bool, "Let the tokenizer's repository run its own code."] = False
     input_len: Annotated[int | None, "Short for --random-input-len."] = None
@@ -125,8 +147,18 @@ class PromptsConfig:
     custom_output_len: Annotated[
         int | None, "Tokens to generate. Default: each record's output_tokens, or 256."
     ] = None
-    skip_chat_template: Annotated[bool, "Do not apply the chat template to custom prompts."] = False
+    skip_chat_template: Annotated[
+        bool, "Do not apply the chat template to custom prompts, or to sharegpt's turns."
+    ] = False
     disable_shuffle: Annotated[bool, "Send a file's prompts in their original order."] = False
+    prompt_token_ids: Annotated[
+        bool, "Send token ids instead of text. Traces and conversations on the completions API always do."
+    ] = False
+    max_model_len: Annotated[
+        int | None,
+        "Leave out requests whose prompt and output exceed this. "
+        "Default: for traces and conversations, what the server lists.",
+    ] = None
 
     @property
     def fixed_dataset_output_len(self) -> int | None:
@@ -135,16 +167,12 @@ class PromptsConfig:
         return self.output_len or self.sharegpt_output_len or custom_output_len
 
     def __post_init__(self) -> None:
-        changed_flags = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
-        for name in changed_flags:
-            for prefix, datasets in _DATASETS_BY_FLAG_PREFIX.items():
-                if name.startswith(prefix) and self.dataset_name not in datasets:
-                    _reject(name, f"is for --dataset-name {' or '.join(datasets)}")
+        _require_flags_of_dataset(self, self.dataset_name)
         if self.dataset_name in _DATASETS_BY_FLAG_PREFIX["dataset_path"] and not self.dataset_path:
             _reject("dataset_name", f"{self.dataset_name} needs --dataset-path")
         _require_at_least(self, 0, "random_prefix_len", "prefix_repetition_prefix_len")
         _require_at_least(self, 1, "input_len", "output_len", "random_input_len", "random_output_len")
-        _require_at_least(self, 1, "sharegpt_output_len", "prefix_repetition_num_prefixes")
+        _require_at_least(self, 1, "sharegpt_output_len", "prefix_repetition_num_prefixes", "max_model_len")
         _require_at_least(self, 1, "prefix_repetition_suffix_len", "prefix_repetition_output_len")
         if self.custom_output_len != -1:  # in vLLM, -1 means each record's own length
             _require_at_least(self, 1, "custom_output_len")
@@ -153,9 +181,75 @@ class PromptsConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MultiTurnConfig:
+    multi_turn: Annotated[
+        bool, "Hold conversations. --num-prompts and --request-rate then count conversations."
+    ] = False
+    multi_turn_num_turns: Annotated[int, "Turns in each random conversation."] = 3
+    multi_turn_min_turns: Annotated[
+        int, "The fewest turns. 0 means --multi-turn-num-turns, or 2 for a file's conversations."
+    ] = 0
+    multi_turn_max_turns: Annotated[
+        int, "The most turns. 0 means --multi-turn-num-turns, or all of a file's conversation."
+    ] = 0
+    multi_turn_concurrency: Annotated[
+        int | None, "Most conversations at once. Default: --max-concurrency, or all."
+    ] = None
+    multi_turn_delay_ms: Annotated[float, "The pause between an answer and the next turn."] = 0
+    per_turn_input_len: Annotated[
+        int, "Tokens that each later turn adds. 0 means as many as the first, --random-input-len."
+    ] = 0
+
+    @property
+    def random_turn_range(self) -> tuple[int, int]:
+        """The fewest and the most turns of a random conversation. A bound that is given always holds."""
+        usual = self.multi_turn_num_turns
+        fewest = self.multi_turn_min_turns or min(usual, self.multi_turn_max_turns or usual)
+        most = self.multi_turn_max_turns or max(usual, fewest)
+        return fewest, most
+
+    @property
+    def min_recorded_turns(self) -> int:
+        return self.multi_turn_min_turns or min(2, self.multi_turn_max_turns or 2)
+
+    def __post_init__(self) -> None:
+        for name in _changed_flags(self):
+            if not self.multi_turn:
+                _reject(name, "is for --multi-turn")
+        _require_at_least(self, 1, "multi_turn_num_turns", "multi_turn_concurrency")
+        _require_at_least(self, 0, "multi_turn_min_turns", "multi_turn_max_turns", "per_turn_input_len")
+        _require_finite(self, "multi_turn_delay_ms")
+        if 0 < self.multi_turn_max_turns < self.multi_turn_min_turns:
+            _reject("multi_turn_max_turns", "must be at least --multi-turn-min-turns")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceConfig:
+    timed_trace_chunk_hash_size: Annotated[int, "Tokens that a hash id stands for. Mooncake's is 512."] = 16
+    timed_trace_sec_multiplier: Annotated[
+        float, "Turns the trace's times into seconds. Mooncake's is 0.001, and half of that is twice as fast."
+    ] = 1
+    timed_trace_label_timestamp: Annotated[str, "The field with a request's time."] = "timestamp"
+    timed_trace_label_input_length: Annotated[
+        str, "The field with the prompt's length. The default also finds Azure's ContextTokens."
+    ] = "input_length"
+    timed_trace_label_output_length: Annotated[
+        str, "The field with the output's length. The default also finds Azure's GeneratedTokens."
+    ] = "output_length"
+    timed_trace_label_hash_ids: Annotated[str, "The field with the ids of the prompt's chunks."] = "hash_ids"
+    self_timed: Annotated[
+        bool | None, "Send requests at the trace's times, and not at --request-rate. Default: on for a trace."
+    ] = None
+
+    def __post_init__(self) -> None:
+        _require_at_least(self, 1, "timed_trace_chunk_hash_size")
+        _require_finite(self, "timed_trace_sec_multiplier")
+
+
+@dataclass(frozen=True, kw_only=True)
 class RequestConfig:
     ignore_eos: Annotated[
-        bool | None, "Generate the full output length, even past EOS. Default: on for the random dataset."
+        bool | None, "Generate the full output length, even past EOS. Default: on for random and timed_trace."
     ] = None
     temperature: Annotated[
         float | None, "Sampling temperature. Any sampling flag that is not set is left to the server."
@@ -266,3 +360,38 @@ class ResultConfig:
     def __post_init__(self) -> None:
         # Parse these now, so that a mistake shows before the run and not after it.
         _ = self.latencies, self.percentiles, self.metadata_fields
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadTestConfig:
+    """All the flags. It refuses those that do not go together."""
+
+    server: ServerConfig
+    prompts: PromptsConfig
+    turns: MultiTurnConfig
+    trace: TraceConfig
+    request: RequestConfig
+    load: LoadConfig
+    result: ResultConfig
+
+    @property
+    def is_trace(self) -> bool:
+        return self.prompts.dataset_name == "timed_trace"
+
+    def __post_init__(self) -> None:
+        dataset = self.prompts.dataset_name
+        _require_flags_of_dataset(self.turns, dataset)
+        _require_flags_of_dataset(self.trace, dataset)
+        if self.server.backend == "openai-chat":
+            if self.is_trace:
+                _reject("dataset_name", "timed_trace sends token ids, so it needs --backend openai or vllm")
+            if self.prompts.prompt_token_ids:
+                _reject("prompt_token_ids", "needs --backend openai or vllm")
+        if self.prompts.skip_chat_template and dataset == "sharegpt" and not self.turns.multi_turn:
+            _reject("skip_chat_template", "is for --dataset-name custom, or sharegpt with --multi-turn")
+        if self.turns.multi_turn and self.load.sweep:
+            _reject("sweep", "cannot take --multi-turn")
+        if self.is_trace and self.trace.self_timed is not False:
+            for name in _changed_flags(self.load):
+                if name in ("request_rate", "burstiness"):
+                    _reject(name, "needs --no-self-timed; --timed-trace-sec-multiplier sets a trace's pace")

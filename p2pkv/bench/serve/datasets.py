@@ -2,18 +2,19 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple
 
+from p2pkv.bench.serve.files import Entry, read_json
 from p2pkv.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-_NON_SPACE = re.compile(r"\S")
+_SYSTEM_ROLES = "system", "developer"
 _USER_ROLES = "human", "user"
+_TOOL_ROLES = "tool", "observation", "function", "function_response", "ipython"
 
 
 class Record(NamedTuple):
@@ -22,20 +23,27 @@ class Record(NamedTuple):
     output_tokens: int | None = None
 
 
+class Dialogue(NamedTuple):
+    """A recorded conversation."""
+
+    system: str
+    turns: list[Record]
+
+
 class _Message(NamedTuple):
     role: str
     text: str
+
+
+class _NotText(Exception):
+    """A message has a part, such as an image, that the load tester cannot send."""
 
 
 def read_sharegpt(path: Path) -> list[Record]:
     """Each conversation's first question and its answer. A conversation without them is left out."""
     records = []
     unanswered = 0
-    for location, entry in _entries(path):
-        turns = entry.get("conversations", entry.get("messages"))
-        if not isinstance(turns, list):
-            _reject(path, location, 'has no list of "conversations"; is it for --dataset-name custom?')
-        messages = [_parse_turn(path, location, turn) for turn in turns]
+    for messages in _read_messages(path):
         for question, answer in pairwise(messages):
             if question.role in _USER_ROLES:
                 records.append(Record(question.text, answer.text))
@@ -49,70 +57,93 @@ def read_sharegpt(path: Path) -> list[Record]:
     return records
 
 
+def read_dialogues(path: Path, min_turns: int) -> list[Dialogue]:
+    """The conversations that have at least this many answered questions."""
+    dialogues = [_to_dialogue(messages) for messages in _read_messages(path)]
+    long_enough = [dialogue for dialogue in dialogues if len(dialogue.turns) >= min_turns]
+    if not long_enough:
+        raise SetupError(
+            f"{path} has no conversation with {min_turns} answered questions; see --multi-turn-min-turns"
+        )
+    if num_short := len(dialogues) - len(long_enough):
+        log.warning("left out %d conversations with fewer than %d answered questions", num_short, min_turns)
+    return long_enough
+
+
 def read_custom(path: Path) -> list[Record]:
     records = []
-    for location, entry in _entries(path):
-        prompt = entry.get("prompt")
-        if not isinstance(prompt, str) or not prompt:
-            _reject(path, location, f'has no text in "prompt"; its fields are {list(entry)[:8]}')
-        output_tokens = _parse_output_tokens(path, location, entry.get("output_tokens"))
-        records.append(Record(_encodable(prompt), output_tokens=output_tokens))
+    for entry in read_json(path):
+        try:
+            prompt = _text(entry.fields.get("prompt"))
+        except _NotText as error:
+            entry.reject(f"has {error}")
+        if not prompt:
+            entry.reject(f'has no text in "prompt"; its fields are {list(entry.fields)[:8]}')
+        # A file exported from a table writes a missing value as an empty string.
+        has_length = entry.fields.get("output_tokens") not in (None, "")
+        output_tokens = entry.whole_number("output_tokens", minimum=1) if has_length else None
+        records.append(Record(prompt, output_tokens=output_tokens))
     if not records:
         raise SetupError(f"{path} holds no prompt")
     return records
 
 
-def _parse_output_tokens(path: Path, location: str, value: object) -> int | None:
-    """A file exported from a table may write 12 as "12" or 12.0, and a missing value as an empty string."""
-    if value is None or value == "":
-        return None
-    number = re.fullmatch(r"\s*(?P<digits>[1-9]\d{0,8})(\.0*)?\s*", str(value))
-    if not number:
-        _reject(path, location, f'has "output_tokens": {value!r:.40}, which is no positive whole number')
-    return int(number["digits"])
-
-
-def _parse_turn(path: Path, location: str, turn: object) -> _Message:
-    match turn:
-        case {"from": str(role), "value": text} | {"role": str(role), "content": text}:
-            if isinstance(text, str | None):
-                return _Message(role.strip().lower(), _encodable(text or ""))
-    _reject(
-        path, location, 'has a turn that is neither {"from", "value"} nor {"role", "content"} with a text'
-    )
-
-
-def _encodable(text: str) -> str:
-    """Replace lone surrogates. JSON can hold one, such as half of an emoji, but no tokenizer accepts it."""
-    return text.encode(errors="replace").decode()
-
-
-def _entries(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each object in the file, after its location for error messages, such as "line 3"."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise SetupError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8") from error
-    decoder = json.JSONDecoder()
-    start = 0
-    end = 0
-    line = 1  # the line on which `start` lies
-    while next_value := _NON_SPACE.search(text, end):
-        line += text.count("\n", start, next_value.start())
-        start = next_value.start()
+def _read_messages(path: Path) -> Iterator[list[_Message]]:
+    """Yield the messages of each conversation that is all text."""
+    left_out = []
+    for entry in read_json(path):
+        turns = entry.fields.get("conversations", entry.fields.get("messages"))
+        if not isinstance(turns, list):
+            entry.reject('has no list of "conversations" or "messages"; is it for --dataset-name custom?')
         try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise SetupError(f"{path} is neither JSON nor JSON Lines: {error}") from error
-        is_array = isinstance(value, list)
-        for number, entry in enumerate(value if is_array else [value], 1):
-            location = f"entry {number}" if is_array else f"line {line}"
-            if not isinstance(entry, dict):
-                _reject(path, location, "is no JSON object")
-            yield location, entry
+            yield [_parse_message(entry, turn) for turn in turns]
+        except _NotText as error:
+            left_out.append(f"{entry.location} has {error}")
+    if left_out:
+        log.warning("left out %d conversations that are not all text: %s", len(left_out), left_out[0])
 
 
-def _reject(path: Path, location: str, problem: str) -> NoReturn:
-    raise SetupError(f"{path}: {location} {problem}")
+def _parse_message(entry: Entry, turn: object) -> _Message:
+    match turn:
+        case {"role": str(role), "tool_calls": [_, *_] as calls, **other_fields}:
+            # The calls are part of the answer's length.
+            text = (_text(other_fields.get("content")) or "") + json.dumps(calls)
+            return _Message(role.strip().lower(), text)
+        case {"from": str(role), "value": content} | {"role": str(role), "content": content}:
+            if isinstance(content, str | list | None):
+                return _Message(role.strip().lower(), _text(content) or "")
+    entry.reject('has a turn that is neither {"from", "value"} nor {"role", "content"} with a text')
+
+
+def _text(content: object) -> str | None:
+    """A string, or a list of parts joined by newlines, as servers join them. Anything else gives None."""
+    if isinstance(content, list):
+        content = "\n".join(map(_part_text, content))
+    if not isinstance(content, str):
+        return None
+    # JSON can hold a lone surrogate, such as half of an emoji, but no tokenizer accepts it.
+    return content.encode(errors="replace").decode()
+
+
+def _part_text(part: object) -> str:
+    match part:
+        case str(text) | {"text": str(text)}:
+            return text
+        case {"type": str(kind)}:
+            raise _NotText(f"a part of type {kind!r:.40} with no text")
+    raise _NotText(f"the part {part!r:.40}, which has no text")
+
+
+def _to_dialogue(messages: list[_Message]) -> Dialogue:
+    """Messages in a row from one side count as one. A tool's result is on the user's side."""
+    system = "\n".join(message.text for message in messages if message.role in _SYSTEM_ROLES)
+    spoken = [message for message in messages if message.role not in _SYSTEM_ROLES]
+    turns = []
+    question = ""
+    for is_question, group in groupby(spoken, lambda message: message.role in _USER_ROLES + _TOOL_ROLES):
+        text = "\n".join(message.text for message in group)
+        if is_question:
+            question = text
+        elif question:
+            turns.append(Record(question, text))
+    return Dialogue(system, turns)

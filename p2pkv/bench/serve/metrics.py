@@ -6,8 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from p2pkv.bench.serve.client import Json, Reply
+from p2pkv.bench.serve.client import Reply
 from p2pkv.bench.serve.load import LoadResult
+from p2pkv.bench.serve.prompts import Json
+
+TURN_LATENCIES = "first_turn_ttft", "later_turn_ttft"
 
 # A request's values for each kind of latency, in seconds. "itl" has many values, and "tpot" may have none.
 _Latencies = dict[str, list[float]]
@@ -17,12 +20,17 @@ class Metrics:
     """Failed requests count only as failures. They are left out of the latencies and the token totals."""
 
     def __init__(
-        self, load: LoadResult, limits_ms: dict[str, float], count_tokens: Callable[[str], int]
+        self,
+        load: LoadResult,
+        limits_ms: dict[str, float],
+        count_tokens: Callable[[str], int],
+        possible_hit_rate: float | None = None,
     ) -> None:
         self.load = load
+        self._possible_hit_rate = possible_hit_rate
         self._limits_ms = limits_ms
         # These three lists have an entry for each request that succeeded.
-        self._completed = [reply for reply in load.replies if not reply.error]
+        self._completed = load.completed
         self._output_lens = [_output_len(reply, count_tokens) for reply in self._completed]
         self._latencies = list(map(_latencies, self._completed, self._output_lens))
         self._num_good = sum(_meets_limits(latencies, limits_ms) for latencies in self._latencies)
@@ -63,6 +71,8 @@ class Metrics:
             "rtfx": 0.0,  # vLLM's speed for audio models, which is always in its file
             "goodput_attainment": self.attainment if self._limits_ms else None,
             "cache_hit_rate": self._cache_hit_rate(num_input_tokens),
+            "possible_cache_hit_rate": self._possible_hit_rate,
+            "requests_too_long": self.load.num_too_long,
         }
         for name in latency_names:
             values = self.values_ms(name) or [0.0]
@@ -79,6 +89,17 @@ class Metrics:
             summary["canaries_failed"] = len(canaries.failed)
         return summary
 
+    def conversation_totals(self) -> Json:
+        replies = self.load.replies
+        num_conversations = sum(reply.turn == 0 for reply in replies)
+        num_failed = len(replies) - len(self._completed)  # a conversation ends at its first failure
+        return {
+            "num_conversations": num_conversations,
+            "conversations_completed": num_conversations - num_failed,
+            "conversations_failed": num_failed,
+            "avg_turns_completed": len(self._completed) / num_conversations,
+        }
+
     def details(self) -> Json:
         """Lists with an entry for each request, failed or not, in the order sent."""
         replies = self.load.replies
@@ -91,17 +112,16 @@ class Metrics:
             "ttfts": [reply.arrivals[0] - reply.sent_at if reply.arrivals else 0.0 for reply in replies],
             "itls": [_gaps(reply) for reply in replies],
             "latencies": [reply.arrivals[-1] - reply.sent_at if reply.arrivals else 0.0 for reply in replies],
-            "generated_texts": ["".join(reply.texts) for reply in replies],
+            "generated_texts": [reply.text for reply in replies],
             "errors": [reply.error for reply in replies],
+            "cached_tokens": [reply.cached_tokens for reply in replies],
+            "conversations": [reply.conversation for reply in replies],
+            "turns": [reply.turn for reply in replies],
         }
 
     def _cache_hit_rate(self, num_input_tokens: int) -> float | None:
         """None if the server does not report cached tokens."""
-        cached_counts = []
-        for reply in self._completed:
-            details = reply.usage.prompt_tokens_details
-            if details and details.cached_tokens is not None:
-                cached_counts.append(details.cached_tokens)
+        cached_counts = [reply.cached_tokens for reply in self._completed if reply.cached_tokens is not None]
         if not cached_counts or not num_input_tokens:
             return None
         return sum(cached_counts) / num_input_tokens
@@ -134,7 +154,7 @@ def _input_len(reply: Reply) -> int:
 def _output_len(reply: Reply, count_tokens: Callable[[str], int]) -> int:
     if reply.usage.completion_tokens is not None:
         return reply.usage.completion_tokens
-    return count_tokens("".join(reply.texts))
+    return count_tokens(reply.text)
 
 
 def _gaps(reply: Reply) -> list[float]:
@@ -144,8 +164,11 @@ def _gaps(reply: Reply) -> list[float]:
 def _latencies(reply: Reply, output_len: int) -> _Latencies:
     first_at = reply.arrivals[0]
     last_at = reply.arrivals[-1]
+    ttft = [first_at - reply.sent_at]
     return {
-        "ttft": [first_at - reply.sent_at],
+        "ttft": ttft,
+        "first_turn_ttft": [] if reply.turn else ttft,
+        "later_turn_ttft": ttft if reply.turn else [],
         "tpot": [(last_at - first_at) / (output_len - 1)] if output_len > 1 else [],
         "itl": _gaps(reply),
         "e2el": [last_at - reply.sent_at],

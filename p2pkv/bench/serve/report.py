@@ -11,15 +11,19 @@ from rich.console import Console
 from rich.table import Table
 
 from p2pkv.bench.saving import save, writing
-from p2pkv.bench.serve.client import Json
 from p2pkv.bench.serve.config import ResultConfig
-from p2pkv.bench.serve.metrics import Metrics
+from p2pkv.bench.serve.metrics import TURN_LATENCIES, Metrics
+from p2pkv.bench.serve.prompts import Json
 
 MAX_CAUSES_SHOWN = 5
+WARM_CACHE_MARGIN = 0.02  # a hit rate this far above the possible one is more than a difference in counting
 # The label and the number format for each key of the summary that is printed.
 _TOTALS = {
     "completed": ("Successful requests", "d"),
     "failed": ("Failed requests", "d"),
+    "requests_too_long": ("Requests left out as too long", "d"),
+    "conversations_completed": ("Successful conversations", "d"),
+    "conversations_failed": ("Failed conversations", "d"),
     "duration": ("Duration (s)", ".2f"),
     "total_input_tokens": ("Input tokens", "d"),
     "total_output_tokens": ("Output tokens", "d"),
@@ -30,6 +34,7 @@ _TOTALS = {
     "total_token_throughput": ("All tokens/s", ".1f"),
     "max_concurrent_requests": ("Most requests within a second", "d"),
     "cache_hit_rate": ("Prompt tokens from the cache", ".1%"),
+    "possible_cache_hit_rate": ("The best possible", ".1%"),
     "canaries": ("Canaries", "d"),
     "canaries_garbled": ("Garbled canaries", "d"),
     "canaries_failed": ("Failed canaries", "d"),
@@ -40,8 +45,10 @@ _TOTALS = {
 class Report:
     """Checks on creation that its file can be written, so that a bad path shows before the load begins."""
 
-    def __init__(self, config: ResultConfig, settings: Json, sweep: bool) -> None:
+    def __init__(self, config: ResultConfig, settings: Json, sweep: bool, multi_turn: bool = False) -> None:
         self._config = config
+        self._multi_turn = multi_turn
+        self._latencies = [*config.latencies, *TURN_LATENCIES] if multi_turn else config.latencies
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         date = f"{datetime.now():%Y%m%d-%H%M%S}"
         self._header = {"date": date, **settings, "label": config.label, **config.metadata_fields}
@@ -52,13 +59,23 @@ class Report:
 
     def summary(self, metrics: Metrics) -> Json:
         summary = {"num_prompts": len(metrics.load.replies), "request_rate": json_number(metrics.load.rate)}
-        summary |= metrics.summary(self._config.latencies, self._config.percentiles)
+        summary |= metrics.summary(self._latencies, self._config.percentiles)
+        if self._multi_turn:
+            summary |= metrics.conversation_totals()
         if self._config.save_detailed:
             summary |= metrics.details()
         return summary
 
     def show(self, metrics: Metrics, summary: Json) -> None:
         self._console.print(_totals_table(summary), self._latency_table(summary))
+        hit_rate = summary["cache_hit_rate"]
+        possible_hit_rate = summary["possible_cache_hit_rate"]
+        if hit_rate is None and summary["completed"]:
+            self.print(
+                "The server reports no usage.prompt_tokens_details.cached_tokens, so its hit rate is unknown."
+            )
+        elif hit_rate and hit_rate > possible_hit_rate + WARM_CACHE_MARGIN:
+            self.print("The cache held some of these prompts before the run. Reset it, or change --seed.")
         for cause, count in metrics.errors.most_common(MAX_CAUSES_SHOWN):
             self.print(f"{count} failed: {cause}")
         canaries = metrics.load.canaries
@@ -86,7 +103,7 @@ class Report:
         table = Table("ms", *statistics, box=box.SIMPLE_HEAD)
         for column in table.columns[1:]:
             column.justify = "right"
-        for latency in self._config.latencies:
+        for latency in self._latencies:
             values = [summary[f"{statistic}_{latency}_ms"] for statistic in statistics]
             table.add_row(latency, *(f"{value:.2f}" for value in values))
         return table
@@ -119,6 +136,8 @@ def _totals_table(summary: Json) -> Table:
     table = Table("", "", box=None, show_header=False)
     table.columns[1].justify = "right"
     for key, (label, number_format) in _TOTALS.items():
+        if key == "requests_too_long" and not summary[key]:
+            continue
         if summary.get(key) is not None:
             table.add_row(label, format(summary[key], number_format))
         elif key == "cache_hit_rate":
