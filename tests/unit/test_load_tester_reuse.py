@@ -1,7 +1,6 @@
 """The load tester's conversations and traces, and the best hit rate that they allow."""
 
 import json
-import os
 import random
 
 import pytest
@@ -50,11 +49,16 @@ def tokenizer(tiny):
     return Tokenizer(str(tiny))
 
 
+def num_shared(first, second):
+    pairs = list(zip(first, second, strict=False))
+    return next((index for index, (one, other) in enumerate(pairs) if one != other), len(pairs))
+
+
 def slow_possible_hit_rate(exchanges):
     num_hits = 0
     for index, (prompt, _) in enumerate(exchanges):
         histories = [earlier + answer for earlier, answer in exchanges[:index]]
-        num_hits += max((len(os.path.commonprefix([prompt[:-1], each])) for each in histories), default=0)
+        num_hits += max((num_shared(prompt[:-1], each) for each in histories), default=0)
     return num_hits / sum(len(prompt) for prompt, _ in exchanges)
 
 
@@ -130,9 +134,9 @@ def test_a_trace_s_prompts_share_exactly_what_their_ids_say_even_with_few_tokens
     for index, row in enumerate(rows):
         assert len(token_ids[index]) == row.input_len
         for other, other_ids in zip(rows[:index], token_ids, strict=False):
-            num_shared_ids = len(os.path.commonprefix([row.hash_ids, other.hash_ids]))
+            num_shared_ids = num_shared(row.hash_ids, other.hash_ids)
             expected = min(4 * num_shared_ids, row.input_len, other.input_len)
-            assert len(os.path.commonprefix([token_ids[index], other_ids])) == expected
+            assert num_shared(token_ids[index], other_ids) == expected
     assert possible_hits.of_trace(prompts) == slow_possible_hit_rate([(each, []) for each in token_ids])
 
 

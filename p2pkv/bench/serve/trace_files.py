@@ -19,12 +19,14 @@ MOONCAKE_FLAGS = "--timed-trace-chunk-hash-size 512 --timed-trace-sec-multiplier
 # Azure's name for each of the default labels. Its "TIMESTAMP" differs only in case, which is ignored.
 _AZURE_LABELS = {"input_length": "ContextTokens", "output_length": "GeneratedTokens"}
 
+HashId = int | float | str
+
 
 class TraceRow(NamedTuple):
     time_s: float  # after the trace's first request
     input_len: int
     output_len: int
-    hash_ids: list[int | str]  # they name the prompt's chunks from its start, and may not reach its end
+    hash_ids: list[HashId]  # they name the prompt's chunks from its start, and may not reach its end
 
 
 def read_trace(path: Path, config: TraceConfig) -> list[TraceRow]:
@@ -96,7 +98,7 @@ def _parse_time(entry: Entry, name: str) -> tuple[float, bool]:
     )
 
 
-def _parse_hash_ids(entry: Entry, config: TraceConfig, input_len: int) -> list[int | str]:
+def _parse_hash_ids(entry: Entry, config: TraceConfig, input_len: int) -> list[HashId]:
     label = config.timed_trace_label_hash_ids
     is_optional = label == TraceConfig.timed_trace_label_hash_ids
     name = _name_in(entry, label) if is_optional else _find(entry, config, "hash_ids")
@@ -104,11 +106,11 @@ def _parse_hash_ids(entry: Entry, config: TraceConfig, input_len: int) -> list[i
     if isinstance(hash_ids, str):  # a table holds the list in one cell, as in "[1, 2]"
         if "..." in hash_ids:
             entry.reject(f'has a "{name}" that was shortened with "..." when it was saved')
-        hash_ids = re.findall(r"[\w-]+", hash_ids)
+        hash_ids = re.findall(r"[\w.-]+", hash_ids)
     if hash_ids is None or hash_ids == []:
         return []
-    if not isinstance(hash_ids, list) or not all(isinstance(hash_id, int | str) for hash_id in hash_ids):
-        entry.reject(f'has "{name}": {hash_ids!r:.40}, which is no list of whole numbers or strings')
+    if not isinstance(hash_ids, list) or not all(isinstance(each, HashId) for each in hash_ids):
+        entry.reject(f'has "{name}": {hash_ids!r:.40}, which is no list of numbers or strings')
     chunk_size = config.timed_trace_chunk_hash_size
     if len(hash_ids) < input_len // chunk_size:
         entry.reject(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from p2pkv.bench.serve.prompts import Json
-from p2pkv.bench.serve.trace_files import TraceRow
+from p2pkv.bench.serve.trace_files import HashId, TraceRow
 
 NUM_OFFSETS = 1 << 16
 
@@ -51,7 +51,7 @@ def trace_prompts(
     maker = _ChunkMaker(vocabulary, rng)
     longest = max(row.input_len for row in rows)
     random_tokens = rng.choices(vocabulary, k=NUM_OFFSETS + longest)
-    chunk_by_id: dict[int | str, Chunk] = {}
+    chunk_by_id: dict[HashId, Chunk] = {}
     prompts = []
     for row in rows:
         chunks = []
