@@ -1,4 +1,4 @@
-"""Send a named tensor and some KV blocks from one process to another, on a GPU if there is one.
+"""Send a tensor, a model's weights and some KV blocks to another process, on a GPU if there is one.
 
 python examples/transfer.py
 """
@@ -24,6 +24,11 @@ def example_data():
     return greeting, kv
 
 
+def example_model(seed):
+    torch.manual_seed(seed)
+    return torch.nn.Sequential(torch.nn.Embedding(100, 8), torch.nn.Linear(8, 100)).to(DEVICE)
+
+
 def token_rows(block_table, block_size):
     """Where each token lies in a layer whose blocks are laid end to end."""
     return [block_table[token // block_size] * block_size + token % block_size for token in range(NUM_TOKENS)]
@@ -42,6 +47,7 @@ def send(pipe):
         pipe.send(engine.address)
         engine.add_peer("receiver", pipe.recv())
 
+        tensors.put("receiver", "weights", example_model(seed=1).state_dict(), timeout=60)
         tensors.put("receiver", "greeting", greeting, timeout=60)
         span = Span(pool, block_table, 0, NUM_TOKENS)
         engine.send("receiver", "request-1", [span], note=b"first token: 42").wait(60)
@@ -60,6 +66,9 @@ def receive(pipe):
         pipe.send(engine.address)
         engine.add_peer("sender", pipe.recv())
 
+        model = example_model(seed=2)
+        tensors.get("sender", "weights", timeout=60, out=model.state_dict())
+        print("weights:", all(map(torch.equal, model.parameters(), example_model(seed=1).parameters())))
         print("tensor:", torch.equal(tensors.get("sender", "greeting", timeout=60), greeting))
         span = Span(pool, block_table, 0, NUM_TOKENS)
         note = engine.receive("sender", "request-1", [span]).wait(60)

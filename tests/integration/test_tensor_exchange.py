@@ -2,7 +2,6 @@
 
 import math
 import resource
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -191,6 +190,20 @@ def test_named_tensors_spill_to_the_host_and_then_push_back(pair):
 
     with pytest.raises(TimeoutError, match="no tensor 'never'"):
         receiver.get("a", "never", 0.05)
+
+
+def test_a_buffered_tensor_may_lie_in_scattered_pages(cpu_pair):
+    sender, receiver = cpu_pair
+    for index in range(8):  # a page each, which fills the receive buffer
+        sender.put("b", f"page{index}", torch.tensor(index))
+    for index in range(0, 8, 2):
+        assert receiver.get("a", f"page{index}") == index
+    data = (counting, {"nbytes": 60 * KIB})
+    sender.run(put, "b", "scattered", data, 60)
+    assert receiver.held_bytes() == (128 * KIB, 0)
+    receiver.run(get_and_check, "a", "scattered", data, data)
+    for index in range(1, 8, 2):
+        assert receiver.get("a", f"page{index}") == index
 
 
 @pytest.mark.parametrize("has_out", [False, True], ids=["new", "out"])
@@ -411,9 +424,10 @@ def test_streams_from_several_peers_pass_full_buffers():
 
 
 def make_embedding(local, is_sender):
-    local.embedding = counting(1 if is_sender else 2, "cpu", 300_000_000).view(75_000, 1000)
-    if not is_sender:
-        local.embedding = local.embedding.view(1000, 75_000).T
+    if is_sender:
+        local.embedding = counting(1, "cpu", 300_000_000).view(75_000, 1000)
+    else:  # it is strided, so that flattening it would show as a copy
+        local.embedding = torch.full((75_000, 1001), -1, dtype=torch.int32)[:, :1000]
 
 
 def peak_bytes(_):
