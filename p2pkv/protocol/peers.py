@@ -111,7 +111,8 @@ class Piece(Message, tag=True):
     region: Region
     row_bytes: Positive
     checksum: int | None = None
-    # Over CUDA IPC, the receiver reads these blocks of the sender's pool.
+    # Over CUDA IPC, the receiver reads these blocks of the sender's pool. Without blocks, `pool` is a
+    # staging buffer that holds the piece.
     pool: IpcTensor | None = None
     blocks: bytes | None = None  # 32-bit ids
 
@@ -122,6 +123,12 @@ class Piece(Message, tag=True):
 
 class Landed(Message, tag=True):
     """The receiver has stored or dropped the oldest piece that was in flight on the link."""
+
+    link: Name
+
+
+class Waiting(Message, tag=True):
+    """The receiver's other links hold its staging memory. The delay is no fault of this link's."""
 
     link: Name
 
@@ -170,7 +177,20 @@ class Receipt(Message, tag=True):
 
 
 PeerMessage = (
-    Ping | Reset | Notice | Open | Opened | Close | Piece | Landed | Offer | Accept | Seal | Abandon | Receipt
+    Ping
+    | Reset
+    | Notice
+    | Open
+    | Opened
+    | Close
+    | Piece
+    | Landed
+    | Waiting
+    | Offer
+    | Accept
+    | Seal
+    | Abandon
+    | Receipt
 )
 
 

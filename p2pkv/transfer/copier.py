@@ -10,6 +10,7 @@ from p2pkv.ops.backend import ops_for
 from p2pkv.ops.driver import RepeatableCopy, synchronize
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
 from p2pkv.protocol.peers import Region
+from p2pkv.transfer.upload import StridedCopy, launch_upload, plan_upload
 
 INITIAL_TABLE_ROW_BYTES = 4096
 SOURCE_ROW = 0  # of the block table
@@ -56,7 +57,9 @@ class Copier:
         self._upload_table([source_blocks, target.blocks or b""] if target else [source_blocks])
         source_rows = _rows(source, SOURCE_ROW, region, row_words)
         own_rows = source_rows
-        if target:
+        if target and (copies := _copy_engine_plan(region, source, target)):
+            launch_upload(copies, self.stream_handle)
+        elif target:
             target_rows = _rows(target, TARGET_ROW, region, row_words)
             self._ops.copy_rows(source_rows, target_rows, self._table, self._faults, self.stream_handle)
             if target.blocks is not None:
@@ -104,6 +107,13 @@ class Copier:
         if not self._stream:
             return on_device, on_device
         return on_device, torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def _copy_engine_plan(region: Region, source: Location, target: Location) -> list[StridedCopy] | None:
+    """Only a gather from a pool in host memory to a staging buffer on the device can have one."""
+    if target.blocks is not None or source.blocks is None or source.words.is_cuda or not target.words.is_cuda:
+        return None
+    return plan_upload(region, source.words, source.blocks, target.words)
 
 
 def _rows(location: Location, table_row: int, region: Region, row_words: int) -> Rows:

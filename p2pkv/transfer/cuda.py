@@ -77,18 +77,25 @@ class StreamPool:
     torch makes 32 streams for each priority and then hands out the same ones again, and it caches freed
     memory for each stream. So a closed link's streams are reused. Otherwise two live links could come to
     share a stream, and each reopened link would leave cached memory behind.
+
+    Beyond 32, links share their copy streams, which only makes one copy wait for another. NCCL's kernels wait
+    for the peer, so links that shared a stream for them could deadlock.
     """
 
     COPY_PRIORITY = -1
     NCCL_PRIORITY = -2
+    MAX_NCCL_STREAMS = 32
 
     def __init__(self, device: torch.device) -> None:
         self.has_served_nccl = False  # a stuck NCCL call can hold up any stream in its hardware queue
         self._device = device
         self._idle_by_priority: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
+        self._nccl_slots = threading.Semaphore(self.MAX_NCCL_STREAMS)
 
     def acquire(self, priority: int) -> torch.cuda.Stream:
         if priority == self.NCCL_PRIORITY:
+            if not self._nccl_slots.acquire(blocking=False):
+                raise RuntimeError(f"an engine can have only {self.MAX_NCCL_STREAMS} NCCL links at a time")
             self.has_served_nccl = True
         try:
             return self._idle_by_priority[priority].pop()
@@ -98,3 +105,5 @@ class StreamPool:
     def release(self, stream: torch.cuda.Stream, priority: int) -> None:
         stream.synchronize()
         self._idle_by_priority[priority].append(stream)
+        if priority == self.NCCL_PRIORITY:
+            self._nccl_slots.release()

@@ -10,15 +10,17 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from msgspec import Struct
+from torch import Tensor
 
 from p2pkv.protocol.peers import Open, Opened, Piece, Region, Transport
 from p2pkv.transfer.copier import Copier, CopyResult, Location
 from p2pkv.transfer.cuda import Fence, StreamPool
 from p2pkv.transfer.pool import PagedPool, Span
+from p2pkv.transfer.staging import MAX_WAIT_IN_TIMEOUTS
 from p2pkv.transfer.transports.endpoint import (
     Arrival,
     Endpoint,
@@ -95,6 +97,8 @@ class Link(ABC):
 
     The public methods need the engine's lock, unless they say otherwise. Every use of a pool holds the
     link's pool lock, so taking that lock once after `close` proves that the pools are free.
+
+    It borrows staging buffers from the engine, and gives them back in the order in which it took them.
     """
 
     def __init__(
@@ -112,6 +116,7 @@ class Link(ABC):
         self.in_flight: deque[int] = deque()  # the size of each piece that is announced and has not landed
         self.thread: threading.Thread | None = None
         self._config = config
+        self._staging = config.staging
         self._on_event = on_event
         self._num_announced = 0  # pieces, with the probe
         self._deadline: float | None = config.now() + max(OPEN_TIMEOUT_S, config.timeout_s)
@@ -131,6 +136,15 @@ class Link(ABC):
 
     def is_overdue(self, now: float) -> bool:
         return self._deadline is not None and now > self._deadline
+
+    def is_starved(self) -> bool:
+        """Whether it is waiting for staging memory that other links hold."""
+        return self._staging is not None and self._staging.is_starved(self)
+
+    def postpone_deadline(self) -> None:
+        """The wait so far was no fault of this link's."""
+        if self._deadline is not None:
+            self._deadline = max(self._deadline, self._config.now() + self._config.timeout_s)
 
     def start(self) -> None:
         self.thread = self._config.start_thread(self._run)
@@ -152,6 +166,8 @@ class Link(ABC):
         self.is_closed = True
         self._deadline = None
         self._wake_thread()
+        if self._staging:
+            self._staging.interrupt(self)
         self._closing_threads = [
             self._config.start_thread(self.endpoint.interrupt),
             self._config.start_thread(self._release_pools),
@@ -183,6 +199,22 @@ class Link(ABC):
         if stream:
             streams.release(stream, StreamPool.COPY_PRIORITY)
         self.endpoint.close()
+        # Only now is the lease revoked, NCCL aborted and every stream idle. If one of those hangs, the link
+        # keeps its buffers for good.
+        if self._staging:
+            self._staging.forget(self)
+
+    def _acquire_staging(self) -> Tensor:
+        assert self._staging
+        wait_s = MAX_WAIT_IN_TIMEOUTS * self._config.timeout_s
+        buffer = self._staging.acquire(self, wait_s)
+        if buffer is None:
+            raise LinkError(f"other links have held all the staging memory for {wait_s:g} s")
+        return buffer
+
+    def _release_staging(self) -> None:
+        assert self._staging
+        self._staging.release_oldest(self)
 
     def _report(self, event: LinkEvent) -> None:
         if not self._on_event(self, event):
@@ -233,6 +265,14 @@ class SendLink(Link):
         self._verify = config.info.verify or config.peer_info.verify
         self._jobs: queue.SimpleQueue[SendJob | Opened | None] = queue.SimpleQueue()
         self._num_jobs = 1  # with the probe
+        self._staged_numbers: deque[int] = deque()  # of the pieces that hold a buffer until they have landed
+
+    def pop_in_flight(self) -> int:
+        number = self._num_announced - len(self.in_flight)
+        if self._staged_numbers and self._staged_numbers[0] == number:
+            self._staged_numbers.popleft()
+            self._release_staging()
+        return super().pop_in_flight()
 
     def send(self, job: SendJob) -> Piece | None:
         """Queue a job for the thread, or if it needs no wait and no copy, return its piece to announce."""
@@ -268,7 +308,6 @@ class SendLink(Link):
     def _send_piece(self, job: SendJob, verify: bool) -> None:
         pool = job.span.pool
         source = Location(pool.words, job.span.blocks_of(job.region))
-        staging = self.endpoint.next_staging_buffer()
         if job.fence:
             job.fence.synchronize()
 
@@ -278,10 +317,11 @@ class SendLink(Link):
                 self.endpoint.transfer_in_place(runs)
             return
 
+        # The buffer is taken after the fence, so that it is not held while the model still computes.
+        target = Location(self._acquire_staging()) if self.endpoint.needs_staging(pool) else None
         checksum = None
-        if staging is not None or verify:
+        if target or verify:
             with self._using_pool():
-                target = None if staging is None else Location(staging)
                 self._copier.launch(job.region, pool.row_bytes // 4, source, target, verify)
                 result = self._copier.finish()
             if verify:
@@ -291,10 +331,19 @@ class SendLink(Link):
 
         # A piece is announced only once it is gathered. The announcement makes the peer post an NCCL receive,
         # and while that waits, the peer cannot load a kernel.
-        piece = self._describe_piece(job, source, checksum)
+        piece = self._describe_piece(job, target or source, checksum)
+        if target:
+            self._send_staged(piece, target.words)
+        else:
+            self._report(piece)
+
+    def _send_staged(self, piece: Piece, staging: Tensor) -> None:
+        if self.endpoint.reads_staging_until_landed:
+            self._staged_numbers.append(piece.number)  # before the report, after which it can land
         self._report(piece)
-        if staging is not None:
-            self.endpoint.send(staging, piece.nbytes)
+        self.endpoint.send(staging, piece.nbytes)
+        if not self.endpoint.reads_staging_until_landed:
+            self._release_staging()
 
     def _describe_piece(self, job: SendJob, source: Location, checksum: int | None) -> Piece:
         return Piece(
@@ -363,31 +412,44 @@ class ReceiveLink(Link):
         self._report(Opened(link=self.id, **self.endpoint.answer(self._invitation)))
         self.endpoint.connect(self._invitation)
         posted: deque[_PostedReceive] = deque()
+        job: ReceiveJob | None = None  # the next one to begin
         while not self.is_closed:
             if posted and posted[0].arrival.is_ready():
-                # No variable may keep the arrival, or its staging buffer would stay allocated.
-                self._land(posted[0].job, posted.popleft().arrival)
+                oldest = posted.popleft()
+                self._land(oldest.job, oldest.arrival)
+                if self._staging:
+                    self._release_staging()
                 self._num_jobs_done += 1
-                continue
-            try:
-                job = self._jobs.get(timeout=POLL_S if posted else None)
-            except queue.Empty:
-                continue
-            if job is None:
-                continue
-            piece = job.piece
-            runs = None if posted else self._in_place_runs(job.span, piece.region, piece.checksum is not None)
-            if runs:
-                self._land_in_place(piece, runs)
-                self._num_jobs_done += 1
-            else:
-                is_last = job.span is None or job.span.ends_with(piece.region)
-                posted.append(_PostedReceive(job, self.endpoint.receive(piece, is_last)))
+            elif job is None:
+                with suppress(queue.Empty):
+                    job = self._jobs.get(timeout=POLL_S if posted else None)
+            elif self._try_to_begin(job, posted):
+                job = None
 
-    def _land_in_place(self, piece: Piece, runs: list[memoryview]) -> None:
+    def _try_to_begin(self, job: ReceiveJob, posted: deque[_PostedReceive]) -> bool:
+        """Land a piece in place, or post its receive. Returns False if there is no buffer for it yet."""
+        piece = job.piece
+        if not posted and (runs := self._in_place_runs(job.span, piece.region, piece.checksum is not None)):
+            self._land_in_place(job, runs)
+            self._num_jobs_done += 1
+            return True
+
+        staging = None
+        if self._staging:
+            # Only this thread frees the buffers of the posted receives, so it must not wait while it has any.
+            staging = self._staging.acquire(self, POLL_S) if posted else self._acquire_staging()
+            if staging is None:
+                return False
+        is_last = job.span is None or job.span.ends_with(piece.region)
+        posted.append(_PostedReceive(job, self.endpoint.receive(piece, is_last, staging)))
+        return True
+
+    def _land_in_place(self, job: ReceiveJob, runs: list[memoryview]) -> None:
+        if job.fence:
+            job.fence.synchronize()
         with self._using_pool():
             self.endpoint.transfer_in_place(runs)
-        self._report(PieceLanded(piece, CopyResult(violations=0, error=None, checksum=0)))
+        self._report(PieceLanded(job.piece, CopyResult(violations=0, error=None, checksum=0)))
 
     def _land(self, job: ReceiveJob, arrival: Arrival) -> None:
         piece = job.piece

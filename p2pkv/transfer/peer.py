@@ -29,6 +29,7 @@ from p2pkv.protocol.peers import (
     Receipt,
     Reset,
     Seal,
+    Waiting,
 )
 from p2pkv.transfer.channel.peer_channel import Channel
 from p2pkv.transfer.context import EngineContext
@@ -208,7 +209,7 @@ class Peer:
     def _on_message(self, message: PeerMessage, now: float) -> None:
         if isinstance(message, (Offer, Seal, Abandon, Piece, Open)):
             self._receiving.on_message(message, now, self._callbacks)
-        elif isinstance(message, (Accept, Receipt, Landed, Opened)):
+        elif isinstance(message, (Accept, Receipt, Landed, Waiting, Opened)):
             self._sending.on_message(message, now)
         elif isinstance(message, Close):  # the link's id tells which side it is for
             self._sending.on_message(message, now)

@@ -4,7 +4,7 @@ import logging
 from concurrent.futures import Future
 from functools import partial
 
-from p2pkv.protocol.peers import Abandon, Close, Landed, Offer, Open, Opened, PeerInfo, Piece, Seal
+from p2pkv.protocol.peers import Abandon, Close, Landed, Offer, Open, Opened, PeerInfo, Piece, Seal, Waiting
 from p2pkv.transfer.channel.peer_channel import Channel
 from p2pkv.transfer.context import EngineContext
 from p2pkv.transfer.copier import CopyResult
@@ -110,6 +110,9 @@ class ReceivingSide:
 
     def tick(self, now: float) -> None:
         self.machine.tick(now)
+        if self.link and self.link.is_starved():
+            self.link.postpone_deadline()
+            self._channel.outbox.append(Waiting(link=self.link.id))
         if self.link and self.link.is_overdue(now):
             self._break_link(NO_PROGRESS)
         self._open_link()

@@ -21,6 +21,7 @@ from p2pkv.transfer.channel.peer_channel import Connection, ZmqConnection
 from p2pkv.transfer.cuda import StreamPool, spawn
 from p2pkv.transfer.link import Link, OnLinkEvent, ReceiveLink, SendLink
 from p2pkv.transfer.pool import PagedPool
+from p2pkv.transfer.staging import StagingPool
 from p2pkv.transfer.transports.endpoint import LinkConfig, ReceiveEndpoint, SendEndpoint
 from p2pkv.transfer.transports.ipc import IpcReceiveEndpoint, IpcSendEndpoint
 from p2pkv.transfer.transports.nccl import NcclReceiveEndpoint, NcclSendEndpoint
@@ -91,7 +92,7 @@ class Runtime(Protocol):
 
 
 class SystemRuntime:
-    """Owns an engine's ports, its CUDA streams and the engine's thread. Any thread may call it.
+    """Owns an engine's ports, CUDA streams, staging memory and thread. Any thread may call it.
 
     The engine's thread reads the mailbox and runs the ticks. Every deadline depends on it, so no fault may
     stop it.
@@ -111,6 +112,16 @@ class SystemRuntime:
         )
         self.now: Callable[[], float] = time.monotonic
         self._streams = StreamPool(config.device)
+        device_send_staging = StagingPool.on_device(config.device)
+        self._send_staging: dict[Transport, StagingPool] = {
+            "cuda-ipc": device_send_staging,
+            "nccl": device_send_staging,
+            "tcp": StagingPool.on_host(config.device),
+        }
+        self._receive_staging: dict[Transport, StagingPool] = {
+            "nccl": StagingPool.on_device(config.device),
+            "tcp": StagingPool.on_host(config.device),
+        }
         self._is_closed = False
         self._num_faults = 0
 
@@ -132,7 +143,7 @@ class SystemRuntime:
         pools: list[PagedPool],
         on_event: OnLinkEvent,
     ) -> SendLink:
-        config = self._link_config(transport, peer_host, peer_info)
+        config = self._link_config(transport, peer_host, peer_info, self._send_staging[transport])
         link = SendLink(transport, _SEND_ENDPOINTS[transport](config), config, pools, on_event)
         link.start()
         return link
@@ -140,7 +151,8 @@ class SystemRuntime:
     def open_receive_link(
         self, invitation: Open, peer_host: str, peer_info: PeerInfo, on_event: OnLinkEvent
     ) -> ReceiveLink:
-        config = self._link_config(invitation.transport, peer_host, peer_info)
+        staging = self._receive_staging.get(invitation.transport)
+        config = self._link_config(invitation.transport, peer_host, peer_info, staging)
         endpoint: ReceiveEndpoint
         if invitation.transport == "tcp":
             endpoint = TcpReceiveEndpoint(config, self._data_port, invitation.link)
@@ -169,8 +181,12 @@ class SystemRuntime:
         for thread in self._thread, *(link.thread for link in links):
             if thread:
                 thread.join(max(0, deadline - time.monotonic()))
+        for staging in *self._send_staging.values(), *self._receive_staging.values():
+            staging.free_idle_buffers()
 
-    def _link_config(self, transport: Transport, peer_host: str, peer_info: PeerInfo) -> LinkConfig:
+    def _link_config(
+        self, transport: Transport, peer_host: str, peer_info: PeerInfo, staging: StagingPool | None
+    ) -> LinkConfig:
         device = self._config.device
 
         def start_thread(target: Callable[[], None]) -> threading.Thread:
@@ -186,6 +202,7 @@ class SystemRuntime:
             timeout_s=self._config.timeout_s,
             now=self.now,
             start_thread=start_thread,
+            staging=staging,
         )
 
     def _run(self) -> None:

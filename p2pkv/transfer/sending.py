@@ -1,7 +1,7 @@
 """The transfers to one peer, and the link that carries them."""
 
 from p2pkv.protocol.control import LinkStatus
-from p2pkv.protocol.peers import Accept, Close, Landed, Open, Opened, PeerInfo, Piece, Receipt
+from p2pkv.protocol.peers import Accept, Close, Landed, Open, Opened, PeerInfo, Piece, Receipt, Waiting
 from p2pkv.transfer.channel.peer_channel import Channel
 from p2pkv.transfer.context import EngineContext
 from p2pkv.transfer.cuda import Fence
@@ -19,6 +19,7 @@ from p2pkv.transfer.link import (
 from p2pkv.transfer.link_selector import LinkSelector
 from p2pkv.transfer.pool import Span
 from p2pkv.transfer.records import Callback, OutgoingRecord
+from p2pkv.transfer.staging import DEVICE_BUFFER_BYTES
 from p2pkv.transfer.state.sender import Sender, SendPiece
 from p2pkv.transfer.state.table import Ended
 from p2pkv.transfer.topology import NoTransport
@@ -61,7 +62,8 @@ class SendingSide:
 
     def offer(self, key: str, spans: list[Span], label: bytes) -> OutgoingRecord:
         self.request_link()
-        self.machine.offer(key, [span.segment() for span in spans], label, self._runtime.now())
+        segments = [span.segment() for span in spans]
+        self.machine.offer(key, segments, label, self._runtime.now(), self._host_piece_bytes(spans))
         record = OutgoingRecord(key, spans)
         self.records[key] = record
         if self.link:
@@ -83,13 +85,15 @@ class SendingSide:
         self.machine.cancel_all(reason)
         self._link_selector.on_peer_lost(reason)
 
-    def on_message(self, message: Accept | Receipt | Landed | Opened | Close, now: float) -> None:
+    def on_message(self, message: Accept | Receipt | Landed | Waiting | Opened | Close, now: float) -> None:
         if isinstance(message, (Accept, Receipt)):
             self.machine.on_message(message, now)
         elif self.link is None or not self.link.is_live_with_id(message.link):
             return
         elif isinstance(message, Landed):
             self._on_landed(self.link, now)
+        elif isinstance(message, Waiting):
+            self.link.postpone_deadline()
         elif isinstance(message, Opened):
             self.link.submit(message)
         else:
@@ -138,6 +142,12 @@ class SendingSide:
                 callbacks.append(self.records.pop(action.key).end(action.error, action.note))
             else:
                 self._channel.outbox.append(action)
+
+    def _host_piece_bytes(self, spans: list[Span]) -> dict[int, int]:
+        """A piece from a GPU's host memory must fit in a staging buffer, even over CUDA IPC."""
+        if self._runtime.info.gpu is None:
+            return {}
+        return {index: DEVICE_BUFFER_BYTES for index, span in enumerate(spans) if not span.pool.words.is_cuda}
 
     def _open_link(self) -> None:
         if self.link or self._link_selector.status is None or self._peer_info is None:

@@ -1,74 +1,157 @@
-"""What only a GPU can get wrong: stream order, leases, mappings and the choice of transport."""
+"""What only a GPU can get wrong: stream order, staging, leases, mappings and the choice of transport."""
 
 import threading
 import time
 import uuid
+from contextlib import ExitStack
 
 import pytest
 import torch
 
-from p2pkv.transfer import TransferError, handles
+from p2pkv.transfer import Span, TransferError, handles, staging
+from p2pkv.transfer.pool import BlockMajorPool
 from p2pkv.transfer.transports import ipc, nccl
 from tests.support.cluster import wait_for
-from tests.support.nodes import Node, transfer_and_check
+from tests.support.nodes import Node, pattern, transfer_and_check
 
 pytestmark = pytest.mark.gpu
 
 CYCLES_PER_S = 2 * 10**9  # of the GPU, roughly
 
 
-def allocate_on_the_default_stream(_):
-    def allocate(self):
-        with torch.cuda.stream(torch.cuda.default_stream()):
-            return self._allocate_buffer()
-
-    nccl.NcclReceiveEndpoint._allocate_receive_buffer = allocate
-
-
-def queue_a_write_to_freed_memory(local):
-    """Free a tensor of the staging size while its write is still queued on the default stream.
-
-    The write comes after NCCL has filled the staging buffer, and the scatter is held until after that.
-    """
-    freed = torch.empty(nccl.NcclReceiveEndpoint.piece_bytes // 4, dtype=torch.int32, device="cuda")
-    freed.fill_(7)  # loads the kernels, since a first launch would wait for the receive
-    torch.cuda._sleep(1)
+def survives_a_queued_write_to_freed_memory(local):
+    """Free a tensor whose write is still queued. Then fill a new staging buffer on another link's stream."""
+    first_stream = torch.cuda.Stream()
+    second_stream = torch.cuda.Stream()
+    with torch.cuda.stream(first_stream):
+        freed = torch.empty(staging.DEVICE_BUFFER_BYTES // 4, dtype=torch.int32, device="cuda")
+        freed.fill_(7)  # loads the kernel, since a first launch would wait for the sleep
+        torch.cuda._sleep(CYCLES_PER_S // 2)
+        freed.fill_(7)
+        address = freed.data_ptr()
+        del freed
+        buffer = staging.StagingPool.on_device(local.engine.device).acquire("link", wait_s=0)
+    assert buffer.data_ptr() == address, "torch did not reuse the memory, so this test shows nothing"
+    with torch.cuda.stream(second_stream):
+        buffer.fill_(1)
     torch.cuda.synchronize()
-    torch.cuda._sleep(3 * CYCLES_PER_S)
-    freed.fill_(7)
-    del freed
-    written = torch.cuda.Event()
-    link = local.engine._peers["a"]._receiving.link
-    written.record()
-    land = link._land
-
-    def land_after_the_write(*arguments):
-        local.raced = not written.query()
-        written.synchronize()
-        land(*arguments)
-
-    link._land = land_after_the_write
+    return bool((buffer == 1).all())
 
 
-def raced(local):
-    return local.raced
+def test_a_queued_write_to_freed_memory_cannot_reach_a_staging_buffer():
+    with Node("a", device="cuda") as node:
+        assert node.run(survives_a_queued_write_to_freed_memory)
 
 
-@pytest.mark.parametrize("wrong_stream", [False, True], ids=["as shipped", "allocated on the wrong stream"])
-def test_a_queued_write_to_freed_memory_cannot_reach_a_receive_buffer(wrong_stream):
-    with Node("a", device="cuda", transport="nccl") as sender, Node("b", device="cuda") as receiver:
-        assert sender.link_to(receiver).transport == "nccl"
-        if wrong_stream:
-            receiver.run(allocate_on_the_default_stream)
-        source = sender.block_table(1, 500)
-        target = receiver.block_table(2, 500)
-        sender.fill(3, source, 500)
-        receiver.begin("receive", "a", "race", target, 0, 500)
-        receiver.run(queue_a_write_to_freed_memory)
-        sender.begin("send", "b", "race", source, 0, 500)
-        receiver.wait("race")
-        assert receiver.run(raced)
-        assert receiver.holds_exactly(3, target, 0, 500) is not wrong_stream
+def send_from_host(local, key, seed, start, stop, parts_per_row=None):
+    """Send `pattern(seed)` from shuffled blocks of a pinned, block-major pool, or from a part of its rows."""
+    num_layers, _, row_words = local.shape
+    block_size = local.block_size
+    num_blocks = stop // block_size
+    rows = pattern(seed, stop, local.shape).view(num_layers, num_blocks, block_size, row_words)
+    blocks = torch.randperm(num_blocks)
+    host = torch.full(
+        (num_blocks, num_layers, block_size, row_words * (parts_per_row or 1)), -1, dtype=torch.int32
+    )
+    host[blocks, :, :, -row_words:] = rows.transpose(0, 1)
+    pool = BlockMajorPool(host.pin_memory())
+    ids = blocks * num_layers
+    if parts_per_row:
+        pool = pool.narrow(parts_per_row)
+        row_ids = (ids[:, None] * block_size + torch.arange(block_size)).flatten()
+        ids = row_ids * parts_per_row + parts_per_row - 1
+    local.transfers[key] = local.engine.send("b", key, [Span(pool, ids.tolist(), start, stop)])
+
+
+def verify_from_now_on(local):
+    local.engine._peers["b"]._sending.link._verify = True
+
+
+def staging_bytes_allocated(local):
+    """Only staging buffers have their size."""
+    blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+    sizes = [block["requested_size"] for block in blocks if block["state"] == "active_allocated"]
+    return sizes.count(staging.DEVICE_BUFFER_BYTES) * staging.DEVICE_BUFFER_BYTES
+
+
+@pytest.mark.parametrize("transport", ["cuda-ipc", "nccl", "tcp"])
+def test_a_pinned_block_major_pool_is_sent_whole_and_in_parts_with_and_without_checksums(transport):
+    settings = {"device": "cuda", "transport": transport, "shape": (8, 13312, 1024)}  # over three buffers
+    with Node("a", **settings) as sender, Node("b", **settings) as receiver:
+        assert sender.link_to(receiver).transport == transport
+
+        def send_and_check(key, start, stop, parts_per_row=None):
+            target = receiver.block_table(2, stop)
+            receiver.poison()
+            receiver.begin("receive", "a", key, target, start, stop)
+            sender.run(send_from_host, key, 1, start, stop, parts_per_row)
+            receiver.wait(key)
+            sender.wait(key)
+            assert receiver.holds_exactly(1, target, start, stop), key
+
+        send_and_check("by the copy engine", 5, 13312)
+        send_and_check("by the kernel", 5, 256, parts_per_row=2)
+        sender.run(verify_from_now_on)
+        send_and_check("verified", 5, 512)
+        send_and_check("verified parts", 5, 256, parts_per_row=2)
+        assert receiver.stats().checksum_mismatches == sender.stats().links_broken == 0
+        assert sender.run(staging_bytes_allocated) <= 3 * staging.DEVICE_BUFFER_BYTES
+
+
+def close_links_after(local, seconds):
+    local.engine._context.idle_link_s = seconds
+
+
+def num_link_threads(_, transport):
+    return sum(thread.name == f"p2pkv-{transport}" for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("transport", ["cuda-ipc", "nccl"])
+def test_an_idle_link_ends_on_both_sides_and_the_next_transfer_opens_another(transport):
+    with Node("a", device="cuda", transport=transport) as sender, Node("b", device="cuda") as receiver:
+        assert sender.link_to(receiver).transport == transport
+        sender.run(close_links_after, 0.1)
+
+        def has_closed():
+            threads = [node.run(num_link_threads, transport) for node in (sender, receiver)]
+            return not sender.on_engine("links") and not any(threads)
+
+        for key in "first", "second":
+            wait_for(has_closed, "the link to close")
+            transfer_and_check(sender, receiver, key, 500)
+        for node in sender, receiver:
+            assert node.stats().links_broken == 0
+            # Each link's one piece takes the buffer that the last link left. Device pools need none over IPC.
+            num_buffers = 1 if transport == "nccl" else 0
+            assert node.run(staging_bytes_allocated) == num_buffers * staging.DEVICE_BUFFER_BYTES
+
+
+def stream_in_pieces(local, peers, stop, num_pieces):
+    for index in range(1, num_pieces + 1):
+        for peer in peers:
+            local.transfers[f"to {peer}"].advance(stop * index // num_pieces)
+    for peer in peers:
+        local.transfers[f"to {peer}"].seal()
+
+
+def test_nccl_peers_that_want_more_buffers_than_there_are_share_them():
+    with ExitStack() as stack:
+        names = ["hub", "a", "b", "c"]
+        hub, *peers = (stack.enter_context(Node(name, device="cuda", transport="nccl")) for name in names)
+        source = hub.block_table(1, 4096)
+        hub.fill(1, source, 4096)
+        for peer in peers:
+            assert hub.link_to(peer).transport == "nccl"
+        for peer in peers:
+            peer.begin("receive", "hub", f"to {peer.name}", peer.block_table(2, 4096), 0, 4096)
+            hub.begin("offer", peer.name, f"to {peer.name}", source, 0, 4096)
+        hub.run(stream_in_pieces, names[1:], 4096, 8)
+        for peer in peers:
+            peer.wait(f"to {peer.name}")
+        for peer in peers:
+            assert peer.holds_exactly(1, peer.block_table(2, 4096), 0, 4096)
+        assert 0 < hub.run(staging_bytes_allocated) <= staging.MAX_STAGING_BYTES // 2
+        assert hub.stats().links_broken == 0
 
 
 def test_auto_takes_cuda_ipc_on_one_gpu_and_tcp_to_a_cpu():

@@ -97,6 +97,7 @@ def test_an_abort_ends_a_join_that_waits_for_the_peer(library, threads):
         joining.result(30)
     assert library.calls[-1] == "abort"
     assert library.config.blocking == 0
+    assert library.config.maxCTAs == nccl_communicator.MAX_CHANNELS
     assert library.config.nvlsHostMode == nccl_communicator.NVLS_DISABLED
 
 

@@ -133,7 +133,8 @@ def gpu(monkeypatch):
     monkeypatch.setattr(nccl, "pause", lambda stream, seconds: stream.queue.append(Pause(seconds)))
     monkeypatch.setattr(nccl, "create_id", lambda: bytes([len(gpu.ends_by_id)]) * nccl.ID_BYTES)
     monkeypatch.setattr(nccl, "_check_invitation", lambda *_: None)
-    monkeypatch.setattr(nccl.NcclReceiveEndpoint, "_allocate_receive_buffer", lambda _: Mock())
+    monkeypatch.setattr(nccl, "_configure_for_link", lambda _: {})
+    monkeypatch.setattr(nccl, "version", lambda: "2.28.9")
     return gpu
 
 
@@ -154,7 +155,7 @@ class Link:
         self._gpu = gpu
         self._sender = nccl.NcclSendEndpoint(self._config(sender, receiver))
         self._receiver = nccl.NcclReceiveEndpoint(self._config(receiver, sender))
-        invitation = Open("link", "nccl")
+        invitation = Open("link", "nccl", **self._sender.invite([]))
         answer = Opened("link", **self._receiver.answer(invitation))
         self._receiver.connect(invitation)
         self._sender.connect(invitation, answer)
@@ -167,7 +168,7 @@ class Link:
         self._sender.send(Mock(), nbytes)
 
     def receive(self, nbytes=PIECE_BYTES, is_last=False):
-        self._posted.append(self._receiver.receive(Mock(nbytes=nbytes), is_last))
+        self._posted.append(self._receiver.receive(Mock(nbytes=nbytes), is_last, Mock()))
 
     def poll(self):
         while self._posted and self._posted[0].is_ready():

@@ -34,11 +34,13 @@ def receiver():
     return receiver
 
 
-@given(st.integers(1, 9), st.integers(1, 30), st.integers(1, 100))
-def test_the_parts_of_a_region_cover_it_once_and_in_order(layers, tokens, max_rows):
+@given(st.integers(1, 9), st.integers(1, 30), st.integers(1, 100), st.booleans())
+def test_the_parts_of_a_region_cover_it_once_and_in_order(layers, tokens, max_rows, keep_layers_together):
     region = Region(segment=0, first_layer=2, layers=layers, start=5, tokens=tokens)
     tokens_by_layer = {layer: [] for layer in range(2, 2 + layers)}
-    for part in split_region(region, max_rows):
+    for part in split_region(region, max_rows, keep_layers_together):
+        if keep_layers_together and layers <= max_rows:
+            assert part.layers == layers
         assert part.layers * part.tokens <= max_rows
         for layer in range(part.first_layer, part.first_layer + part.layers):
             tokens_by_layer[layer] += range(part.start, part.start + part.tokens)

@@ -1,6 +1,7 @@
 """The sender's state machine. It splits what is both written and accepted into pieces for the link."""
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Generic, TypeVar
@@ -26,17 +27,25 @@ class SendPiece(Struct, Generic[FenceT], frozen=True):
 @dataclass(slots=True)
 class _SendState(TransferState, Generic[FenceT]):
     offered: list[Segment] = field(default_factory=list)
+    host_piece_bytes: Mapping[int, int] = field(default_factory=dict)  # as `offer` takes it
     accepted: list[Segment] | None = None  # None while the receiver has no memory for the transfer
     written_stops: list[list[int]] = field(default_factory=list)  # by segment and layer, a token position
     written_regions: list[tuple[Region, FenceT]] = field(default_factory=list)  # each round sends them all
 
 
-def split_region(region: Region, max_rows: int) -> list[Region]:
-    """Split a region into as few parts as possible. Each layer's tokens stay in order."""
+def split_region(region: Region, max_rows: int, keep_layers_together: bool = False) -> list[Region]:
+    """Split a region into parts of at most `max_rows` rows. Each layer's tokens stay in order.
+
+    A part takes all the tokens of a few layers if it can, or with the flag, all the layers of a few tokens.
+    """
     if region.layers * region.tokens <= max_rows:
         return [region]
-    tokens_per_part = min(region.tokens, max_rows)
-    layers_per_part = max_rows // tokens_per_part
+    if keep_layers_together:
+        layers_per_part = min(region.layers, max_rows)
+        tokens_per_part = max_rows // layers_per_part
+    else:
+        tokens_per_part = min(region.tokens, max_rows)
+        layers_per_part = max_rows // tokens_per_part
     return [
         Region(
             segment=region.segment,
@@ -77,11 +86,23 @@ class Sender(TransferTable[_SendState[FenceT], SendPiece[FenceT]]):
 
     # From our own caller.
 
-    def offer(self, key: str, segments: list[Segment], label: bytes, now: float) -> None:
+    def offer(
+        self,
+        key: str,
+        segments: list[Segment],
+        label: bytes,
+        now: float,
+        host_piece_bytes: Mapping[int, int] | None = None,
+    ) -> None:
+        """`host_piece_bytes` has the largest piece for each segment that a GPU reads from host memory.
+
+        Such a segment is read a block at a time, so its pieces keep a block's layers together.
+        """
         transfer = self._claim(key, now)
         if transfer.is_over:
             return
         transfer.offered = segments
+        transfer.host_piece_bytes = host_piece_bytes or {}
         transfer.written_stops = [[segment.start] * segment.layers for segment in segments]
         self.actions.append(Offer(key=key, segments=segments, label=label))
         self._start_round(transfer)
@@ -181,13 +202,19 @@ class Sender(TransferTable[_SendState[FenceT], SendPiece[FenceT]]):
             transfer = self._active(queued.key)
             if transfer is None or transfer.round != queued.round:
                 continue
-            row_bytes = transfer.offered[queued.region.segment].row_bytes
-            parts = split_region(queued.region, self._piece_bytes // row_bytes)
+            parts = self._split(transfer, queued.region)
             while len(parts) > 1:  # all but the first part go back to the front of the queue
                 self._queue.appendleft(structs.replace(queued, region=parts.pop()))
             transfer.num_in_flight += 1
             self._in_flight.append(transfer)
             self.actions.append(structs.replace(queued, region=parts[0]))
+
+    def _split(self, transfer: _SendState[FenceT], region: Region) -> list[Region]:
+        row_bytes = transfer.offered[region.segment].row_bytes
+        if host_piece_bytes := transfer.host_piece_bytes.get(region.segment):
+            max_rows = min(self._piece_bytes, host_piece_bytes) // row_bytes
+            return split_region(region, max_rows, keep_layers_together=True)
+        return split_region(region, self._piece_bytes // row_bytes)
 
     def _new_transfer(self, key: str, deadline: float) -> _SendState[FenceT]:
         return _SendState(key, deadline)

@@ -14,6 +14,7 @@ from p2pkv.protocol.peers import Open, Opened, PeerInfo, Piece
 from p2pkv.transfer.copier import Location
 from p2pkv.transfer.cuda import StreamPool
 from p2pkv.transfer.pool import PagedPool
+from p2pkv.transfer.staging import StagingPool
 
 
 class LinkError(Exception):
@@ -33,6 +34,7 @@ class LinkConfig:
     timeout_s: float
     now: Callable[[], float]
     start_thread: Callable[[Callable[[], None]], threading.Thread]
+    staging: StagingPool | None = None  # None if this side never stages a piece
 
 
 class Arrival(Struct, frozen=True):
@@ -67,6 +69,8 @@ class Endpoint(ABC):
 
 
 class SendEndpoint(Endpoint):
+    reads_staging_until_landed = True  # or else only until `send` returns
+
     def invite(self, pools: list[PagedPool]) -> dict[str, Any]:
         """This transport's fields of `Open`."""
         return {}
@@ -75,9 +79,9 @@ class SendEndpoint(Endpoint):
     def connect(self, invitation: Open, answer: Opened) -> None:
         """Connect to the other endpoint. This may wait for it."""
 
-    @abstractmethod
-    def next_staging_buffer(self) -> Tensor | None:
-        """A buffer to gather the next piece into, or None if the receiver reads our pool itself."""
+    def needs_staging(self, pool: PagedPool) -> bool:
+        """Whether this pool's pieces must be gathered, because the receiver cannot read the pool itself."""
+        return True
 
     def is_mapped_by_peer(self, pool: PagedPool) -> bool:
         """From any thread: whether the receiver can already read this pool itself."""
@@ -88,8 +92,7 @@ class SendEndpoint(Endpoint):
         return {}
 
     def send(self, staging: Tensor, nbytes: int) -> None:
-        """Send the start of the buffer that `next_staging_buffer` gave."""
-        raise NotImplementedError
+        """Send the start of a staging buffer, unless the receiver reads it by itself."""
 
 
 class ReceiveEndpoint(Endpoint):
@@ -102,8 +105,11 @@ class ReceiveEndpoint(Endpoint):
         """Connect to the other endpoint. This may wait for it."""
 
     @abstractmethod
-    def receive(self, piece: Piece, is_last: bool) -> Arrival:
-        """`is_last` marks the piece that completes a span, so someone is likely to be waiting for it."""
+    def receive(self, piece: Piece, is_last: bool, staging: Tensor | None) -> Arrival:
+        """Begin to receive a piece, into a staging buffer if this side has any.
+
+        `is_last` marks the piece that completes a span, so someone is likely to be waiting for it.
+        """
 
     def try_receive(self, piece: Piece) -> Arrival | None:
         """From any thread: a piece's arrival, if it can be read with no wait and no set-up."""

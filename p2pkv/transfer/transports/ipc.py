@@ -4,6 +4,9 @@ A sender that gives up on a frozen receiver reuses its blocks, and the receiver 
 So the sender keeps a lease: a word of device memory that it clears before it frees any block that may be
 unread. The receiver reads that word after each copy, and keeps the copy only if the word is still set. This
 confirms the copy without a round trip.
+
+Host memory cannot be mapped. The sender gathers a piece of it into a staging buffer on the device, which the
+receiver maps and reads in place of the pool. The lease covers those buffers too.
 """
 
 import math
@@ -43,7 +46,7 @@ def _lease_value(link_id: str) -> int:
 
 
 class _IpcEndpoint(Endpoint):
-    # Nothing is staged, so a piece can be large. On a shared GPU, each one interrupts the sender's kernels.
+    # A piece that is not staged can be large. On a shared GPU, each one interrupts the sender's kernels.
     piece_bytes = 1 << 30
     stream_bytes = 1 << 30
     window = 64
@@ -72,8 +75,8 @@ class IpcSendEndpoint(_IpcEndpoint, SendEndpoint):
         self._stream.synchronize()
         self._is_lease_granted = True
 
-    def next_staging_buffer(self) -> None:
-        return None
+    def needs_staging(self, pool: PagedPool) -> bool:
+        return not pool.words.is_cuda
 
     def is_mapped_by_peer(self, pool: PagedPool) -> bool:
         return id(pool.words) in self._exports
@@ -107,7 +110,7 @@ class IpcReceiveEndpoint(_IpcEndpoint, ReceiveEndpoint):
     def __init__(self, config: LinkConfig) -> None:
         super().__init__(config)
         self._base_by_handle: dict[bytes, int] = {}
-        self._mapped_pools: dict[tuple[object, ...], Tensor] = {}
+        self._mapped_tensors: dict[tuple[object, ...], Tensor] = {}
 
     def connect(self, invitation: Open) -> None:
         if invitation.lease is None or invitation.lease.shape != [1]:
@@ -117,17 +120,17 @@ class IpcReceiveEndpoint(_IpcEndpoint, ReceiveEndpoint):
         self._lease_download = RepeatableCopy(host_lease, self._map(invitation.lease))
         self._host_lease = host_lease.numpy().data
         for pool in invitation.pools or []:
-            self._mapped_pool(pool)  # mapping takes milliseconds, which no transfer should have to wait
+            self._mapped(pool)  # mapping takes milliseconds, which no transfer should have to wait
 
-    def receive(self, piece: Piece, is_last: bool) -> Arrival:
-        if piece.pool is None or piece.blocks is None:
+    def receive(self, piece: Piece, is_last: bool, staging: Tensor | None) -> Arrival:
+        if piece.pool is None:
             raise LinkError("the sender did not say where to read")
-        return Arrival(Location(self._mapped_pool(piece.pool), piece.blocks))
+        return Arrival(Location(self._mapped(piece.pool), piece.blocks))
 
     def try_receive(self, piece: Piece) -> Arrival | None:
-        if piece.pool is None or piece.blocks is None:
+        if piece.pool is None:
             return None
-        words = self._mapped_pools.get(_cache_key(piece.pool))
+        words = self._mapped_tensors.get(_cache_key(piece.pool))
         if words is None:
             return None
         return Arrival(Location(words, piece.blocks))
@@ -141,20 +144,22 @@ class IpcReceiveEndpoint(_IpcEndpoint, ReceiveEndpoint):
 
     def close(self) -> None:
         """An open handle would keep even a dead sender's pool allocated."""
-        self._mapped_pools.clear()
+        self._mapped_tensors.clear()
         while self._base_by_handle:
             from cupy.cuda import runtime
 
             _, base = self._base_by_handle.popitem()
             runtime.ipcCloseMemHandle(base)
 
-    def _mapped_pool(self, pool: IpcTensor) -> Tensor:
-        if len(pool.shape) != 4 or pool.shape[2].bit_count() != 1:  # a block size is a power of two
-            raise LinkError(f"the sender's pool has the impossible shape {pool.shape}")
-        key = _cache_key(pool)
-        if key not in self._mapped_pools:
-            self._mapped_pools[key] = self._map(pool)
-        return self._mapped_pools[key]
+    def _mapped(self, tensor: IpcTensor) -> Tensor:
+        is_staging = len(tensor.shape) == 1
+        is_pool = len(tensor.shape) == 4 and tensor.shape[2].bit_count() == 1  # a block size is a power of 2
+        if not (is_staging or is_pool):
+            raise LinkError(f"the sender's pool has the impossible shape {tensor.shape}")
+        key = _cache_key(tensor)
+        if key not in self._mapped_tensors:
+            self._mapped_tensors[key] = self._map(tensor)
+        return self._mapped_tensors[key]
 
     def _map(self, tensor: IpcTensor) -> Tensor:
         import cupy

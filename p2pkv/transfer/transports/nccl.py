@@ -21,6 +21,7 @@ from p2pkv.protocol.peers import Open, Opened, Piece
 from p2pkv.transfer.copier import Location
 from p2pkv.transfer.cuda import StreamPool
 from p2pkv.transfer.pool import PagedPool
+from p2pkv.transfer.staging import DEVICE_BUFFER_BYTES, MAX_BUFFERS_PER_LINK
 from p2pkv.transfer.topology import share_a_gpu
 from p2pkv.transfer.transports.endpoint import (
     Arrival,
@@ -117,33 +118,33 @@ class _NcclEndpoint(Endpoint):
 
     # On a shared GPU each piece has a fixed cost of milliseconds. So pieces are large, and the next one is
     # queued behind the one that is being sent.
-    piece_bytes = 128 << 20
+    piece_bytes = DEVICE_BUFFER_BYTES
     stream_bytes = 64 << 20
-    window = 3
+    window = MAX_BUFFERS_PER_LINK
 
     def __init__(self, config: LinkConfig) -> None:
         self._config = config
         self._communicator = Communicator()
-        self._stream = config.streams.acquire(StreamPool.NCCL_PRIORITY)
+        self._has_stream = False
 
     def interrupt(self) -> None:
         self._communicator.abort()
 
     def close(self) -> None:
+        """Once this returns, no kernel of NCCL's uses a staging buffer."""
         self.interrupt()
-        self._config.streams.release(self._stream, StreamPool.NCCL_PRIORITY)
+        if self._has_stream:
+            self._config.streams.release(self._stream, StreamPool.NCCL_PRIORITY)
 
-    def _allocate_buffer(self) -> Tensor:
-        """A staging buffer on the current stream. All have one size, so torch's cache never fragments."""
-        return torch.empty(self.piece_bytes // 4, dtype=torch.int32, device=self._config.device)
+    def _acquire_stream(self) -> None:
+        """This raises if the engine has too many NCCL links. The link then fails to open."""
+        self._stream = self._config.streams.acquire(StreamPool.NCCL_PRIORITY)
+        self._has_stream = True
 
 
 class NcclSendEndpoint(_NcclEndpoint, SendEndpoint):
-    def __init__(self, config: LinkConfig) -> None:
-        super().__init__(config)
-        self._recent_buffers: deque[Tensor] = deque()  # NCCL may still be reading these
-
     def invite(self, pools: list[PagedPool]) -> dict[str, Any]:
+        self._acquire_stream()
         settings = _configure_for_link(self._config)
         return {"nccl_version": version(), "nccl_settings": settings}
 
@@ -152,20 +153,8 @@ class NcclSendEndpoint(_NcclEndpoint, SendEndpoint):
             raise LinkError("the receiver gave no NCCL id")
         self._communicator.join(answer.nccl_id, SENDER_RANK)
 
-    def next_staging_buffer(self) -> Tensor:
-        # A piece starts only after the one that is a window before it has landed, so that buffer is free.
-        if len(self._recent_buffers) == self.window:
-            self._recent_buffers.popleft()
-        buffer = self._allocate_buffer()  # on the stream of the gather that fills it
-        self._recent_buffers.append(buffer)
-        return buffer
-
     def send(self, staging: Tensor, nbytes: int) -> None:
         self._communicator.send(staging.data_ptr(), nbytes, RECEIVER_RANK, self._stream.cuda_stream)
-
-    def close(self) -> None:
-        super().close()
-        self._recent_buffers.clear()
 
 
 class NcclReceiveEndpoint(_NcclEndpoint, ReceiveEndpoint):
@@ -178,6 +167,7 @@ class NcclReceiveEndpoint(_NcclEndpoint, ReceiveEndpoint):
     def answer(self, invitation: Open) -> dict[str, Any]:
         """An id holds a thread and a socket, so none is made for a link that is refused."""
         _check_invitation(self._config, invitation)
+        self._acquire_stream()
         self._pending_id = create_id()
         return {"nccl_id": self._pending_id}
 
@@ -186,9 +176,9 @@ class NcclReceiveEndpoint(_NcclEndpoint, ReceiveEndpoint):
         self._communicator.join(self._pending_id, RECEIVER_RANK)
         self._pending_id = None
 
-    def receive(self, piece: Piece, is_last: bool) -> Arrival:
+    def receive(self, piece: Piece, is_last: bool, staging: Tensor | None) -> Arrival:
+        assert staging is not None
         now = self._config.now
-        staging = self._allocate_receive_buffer()
         started = torch.cuda.Event()
         received = torch.cuda.Event()
         scatter_at = now()
@@ -230,9 +220,3 @@ class NcclReceiveEndpoint(_NcclEndpoint, ReceiveEndpoint):
 
     def _next_receive_has_started(self) -> bool:
         return len(self._start_events) > 1 and bool(self._start_events[1].query())
-
-    def _allocate_receive_buffer(self) -> Tensor:
-        # torch reuses a freed tensor's memory at once, and trusts that the next user runs on the same
-        # stream. If this buffer were allocated on another stream, queued work could still be using it.
-        with torch.cuda.stream(self._stream):
-            return self._allocate_buffer()

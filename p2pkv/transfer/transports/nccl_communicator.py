@@ -19,6 +19,9 @@ ID_BYTES = 128
 FIRST_POLL_S = 0.00002  # a send is usually launched within a few of these
 LAST_POLL_S = 0.01
 RELEASE_TIMEOUT_S = 1
+# Over NVLink, NCCL would take 32 channels. Each has buffers of up to 10 MiB on a GPU, and occupies one of its
+# SMs during a send. A network link has fewer channels than this anyway. NCCL_MAX_CTAS overrides it.
+MAX_CHANNELS = 8
 
 # These values are from nccl.h.
 SUCCESS = 0
@@ -103,6 +106,7 @@ def _config() -> Config:
     config.magic = CONFIG_MAGIC
     config.version = _version_code()
     config.blocking = 0
+    config.maxCTAs = MAX_CHANNELS
     config.nvlsHostMode = NVLS_DISABLED
     return config
 

@@ -1,7 +1,7 @@
-"""TCP: each link has one connection, and one staging buffer at each end. For a GPU, the buffer is pinned.
+"""TCP: each link has one connection, and each end takes a staging buffer for one piece at a time.
 
-The socket reads and writes a CPU pool in place. The bytes are the same with or without staging, so each end
-chooses for itself.
+The socket reads and writes a pool in host memory in place. The bytes are the same with or without staging, so
+each end chooses for itself.
 """
 
 import contextlib
@@ -11,13 +11,13 @@ import time
 from abc import abstractmethod
 from concurrent.futures import Future
 
-import torch
 from torch import Tensor
 
 from p2pkv.net.addresses import ACCEPT_PAUSE_S, listen
 from p2pkv.protocol.peers import Open, Opened, Piece
 from p2pkv.transfer.copier import Location
 from p2pkv.transfer.pool import PagedPool
+from p2pkv.transfer.staging import HOST_BUFFER_BYTES
 from p2pkv.transfer.transports.endpoint import (
     Arrival,
     Endpoint,
@@ -82,9 +82,9 @@ class DataPort:
 
 
 class _TcpEndpoint(Endpoint):
-    """Owns one end of the connection, and its staging buffer."""
+    """Owns one end of the connection."""
 
-    piece_bytes = 16 << 20
+    piece_bytes = HOST_BUFFER_BYTES
     stream_bytes = 4 << 20
     window = 8
 
@@ -93,7 +93,7 @@ class _TcpEndpoint(Endpoint):
         self._socket: socket.socket | None = None
 
     def can_transfer_in_place(self, pool: PagedPool) -> bool:
-        return self._config.device.type == "cpu" and pool.block_size * pool.row_bytes >= MIN_RUN_BYTES
+        return not pool.words.is_cuda and pool.block_size * pool.row_bytes >= MIN_RUN_BYTES
 
     def transfer_in_place(self, runs: list[memoryview]) -> None:
         assert self._socket
@@ -125,23 +125,22 @@ class _TcpEndpoint(Endpoint):
         self._socket = connection
         connection.settimeout(None)  # the link has the deadlines
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        is_pinned = self._config.device.type == "cuda"  # the copy kernels can then reach it directly
-        self._staging = torch.empty(self.piece_bytes // 4, dtype=torch.int32, pin_memory=is_pinned)
-        self._staging_bytes = self._staging.numpy().data.cast("B")
+
+    def _transfer_staged(self, staging: Tensor, nbytes: int) -> None:
+        self.transfer_in_place([staging.numpy().data.cast("B")[:nbytes]])
 
 
 class TcpSendEndpoint(_TcpEndpoint, SendEndpoint):
+    reads_staging_until_landed = False
+
     def connect(self, invitation: Open, answer: Opened) -> None:
         address = (self._config.peer_host, self._config.peer_info.data_port)
         connection = socket.create_connection(address, self._config.timeout_s)
         self._set_up(connection)
         connection.sendall(invitation.link.encode())
 
-    def next_staging_buffer(self) -> Tensor:
-        return self._staging
-
     def send(self, staging: Tensor, nbytes: int) -> None:
-        self.transfer_in_place([self._staging_bytes[:nbytes]])
+        self._transfer_staged(staging, nbytes)
 
     def _transfer_some(self, connection: socket.socket, runs: list[memoryview]) -> int:
         return connection.sendmsg(runs)
@@ -160,9 +159,10 @@ class TcpReceiveEndpoint(_TcpEndpoint, ReceiveEndpoint):
             raise LinkError("the sender never connected")
         self._set_up(connection)
 
-    def receive(self, piece: Piece, is_last: bool) -> Arrival:
-        self.transfer_in_place([self._staging_bytes[: piece.nbytes]])
-        return Arrival(Location(self._staging))
+    def receive(self, piece: Piece, is_last: bool, staging: Tensor | None) -> Arrival:
+        assert staging is not None
+        self._transfer_staged(staging, piece.nbytes)
+        return Arrival(Location(staging))
 
     def interrupt(self) -> None:
         self._data_port.stop_expecting(self._link_id)
