@@ -9,12 +9,14 @@ from typing import Any
 from torch import Tensor
 
 _pointer = ctypes.c_void_p
+_PORTABLE_AND_MAPPED = 1 | 2  # the flags of cuMemHostAlloc that let any GPU's kernels reach the memory
 
 
 @cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL("libcuda.so.1")
     library.cuMemcpyAsync.argtypes = _pointer, _pointer, ctypes.c_size_t, _pointer
+    library.cuMemHostAlloc.argtypes = _pointer, ctypes.c_size_t, ctypes.c_uint
     library.cuStreamSynchronize.argtypes = (_pointer,)
     library.cuLaunchHostFunc.argtypes = _pointer, _pointer, _pointer
     library.cuLaunchKernel.argtypes = _pointer, *[ctypes.c_uint] * 7, _pointer, _pointer, _pointer
@@ -38,6 +40,14 @@ def allocation(pointer: int) -> tuple[int, int]:
     status = _library().cuMemGetAddressRange_v2(ctypes.byref(base), ctypes.byref(size), _pointer(pointer))
     _check(status, "this is not device memory that can be shared")
     return base.value or 0, size.value
+
+
+def allocate_pinned(nbytes: int) -> "ctypes.Array[ctypes.c_byte]":
+    """Exactly this much pinned host memory, which stays allocated until the process ends."""
+    pointer = _pointer()
+    status = _library().cuMemHostAlloc(ctypes.byref(pointer), nbytes, _PORTABLE_AND_MAPPED)
+    _check(status, f"{nbytes} bytes could not be pinned")
+    return (ctypes.c_byte * nbytes).from_address(pointer.value or 0)
 
 
 class RepeatableCopy:

@@ -103,7 +103,8 @@ class WorkerStats(Message):
     tokens_recomputed: Count = 0
     tokens_generated: Count = 0
     cached_tokens: Count = 0  # prompt tokens that were not computed, wherever they came from
-    host_tokens: Count = 0  # those of them that came from the host tier
+    device_tokens: Count = 0  # those of them that were on the device already
+    host_tokens: Count = 0  # those that came from the host tier
     peer_tokens: Count = 0  # and those that were pulled from a peer
     host_blocks_in_use: Count = 0  # by a copy or a peer's pull
     host_blocks_cached: Count = 0

@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-WorkerStage = Literal["grammar", "queue", "prefill", "send", "expect", "room", "receive", "decode", "move"]
+WorkerStage = Literal[
+    "grammar", "queue", "fetch", "prefill", "send", "expect", "room", "receive", "decode", "move"
+]
 
 # The metric's name and its description.
 STAGE_METRIC = ("p2pkv_stage_duration_seconds", "How long a request stayed in a stage.")

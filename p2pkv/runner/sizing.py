@@ -1,4 +1,4 @@
-"""Divides a worker's memory between KV blocks, state slots and state snapshots."""
+"""Divides a worker's memory between KV blocks, state slots and state snapshots, and its host tier."""
 
 import logging
 from dataclasses import replace
@@ -12,14 +12,16 @@ from p2pkv.protocol.errors import SetupError
 from p2pkv.runner.runner import ModelRunner
 from p2pkv.runner.warm_up import run_largest_step
 from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv.transfer.staging import MAX_STAGING_BYTES
 
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
 CPU_POOL_BYTES = GIB  # for KV, and as much again for recurrent states
-# What torch's allocator does not count, or has not met yet: the CUDA context, kernels, graphs, and the
-# staging and NCCL buffers of a few links.
-GPU_HEADROOM_BYTES = 5 * GIB // 2
+# What torch's allocator does not count, or has not met yet: 1 GiB for the CUDA context, kernels and graphs,
+# and the staging memory that all of the worker's links share.
+GPU_HEADROOM_BYTES = GIB + MAX_STAGING_BYTES
+HOST_STAGING_BYTES = 64 << 20  # for each direction of the copies to and from a host tier
 MAX_STATE_SHARE = 2 / 3  # of a hybrid model's GPU budget, for recurrent states
 MAX_RUNNING_STATE_SHARE = 4 / 5  # of the states, for running sequences, so that some are left for snapshots
 MAX_SNAPSHOTS = 256
@@ -72,6 +74,25 @@ def size_pools(
     return replace(config, num_blocks=num_blocks)
 
 
+def size_host_tier(model: Model, config: SchedulerConfig, size_gib: float) -> SchedulerConfig:
+    """Returns the config with a host tier of this size, over all ranks.
+
+    A hybrid model's KV and its snapshots get half each.
+    """
+    block_bytes = [
+        model.bytes_per_block(type(group.spec), config.block_size) for group in config.cache_groups
+    ]
+    num_shares = model.tp_group.size * sum(map(bool, block_bytes))
+    share = int(size_gib * GIB) // num_shares
+    if share < max(block_bytes):
+        needed_gib = max(block_bytes) * num_shares / GIB
+        raise SetupError(
+            f"--kv-offloading-size {size_gib:g} holds no block, which takes {needed_gib:.2g} GiB"
+        )
+    counts = [share // each if each else MAX_EMPTY_BLOCKS for each in block_bytes]
+    return replace(config, num_host_blocks=tuple(counts))
+
+
 def _state_counts(given: PoolSizes, num_that_fit: int, max_num_seqs: int) -> tuple[int, int]:
     """The number of slots and the number of snapshots."""
     num_slots = given.num_state_slots
@@ -105,6 +126,8 @@ def _gpu_budget(model: Model, config: SchedulerConfig, gpu_memory_utilization: f
     torch.cuda.empty_cache()
     run_largest_step(ModelRunner(model, replace(config, num_blocks=1, num_state_slots=1)))
     needed = torch.cuda.memory_reserved() + GPU_HEADROOM_BYTES
+    if config.num_host_blocks:
+        needed += 2 * HOST_STAGING_BYTES
     torch.cuda.empty_cache()
     _, total = torch.cuda.mem_get_info()
     allowed = int(total * gpu_memory_utilization)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from p2pkv.protocol.requests import Failure, Migrated, Output
+from p2pkv.scheduling.reuse.commands import ReuseCommand
 from p2pkv.scheduling.transfers import TransferCommand
 
 
@@ -17,4 +18,4 @@ class ReleaseGrammar:
     request_id: str
 
 
-Action = Output | Failure | Migrated | CompileGrammar | ReleaseGrammar | TransferCommand
+Action = Output | Failure | Migrated | CompileGrammar | ReleaseGrammar | TransferCommand | ReuseCommand

@@ -13,6 +13,7 @@ class SchedulerConfig:
     num_blocks: int
     num_state_slots: int = 0  # for the running sequences of a model with recurrent layers
     num_state_snapshots: int = 0  # for its prefix cache
+    num_host_blocks: tuple[int, ...] = ()  # for each cache group, if there is a host tier
     enable_prefix_caching: bool = True
     max_num_seqs: int
     max_num_batched_tokens: int

@@ -16,6 +16,8 @@ from p2pkv.scheduling.stats import Counters
 from p2pkv.scheduling.status import Status
 from p2pkv.scheduling.step import ScheduledSequence, Step
 
+NOT_FINITE_REASON = "the model's logits are not finite"
+
 
 @dataclass(slots=True)
 class StepOutcome:
@@ -96,7 +98,7 @@ class OutputProcessor:
                 self._fail_at_dead_end(request, [choice])
                 return
             if token == NOT_FINITE:
-                self._fail(request, "the model's logits are not finite")
+                self._fail(request, NOT_FINITE_REASON, tainted=True)
                 return
             logprobs = self._output.logprobs_of(row, request.params.logprobs)
             self._outcome.outputs.append(request.generation.append(choice, token, logprobs))
@@ -118,7 +120,7 @@ class OutputProcessor:
         row = scheduled.first_row
         token = self._output.token_ids[row]
         if token == NOT_FINITE:
-            self._fail(request, "the model's logits are not finite")
+            self._fail(request, NOT_FINITE_REASON, tainted=True)
             return
         num_candidates = scheduled.sequence.choice.options.num_beam_candidates
         if token == DEAD_END:
@@ -164,5 +166,7 @@ class OutputProcessor:
         reason = f"no token is allowed after {len(choices[0].tokens)} of output: {cause}"
         self._fail(request, reason, refused=True)
 
-    def _fail(self, request: WorkerRequest, reason: str, refused: bool = False) -> None:
-        self._outcome.failures.setdefault(request, Failure(request.id, reason, refused))
+    def _fail(
+        self, request: WorkerRequest, reason: str, refused: bool = False, tainted: bool = False
+    ) -> None:
+        self._outcome.failures.setdefault(request, Failure(request.id, reason, refused, tainted=tainted))

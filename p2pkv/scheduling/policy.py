@@ -11,6 +11,7 @@ from p2pkv.scheduling.status import Status
 # The requests that count against `max_num_seqs`. One that is withdrawing may run after all, and one that is
 # preempted may already be in the step that is being scheduled.
 _HOLD_SEQUENCE_SLOTS = (
+    Status.FETCHING,
     Status.RESERVED,
     Status.WITHDRAWING,
     Status.RECEIVING,
@@ -66,6 +67,8 @@ def demand_to_compute(request: WorkerRequest, num_other_seqs: int) -> Demand:
     # The prefix cache holds no logits. So the last token is always computed, and so is any token whose
     # prompt log-prob is still missing.
     max_cached_tokens = num_tokens - 1
+    if request.num_seqs > 1:  # the others fork from the first after a step that ends the prompt
+        max_cached_tokens = len(request.params.prompt) - 1
     if generation.needs_prompt_logprobs:
         max_cached_tokens = len(generation.prompt_logprobs)
     stays_here = not request.decode_worker

@@ -1,13 +1,15 @@
 """A request on one worker: where it comes from and goes to, its status, and its sequences."""
 
 from p2pkv.protocol.control import Migrate
+from p2pkv.protocol.prefixes import PrefixHashes, Reuse
 from p2pkv.protocol.requests import ChoiceState, Handoff, Request
 from p2pkv.protocol.stages import WorkerStage
 from p2pkv.scheduling.choice import Choice
 from p2pkv.scheduling.generation import Generation
-from p2pkv.scheduling.kv_cache.hashes import BlockHashes
 from p2pkv.scheduling.sequence import Sequence
 from p2pkv.scheduling.status import STAGES, Status
+
+NO_HINTS = Reuse()
 
 
 class WorkerRequest:
@@ -26,6 +28,8 @@ class WorkerRequest:
         is_migrating_in: bool = False,
         decode_worker: str | None = None,
         resume: list[ChoiceState] | None = None,
+        reuse: Reuse = NO_HINTS,
+        hashes: PrefixHashes | None = None,
     ) -> None:
         self.params = params
         self.id = params.id
@@ -35,13 +39,16 @@ class WorkerRequest:
         self.is_migrating_in = is_migrating_in  # whether that worker is draining, and not a prefill worker
         self.decode_worker = decode_worker  # the worker that it goes to after its prompt, if any
         self.resume = resume  # after a failover, the tokens that the client already has
+        self.reuse = reuse
 
         self.status = Status.WAITING_FOR_GRAMMAR
         self.generation = Generation(params)
         self.sequences: list[Sequence] = []
         self.migration: Migrate | None = None  # while it is migrating to another worker
         self.num_launched_chunks = 0  # its blocks cannot be freed until these have been read back
-        self._block_hashes = BlockHashes(params.cache_salt, block_size)
+        self._block_size = block_size
+        self.prefix_hashes = hashes or PrefixHashes(params.cache_salt, params.prompt)
+        self._block_hashes: list[bytes] = []
 
     @property
     def transfer_id(self) -> str:
@@ -75,7 +82,18 @@ class WorkerRequest:
         return len(self.params.prompt) + self.params.max_tokens
 
     def block_hash(self, index: int) -> bytes:
-        return self._block_hashes.get(index, self.sequences[0].token_ids)
+        if index >= len(self._block_hashes):
+            self._hash_blocks(index + 1)
+        return self._block_hashes[index]
+
+    def block_hashes(self, num_blocks: int) -> list[bytes]:
+        if num_blocks > len(self._block_hashes):
+            self._hash_blocks(num_blocks)
+        return self._block_hashes[:num_blocks]
+
+    def known_block_hashes(self) -> list[bytes]:
+        """The hashes that have been asked for so far. They include those of all its cached blocks."""
+        return self._block_hashes
 
     def start(self, first: Choice) -> None:
         self.generation.start(first)
@@ -109,6 +127,13 @@ class WorkerRequest:
         for sequence in self.sequences:
             sequence.recompute_stop = sequence.num_tokens - 1
         return None
+
+    def _hash_blocks(self, num_blocks: int) -> None:
+        hashes = self.prefix_hashes
+        num_tokens = num_blocks * self._block_size
+        if num_tokens > hashes.num_tokens:
+            hashes.extend(self.sequences[0].token_ids(hashes.num_tokens, num_tokens))
+        self._block_hashes += hashes.of_blocks(self._block_size, len(self._block_hashes), num_tokens)
 
     def _max_output_tokens(self, choice: Choice) -> int:
         """A prefill worker samples one token. So does a beam, and then the search picks the next beams."""

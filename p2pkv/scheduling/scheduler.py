@@ -10,16 +10,18 @@ from collections import deque
 from dataclasses import dataclass
 
 from p2pkv.protocol.control import Migrate, WorkerStats, owner_of
+from p2pkv.protocol.prefixes import PrefixHashes, Reuse
 from p2pkv.protocol.requests import ChoiceState, Failure, Handoff, Migrated, Request
 from p2pkv.scheduling import policy
 from p2pkv.scheduling.actions import Action, CompileGrammar, ReleaseGrammar
 from p2pkv.scheduling.choice import BytesOfToken, Choice, ChoiceOptions, Matcher
 from p2pkv.scheduling.config import SchedulerConfig
-from p2pkv.scheduling.kv_cache.group import Demand
+from p2pkv.scheduling.kv_cache.group import Demand, PrefixHit
 from p2pkv.scheduling.kv_cache.manager import KVCacheManager
 from p2pkv.scheduling.output_processor import OutputProcessor
 from p2pkv.scheduling.queues import RequestQueues, StageListener
-from p2pkv.scheduling.request import WorkerRequest
+from p2pkv.scheduling.request import NO_HINTS, WorkerRequest
+from p2pkv.scheduling.reuse.prefix_mover import PrefixMover
 from p2pkv.scheduling.runner_io import Chunk, RunnerOutput, SamplingInput
 from p2pkv.scheduling.sequence import DeferredSample, Sequence
 from p2pkv.scheduling.stats import Counters, worker_stats
@@ -40,8 +42,8 @@ class _Selection:
 class Scheduler:
     """Owns the order in which requests run, and takes each one through its statuses.
 
-    It leaves blocks to the KV cache manager, and their pins to the transfers. Only the step loop may call
-    it, except for `stats`.
+    It leaves blocks to the KV cache manager, their pins to the transfers, and the host tier and pulls to the
+    prefix mover. Only the step loop may call it, except for `stats`.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Scheduler:
         self.counters = Counters()
         self.kv_cache = KVCacheManager(config)
         self.transfers = KVTransfers(self.kv_cache)
+        self.prefixes = PrefixMover(config, self.kv_cache, self.counters)
         self._queues = RequestQueues(on_stage)
         self._bytes_of_token = bytes_of_token
         self._actions: list[Action] = []
@@ -68,27 +71,51 @@ class Scheduler:
         return worker_stats(self.config, self._queues.all(), self.counters, self.kv_cache.usage())
 
     def take_actions(self) -> list[Action]:
-        actions = [*self.transfers.take_commands(), *self._actions]
+        actions = [*self.transfers.take_commands(), *self.prefixes.transfers.take_commands(), *self._actions]
         self._actions.clear()
         return actions
 
     # Messages from a proxy.
 
     def submit(
-        self, params: Request, decode_worker: str | None = None, resume: list[ChoiceState] | None = None
+        self,
+        params: Request,
+        decode_worker: str | None = None,
+        resume: list[ChoiceState] | None = None,
+        reuse: Reuse = NO_HINTS,
+        hashes: PrefixHashes | None = None,
     ) -> None:
         """Compute a request's prompt here. With a `decode_worker`, hand it over after its first token."""
-        index = next(self._arrival_indexes)
-        self._add(
-            WorkerRequest(params, index, self.config.block_size, decode_worker=decode_worker, resume=resume)
+        request = WorkerRequest(
+            params,
+            next(self._arrival_indexes),
+            self.config.block_size,
+            decode_worker=decode_worker,
+            resume=resume,
+            reuse=reuse,
+            hashes=hashes,
         )
+        self._add(request)
 
-    def reserve(self, params: Request, sender: str, migrating: bool = False) -> None:
+    def reserve(
+        self,
+        params: Request,
+        sender: str,
+        migrating: bool = False,
+        reuse: Reuse = NO_HINTS,
+        hashes: PrefixHashes | None = None,
+    ) -> None:
         """Make room for a request that `sender` will hand over, after its prefill or in a migration."""
-        index = next(self._arrival_indexes)
-        self._add(
-            WorkerRequest(params, index, self.config.block_size, sender=sender, is_migrating_in=migrating)
+        request = WorkerRequest(
+            params,
+            next(self._arrival_indexes),
+            self.config.block_size,
+            sender=sender,
+            is_migrating_in=migrating,
+            reuse=reuse,
+            hashes=hashes,
         )
+        self._add(request)
 
     def migrate(self, migration: Migrate) -> None:
         """Pause a running request, and send it to another worker with all of its KV."""
@@ -160,7 +187,11 @@ class Scheduler:
             self._queues.set_status(request, status, at_front=True)
 
     def on_transfer_ended(
-        self, transfer_id: str, handoff: Handoff | None = None, error: str | None = None
+        self,
+        transfer_id: str,
+        handoff: Handoff | None = None,
+        error: str | None = None,
+        is_corrupt: bool = False,
     ) -> None:
         """A transfer was sent, was received with its `handoff`, or failed with an `error`."""
         transferred = self.transfers.on_ended(transfer_id)
@@ -174,7 +205,7 @@ class Scheduler:
             self._actions.append(Migrated(request.id, transfer_id))
             self._finish(request)
         elif error:
-            self._finish(request, f"the KV transfer failed: {error}")
+            self._finish(request, f"the KV transfer failed: {error}", tainted=is_corrupt)
         elif handoff:
             self._restore(request, handoff, [sequence.stop for sequence in transferred])
         else:
@@ -184,7 +215,9 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Choose the next step's sequences and allocate their blocks. Returns None if nothing can run."""
+        self.prefixes.expire()
         selections = self._select_running()
+        self._requeue_fetched()
         # Reservations are admitted only now. Any earlier, and one that has given up its blocks for a
         # running stream could take them back before that stream does.
         self._admit_incoming()
@@ -242,13 +275,14 @@ class Scheduler:
         return selections
 
     def _extend_or_preempt(self, request: WorkerRequest, sequence: Sequence, stop: int) -> bool:
-        """If the pool is full, take blocks from a reservation, or else preempt a running request.
+        """If the pool is full, take blocks from a pull or a reservation, or else preempt a running request.
 
         They may not be free at once. The sequence then sits this step out.
         """
         if self.kv_cache.extend(request, sequence, stop):
             return True
-        self._reclaim_blocks(Status.RESERVED, Status.RUNNING)
+        if not self.prefixes.yield_blocks():
+            self._reclaim_blocks(Status.RESERVED, Status.RUNNING)
         return request.status is Status.RUNNING and self.kv_cache.extend(request, sequence, stop)
 
     def _reclaim_blocks(self, *statuses: Status) -> None:
@@ -311,15 +345,22 @@ class Scheduler:
     # Admission.
 
     def _admit_waiting(self, token_budget: int) -> list[_Selection]:
-        """Admit the requests that are computed here. On a prefill worker, each one's transfer starts now."""
+        """Admit the requests that are computed here. On a prefill worker, each one's transfer starts now.
+
+        A fetch takes no tokens from the budget, so it can run beside a step that is already full.
+        """
         selections = []
-        while token_budget:
-            request = policy.next_to_admit(self._queues)
-            if request is None or request.status is not Status.WAITING:
-                break
+        while (request := policy.next_to_admit(self._queues)) and request.status is Status.WAITING:
             num_other_seqs = policy.num_admitted_seqs(self._queues)
-            if not self._allocate(request, policy.demand_to_compute(request, num_other_seqs), num_other_seqs):
+            demand = policy.demand_to_compute(request, num_other_seqs)
+            hit = self._find_room(request, demand, num_other_seqs)
+            if hit and self.prefixes.fetcher.start(request, demand, hit):
+                self._queues.set_status(request, Status.FETCHING)
+                continue
+            if not hit or not token_budget:
                 break
+            self.kv_cache.admit(request, demand, hit)
+            self.prefixes.fetcher.on_admitted(request, hit)
             self._queues.set_status(request, Status.RUNNING)
             sequence = request.sequences[0]
             start = sequence.num_computed_tokens
@@ -335,6 +376,14 @@ class Scheduler:
             request.num_launched_chunks += 1
             token_budget -= stop - start
         return selections
+
+    def _requeue_fetched(self) -> None:
+        """A request whose fetch has ended is admitted next, before anyone can evict what it has fetched."""
+        for request, is_corrupt in reversed(self.prefixes.fetcher.take_ended().items()):
+            if is_corrupt:
+                self._finish(request, "its pulled prefix failed the checksum", unrelated=True, tainted=True)
+            else:
+                self._queues.set_status(request, Status.WAITING, at_front=True)
 
     def _admit_incoming(self) -> None:
         """Admit the requests whose prompts come from a prefill worker."""
@@ -362,10 +411,11 @@ class Scheduler:
     def _allocate_to_receive(self, request: WorkerRequest, lengths: list[int]) -> bool:
         """Allocate blocks for sequences of these lengths, and accept the tokens that are not cached here."""
         num_other_seqs = policy.num_admitted_seqs(self._queues)
-        if not self._allocate(
-            request, policy.demand_to_receive(request, num_other_seqs, lengths), num_other_seqs
-        ):
+        demand = policy.demand_to_receive(request, num_other_seqs, lengths)
+        hit = self._find_room(request, demand, num_other_seqs)
+        if hit is None:
             return False
+        self.kv_cache.admit(request, demand, hit)
         first = request.sequences[0]
         accepted = [SequenceKV(first.block_tables, first.num_computed_tokens, lengths[0])]
         if request.is_migrating_in:
@@ -378,17 +428,17 @@ class Scheduler:
         self.transfers.accept(request.transfer_id, accepted)
         return True
 
-    def _allocate(self, request: WorkerRequest, demand: Demand, num_other_seqs: int) -> bool:
+    def _find_room(self, request: WorkerRequest, demand: Demand, num_other_seqs: int) -> PrefixHit | None:
+        """The request's prefix hit, if there is room to admit it."""
         if num_other_seqs + request.num_seqs <= self.config.max_num_seqs:
-            num_cached_tokens = self.kv_cache.admit(request, demand)
-            if num_cached_tokens is not None:
-                request.sequences[0].num_computed_tokens = num_cached_tokens
-                return True
+            hit = self.kv_cache.find_prefix_hit(request, demand)
+            if self.kv_cache.can_admit(request, demand, hit):
+                return hit
         # A reservation must give way to a request that can start. Otherwise two workers that meet the same
         # requests in opposite orders would each hold room for the one that the other cannot start.
         if request.status is not Status.WAITING_FOR_PREFILL:
             self._reclaim_blocks(Status.RESERVED)
-        return False
+        return None
 
     # Sampling a step.
 
@@ -434,7 +484,7 @@ class Scheduler:
         assert step is oldest_step
         outcome = OutputProcessor(output, self.kv_cache, self.counters).process(step)
         for request, failure in outcome.failures.items():
-            self._finish(request, failure.reason, failure.refused)
+            self._finish(request, failure.reason, failure.refused, tainted=failure.tainted)
         self._actions += outcome.outputs
         for request in outcome.advanced:
             if request.status is not Status.FINISHED:
@@ -443,6 +493,8 @@ class Scheduler:
         for scheduled in step.scheduled:
             request = scheduled.request
             request.num_launched_chunks -= 1
+            if request.status is Status.RUNNING and scheduled.has_cached_prompt:
+                self.prefixes.write_back(request)  # while it runs, the copy keeps no block from being free
             if request.status is not Status.RUNNING:
                 self._send_migration_if_paused(request)
                 self._free_if_unused(request)
@@ -543,17 +595,24 @@ class Scheduler:
             self._queues.set_status(request, Status.WAITING)
 
     def _finish(
-        self, request: WorkerRequest, error: str | None = None, refused: bool = False, unrelated: bool = False
+        self,
+        request: WorkerRequest,
+        error: str | None = None,
+        refused: bool = False,
+        unrelated: bool = False,
+        tainted: bool = False,
     ) -> None:
         """With an error, the proxy gets a `Failure`.
 
         It answers a `refused` request with a 400, and retries an `unrelated` one without counting a failure.
+        After a `tainted` one, the whole fleet drops the request's prefix.
         """
         if request.status is Status.FINISHED:
             return
         self._queues.set_status(request, Status.FINISHED)
         if error:
-            self._actions.append(Failure(request.id, error, refused, unrelated))
+            self._actions.append(Failure(request.id, error, refused, unrelated, tainted))
+        self.prefixes.fetcher.forget(request)
         self.transfers.cancel(request.transfer_id)
         self._free_if_unused(request)
 
@@ -573,6 +632,8 @@ class Scheduler:
                 self._actions.append(ReleaseGrammar(request.id))
 
     def _free_blocks(self, request: WorkerRequest) -> None:
+        if request.status is not Status.WITHDRAWING:
+            self.prefixes.write_back(request, is_preempted=request.status is Status.PREEMPTED)
         self.kv_cache.free(request)
         for sequence in request.sequences:
             if sequence.deferred_sample:

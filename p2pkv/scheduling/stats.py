@@ -17,6 +17,15 @@ class Counters:
     tokens_recomputed: int = 0
     tokens_generated: int = 0
     cached_tokens: int = 0
+    device_tokens: int = 0
+    host_tokens: int = 0
+    peer_tokens: int = 0
+    host_copies_failed: int = 0
+    pulls_complete: int = 0
+    pulls_short: int = 0
+    pulls_failed: int = 0
+    pulls_late: int = 0
+    pulls_cancelled: int = 0
     preemptions: int = 0
     requests_moved: int = 0
     dead_ends: int = 0
@@ -40,7 +49,9 @@ def worker_stats(
             num_decoding_seqs += request.num_seqs
         if not request.sender:
             first = next(iter(request.sequences), None)
-            num_computed_tokens = first.num_computed_tokens if first else 0
+            num_computed_tokens = request.reuse.num_expected_tokens
+            if first and first.block_tables:
+                num_computed_tokens = first.num_computed_tokens
             num_queued_prompt_tokens += max(0, num_prompt_tokens - num_computed_tokens)
     return WorkerStats(
         running=len(requests) - num_waiting,

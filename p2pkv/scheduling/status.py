@@ -14,6 +14,7 @@ class Status(Enum):
     WAITING_FOR_MIGRATION = auto()  # a draining worker will send it, but has not said how long it is
 
     # These hold blocks.
+    FETCHING = auto()  # its prefix is coming from the host tier or a peer, and it then waits again
     RESERVED = auto()  # its prefill has not started, so it gives its blocks back on demand
     WITHDRAWING = auto()  # a reservation that is giving them back, until its transfer unpins them
     RECEIVING = auto()  # its KV is on the way
@@ -27,7 +28,8 @@ class Status(Enum):
 # Any status may also change to FINISHED, because a request can be cancelled or fail at any time.
 TRANSITIONS: dict[Status, tuple[Status, ...]] = {
     Status.WAITING_FOR_GRAMMAR: (Status.WAITING, Status.WAITING_FOR_PREFILL, Status.WAITING_FOR_MIGRATION),
-    Status.WAITING: (Status.RUNNING,),
+    Status.WAITING: (Status.RUNNING, Status.FETCHING),
+    Status.FETCHING: (Status.WAITING,),
     Status.WAITING_FOR_PREFILL: (Status.RESERVED, Status.WAITING_FOR_BLOCKS),
     Status.WAITING_FOR_BLOCKS: (Status.RECEIVING,),
     Status.WAITING_FOR_MIGRATION: (Status.RECEIVING,),
@@ -61,6 +63,7 @@ STAGES: dict[Status, WorkerStage] = {
     Status.WAITING_FOR_PREFILL: "expect",
     Status.WAITING_FOR_BLOCKS: "room",
     Status.WAITING_FOR_MIGRATION: "expect",
+    Status.FETCHING: "fetch",
     Status.RESERVED: "expect",
     Status.WITHDRAWING: "queue",
     Status.RECEIVING: "receive",

@@ -18,6 +18,13 @@ class ScheduledSequence:
     position: int  # of the token that they sample
     is_deferred: bool = False  # its grammar masks were late, so this step's samples for it are discarded
 
+    @property
+    def has_cached_prompt(self) -> bool:
+        """Whether this chunk ends the prompt, or is the first to read a prompt that was received."""
+        if self.chunk is None:
+            return False
+        return self.chunk.start <= len(self.request.params.prompt) <= self.position
+
 
 @dataclass(slots=True)
 class Step:
@@ -44,6 +51,9 @@ class Step:
                 if chunk.logprob_targets:
                     num_prompt_logprobs = max(num_prompt_logprobs, scheduled.request.params.logprobs or 0)
         return ForwardInput(chunks, num_prompt_logprobs)
+
+    def chunk_lengths(self) -> list[int]:
+        return [len(each.chunk.token_ids) for each in self.scheduled if each.chunk]
 
     def grammar_rows(self) -> list[tuple[str, Matcher | None]]:
         """For each sample, its request's id, and its matcher if it needs a grammar mask."""

@@ -1,5 +1,6 @@
 """A worker's flags. The commands are built from these fields and their help texts."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -35,10 +36,14 @@ class WorkerConfig:
         int | None, "Recurrent states for running sequences. Default: --max-num-seqs, or what fits."
     ] = None
     num_state_snapshots: Annotated[
-        int | None, "Recurrent states kept for prefix hits. Default: 256, or what fits; 0 on decode."
+        int | None, "Recurrent states kept for prefix hits. Default: 256, or what fits."
     ] = None
     gpu_memory_utilization: Annotated[float, "Share of the GPU's memory to use."] = 0.9
     enable_prefix_caching: Annotated[bool, "Reuse the KV of a prefix that an earlier prompt had."] = True
+    kv_offloading_size: Annotated[
+        float | None,
+        "GiB of host memory, over all ranks, that keep KV after the GPU evicts it. Default: none.",
+    ] = None
     transport: Annotated[TransportChoice, "How KV is sent. auto chooses for each pair of workers."] = "auto"
     kv_streaming: Annotated[bool, "Send layers and chunks while later ones compute."] = True
     verify_kv: Annotated[bool, "Checksum KV at both ends, and resend it on a mismatch."] = False
@@ -69,6 +74,10 @@ class WorkerConfig:
             raise SetupError(f"--num-state-snapshots must not be negative, not {self.num_state_snapshots}")
         if self.num_state_snapshots and not self.enable_prefix_caching:
             raise SetupError("--num-state-snapshots is for prefix caching, which is switched off")
+        if not 0 <= (self.kv_offloading_size or 0) < math.inf:
+            raise SetupError(f"--kv-offloading-size must be a number of GiB, not {self.kv_offloading_size}")
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise SetupError("--kv-offloading-size is for prefix caching, which is switched off")
         if not 1 <= self.tensor_parallel_size <= MAX_RANKS:
             raise SetupError(
                 f"--tensor-parallel-size must be from 1 to {MAX_RANKS}, not {self.tensor_parallel_size}"

@@ -126,7 +126,7 @@ class Control:
                 message = Rejection(str(frame)) if isinstance(frame, WrongVersion) else frame
                 with self._lock:
                     self._membership.on_message(proxy, message, time.monotonic())
-                    self._emit_events()
+                self._emit_events()
 
     def _send_heartbeats(self, now: float) -> None:
         heartbeat = self._make_heartbeat()
@@ -134,12 +134,13 @@ class Control:
             if self._drain_requested:
                 self._membership.drain(Drain(), now)
             self._membership.tick(now, idle=heartbeat.stats.is_idle)
-            self._emit_events()
             if self._is_responsive():
                 for proxy, numbered_heartbeat in self._membership.heartbeats(heartbeat):
                     self._connections[proxy].send_heartbeat(numbered_heartbeat)
+        self._emit_events()
 
     def _emit_events(self) -> None:
+        """Only this thread touches the events. It holds no lock here, since `emit` may hash a long prompt."""
         for event in self._membership.events:
             self._emit(event)
         self._membership.events.clear()

@@ -5,23 +5,24 @@ import os
 import secrets
 import signal
 import time
-from dataclasses import replace
 
 from msgspec import structs
 
 from p2pkv.net.addresses import join_address, split_address
 from p2pkv.net.keys import require_key
+from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
 from p2pkv.protocol.control import Heartbeat, Role, WorkerInfo, WorkerStats
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.membership import Membership, Stop
+from p2pkv.protocol.membership import ControlEvent, Membership, Stop
 from p2pkv.protocol.token_bytes import TokenBytes
+from p2pkv.runner.host_memory import check_host_memory
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.transfer.cuda import installed_cupy
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.control import Control
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator
 from p2pkv.worker.loading import identity, load_grammars, load_tokenizer
-from p2pkv.worker.loop import Inbox, StepLoop
+from p2pkv.worker.loop import Inbox, StepLoop, hash_prompt
 from p2pkv.worker.monitoring.metrics import WorkerMetrics
 from p2pkv.worker.monitoring.server import MonitoringServer
 from p2pkv.worker.monitoring.stages import StageTimer
@@ -38,8 +39,7 @@ class Worker:
     def __init__(self, role: Role, model: str, proxies: list[str], config: WorkerConfig) -> None:
         started_at = time.monotonic()
         _check_addresses(proxies, config)
-        if role == "decode" and config.num_state_snapshots is None:
-            config = replace(config, num_state_snapshots=0)  # it seldom computes a prompt
+        check_host_memory(config.kv_offloading_size or 0)
         worker_id = f"worker-{secrets.token_hex(4)}"
         self._config = config
         self._inbox = Inbox()
@@ -69,7 +69,7 @@ class Worker:
         self._scheduler = Scheduler(
             scheduler_config, bytes_of_token, StageTimer(monitoring.registry).on_stage
         )
-        self._control = Control(membership, self._heartbeat, self._followers.are_responsive, self._inbox.put)
+        self._control = Control(membership, self._heartbeat, self._followers.are_responsive, self._post)
         self._coordinator = TransferCoordinator(rank_transfers, self._followers.broadcast, self._inbox.put)
         self._loop = StepLoop(
             self._scheduler,
@@ -80,6 +80,8 @@ class Worker:
             grammars=grammars,
             broadcast=self._followers.broadcast,
         )
+        block_size = scheduler_config.block_size
+        tp_size = config.tensor_parallel_size
         self._info = WorkerInfo(
             id=worker_id,
             role=role,
@@ -91,11 +93,15 @@ class Worker:
             vocab_size=scheduler_config.vocab_size,
             max_model_len=scheduler_config.max_model_len,
             max_num_seqs=scheduler_config.max_num_seqs,
-            block_size=scheduler_config.block_size,
+            block_size=block_size,
             blocks_total=scheduler_config.num_blocks,
             prefix_caching=scheduler_config.enable_prefix_caching,
             state_slots_total=scheduler_config.num_state_slots + scheduler_config.num_state_snapshots,
             follower_addresses=tuple(each.address for each in self._followers.heartbeats()),
+            host_blocks_total=next(iter(scheduler_config.num_host_blocks), 0),
+            num_cache_groups=len(scheduler_config.cache_groups),
+            kv_bytes_per_token=runner.model.bytes_per_block(FullAttentionSpec, block_size=1) * tp_size,
+            state_bytes=runner.model.bytes_per_block(RecurrentStateSpec, block_size) * tp_size,
         )
         monitoring.registry.register(WorkerMetrics(self._heartbeat, membership))
         log.info("%s is up for %s on %s after %.1f s", worker_id, role, device, time.monotonic() - started_at)
@@ -113,6 +119,10 @@ class Worker:
             self._rank.engine.close()
             self._followers.close()
 
+    def _post(self, event: ControlEvent) -> None:
+        """The control thread calls this, so a prompt is hashed while the step loop goes on."""
+        self._inbox.put(hash_prompt(event, self._scheduler.config))
+
     def _heartbeat(self) -> Heartbeat:
         links = self._rank.engine.links()
         for follower in self._followers.heartbeats():
@@ -125,6 +135,7 @@ class Worker:
         stats = self._scheduler.stats()
         return structs.replace(
             stats,
+            prefill_tokens_per_s=self._loop.prefill_rate.tokens_per_s,
             copy_violations=stats.copy_violations + sum(engine.copy_violations for engine in engines),
             kv_bytes_sent=sum(engine.bytes_sent for engine in engines),
             kv_bytes_received=sum(engine.bytes_received for engine in engines),

@@ -20,7 +20,7 @@ from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner.runner import ModelRunner
-from p2pkv.runner.sizing import GIB, PoolSizes, size_pools
+from p2pkv.runner.sizing import GIB, PoolSizes, size_host_tier, size_pools
 from p2pkv.runner.warm_up import warm_up
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.worker.config import WorkerConfig
@@ -58,6 +58,8 @@ def load_runner(
             vocab_size=model_config.vocab_size,
             eos_ids=eos_ids,
         )
+        if config.kv_offloading_size:
+            unsized_config = size_host_tier(model, unsized_config, config.kv_offloading_size)
         sizes = PoolSizes(config.num_blocks, config.num_state_slots, config.num_state_snapshots)
         runner = ModelRunner(model, size_pools(model, unsized_config, sizes, config.gpu_memory_utilization))
         _log_pools(model, runner.config)
@@ -109,11 +111,26 @@ def _log_pools(model: Model, config: SchedulerConfig) -> None:
             config.num_state_snapshots,
             (config.num_state_slots + config.num_state_snapshots) * state_bytes / GIB,
         )
+    if config.num_host_blocks:
+        _log_host_tier(config)
     if num_tokens < config.max_model_len:
         log.warning(
             "the pool holds less than the context of %d tokens, and longer requests get a 400; "
             "--num-blocks or --gpu-memory-utilization sets its size",
             config.max_model_len,
+        )
+
+
+def _log_host_tier(config: SchedulerConfig) -> None:
+    num_blocks, *num_snapshots = config.num_host_blocks
+    has_attention = config.cache_groups[0].num_layers > 0
+    contents = [f"{num_blocks * config.block_size} tokens"] if has_attention else []
+    contents += [f"{count} snapshots" for count in num_snapshots]
+    log.info("host tier: %s", " and ".join(contents))
+    if has_attention and num_blocks <= config.num_blocks:
+        log.warning(
+            "the host tier is no larger than the KV pool, whose blocks it copies. It helps only if other "
+            "workers' tiers keep some of the prompts; see --kv-offloading-size"
         )
 
 

@@ -2,36 +2,66 @@
 
 import itertools
 import queue
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from p2pkv.grammar.events import Compiled, Emit, GrammarEvent, GrammarFailed, MasksReady
 from p2pkv.grammar.masks import Masks
 from p2pkv.models.model import OnWritten
-from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Cancel, Migrate, Reserve, Submit
+from p2pkv.protocol.control import (
+    HEARTBEAT_INTERVAL_S,
+    Cancel,
+    DropPrefix,
+    Migrate,
+    Reserve,
+    ResetPrefixCache,
+    Submit,
+)
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.membership import ControlEvent, Peers, RegistrationEnded, Results, Stop
+from p2pkv.protocol.membership import ControlEvent, Peers, Registered, RegistrationEnded, Results, Stop
+from p2pkv.protocol.prefixes import PrefixHashes
 from p2pkv.protocol.requests import Failure, Migrated, Output
 from p2pkv.scheduling.actions import CompileGrammar, ReleaseGrammar
+from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv.scheduling.reuse.transfers import Outcome
 from p2pkv.scheduling.runner_io import ForwardInput, RunnerOutput, SamplingInput
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.step import Step
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator, TransferEnded, TransferWithdrawn
 from p2pkv.worker.kv_transfer.messages import (
+    PullRequested,
     RankEvent,
     RankTransferEnded,
     RankTransferWithdrawn,
     TransferOffered,
 )
+from p2pkv.worker.prefill_rate import PrefillRate
 from p2pkv.worker.ranks.cpu_cores import CpuCores
 
 # A request with 2,048 prompts thus arrives over several steps, and stops no stream.
 MAX_EVENTS_PER_STEP = 256
 
-Event = ControlEvent | RankEvent | TransferWithdrawn | TransferEnded | GrammarEvent
+
+class NewRequest(NamedTuple):
+    order: Submit | Reserve
+    hashes: PrefixHashes
+
+
+Event = ControlEvent | NewRequest | RankEvent | TransferWithdrawn | TransferEnded | GrammarEvent
 Inbox = queue.SimpleQueue[Event]
 Report = Callable[[Results], None]
+
+
+def hash_prompt(event: ControlEvent, config: SchedulerConfig) -> Event:
+    """Every event from a proxy passes through here on its way to the inbox."""
+    if not isinstance(event, Submit | Reserve):
+        return event
+    hashes = PrefixHashes(event.request.cache_salt, event.request.prompt)
+    if config.enable_prefix_caching:
+        hashes.of_blocks(config.block_size)
+    return NewRequest(event, hashes)
 
 
 class Runner(Protocol):
@@ -69,6 +99,7 @@ class StepLoop:
         coordinator: TransferCoordinator | None = None,
         grammars: GrammarBackend | None = None,
         broadcast: Callable[[ForwardInput], None] = lambda forward_input: None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`report` sends results to the proxies, and `broadcast` gives a step to the other ranks."""
         self._scheduler = scheduler
@@ -78,7 +109,11 @@ class StepLoop:
         self._coordinator = coordinator
         self._grammars = grammars
         self._broadcast = broadcast
+        self._clock = clock
         self._launched: Step | None = None
+        self._step_began_at = 0.0  # when the device turned to the step that will be read next
+        self._results = Results()  # for the next report
+        self.prefill_rate = PrefillRate()
         self.stopped = False
         # For the watchdog. It counts up while there is work, and is 0 while the loop waits for some.
         self.iteration = 0
@@ -93,7 +128,7 @@ class StepLoop:
                 if cpu_cores:
                     cpu_cores.release()
                 self.iteration = 0
-                self._handle(self._wait_for_event())
+                self._wait_for_work()
 
     def step(self) -> bool:
         """Launch step n+1 and then read step n, so that the device never waits. Returns False if idle."""
@@ -101,6 +136,7 @@ class StepLoop:
         # On a CPU the output is always ready.
         if had_work and (self._runner.output_is_ready() or self._scheduler.must_wait_for_beams):
             self._read_launched_step()
+        self._scheduler.prefixes.set_time(self._clock())
         for _ in range(min(self._inbox.qsize(), MAX_EVENTS_PER_STEP)):
             self._handle(self._inbox.get())
         step = self._scheduler.schedule()
@@ -115,6 +151,8 @@ class StepLoop:
         return had_work or step is not None
 
     def _forward(self, step: Step) -> None:
+        if self._launched is None:
+            self._step_began_at = self._clock()
         forward_input = step.forward_input()
         self._broadcast(forward_input)
         on_written = self._coordinator.stream_callback(forward_input.chunks) if self._coordinator else None
@@ -131,27 +169,48 @@ class StepLoop:
 
     def _read_launched_step(self) -> None:
         if self._launched:
-            self._scheduler.update_from_output(self._launched, self._runner.read_output())
+            output = self._runner.read_output()
+            now = self._clock()
+            self.prefill_rate.add_step(self._launched.chunk_lengths(), now - self._step_began_at)
+            self._step_began_at = now
+            self._scheduler.update_from_output(self._launched, output)
             self._launched = None
             self._run_actions()
 
-    def _wait_for_event(self) -> Event:
-        """The wait has a timeout, because signal handlers run on this thread and may not interrupt it."""
-        while True:
+    def _wait_for_work(self) -> None:
+        """Return after an event, or at a pull's deadline.
+
+        Each wait is short, because signal handlers run on this thread and may not interrupt it.
+        """
+        deadline = self._scheduler.prefixes.transfers.next_deadline()
+        while (remaining_s := deadline - self._clock()) > 0:
             with suppress(queue.Empty):
-                return self._inbox.get(timeout=HEARTBEAT_INTERVAL_S)
+                event = self._inbox.get(timeout=min(remaining_s, HEARTBEAT_INTERVAL_S))
+                self._scheduler.prefixes.set_time(self._clock())
+                self._handle(event)
+                return
 
     def _handle(self, event: Event) -> None:
         scheduler = self._scheduler
         match event:
-            case Submit(request, decode_worker, resume):
-                scheduler.submit(request, decode_worker, resume)
-            case Reserve(request, sender, migrating):
-                scheduler.reserve(request, sender, migrating)
+            case NewRequest(Submit(request, decode_worker, resume, reuse), hashes):
+                scheduler.submit(request, decode_worker, resume, reuse, hashes)
+            case NewRequest(Reserve(request, sender, migrating, reuse), hashes):
+                scheduler.reserve(request, sender, migrating, reuse, hashes)
             case Migrate():
                 scheduler.migrate(event)
             case Cancel(request_id):
                 scheduler.cancel(request_id)
+            case DropPrefix(tokens, cache_salt):
+                scheduler.kv_cache.drop(
+                    PrefixHashes(cache_salt, tokens).of_blocks(scheduler.config.block_size)
+                )
+            case ResetPrefixCache(reset_id):
+                scheduler.kv_cache.drop(None)
+                self._results.cache_updates = scheduler.kv_cache.describe_contents()
+                self._results.finished_resets.append(reset_id)
+            case Registered():
+                self._results.cache_updates = scheduler.kv_cache.describe_contents()
             case RegistrationEnded(live_proxies):
                 scheduler.cancel_orphans(live_proxies)
             case Compiled(request_id, matcher):
@@ -168,8 +227,12 @@ class StepLoop:
                     self._handle(transfer_event)
             case TransferWithdrawn(transfer_id):
                 scheduler.on_transfer_withdrawn(transfer_id)
+            case TransferEnded(transfer_id, _, error, stop) if transfer_id in scheduler.prefixes.transfers:
+                scheduler.prefixes.transfers.on_ended(transfer_id, Outcome(error, event.is_corrupt, stop))
             case TransferEnded(transfer_id, handoff, error):
-                scheduler.on_transfer_ended(transfer_id, handoff, error)
+                scheduler.on_transfer_ended(transfer_id, handoff, error, event.is_corrupt)
+            case PullRequested(peer, request):
+                scheduler.prefixes.server.serve(peer, request)
             case Peers(addresses, receivers):
                 assert self._coordinator
                 self._coordinator.set_peers(addresses, receivers)
@@ -179,7 +242,9 @@ class StepLoop:
                 self.stopped = True
 
     def _run_actions(self) -> None:
-        results = Results()
+        results = self._results
+        # These leave with the outputs of their step, so a client's next turn finds them in the index.
+        results.cache_updates += self._scheduler.kv_cache.take_updates()
         commands = []
         for action in self._scheduler.take_actions():
             if isinstance(action, Output):
@@ -192,6 +257,7 @@ class StepLoop:
                 commands.append(action)
         # The report goes first, so that a request's first token does not wait for its handoff.
         if results:
+            self._results = Results()
             self._report(results)
         for command in commands:
             if isinstance(command, CompileGrammar):

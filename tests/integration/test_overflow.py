@@ -60,9 +60,9 @@ def test_whenever_an_overflowing_request_ends_the_caches_hold_only_finite_values
     outputs = []
     failures = []
 
-    def report(new_outputs, new_failures, _):
-        outputs.extend(new_outputs)
-        failures.extend(new_failures)
+    def report(results):
+        outputs.extend(results.outputs)
+        failures.extend(results.failures)
 
     for steps_before_cancel in range(1, 9):
         outputs.clear()

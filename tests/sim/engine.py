@@ -10,7 +10,6 @@ from functools import partial
 from p2pkv.net.addresses import join_address, split_address
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.peers import Open, Opened, Piece, decode_envelope
-from p2pkv.transfer import TransferEngine
 from p2pkv.transfer.channel.peer_channel import Connection
 from p2pkv.transfer.copier import CopyResult
 from p2pkv.transfer.cuda import StreamPool
@@ -24,6 +23,7 @@ from p2pkv.transfer.link import (
 )
 from p2pkv.transfer.runtime import Runtime
 from p2pkv.transfer.transports.endpoint import Endpoint, LinkConfig, LinkError
+from p2pkv.transfer.worker_engine import WorkerEngine
 from p2pkv.worker.kv_transfer.sharding import engine_name
 from tests.support.fake_model import ROW_BYTES
 
@@ -31,7 +31,9 @@ FIRST_PORT = 1  # rank 0's engine has its worker's address, and the other ranks 
 NEVER_S = 1e9
 
 
-class SimulatedEngine(TransferEngine):
+class SimulatedEngine(WorkerEngine):
+    _idle_link_s = 0.5
+
     def __init__(self, process, rank, timeout_s):
         self._process = process
         host, _ = split_address(process.address)
@@ -187,7 +189,8 @@ class _SendLink(_Stepwise, SendLink):
         if isinstance(job, Opened):
             self._report(Piece(self.id, PROBE_NUMBER, "probe", 0, PROBE_REGION, PROBE_ROW_BYTES, checksum=0))
         else:
-            self._report(Piece(self.id, self._num_announced, job.key, job.round, job.region, ROW_BYTES))
+            number = self._num_announced
+            self._report(Piece(self.id, number, job.key, job.round, job.region, ROW_BYTES, checksum=0))
             self.unread_spans.append(job.span)
 
 
@@ -213,11 +216,13 @@ class _ReceiveLink(_Stepwise, ReceiveLink):
             return
         if sender.endpoint.is_revoked or not sender.process.alive:
             raise LinkError("the sender is gone")
+        checksum = 0
         if job.piece.number != PROBE_NUMBER:
             source = sender.unread_spans.popleft()
             if job.span:
                 _copy_piece(job.piece, source, job.span)
-        self._report(PieceLanded(job.piece, CopyResult(violations=0, error=None, checksum=0)))
+            checksum = int(self._process.corrupts_pieces_until > world.now)
+        self._report(PieceLanded(job.piece, CopyResult(violations=0, error=None, checksum=checksum)))
 
 
 def _copy_piece(piece, source, target):

@@ -1,5 +1,7 @@
 """A worker made of the real step loop, scheduler, membership and transfers, around the fake model."""
 
+import itertools
+import math
 from functools import partial
 
 from p2pkv.models.shards import ShardRange
@@ -7,14 +9,15 @@ from p2pkv.protocol.cache_specs import STATE_ROWS
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Heartbeat, WorkerInfo, decode_to_worker
 from p2pkv.protocol.membership import Membership
+from p2pkv.scheduling.reuse.commands import PullPrefix
 from p2pkv.scheduling.runner_io import ForwardInput
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.transfers import AcceptKV, ExpectKV
 from p2pkv.transfer import Span
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator
-from p2pkv.worker.kv_transfer.messages import RankTransferEnded, TransferOffered
-from p2pkv.worker.kv_transfer.rank_transfers import RankTransferRunner
-from p2pkv.worker.loop import Inbox, StepLoop
+from p2pkv.worker.kv_transfer.messages import RankTransferEnded, RankTransferWithdrawn
+from p2pkv.worker.kv_transfer.rank_transfers import HostTierAccess, RankTransferRunner
+from p2pkv.worker.loop import Inbox, StepLoop, hash_prompt
 from p2pkv.worker.ranks.messages import decode_to_follower
 from tests.sim.engine import SimulatedEngine
 from tests.sim.grammars import FakeGrammars
@@ -29,6 +32,7 @@ from tests.support.fake_model import (
 )
 
 TIMEOUT_S = 1
+HOST_COPY_FAILURE_ODDS = 0.02
 IDENTITY = {"tokenizer": "fake"}  # a worker without one gets no grammars or stop strings
 BLOCKS_OF_LARGEST_REQUEST = {2: 36, 4: 22, 8: 15}  # by the block size
 
@@ -40,6 +44,7 @@ class _FakeShardedPool:
         heads = ShardRange.share(group.spec.num_heads, rank, tp_size)
         self.spec = group.spec
         self.num_layers = group.num_layers
+        self.rows_per_block = block_size
         self.by_head = {head: FakePool(block_size) for head in range(heads.start, heads.stop)}
 
     def prepare_for(self, peer_tp_size):
@@ -47,6 +52,36 @@ class _FakeShardedPool:
 
     def spans(self, block_table, rows, heads, peer_tp_size):
         return [Span(self.by_head[head], block_table, rows.start, rows.stop) for head in heads]
+
+
+class _FakeCopier:
+    """Copies at the latest moment, so a block that is reused too early shows. Now and then it fails."""
+
+    def __init__(self, worker, device_pools, host_pools):
+        self._worker = worker
+        self._pools = {"device": (host_pools, device_pools), "host": (device_pools, host_pools)}
+
+    def submit(self, command, on_done):
+        for _, target, _, target_blocks in self._parts(command):
+            target.claim(command.transfer_id, target_blocks, range(len(target_blocks) * target.block_size))
+        finish = partial(self._worker.do, partial(self._finish, command, on_done))
+        self._worker.world.in_order((self, command.target), finish)
+
+    def _finish(self, command, on_done):
+        fails = self._worker.world.rng.random() < HOST_COPY_FAILURE_ODDS
+        for source, target, source_blocks, target_blocks in self._parts(command):
+            rows = range(len(target_blocks) * target.block_size)
+            for layer, row in itertools.product(range(target.layers), rows):
+                value = None if fails else source.read(layer, source_blocks, row)
+                target.write(command.transfer_id, layer, target_blocks, row, value)
+            target.release(lambda writer: writer == command.transfer_id)
+        on_done("a planted fault" if fails else None)
+
+    def _parts(self, command):
+        for source, target, pairs in zip(*self._pools[command.target], command.groups, strict=True):
+            blocks = pairs if command.target == "host" else pairs[::-1]
+            for head in source.by_head:
+                yield source.by_head[head], target.by_head[head], *blocks
 
 
 class _Rank:
@@ -58,24 +93,26 @@ class _Rank:
 
     def __init__(self, worker, rank, tp_size, config, streaming, emit):
         block_sizes = [config.block_size, STATE_ROWS]  # of the KV, and of the states if there are any
-        self.pools = [
-            _FakeShardedPool(group, block_size, rank, tp_size)
-            for group, block_size in zip(config.cache_groups, block_sizes, strict=False)
-        ]
+        groups = list(zip(config.cache_groups, block_sizes, strict=False))
+        self.pools = [_FakeShardedPool(group, size, rank, tp_size) for group, size in groups]
+        host_pools = [_FakeShardedPool(group, size, rank, tp_size) for group, size in groups]
+        host_tier = HostTierAccess(dict(enumerate(host_pools)), _FakeCopier(worker, self.pools, host_pools))
         self.engine = SimulatedEngine(worker, rank, TIMEOUT_S)
         pools = dict(enumerate(self.pools))
-        self.transfers = RankTransferRunner(self.engine, pools, rank, tp_size, streaming, self._on_event)
+        self.transfers = RankTransferRunner(
+            self.engine, pools, rank, tp_size, streaming, self._on_event, host_tier
+        )
         self._rank = rank
         self._emit = emit
         self._incoming = {}  # the heads of each rank transfer that has not ended, by transfer id and ranks
 
     def observe(self, command):
         """Call this just before the rank runs a command."""
-        if isinstance(command, ExpectKV):
+        if isinstance(command, ExpectKV | PullPrefix) and command.peer in self.transfers.peer_tp_sizes:
             for each in self.transfers.plan(self.transfers.peer_tp_sizes[command.peer], sending=False):
                 if each.receiver == self._rank:
                     self._incoming[command.transfer_id, each.ranks] = each.heads
-        elif isinstance(command, AcceptKV):
+        if isinstance(command, AcceptKV | PullPrefix):
             for (transfer_id, _), heads in self._incoming.items():
                 if transfer_id == command.transfer_id:
                     self._claim(command, heads)
@@ -89,13 +126,18 @@ class _Rank:
 
     def _claim(self, command, heads):
         for group, pool in enumerate(self.pools):
-            for sequence in command.sequences:
-                rows = pool.spec.rows_to_transfer(sequence.start, sequence.stop)
-                for head in heads[group]:
-                    pool.by_head[head].claim(command.transfer_id, sequence.block_tables[group], rows)
+            if isinstance(command, PullPrefix):
+                claims = [(command.blocks[group], range(len(command.blocks[group]) * pool.rows_per_block))]
+            else:
+                claims = [
+                    (each.block_tables[group], pool.spec.rows_to_transfer(each.start, each.stop))
+                    for each in command.sequences
+                ]
+            for head, (blocks, rows) in itertools.product(heads[group], claims):
+                pool.by_head[head].claim(command.transfer_id, blocks, rows)
 
     def _on_event(self, event):
-        if not isinstance(event, TransferOffered):
+        if isinstance(event, RankTransferWithdrawn | RankTransferEnded):
             self._release(event)
         self._emit(event)
 
@@ -123,7 +165,10 @@ class Worker(Process):
             max_num_seqs=rng.randint(4, 16),
             token_budget=rng.randint(3, 24),
             num_snapshots=rng.choice([0, 2, 20]) if is_recurrent else None,
+            num_host_blocks=rng.choice([0, 3, 20, 200]),
         )
+        self.corrupts_pieces_until = 0
+        self.has_lied = False  # whether it has dropped blocks without telling its proxies
         streaming = rng.random() < 0.8
         tp_size = 1 if is_recurrent else rng.choice([1, 1, 1, 2, 2, 4])
         self._inbox = Inbox()
@@ -146,6 +191,7 @@ class Worker(Process):
             coordinator=self._coordinator,
             grammars=self.grammars,
             broadcast=self._broadcast,
+            clock=lambda: world.now,
         )
         self._info = WorkerInfo(
             id=self.address,
@@ -161,9 +207,13 @@ class Worker(Process):
             blocks_total=config.num_blocks,
             kv_address=self.address,
             follower_addresses=tuple(rank.engine.address for rank in self.ranks[1:]),
+            host_blocks_total=max(config.num_host_blocks, default=0),
+            num_cache_groups=len(config.cache_groups),
+            state_slots_total=config.num_state_slots + config.num_state_snapshots,
         )
         self._max_step_s = rng.choice([0.02, 0.1, 0.2])
         self._is_stepping = False
+        self._wake_at = math.inf
         self.every(HEARTBEAT_INTERVAL_S, self._send_heartbeats)
 
     def on_message(self, proxy, frame):
@@ -171,9 +221,10 @@ class Worker(Process):
 
     def after_event(self):
         for event in self.membership.events:
-            self._inbox.put(event)
+            self._inbox.put(hash_prompt(event, self.scheduler.config))
         self.membership.events.clear()
-        if not self._is_stepping and not self._inbox.empty():
+        has_work = not self._inbox.empty() or self.world.now >= self._wake_at
+        if has_work and not self._is_stepping:
             self._is_stepping = True
             self.world.after(0, partial(self.do, self._step))
 
@@ -182,11 +233,23 @@ class Worker(Process):
         has_transfers = any(
             rank.engine.has_transfers() or rank.transfers.num_transfers for rank in self.ranks
         )
-        return stats.is_idle and not (stats.state_slots_in_use or self.grammars.open or has_transfers)
+        has_pins = any(group.host.num_in_use for group in self.scheduler.kv_cache.groups)
+        return stats.is_idle and not (
+            stats.state_slots_in_use or self.grammars.open or has_transfers or has_pins
+        )
+
+    def forget_blocks_silently(self):
+        """Drop some cached blocks, and leave every proxy's index as it is."""
+        self.has_lied = True
+        for group in self.scheduler.kv_cache.groups:
+            for pool in group.cache, group.host:
+                pool.drop(each for each in pool.cached_hashes() if self.world.rng.random() < 0.3)
+                pool.take_changes()
 
     def _step(self):
         self._is_stepping = self._loop.step()
         self.alive = not self._loop.stopped
+        self._wake_at = self.scheduler.prefixes.transfers.next_deadline()
         if self._is_stepping:
             self.world.after(self._max_step_s * self.world.rng.random(), partial(self.do, self._step))
 

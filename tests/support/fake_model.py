@@ -29,7 +29,9 @@ ATTENTION = CacheGroup(FullAttentionSpec(dtype="float32", num_heads=NUM_KV_HEADS
 RECURRENT = CacheGroup(RecurrentStateSpec(dtype="float32", num_heads=1, num_elements=1), NUM_LAYERS)
 
 
-def scheduler_config(num_blocks, block_size, max_num_seqs, token_budget, num_snapshots=None):
+def scheduler_config(
+    num_blocks, block_size, max_num_seqs, token_budget, num_snapshots=None, num_host_blocks=0
+):
     """With any number of snapshots, the model also has recurrent layers."""
     is_recurrent = num_snapshots is not None
     return SchedulerConfig(
@@ -38,6 +40,7 @@ def scheduler_config(num_blocks, block_size, max_num_seqs, token_budget, num_sna
         num_blocks=num_blocks,
         num_state_slots=max_num_seqs if is_recurrent else 0,
         num_state_snapshots=num_snapshots or 0,
+        num_host_blocks=(num_host_blocks,) * (1 + is_recurrent) if num_host_blocks else (),
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=token_budget,
         max_model_len=256,

@@ -19,6 +19,7 @@ from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.step import Step
 from p2pkv.transfer.copier import Copier
 from p2pkv.transfer.link import PROBE_NUMBER, PROBE_REGION, ReceiveLink
+from p2pkv.worker.kv_transfer import host_copier
 from p2pkv_proxy.core.control_plane import ControlPlane
 
 
@@ -55,6 +56,12 @@ def flip_bit(times=1):
     Copier.launch = launch_and_flip
 
 
+def flip_every_bit():
+    """As `flip_bit`, in every piece, so that sending it again does not help."""
+
+    flip_bit(times=1 << 30)
+
+
 def slow_landing(seconds=0.3):
     """Delay each piece before it is written to the pool."""
 
@@ -64,6 +71,24 @@ def slow_landing(seconds=0.3):
 
     _before(ReceiveLink, "_land", sleep_unless_probe)
     _before(ReceiveLink, "_land_in_place", lambda *_: time.sleep(seconds))
+
+
+def slow_and_failing_host_copies():
+    """On every rank but rank 0, each copy to or from the host tier is late, and the first load fails."""
+    submit = host_copier.HostCopier.submit
+    has_failed = False
+
+    def submit_badly(self, command, on_done):
+        nonlocal has_failed
+        if not self._follows_rank_0:
+            submit(self, command, on_done)
+        elif command.target == "device" and not has_failed:
+            has_failed = True
+            on_done("a planted fault")
+        else:
+            threading.Timer(0.05, submit, (self, command, on_done)).start()
+
+    host_copier.HostCopier.submit = submit_badly
 
 
 def slow_steps():

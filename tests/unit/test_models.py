@@ -25,7 +25,7 @@ def load(folder, device="cpu", **flags):
 def generate(runner, num_tokens):
     scheduler = Scheduler(runner.config)
     outputs = []
-    loop = StepLoop(scheduler, runner, Inbox(), lambda new, *_: outputs.extend(new))
+    loop = StepLoop(scheduler, runner, Inbox(), lambda results: outputs.extend(results.outputs))
     scheduler.submit(Request("r", PROMPT, num_tokens, ignore_eos=True))
     while loop.step():
         pass

@@ -126,7 +126,7 @@ def test_a_hit_ends_at_a_snapshot_and_a_shared_prefix_earns_one():
 
 
 def test_snapshots_stay_within_their_budget_and_the_oldest_goes_first():
-    a, b, c = ([token] * 6 for token in (1, 2, 3))
+    a, b, c = ([token] * 5 for token in (1, 2, 3))  # their answers reach no block boundary
     assert prefix_hits(FakeWorker(99, snapshots=2), [a, b, a, c, a, b]) == [0, 0, 4, 0, 4, 0]
     assert prefix_hits(FakeWorker(99, snapshots=0), [a, a]) == [0, 0]
 

@@ -29,7 +29,7 @@ def test_warming_up_leaves_the_pools_poisoned_and_later_output_unchanged(tmp_pat
     scheduler = Scheduler(runner.config)
     prompt = checkpoints.random_prompt(23, seed=0)
     outputs = []
-    loop = StepLoop(scheduler, runner, Inbox(), lambda new, *_: outputs.extend(new))
+    loop = StepLoop(scheduler, runner, Inbox(), lambda results: outputs.extend(results.outputs))
     scheduler.submit(Request(id="r", prompt=prompt, max_tokens=3, n=2))
     while loop.step():
         pass

@@ -1,4 +1,4 @@
-"""Reference counts, the free list and the prefix cache of one pool of blocks."""
+"""Reference counts, the free lists and the prefix cache of one pool of blocks."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -15,17 +15,26 @@ class BlockPool:
         self.num_blocks = num_blocks
         self._ref_counts = [0] * (first_block + num_blocks)
         self._pin_counts = [0] * (first_block + num_blocks)  # how many of the references are transfers'
-        self._free = OrderedDict.fromkeys(range(first_block, first_block + num_blocks))  # in eviction order
+        # The free blocks. Those that hold nothing are allocated first, from the end of their list.
+        self._empty = list(reversed(range(first_block, first_block + num_blocks)))
+        self._evictable = OrderedDict[int, None]()  # in eviction order
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] = {}  # whether each hash that has come or gone is cached now
+
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_by_hash
+
+    def __getitem__(self, block_hash: bytes) -> int:
+        return self._block_by_hash[block_hash]
 
     @property
     def num_free(self) -> int:
-        return len(self._free)
+        return len(self._empty) + len(self._evictable)
 
     @property
     def num_in_use(self) -> int:
-        return self.num_blocks - len(self._free)
+        return self.num_blocks - self.num_free
 
     @property
     def num_cached(self) -> int:
@@ -33,6 +42,15 @@ class BlockPool:
 
     def cached_blocks(self) -> list[int]:
         return list(self._hash_by_block)
+
+    def cached_hashes(self) -> list[bytes]:
+        return list(self._block_by_hash)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """The hashes that have come or gone since the last call, each with whether it is cached now."""
+        changes = self._changes
+        self._changes = {}
+        return changes
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached blocks for these hashes, up to the first miss."""
@@ -52,12 +70,14 @@ class BlockPool:
         return self._ref_counts[block] - self._pin_counts[block] > 1
 
     def allocate(self, count: int) -> list[int]:
-        """Take blocks off the free list, each with one reference. The caller checks `num_free` first."""
+        """Take blocks off the free lists, each with one reference. The caller checks `num_free` first."""
         blocks = []
         for _ in range(count):
-            block, _ = self._free.popitem(last=False)
-            if block in self._hash_by_block:
-                del self._block_by_hash[self._hash_by_block.pop(block)]
+            if self._empty:
+                block = self._empty.pop()
+            else:
+                block, _ = self._evictable.popitem(last=False)
+                self._forget(block)
             self._ref_counts[block] = 1
             blocks.append(block)
         return blocks
@@ -66,7 +86,7 @@ class BlockPool:
         """Add a reference to blocks that are in use or cached."""
         for block in blocks:
             if not self._ref_counts[block]:
-                del self._free[block]
+                del self._evictable[block]
             self._ref_counts[block] += 1
 
     def release(self, blocks: list[int]) -> None:
@@ -75,10 +95,12 @@ class BlockPool:
         for block in reversed(blocks):
             assert self._ref_counts[block] > self._pin_counts[block]
             self._ref_counts[block] -= 1
-            if not self._ref_counts[block]:
-                self._free[block] = None
-                is_cached = block in self._hash_by_block
-                self._free.move_to_end(block, last=is_cached)  # uncached blocks are reused first
+            if self._ref_counts[block]:
+                continue
+            if block in self._hash_by_block:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)
 
     def pin(self, blocks: list[int]) -> None:
         """Add a transfer's reference. Unlike a sequence's, it does not make a block count as shared."""
@@ -91,8 +113,35 @@ class BlockPool:
             self._pin_counts[block] -= 1
         self.release(blocks)
 
-    def cache_block(self, block: int, block_hash: bytes) -> None:
-        """Enter a full block into the prefix cache. Nobody may write to it from now on."""
-        if block_hash not in self._block_by_hash:
-            self._block_by_hash[block_hash] = block
-            self._hash_by_block[block] = block_hash
+    def cache_block(self, block: int, block_hash: bytes) -> bool:
+        """Enter a full block into the prefix cache. Nobody may write to it from now on.
+
+        Returns False if another block has that hash already.
+        """
+        if block_hash in self._block_by_hash:
+            return False
+        self._block_by_hash[block_hash] = block
+        self._hash_by_block[block] = block_hash
+        self._changes[block_hash] = True
+        return True
+
+    def drop(self, hashes: Iterable[bytes]) -> None:
+        """Take any of these out of the prefix cache. Whoever is using such a block keeps it."""
+        for block_hash in hashes:
+            if (block := self._block_by_hash.get(block_hash)) is not None:
+                self._forget(block)
+                if not self._ref_counts[block]:
+                    del self._evictable[block]
+                    self._empty.append(block)
+
+    def evict_first(self, hashes: Iterable[bytes]) -> None:
+        """Make any of these the next to be evicted, beginning with the last."""
+        for block_hash in hashes:
+            block = self._block_by_hash.get(block_hash)
+            if block is not None and not self._ref_counts[block]:
+                self._evictable.move_to_end(block, last=False)
+
+    def _forget(self, block: int) -> None:
+        block_hash = self._hash_by_block.pop(block)
+        del self._block_by_hash[block_hash]
+        self._changes[block_hash] = False

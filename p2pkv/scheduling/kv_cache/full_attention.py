@@ -1,5 +1,8 @@
 """The blocks of full attention layers, which hold KV for every token."""
 
+from collections.abc import Callable
+from itertools import filterfalse
+
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.kv_cache.block_pool import BlockPool
 from p2pkv.scheduling.kv_cache.group import Demand, GroupManager, PrefixHit
@@ -14,15 +17,24 @@ class FullAttentionManager(GroupManager):
     def __init__(self, config: SchedulerConfig, index: int) -> None:
         super().__init__(config, index)
         self.pool = BlockPool(config.num_blocks)
+        self.cache = self.pool
         # How many of each request's first blocks were hits, or have since been entered in the prefix cache.
         self._num_cached_blocks: dict[WorkerRequest, int] = {}
         self._pending_copies: dict[Sequence, BlockCopy] = {}  # from `extend` until `start_chunk`
 
     def usage(self) -> dict[str, int]:
-        return {"blocks_in_use": self.pool.num_in_use, "blocks_cached": self.pool.num_cached}
+        return {
+            "blocks_in_use": self.pool.num_in_use,
+            "blocks_cached": self.pool.num_cached,
+            "host_blocks_in_use": self.host.num_in_use,
+            "host_blocks_cached": self.host.num_cached,
+        }
 
-    def longest_hit(self, request: WorkerRequest, demand: Demand, max_blocks: int) -> int:
-        return len(self._lookup(request, max_blocks))
+    def blocks_to_resume(self, num_blocks: int) -> range:
+        return range(num_blocks)
+
+    def longest_prefix(self, is_held: Callable[[int], bool], known: int, max_blocks: int) -> int:
+        return next(filterfalse(is_held, range(known, max_blocks)), max_blocks)
 
     def can_admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool:
         num_needed = self._config.blocks_for(demand.num_tokens) - hit.num_blocks
@@ -97,7 +109,7 @@ class FullAttentionManager(GroupManager):
         self._num_cached_blocks.pop(request, None)
 
     def _lookup(self, request: WorkerRequest, max_blocks: int) -> list[int]:
-        return self.pool.lookup(map(request.block_hash, range(max_blocks)))
+        return self.pool.lookup(request.block_hashes(max_blocks))
 
     def _share(self, request: WorkerRequest, num_blocks: int) -> list[int]:
         blocks = request.sequences[0].block_tables[self._index][:num_blocks]

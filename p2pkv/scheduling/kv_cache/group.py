@@ -1,6 +1,7 @@
 """What the KV cache manager asks of each cache group. There is one subclass for each kind of cache spec."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from p2pkv.scheduling.config import SchedulerConfig
@@ -29,24 +30,45 @@ class PrefixHit:
 
 
 class GroupManager(ABC):
-    """Owns one cache group's pool, and each sequence's block table for that group."""
+    """Owns one cache group's pools, and each sequence's block table for that group."""
 
-    pool: BlockPool
+    pool: BlockPool  # the blocks that block tables name
+    cache: BlockPool  # the blocks that the prefix cache names on the device; it may be the same pool
 
     def __init__(self, config: SchedulerConfig, index: int) -> None:
         self._config = config
         self._block_size = config.block_size
         self._index = index  # of this group's table in a sequence's `block_tables`
+        self.host = BlockPool(config.num_host_blocks[index] if config.num_host_blocks else 0)
 
     @abstractmethod
     def usage(self) -> dict[str, int]:
         """This group's figures, by their names in `WorkerStats`. Any thread may ask."""
 
-    # Admission.
+    # Prefixes, in any tier and on any worker. Their lengths are in blocks.
 
     @abstractmethod
+    def blocks_to_resume(self, num_blocks: int) -> range:
+        """The indexes of the cached blocks that it takes to resume from a prefix of this length."""
+
+    @abstractmethod
+    def longest_prefix(self, is_held: Callable[[int], bool], known: int, max_blocks: int) -> int:
+        """The longest prefix that the held blocks can resume, given that one of `known` blocks can be."""
+
+    def longest_local_prefix(self, hashes: list[bytes], known: int, max_blocks: int) -> int:
+        """`longest_prefix`, for the blocks that are on the device or on the host."""
+
+        def is_held(index: int) -> bool:
+            return hashes[index] in self.cache or hashes[index] in self.host
+
+        return self.longest_prefix(is_held, known, max_blocks)
+
+    # Admission.
+
     def longest_hit(self, request: WorkerRequest, demand: Demand, max_blocks: int) -> int:
-        """The longest prefix of at most `max_blocks` blocks from which this group can resume."""
+        """The longest prefix of at most `max_blocks` blocks that this group can resume on the device."""
+        hashes = request.block_hashes(max_blocks)
+        return self.longest_prefix(lambda index: hashes[index] in self.cache, 0, max_blocks)
 
     @abstractmethod
     def can_admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool: ...

@@ -1,7 +1,9 @@
 """The one owner of a worker's blocks. It loops over the cache groups, and never asks which kind one is."""
 
 from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, RecurrentStateSpec
+from p2pkv.protocol.prefixes import CacheUpdate, Tier
 from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv.scheduling.kv_cache.block_pool import BlockPool
 from p2pkv.scheduling.kv_cache.full_attention import FullAttentionManager
 from p2pkv.scheduling.kv_cache.group import Demand, GroupManager, PrefixHit
 from p2pkv.scheduling.kv_cache.recurrent import RecurrentStateManager
@@ -28,30 +30,79 @@ class KVCacheManager:
         self.groups = [
             GROUP_MANAGERS[type(group.spec)](config, index) for index, group in enumerate(config.cache_groups)
         ]
+        # This counts the times that blocks were dropped. A copy that began before one must not enter the
+        # prefix cache, or it could bring such a block back.
+        self.epoch = 0
+        self._tiers: list[tuple[int, Tier, BlockPool]] = []
+        for index, group in enumerate(self.groups):
+            self._tiers += (index, "device", group.cache), (index, "host", group.host)
 
     def usage(self) -> dict[str, int]:
         """The pools' figures, by their names in `WorkerStats`."""
         return {name: count for group in self.groups for name, count in group.usage().items()}
 
+    # The prefix cache as a whole.
+
+    def take_updates(self) -> list[CacheUpdate]:
+        """What has entered and left the prefix cache since the last call."""
+        updates = []
+        for index, tier, pool in self._tiers:
+            if changes := pool.take_changes():
+                stored = [block_hash for block_hash, is_cached in changes.items() if is_cached]
+                evicted = [block_hash for block_hash, is_cached in changes.items() if not is_cached]
+                updates.append(CacheUpdate(index, tier, stored, evicted))
+        return updates
+
+    def describe_contents(self) -> list[CacheUpdate]:
+        """All that the prefix cache holds. It replaces every earlier update."""
+        updates = []
+        for index, tier, pool in self._tiers:
+            pool.take_changes()
+            updates.append(CacheUpdate(index, tier, pool.cached_hashes(), [], starts_over=True))
+        return updates
+
+    def drop(self, hashes: list[bytes] | None) -> None:
+        """Take these blocks out of every tier, or with None, all blocks."""
+        self.epoch += 1
+        for _, _, pool in self._tiers:
+            pool.drop(pool.cached_hashes() if hashes is None else hashes)
+
+    def longest_prefix(self, hashes: list[bytes], known: list[int], multiple_of: int = 1) -> int:
+        """The most of these blocks that the device and the host can resume together, in every group.
+
+        For each group, `known` is a prefix that the caller has already.
+        """
+        num_blocks = len(hashes)
+        while True:
+            shorter = num_blocks - num_blocks % multiple_of
+            for group, num_known in zip(self.groups, known, strict=True):
+                shorter = group.longest_local_prefix(hashes, num_known, shorter)
+            if shorter == num_blocks:
+                return num_blocks
+            num_blocks = shorter
+
     # Admission.
 
-    def admit(self, request: WorkerRequest, demand: Demand) -> int | None:
-        """Give a request's first sequence its blocks, in every group or in none.
+    def max_hit_blocks(self, request: WorkerRequest, demand: Demand) -> int:
+        if not (self._config.enable_prefix_caching and request.reuse.enabled):
+            return 0
+        return min(demand.max_cached_tokens, request.num_cacheable_tokens) // self._config.block_size
 
-        Returns how many of its tokens came from the prefix cache, or None if there is no room.
-        """
-        hit = self._find_prefix_hit(request, demand)
-        if not all(group.can_admit(request, demand, hit) for group in self.groups):
-            return None
-        request.sequences[0].block_tables = [group.admit(request, demand, hit) for group in self.groups]
-        return hit.num_blocks * self._config.block_size
+    def can_admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool:
+        return all(group.can_admit(request, demand, hit) for group in self.groups)
 
-    def _find_prefix_hit(self, request: WorkerRequest, demand: Demand) -> PrefixHit:
-        """Each group in turn may shorten the hit.
+    def admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> None:
+        """Give a request's first sequence its blocks. Its hit counts as computed."""
+        sequence = request.sequences[0]
+        sequence.block_tables = [group.admit(request, demand, hit) for group in self.groups]
+        sequence.num_computed_tokens = hit.num_blocks * self._config.block_size
+
+    def find_prefix_hit(self, request: WorkerRequest, demand: Demand) -> PrefixHit:
+        """What the device can resume. Each group in turn may shorten the hit.
 
         Full attention is asked first. It can resume from any shorter prefix too, so its answer stays valid.
         """
-        num_blocks = min(demand.max_cached_tokens, request.num_cacheable_tokens) // self._config.block_size
+        num_blocks = self.max_hit_blocks(request, demand)
         num_known_blocks = 0
         for group in self.groups:
             num_blocks = group.longest_hit(request, demand, num_blocks)
@@ -109,7 +160,7 @@ class KVCacheManager:
         return [group.start_chunk(request, sequence, stop) for group in self.groups]
 
     def finish_chunk(self, request: WorkerRequest, chunk: Chunk, is_valid: bool) -> None:
-        """A chunk has been read back. This is the only way into the prefix cache."""
+        """A chunk has been read back. This is the only way for new KV into a prefix cache."""
         is_cacheable = is_valid and self._config.enable_prefix_caching
         stop = chunk.stop
         for group, blocks in zip(self.groups, chunk.blocks, strict=True):

@@ -5,6 +5,7 @@ has taken in. So a prefix hit needs a snapshot from the very end of the hit, and
 forked at the position where it stands.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from p2pkv.scheduling.config import SchedulerConfig
@@ -20,6 +21,7 @@ class _RequestSlots:
     slots: list[int]
     initial_snapshot: int | None = None  # the hit that its first chunk starts from
     snapshot_positions: list[int] = field(default_factory=list)  # where in the prompt a chunk should end
+    answer_snapshot: bytes | None = None  # the hash of the latest one that it has taken after its prompt
 
 
 class RecurrentStateManager(GroupManager):
@@ -34,19 +36,25 @@ class RecurrentStateManager(GroupManager):
         self.pool = BlockPool(config.num_state_slots)
         # On the device, the snapshots follow the slots in one tensor.
         self.snapshots = BlockPool(config.num_state_snapshots, first_block=config.num_state_slots)
+        self.cache = self.snapshots
         self._requests: dict[WorkerRequest, _RequestSlots] = {}
 
     def usage(self) -> dict[str, int]:
         return {"state_slots_in_use": self.pool.num_in_use + self.snapshots.num_in_use}
 
+    def blocks_to_resume(self, num_blocks: int) -> range:
+        return range(num_blocks)[-1:]
+
+    def longest_prefix(self, is_held: Callable[[int], bool], known: int, max_blocks: int) -> int:
+        for num_blocks in range(max_blocks, known, -1):
+            if is_held(num_blocks - 1):
+                return num_blocks
+        return min(known, max_blocks)
+
     def longest_hit(self, request: WorkerRequest, demand: Demand, max_blocks: int) -> int:
         if demand.is_received:
             return max_blocks  # the transfer brings the whole state, so no snapshot is needed
-        max_blocks = min(max_blocks, self._last_block_boundary(request) // self._block_size)
-        for num_blocks in range(max_blocks, 0, -1):
-            if self._snapshot_after(request, num_blocks) is not None:
-                return num_blocks
-        return 0
+        return super().longest_hit(request, demand, max_blocks)
 
     def can_admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool:
         return _num_slots_needed(request) <= self.pool.num_free
@@ -57,11 +65,12 @@ class RecurrentStateManager(GroupManager):
         if not demand.is_received:
             # Where this prompt parts from an earlier one, later prompts are likely to part too. And the
             # whole prompt may come again, or be continued.
-            branch_position = hit.num_known_blocks * self._block_size
-            record.snapshot_positions = [branch_position, self._last_block_boundary(request)]
+            # The prompt's last token is always computed, for its logits.
+            positions = hit.num_known_blocks * self._block_size, len(request.params.prompt) - 1
+            interval = self._snapshot_interval(request)
+            record.snapshot_positions = [position - position % interval for position in positions]
             if hit.num_blocks:
-                snapshot = self._snapshot_after(request, hit.num_blocks)
-                assert snapshot is not None
+                snapshot = self.snapshots[request.block_hash(hit.num_blocks - 1)]
                 self.snapshots.acquire([snapshot])  # until the first chunk has been read back
                 record.initial_snapshot = snapshot
         return [record.slots[0]]
@@ -126,7 +135,7 @@ class RecurrentStateManager(GroupManager):
         if blocks.copy_after:
             _, snapshot = blocks.copy_after
             if is_cacheable:
-                self.snapshots.cache_block(snapshot, request.block_hash(stop // self._block_size - 1))
+                self._cache_snapshot(request, snapshot, stop)
             self.snapshots.release([snapshot])
 
     def free_table(self, block_table: list[int]) -> None:
@@ -145,21 +154,25 @@ class RecurrentStateManager(GroupManager):
         return min(set(self._requests[request].slots).difference(self._slots_in_tables(request)))
 
     def _wants_snapshot(self, request: WorkerRequest, position: int) -> bool:
-        if (
-            position % self._block_size
-            or position > len(request.params.prompt)
-            or not self.snapshots.num_free
-        ):
+        if position % self._block_size or not self.snapshots.num_free:
             return False
-        return self._snapshot_after(request, position // self._block_size) is None
+        if position <= len(request.params.prompt):
+            return request.block_hash(position // self._block_size - 1) not in self.snapshots
+        # The next turn of a conversation continues the answer. Any boundary may turn out to be its last.
+        return position <= request.num_cacheable_tokens and not position % self._snapshot_interval(request)
 
-    def _snapshot_after(self, request: WorkerRequest, num_blocks: int) -> int | None:
-        found = self.snapshots.lookup([request.block_hash(num_blocks - 1)])
-        return found[0] if found else None
+    def _cache_snapshot(self, request: WorkerRequest, snapshot: int, position: int) -> None:
+        """An answer keeps only its latest snapshot."""
+        block_hash = request.block_hash(position // self._block_size - 1)
+        is_new = self.snapshots.cache_block(snapshot, block_hash)
+        if position > len(request.params.prompt):
+            record = self._requests[request]
+            if record.answer_snapshot:
+                self.snapshots.drop([record.answer_snapshot])
+            record.answer_snapshot = block_hash if is_new else None
 
-    def _last_block_boundary(self, request: WorkerRequest) -> int:
-        """The last boundary before the prompt's last token. That token is always computed, for its logits."""
-        return (len(request.params.prompt) - 1) // self._block_size * self._block_size
+    def _snapshot_interval(self, request: WorkerRequest) -> int:
+        return max(self._block_size, request.reuse.snapshot_interval)
 
 
 def _num_slots_needed(request: WorkerRequest) -> int:

@@ -9,9 +9,12 @@ from msgspec import structs
 from p2pkv.models.model import OnWritten
 from p2pkv.protocol.codec import BadFrame, encode
 from p2pkv.protocol.control import LinkStatus
+from p2pkv.protocol.prefixes import decode_pull_answer
 from p2pkv.protocol.requests import Handoff, decode_handoff
+from p2pkv.scheduling.reuse.commands import CopyBlocks, PullPrefix, ReuseCommand, ServePrefix
 from p2pkv.scheduling.runner_io import Chunk
 from p2pkv.scheduling.transfers import AcceptKV, CancelKV, ExpectKV, OfferKV, SendHandoff, TransferCommand
+from p2pkv.transfer.state.receiver import is_checksum_error
 from p2pkv.worker.kv_transfer.messages import (
     ForgetKV,
     RankCommand,
@@ -37,16 +40,24 @@ class TransferEnded:
     transfer_id: str
     handoff: Handoff | None = None  # if it was received
     error: str | None = None
+    pulled_stop: int = 0  # where the prefix ends, if it was a pull
+
+    @property
+    def is_corrupt(self) -> bool:
+        return self.error is not None and is_checksum_error(self.error)
+
+
+_FirstCommand = OfferKV | ExpectKV | ReuseCommand
 
 
 @dataclass(slots=True)
 class _Progress:
     num_rank_transfers: int
-    is_incoming: bool
+    first_command: _FirstCommand
     accept: AcceptKV | None = None  # the latest one
     withdrawn: set[RankPair] = field(default_factory=set)
     ended: set[RankPair] = field(default_factory=set)
-    encoded_handoff: bytes = b""
+    note: bytes = b""
     error: str | None = None  # the first one
 
 
@@ -74,8 +85,8 @@ class TransferCoordinator:
     def stream_callback(self, chunks: list[Chunk]) -> OnWritten | None:
         return self._own_rank.stream_callback(chunks)
 
-    def run(self, command: TransferCommand) -> None:
-        if isinstance(command, OfferKV | ExpectKV):
+    def run(self, command: TransferCommand | ReuseCommand) -> None:
+        if isinstance(command, _FirstCommand):
             self._begin(command)
             return
         progress = self._progress.get(command.transfer_id)
@@ -101,7 +112,7 @@ class TransferCoordinator:
             progress.withdrawn.add(event.ranks)
         else:
             progress.ended.add(event.ranks)
-            progress.encoded_handoff = progress.encoded_handoff or event.encoded_handoff
+            progress.note = progress.note or event.note
             if event.error and not progress.error:
                 progress.error = event.error
                 self._run_on_all_ranks(CancelKV(transfer_id, event.error))
@@ -146,25 +157,31 @@ class TransferCoordinator:
             merged.append(status)
         return merged
 
-    def _begin(self, command: OfferKV | ExpectKV) -> None:
-        peer_tp_size = self._own_rank.peer_tp_sizes.get(command.peer)
-        if peer_tp_size is None:
+    def _begin(self, command: _FirstCommand) -> None:
+        if isinstance(command, CopyBlocks):
+            num_rank_transfers = self._own_rank.tp_size  # each rank copies its own heads
+        elif peer_tp_size := self._own_rank.peer_tp_sizes.get(command.peer):
+            sending = isinstance(command, OfferKV | ServePrefix)
+            num_rank_transfers = len(self._own_rank.plan(peer_tp_size, sending))
+        else:
             self._emit(TransferEnded(command.transfer_id, error=f"{command.peer!r} is not a peer"))
             return
-        is_incoming = isinstance(command, ExpectKV)
-        plan = self._own_rank.plan(peer_tp_size, sending=not is_incoming)
-        self._progress[command.transfer_id] = _Progress(len(plan), is_incoming)
+        self._progress[command.transfer_id] = _Progress(num_rank_transfers, command)
         self._run_on_all_ranks(command)
 
     def _end(self, transfer_id: str) -> TransferEnded:
         progress = self._progress.pop(transfer_id)
         self._run_on_all_ranks(ForgetKV(transfer_id))
-        if progress.error or not progress.is_incoming:
+        if progress.error:
             return TransferEnded(transfer_id, error=progress.error)
         try:
-            return TransferEnded(transfer_id, decode_handoff(progress.encoded_handoff))
+            if isinstance(progress.first_command, ExpectKV):
+                return TransferEnded(transfer_id, decode_handoff(progress.note))
+            if isinstance(progress.first_command, PullPrefix):
+                return TransferEnded(transfer_id, pulled_stop=decode_pull_answer(progress.note).stop)
         except BadFrame as error:
             return TransferEnded(transfer_id, error=str(error))
+        return TransferEnded(transfer_id)
 
     def _run_on_all_ranks(self, command: RankCommand) -> None:
         self._broadcast(command)

@@ -1,6 +1,8 @@
 """The commands that the coordinator gives every rank, and the events that the ranks send back."""
 
 from p2pkv.protocol.codec import Message
+from p2pkv.protocol.prefixes import PullRequest
+from p2pkv.scheduling.reuse.commands import ReuseCommand
 from p2pkv.scheduling.transfers import AcceptKV, CancelKV, ExpectKV, OfferKV, WithdrawKV
 
 RankPair = tuple[int, int]  # the sender's rank and the receiver's
@@ -27,6 +29,11 @@ class TransferOffered(Message, tag=True):
     lengths: list[int]  # of the sequences that the sender has
 
 
+class PullRequested(Message, tag=True):
+    peer: str
+    request: PullRequest
+
+
 class RankTransferWithdrawn(Message, tag=True):
     transfer_id: str
     ranks: RankPair
@@ -35,9 +42,11 @@ class RankTransferWithdrawn(Message, tag=True):
 class RankTransferEnded(Message, tag=True):
     transfer_id: str
     ranks: RankPair
-    encoded_handoff: bytes = b""
+    note: bytes = b""  # the encoded handoff, or a pull's answer
     error: str | None = None
 
 
-RankCommand = SetPeers | OfferKV | ExpectKV | AcceptKV | WithdrawKV | CancelKV | SealKV | ForgetKV
-RankEvent = TransferOffered | RankTransferWithdrawn | RankTransferEnded
+RankCommand = (
+    SetPeers | OfferKV | ExpectKV | AcceptKV | WithdrawKV | CancelKV | SealKV | ForgetKV | ReuseCommand
+)
+RankEvent = TransferOffered | PullRequested | RankTransferWithdrawn | RankTransferEnded

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from p2pkv.models.model import OnWritten
 from p2pkv.protocol.codec import BadFrame, Count, Decoder, Message, encode
+from p2pkv.protocol.prefixes import decode_pull_request
+from p2pkv.scheduling.reuse.commands import CopyBlocks, PullPrefix, ServePrefix
 from p2pkv.scheduling.runner_io import Chunk
 from p2pkv.scheduling.transfers import AcceptKV, CancelKV, ExpectKV, OfferKV, SequenceKV, WithdrawKV
-from p2pkv.transfer import Incoming, Outgoing, SetupError, Span, TransferEngine, TransferError
+from p2pkv.transfer import Incoming, Outgoing, SetupError, Span, TransferError
+from p2pkv.transfer.worker_engine import WorkerEngine
 from p2pkv.worker.kv_transfer.messages import (
     ForgetKV,
+    PullRequested,
     RankCommand,
     RankEvent,
     RankTransferEnded,
@@ -22,6 +26,7 @@ from p2pkv.worker.kv_transfer.messages import (
     SetPeers,
     TransferOffered,
 )
+from p2pkv.worker.kv_transfer.rank_pulls import RankPulls
 from p2pkv.worker.kv_transfer.sharding import RankTransferPlan, ShardedPool, engine_name, plan_rank_transfers
 
 log = logging.getLogger(__name__)
@@ -32,6 +37,17 @@ class _OfferLabel(Message):
 
 
 _decode_label = Decoder[_OfferLabel](_OfferLabel)
+
+
+class BlockCopier(Protocol):
+    """What a rank needs of `HostCopier`. The simulator has one without threads."""
+
+    def submit(self, command: CopyBlocks, on_done: Callable[[str | None], None]) -> None: ...
+
+
+class HostTierAccess(NamedTuple):
+    pools: dict[int, ShardedPool]  # for the same cache groups as the device's
+    copier: BlockCopier
 
 
 class _GroupSpan(NamedTuple):
@@ -76,23 +92,28 @@ class RankTransferRunner:
 
     def __init__(
         self,
-        engine: TransferEngine,
+        engine: WorkerEngine,
         pools: dict[int, ShardedPool],
         rank: int,
         tp_size: int,
         streaming: bool,
         emit: Callable[[RankEvent], None],
+        host_tier: HostTierAccess | None = None,
     ) -> None:
         """`pools` has each cache group that has layers, by its index."""
         self.peer_tp_sizes: dict[str, int] = {}
+        self.tp_size = tp_size
         self._engine = engine
         self._pools = pools
+        self._host_tier = host_tier
+        self._pulls = RankPulls(engine, {"device": pools, "host": host_tier.pools if host_tier else {}})
         self._num_heads_by_group = tuple(pool.spec.num_heads for pool in pools.values())
         self._rank = rank
-        self._tp_size = tp_size
         self._streaming = streaming
         self._emit = emit
         self._transfers: dict[str, _Transfer] = {}
+        if rank == 0:
+            engine.on_notice(self._on_pull_request)
 
     @property
     def num_transfers(self) -> int:
@@ -101,15 +122,19 @@ class RankTransferRunner:
     def plan(self, peer_tp_size: int, sending: bool) -> tuple[RankTransferPlan, ...]:
         """The rank transfers of all of this worker's ranks, for one transfer with such a peer."""
         if sending:
-            return plan_rank_transfers(self._num_heads_by_group, self._tp_size, peer_tp_size)
-        return plan_rank_transfers(self._num_heads_by_group, peer_tp_size, self._tp_size)
+            return plan_rank_transfers(self._num_heads_by_group, self.tp_size, peer_tp_size)
+        return plan_rank_transfers(self._num_heads_by_group, peer_tp_size, self.tp_size)
 
     def run(self, command: RankCommand) -> None:
         match command:
             case SetPeers():
                 self._set_peers(command)
-            case OfferKV() | ExpectKV():
+            case OfferKV() | ExpectKV() | ServePrefix() | PullPrefix():
                 self._begin(command)
+            case CopyBlocks(transfer_id):
+                assert self._host_tier
+                self._transfers[transfer_id] = _Transfer(self.tp_size)  # a cancel finds nothing to stop
+                self._host_tier.copier.submit(command, partial(self._on_copied, transfer_id))
             case SealKV(transfer_id, encoded_handoff):
                 self._seal(self._transfers[transfer_id], encoded_handoff)
             case AcceptKV(transfer_id, sequences):
@@ -183,9 +208,7 @@ class RankTransferRunner:
                 self._engine.add_peer(name, address)
             except SetupError as error:  # another worker's bad address must not end this one
                 log.error("cannot reach %r: %s", name, error)
-                continue
-            if name in receivers:
-                self._engine.open_link(name)
+        self._engine.keep_links(receivers)
         self.peer_tp_sizes = {peer: len(rank_addresses) for peer, rank_addresses in command.addresses.items()}
 
     def _own_rank_transfers(self, peer_tp_size: int, sending: bool) -> dict[int, RankTransferPlan]:
@@ -195,18 +218,26 @@ class RankTransferRunner:
             return {each.receiver: each for each in plan if each.sender == self._rank}
         return {each.sender: each for each in plan if each.receiver == self._rank}
 
-    def _begin(self, command: OfferKV | ExpectKV) -> None:
+    def _begin(self, command: OfferKV | ExpectKV | ServePrefix | PullPrefix) -> None:
         transfer_id = command.transfer_id
         transfer = _Transfer(self.peer_tp_sizes[command.peer])
         self._transfers[transfer_id] = transfer
-        sending = isinstance(command, OfferKV)
+        sending = isinstance(command, OfferKV | ServePrefix)
         for peer_rank, rank_transfer in self._own_rank_transfers(transfer.peer_tp_size, sending).items():
             peer = engine_name(command.peer, peer_rank)
             try:
                 if isinstance(command, OfferKV):
                     done = self._offer(command, peer, rank_transfer, transfer).done
-                else:
+                elif isinstance(command, ExpectKV):
                     done = self._expect(transfer_id, peer, rank_transfer, transfer).done
+                elif isinstance(command, ServePrefix):
+                    outgoing = self._pulls.serve(command, peer, rank_transfer, transfer.peer_tp_size)
+                    transfer.outgoing[outgoing] = []
+                    done = outgoing.done
+                else:
+                    incoming = self._pulls.pull(command, peer, rank_transfer, transfer.peer_tp_size)
+                    transfer.incoming[incoming] = rank_transfer
+                    done = incoming.done
             except (TransferError, ValueError) as error:  # a peer that we cannot reach, or a reused id
                 self._emit(RankTransferEnded(transfer_id, rank_transfer.ranks, error=str(error)))
             else:
@@ -255,7 +286,16 @@ class RankTransferRunner:
                     spans.append(_GroupSpan(group, span))
         return spans
 
-    # On the engine's threads.
+    # On the threads of the engine and of the host copier.
+
+    def _on_pull_request(self, peer: str, frame: bytes) -> None:
+        try:
+            self._emit(PullRequested(peer, decode_pull_request(frame)))
+        except BadFrame as error:  # the puller computes the prefix once its deadline has passed
+            log.warning("dropping a pull from %r: %s", peer, error)
+
+    def _on_copied(self, transfer_id: str, error: str | None) -> None:
+        self._emit(RankTransferEnded(transfer_id, (self._rank, self._rank), error=error))
 
     def _on_offered(self, incoming: Incoming, label: Future[bytes]) -> None:
         try:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from p2pkv.models.shards import ShardRange
 from p2pkv.protocol.cache_specs import CacheSpec
-from p2pkv.transfer import PagedPool, Span, TransferEngine
+from p2pkv.transfer import PagedPool, Span
+from p2pkv.transfer.pool import BlockMajorPool
+from p2pkv.transfer.worker_engine import WorkerEngine
 from p2pkv.worker.kv_transfer.messages import RankPair
 
 
@@ -66,13 +68,14 @@ class ShardedPool:
     """One rank's memory for one cache group, registered with its engine. Its spans can cover single heads."""
 
     def __init__(
-        self, engine: TransferEngine, tensor: Tensor, spec: CacheSpec, rank: int, tp_size: int
+        self, engine: WorkerEngine, tensor: Tensor, spec: CacheSpec, rank: int, tp_size: int
     ) -> None:
         self.spec = spec
         self._engine = engine
         self._local_heads = ShardRange.share(spec.num_heads, rank, tp_size)
-        self._pool = engine.register(tensor)
+        self._pool = self._register(tensor)
         self.num_layers = self._pool.layers
+        self.rows_per_block = self._pool.block_size
         self._views = {self._local_heads.length: self._pool}  # by the heads in a row
 
     def prepare_for(self, peer_tp_size: int) -> None:
@@ -101,9 +104,28 @@ class ShardedPool:
 
     def _view(self, heads_per_row: int) -> PagedPool:
         if heads_per_row not in self._views:
-            words = self._pool.words
-            words_per_row = words.shape[3] * heads_per_row // self._local_heads.length
-            self._views[heads_per_row] = self._engine.register(
-                words.view(self.num_layers, -1, 1, words_per_row)
-            )
+            self._views[heads_per_row] = self._narrow(self._local_heads.length // heads_per_row)
         return self._views[heads_per_row]
+
+    def _register(self, tensor: Tensor) -> PagedPool:
+        return self._engine.register(tensor)
+
+    def _narrow(self, parts_per_row: int) -> PagedPool:
+        words = self._pool.words
+        return self._engine.register(words.view(self.num_layers, -1, 1, words.shape[3] // parts_per_row))
+
+
+class ShardedHostPool(ShardedPool):
+    """The same for the host tier, whose tensor is [blocks, layers, ...]."""
+
+    _pool: BlockMajorPool
+
+    def spans(self, block_table: list[int], rows: range, heads: range, peer_tp_size: int) -> list[Span]:
+        ids = [block * self.num_layers for block in block_table]
+        return super().spans(ids, rows, heads, peer_tp_size)
+
+    def _register(self, tensor: Tensor) -> PagedPool:
+        return self._engine.register_block_major(tensor)
+
+    def _narrow(self, parts_per_row: int) -> PagedPool:
+        return self._pool.narrow(parts_per_row)

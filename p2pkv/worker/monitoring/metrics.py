@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from p2pkv.protocol.control import Heartbeat, LinkStatus
+from p2pkv.protocol.control import Heartbeat, LinkStatus, WorkerStats
 from p2pkv.protocol.membership import Membership
 
 # For each field of `WorkerStats`, its metric's name and help text.
@@ -14,6 +14,9 @@ GAUGES = {
     "waiting": ("requests_waiting", "Requests that wait for blocks."),
     "blocks_in_use": ("blocks_in_use", "KV blocks that are held. Evictable cached blocks are not."),
     "blocks_cached": ("blocks_cached", "KV blocks that the prefix cache knows, held or not."),
+    "host_blocks_cached": ("host_blocks_cached", "KV blocks that the host tier holds."),
+    "host_blocks_in_use": ("host_blocks_in_use", "Blocks of the host tier that a copy or a pull has pinned."),
+    "prefill_tokens_per_s": ("prefill_tokens_per_second", "The rate of the recent steps that had a prompt."),
     "queued_prompt_tokens": ("queued_prompt_tokens", "Prompt tokens that are yet to be computed here."),
     "state_slots_in_use": ("state_slots_in_use", "Recurrent states that are held. Idle snapshots are not."),
     "staging_bytes": ("staging_bytes", "Bytes of the transfer messages now under way."),
@@ -23,7 +26,8 @@ COUNTERS = {
     "prompt_tokens_computed": ("prompt_tokens_computed", "Prompt tokens computed here for the first time."),
     "tokens_recomputed": ("tokens_recomputed", "Tokens computed again after a preemption or failover."),
     "tokens_generated": ("tokens_generated", "Tokens sampled."),
-    "cached_tokens": ("cached_tokens", "Prompt tokens that the prefix cache spared computing."),
+    "cached_tokens": ("cached_tokens", "Prompt tokens that were reused, from any source."),
+    "host_copies_failed": ("host_copies_failed", "Copies to or from the host tier that failed."),
     "preemptions": ("preemptions", "Times that a request gave up its blocks to an older one."),
     "requests_moved": ("requests_moved", "Running requests that a drain handed to a peer."),
     "dead_ends": ("dead_ends", "Samples and beams for which a grammar or a ban left no token."),
@@ -34,6 +38,7 @@ COUNTERS = {
     "links_broken": ("links_broken", "Open links that were closed."),
     "bad_frames": ("bad_frames", "Control frames that were dropped as malformed."),
 }
+PULL_OUTCOMES = "complete", "short", "failed", "late", "cancelled"
 LINK_COUNTERS = {
     "sent_bytes": "KV and recurrent state that has landed at the peer.",
     "busy_seconds": "Time with a message under way.",
@@ -59,10 +64,34 @@ class WorkerMetrics(Collector):
         yield GaugeMetricFamily(
             "p2pkv_worker_state_slots", "Recurrent states in the pool.", info.state_slots_total
         )
+        yield GaugeMetricFamily(
+            "p2pkv_worker_host_blocks", "KV blocks in the host tier.", info.host_blocks_total
+        )
         for family, table in (GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS):
             for field, (name, text) in table.items():
                 yield family(f"p2pkv_worker_{name}", text, getattr(heartbeat.stats, field))
+        yield from _reuse(heartbeat.stats)
         yield from _links(heartbeat.links)
+
+
+def _reuse(stats: WorkerStats) -> Iterator[Metric]:
+    tokens_by_source = {
+        "gpu": stats.device_tokens,
+        "host": stats.host_tokens,
+        "peer": stats.peer_tokens,
+        "computed": stats.prompt_tokens_computed,
+    }
+    tokens = CounterMetricFamily(
+        "p2pkv_worker_prompt_tokens", "Prompt tokens, by where their KV came from.", labels=["source"]
+    )
+    for source, count in tokens_by_source.items():
+        tokens.add_metric([source], count)
+    pulls = CounterMetricFamily(
+        "p2pkv_worker_pulls", "Pulls from peers, by how they ended.", labels=["outcome"]
+    )
+    for outcome in PULL_OUTCOMES:
+        pulls.add_metric([outcome], getattr(stats, f"pulls_{outcome}"))
+    yield from (tokens, pulls)
 
 
 def _links(links: list[LinkStatus]) -> Iterator[Metric]:

@@ -16,15 +16,18 @@ import torch.distributed as dist
 from p2pkv.net.addresses import LOOPBACK, interface_of
 from p2pkv.net.keys import cluster_key
 from p2pkv.ops.group import TensorParallelGroup
+from p2pkv.runner.host_memory import new_host_blocks
 from p2pkv.runner.runner import ModelRunner
-from p2pkv.transfer import TransferEngine
+from p2pkv.transfer import PagedPool
 from p2pkv.transfer.transports import nccl
 from p2pkv.transfer.transports.nccl_conf import current_settings
+from p2pkv.transfer.worker_engine import WorkerEngine
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.devices import choose_devices, spread
+from p2pkv.worker.kv_transfer.host_copier import GroupMemory, HostCopier
 from p2pkv.worker.kv_transfer.messages import RankEvent
-from p2pkv.worker.kv_transfer.rank_transfers import RankTransferRunner
-from p2pkv.worker.kv_transfer.sharding import ShardedPool, engine_name
+from p2pkv.worker.kv_transfer.rank_transfers import HostTierAccess, RankTransferRunner
+from p2pkv.worker.kv_transfer.sharding import ShardedHostPool, ShardedPool, engine_name
 from p2pkv.worker.loading import load_runner
 from p2pkv.worker.ranks.cpu_cores import CpuCores
 
@@ -52,8 +55,8 @@ class Rank:
             gpus = [device.index for device in self._devices]
             if rank == 0 and gpus != sorted(set(gpus)):
                 log.warning("too few GPUs follow --device, so the ranks take %s", gpus)
-        # A colocated worker has an engine too, for migrations.
-        self.engine = TransferEngine(
+        # A colocated worker has an engine too, for pulls and migrations.
+        self.engine = WorkerEngine(
             engine_name(worker_id, rank),
             device=self.device,
             host=config.hosts.listening,
@@ -85,7 +88,23 @@ class Rank:
             for index, group in enumerate(runner.config.cache_groups)
             if group.num_layers
         }
-        return runner, RankTransferRunner(self.engine, pools, rank, tp_size, config.kv_streaming, emit)
+        host_tier = self._allocate_host_tier(runner, list(pools)) if runner.config.num_host_blocks else None
+        transfers = RankTransferRunner(
+            self.engine, pools, rank, tp_size, config.kv_streaming, emit, host_tier
+        )
+        return runner, transfers
+
+    def _allocate_host_tier(self, runner: ModelRunner, group_indexes: list[int]) -> HostTierAccess:
+        rank = self._tp_group.rank
+        memory = {}
+        pools: dict[int, ShardedPool] = {}
+        for index in group_indexes:
+            device_words = PagedPool(runner.caches[index].tensor).words
+            host_words = new_host_blocks(device_words, runner.config.num_host_blocks[index])
+            memory[index] = GroupMemory(device_words, host_words)
+            spec = runner.config.cache_groups[index].spec
+            pools[index] = ShardedHostPool(self.engine, host_words, spec, rank, self._tp_group.size)
+        return HostTierAccess(pools, HostCopier(self.device, memory, follows_rank_0=rank > 0))
 
     def _init_process_group(self, rendezvous: socket.socket) -> None:
         """The ranks are on one machine, so they meet on loopback."""

@@ -1,0 +1,58 @@
+"""Decides which of a prefix's blocks to load from the host tier, and which to pull. It changes nothing."""
+
+from dataclasses import dataclass
+
+from p2pkv.protocol.prefixes import PrefixSource
+from p2pkv.scheduling.kv_cache.group import GroupManager, PrefixHit
+from p2pkv.scheduling.kv_cache.manager import KVCacheManager
+
+
+@dataclass(frozen=True, slots=True)
+class GroupPlan:
+    num_held_blocks: int  # the longest prefix that this group can resume without the peer
+    held: list[bytes]  # the blocks that this takes; each is on the device, or is loaded from the host
+    num_to_pull: int
+
+
+@dataclass(frozen=True, slots=True)
+class FetchPlan:
+    hashes: list[bytes]  # of the whole prefix that the fetch is after
+    num_on_device: int  # the blocks of it that can be resumed already
+    num_local: int  # and those that can be with the host tier's help
+    groups: list[GroupPlan]
+
+
+def plan_fetch(
+    kv_cache: KVCacheManager,
+    block_size: int,
+    hashes: list[bytes],
+    hit: PrefixHit,
+    source: PrefixSource | None,
+) -> FetchPlan | None:
+    """Returns None if nothing would lengthen the hit, or if some group has no room for what would."""
+    num_local = kv_cache.longest_prefix(hashes, known=[0] * len(kv_cache.groups))
+    num_blocks = num_local
+    if source:
+        stop = min(source.num_tokens, len(hashes) * block_size)
+        stop -= stop % max(block_size, source.block_size)  # both workers name only whole blocks
+        num_blocks = max(num_local, stop // block_size)
+    if num_blocks <= hit.num_blocks:
+        return None
+    hashes = hashes[:num_blocks]
+    groups = [_plan_group(group, hashes) for group in kv_cache.groups]
+    if not all(map(_has_room, kv_cache.groups, groups)):
+        return None
+    return FetchPlan(hashes, hit.num_blocks, num_local, groups)
+
+
+def _plan_group(group: GroupManager, hashes: list[bytes]) -> GroupPlan:
+    num_held_blocks = group.longest_local_prefix(hashes, 0, len(hashes))
+    held = [hashes[index] for index in group.blocks_to_resume(num_held_blocks)]
+    num_to_pull = sum(index >= num_held_blocks for index in group.blocks_to_resume(len(hashes)))
+    return GroupPlan(num_held_blocks, held, num_to_pull)
+
+
+def _has_room(group: GroupManager, plan: GroupPlan) -> bool:
+    on_device = [group.cache[each] for each in plan.held if each in group.cache]
+    num_to_allocate = len(plan.held) - len(on_device) + plan.num_to_pull
+    return num_to_allocate + group.cache.count_free(on_device) <= group.cache.num_free

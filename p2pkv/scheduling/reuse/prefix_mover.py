@@ -1,0 +1,49 @@
+"""Puts the parts of this package together, and gives them the time."""
+
+from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv.scheduling.kv_cache.manager import KVCacheManager
+from p2pkv.scheduling.request import WorkerRequest
+from p2pkv.scheduling.reuse.fetcher import PrefixFetcher
+from p2pkv.scheduling.reuse.host_tier import HostTier
+from p2pkv.scheduling.reuse.server import PrefixServer
+from p2pkv.scheduling.reuse.transfers import PrefixTransfers
+from p2pkv.scheduling.stats import Counters
+
+
+class PrefixMover:
+    """Owns the host tier, the fetcher and the server, and their transfers. Only the step loop may call it."""
+
+    def __init__(self, config: SchedulerConfig, kv_cache: KVCacheManager, counters: Counters) -> None:
+        self._block_size = config.block_size
+        self.transfers = PrefixTransfers(kv_cache)
+        self._host_tier = HostTier(kv_cache, self.transfers, counters)
+        self.fetcher = PrefixFetcher(config, kv_cache, self.transfers, self._host_tier, counters)
+        self.server = PrefixServer(config, kv_cache, self.transfers)
+
+    def set_time(self, now: float) -> None:
+        """New deadlines count from this time."""
+        self.transfers.now = now
+
+    def expire(self) -> None:
+        for transfer in self.transfers.overdue():
+            if transfer.kind == "pull":
+                self.fetcher.on_late(transfer)
+            else:
+                self.transfers.cancel(transfer, "the source's pins have expired")
+
+    def write_back(self, request: WorkerRequest, is_preempted: bool = False) -> None:
+        """Keep a request's cached blocks in the host tier.
+
+        If another worker's tier keeps the prompt, only the answer is kept here. A preempted request is kept
+        whole, because it is about to need its blocks on this worker.
+        """
+        if not self._host_tier.exists:
+            return
+        first_block = 0
+        if not (request.reuse.offloads_prompt or is_preempted):
+            first_block = len(request.params.prompt) // self._block_size
+        self._host_tier.write_back(request.known_block_hashes()[first_block:])
+
+    def yield_blocks(self) -> bool:
+        """A running stream needs a block. Returns whether any are on their way, so that it should wait."""
+        return self.transfers.are_letting_go() or self.server.yield_blocks() or self.fetcher.yield_blocks()

@@ -1,0 +1,81 @@
+"""One rank's part in a pull, at either end.
+
+The puller allocates its blocks before it asks, and accepts on the engine's thread as soon as the answer
+comes. So a pull waits for the source's step loop once, and never for its own.
+"""
+
+from concurrent.futures import Future
+from functools import partial
+
+from p2pkv.protocol.codec import BadFrame, encode
+from p2pkv.protocol.prefixes import PullAnswer, Tier, TokenRun, decode_pull_answer
+from p2pkv.scheduling.reuse.commands import PullPrefix, ServePrefix
+from p2pkv.transfer import Incoming, Outgoing, Span, TransferError
+from p2pkv.transfer.worker_engine import WorkerEngine
+from p2pkv.worker.kv_transfer.sharding import RankTransferPlan, ShardedPool
+
+
+class RankPulls:
+    """Owns no state. The thread that launches steps calls it."""
+
+    def __init__(self, engine: WorkerEngine, pools: dict[Tier, dict[int, ShardedPool]]) -> None:
+        self._engine = engine
+        self._pools = pools
+
+    def serve(self, command: ServePrefix, peer: str, plan: RankTransferPlan, peer_tp_size: int) -> Outgoing:
+        spans = []
+        for run in command.runs:
+            spans += self._spans(run.tokens, run.tier, run.blocks, run.tokens.start, plan, peer_tp_size)
+        answer = encode(PullAnswer(command.stop, [run.tokens for run in command.runs]))
+        outgoing = self._engine.offer(peer, command.transfer_id, spans, label=answer)
+        outgoing.seal(note=answer)
+        return outgoing
+
+    def pull(self, command: PullPrefix, peer: str, plan: RankTransferPlan, peer_tp_size: int) -> Incoming:
+        if plan.ranks == (0, 0):
+            self._engine.notify(peer, encode(command.request))
+        incoming = self._engine.expect(peer, command.transfer_id)
+        incoming.offered.add_done_callback(partial(self._accept, command, plan, peer_tp_size, incoming))
+        return incoming
+
+    def _accept(
+        self,
+        command: PullPrefix,
+        plan: RankTransferPlan,
+        peer_tp_size: int,
+        incoming: Incoming,
+        label: Future[bytes],
+    ) -> None:
+        try:
+            answer = decode_pull_answer(label.result())
+            if not answer.fits(command.request, command.stop):
+                raise BadFrame("the source has offered other tokens than were asked for")
+            spans = []
+            for run in answer.runs:
+                first_token = command.request.starts[run.group]
+                spans += self._spans(
+                    run, "device", command.blocks[run.group], first_token, plan, peer_tp_size
+                )
+            incoming.accept(spans)
+        except (TransferError, BadFrame) as error:
+            incoming.cancel(str(error))
+
+    def _spans(
+        self,
+        run: TokenRun,
+        tier: Tier,
+        blocks: list[int],
+        first_token: int,
+        plan: RankTransferPlan,
+        peer_tp_size: int,
+    ) -> list[Span]:
+        """The spans of a run. `blocks` begin with the one that holds `first_token`."""
+        pools = self._pools[tier]
+        if run.group not in pools:  # the group has no layers
+            return []
+        pool = pools[run.group]
+        # A span's block table begins at the sequence's first row. Its entries before the run are never read.
+        first_row = pool.spec.rows_to_transfer(first_token, run.stop).start
+        block_table = [0] * (first_row // pool.rows_per_block) + blocks
+        heads = dict(zip(pools, plan.heads, strict=True))[run.group]
+        return pool.spans(block_table, pool.spec.rows_to_transfer(run.start, run.stop), heads, peer_tp_size)

@@ -1,0 +1,23 @@
+"""Measures how fast this worker computes prompts. The router weighs a pull against that."""
+
+DECAY = 0.9  # the weight that the earlier steps keep at each new one
+
+
+class PrefillRate:
+    """Owns sums over the recent steps that had a prompt chunk. The step loop writes, and any thread reads.
+
+    Tokens and seconds are summed apart. So large steps count the most, as they do when a long prefix has to
+    be computed.
+    """
+
+    def __init__(self) -> None:
+        self.tokens_per_s = 0.0
+        self._num_tokens = 0.0
+        self._seconds = 0.0
+
+    def add_step(self, chunk_lengths: list[int], seconds: float) -> None:
+        if seconds <= 0 or max(chunk_lengths, default=0) <= 1:
+            return
+        self._num_tokens = DECAY * self._num_tokens + sum(chunk_lengths)
+        self._seconds = DECAY * self._seconds + seconds
+        self.tokens_per_s = self._num_tokens / self._seconds
