@@ -29,7 +29,7 @@ _RATES = {
     "output/s": _Rate(("tokens_generated",)),
     "KV MB/s": _Rate(("kv_bytes_sent", "kv_bytes_received"), unit=1e6, decimals=1),
 }
-_SHORT_HEADERS = {"running": "run", "waiting": "wait"}
+_SHORT_HEADERS = {"running": "run", "waiting": "wait", "host tier": "host"}
 
 
 def fleet_table(
@@ -40,7 +40,9 @@ def fleet_table(
 ) -> Table:
     """A row for each worker. Given the heartbeats from `elapsed_s` ago, the table also shows rates."""
     rates = {} if earlier_heartbeats is None else _RATES
-    numeric_columns = ["pid", "running", "waiting", "blocks", *rates]
+    has_host_tier = any(heartbeat.info.host_blocks_total for heartbeat in heartbeats.values())
+    pools = ["blocks", "host tier"] if has_host_tier else ["blocks"]
+    numeric_columns = ["pid", "running", "waiting", *pools, *rates]
     columns = ["id", "role", "state", "device", *numeric_columns, "links"]
     is_narrow = width < FULL_WIDTH
     if is_narrow and rates:  # without the state, a row's colour still shows that its worker is draining
@@ -57,6 +59,7 @@ def fleet_table(
     for heartbeat in sorted(heartbeats.values(), key=_prefill_first):
         cells = heartbeat.describe()
         cells["blocks"] = f"{cells['blocks_in_use']}/{cells['blocks_total']}"
+        cells["host tier"] = _host_tier(heartbeat)
         link_counts = Counter(link.transport or link.state for link in heartbeat.links)
         cells["links"] = ", ".join(f"{count} {kind}" for kind, count in link_counts.items())
         earlier = (earlier_heartbeats or {}).get(heartbeat.info.id)
@@ -71,6 +74,12 @@ def fleet_table(
     if not heartbeats:
         table.caption = "No worker has joined."
     return table
+
+
+def _host_tier(heartbeat: Heartbeat) -> str:
+    """How full it is. Its counts of blocks are too long for the table, and are in the JSON."""
+    total = heartbeat.info.host_blocks_total
+    return f"{heartbeat.stats.host_blocks_cached / total:.0%}" if total else ""
 
 
 def _prefill_first(heartbeat: Heartbeat) -> tuple[bool, str, str]:

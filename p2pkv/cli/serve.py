@@ -210,17 +210,11 @@ class Deployment:
                 print(self._banner(), flush=True)
 
     def _is_ready(self, workers: list[Child]) -> bool:
-        """Whether every worker has registered, and each prefill worker has a link to each decode worker."""
+        """Whether every worker has registered, and has opened its standing links."""
         statuses = self._fetch_worker_statuses()
-        links = [link for status in statuses for link in status["links"]]
-        for link in links:
-            if link["state"] == "failed":
-                raise SetupError(f"no transport works to {link['peer']}: {link['reason']}")
+        have_links = [has_standing_links(status) for status in statuses]
         registered_pids = {status["pid"] for status in statuses}
-        if any(worker.process.pid not in registered_pids for worker in workers):
-            return False
-        num_open_links = sum(link["state"] == "open" for link in links)
-        return num_open_links >= self._worker_counts["prefill"] * self._worker_counts["decode"]
+        return all(have_links) and all(worker.process.pid in registered_pids for worker in workers)
 
     def _fetch_worker_statuses(self) -> list[dict[str, Any]]:
         """The workers in the proxy's /status, or none while the proxy is not listening yet."""
@@ -256,6 +250,19 @@ class Deployment:
             while proxy.poll() is None and len(self._received_signals) == 1 and time.monotonic() < deadline:
                 time.sleep(POLL_S)
         stop_children(self._children)
+
+
+def has_standing_links(status: dict[str, Any]) -> bool:
+    """Whether a worker in /status has no standing link left to wait for. Raises if a handoff link failed.
+
+    A decode worker's links only serve pulls, so the fleet can do without one that has failed.
+    """
+    links = {link["peer"]: link for link in status["links"]}
+    standing = [links.get(peer, {"state": "opening"}) for peer in status["standing_links"]]
+    for link in standing:
+        if link["state"] == "failed" and status["role"] == "prefill":
+            raise SetupError(f"no transport works to {link['peer']}: {link['reason']}")
+    return all(link["state"] != "opening" for link in standing)
 
 
 def _connectable(host: str) -> str:

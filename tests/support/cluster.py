@@ -184,7 +184,7 @@ class Cluster:
         )
 
     def ready(self):
-        """Wait until exactly `workers` are registered, and every prefill worker's links are open."""
+        """Wait until exactly `workers` are registered, and all their standing links are open."""
         wait_for(self._is_ready, "the fleet", timeout=200)
         return self
 
@@ -201,10 +201,9 @@ class Cluster:
                 assert link["state"] != "failed" or has_lost_a_daemon, link
         if {status["pid"] for status in statuses} != {worker.pid for worker in self.workers}:
             return False
-        decode_ids = {status["id"] for status in statuses if status["role"] == "decode"}
         for status in statuses:
             linked_ids = {link["peer"] for link in status["links"] if link["state"] == "open"}
-            if status["role"] == "prefill" and not decode_ids <= linked_ids:
+            if not linked_ids.issuperset(status["standing_links"]):
                 return False
         return True
 

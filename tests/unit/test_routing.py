@@ -1,17 +1,22 @@
 """The router on seeded random fleets, against a brute-force statement of its policy."""
 
+import io
+import operator
 import pickle
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
+from itertools import takewhile
 
 import pytest
 from msgspec import structs
 
 from p2pkv.protocol.control import Heartbeat, LinkStatus, WorkerInfo, WorkerStats
+from p2pkv.protocol.prefixes import CacheUpdate, PrefixHashes
 from p2pkv.protocol.requests import Request
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.fleet import Fleet
+from p2pkv_proxy.core.links import LinkPlanner
 from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.routing import Router
 
@@ -35,6 +40,7 @@ def random_heartbeat(rng, name, link_density):
         kv_address="kv",
         prefix_caching=rng.random() < 0.8,
         state_slots_total=rng.choice([0, 0, 0, 8]),
+        host_blocks_total=rng.choice([0, 512]),
     )
     stats = WorkerStats(
         queued_prompt_tokens=rng.choice([0, 0, 128, 1024]),
@@ -67,18 +73,16 @@ class BruteForceRouter:
         self.heartbeats = {}  # in the order of registration
         self.heard_at = {}
         self.last_chosen = Counter()
-        self.prefixes = defaultdict(list)  # the most recently sent last
-        self.max_prefixes = {}
+        self.last_named = Counter()
+        self.prefixes = {}  # the salt and the tokens of the one prefix in each tier of each worker
         self.num_recorded = 0
 
     def on_message(self, heartbeat, now):
         info = heartbeat.info
         if info.id not in self.heartbeats:
             self.last_chosen[info.id] = 0
-            self.prefixes[info.id] = []
-            self.max_prefixes[info.id] = (
-                info.blocks_total * info.block_size // 64 if info.prefix_caching else 0
-            )
+            self.last_named[info.id] = 0
+            self.prefixes[info.id] = {"device": ("", []), "host": ("", [])}
         self.heartbeats[info.id] = heartbeat
         self.heard_at[info.id] = now
 
@@ -114,45 +118,70 @@ class BruteForceRouter:
 
         return [pair for pair in self.pairs() if fits(*pair)]
 
-    def prefixes_of(self, request):
-        stops = range(64, len(request.prompt) + 1, 64)
-        return [(request.cache_salt, request.prompt[:stop]) for stop in stops]
+    def num_held(self, name, request, tiers=("device", "host"), puller=None):
+        """The whole blocks, of both workers, that match the prompt without its last token."""
+        longest = 0
+        for tier in tiers:
+            salt, tokens = self.prefixes[name][tier]
+            if salt == request.cache_salt:
+                matches = map(operator.eq, tokens, request.prompt[:-1])
+                longest = max(longest, sum(takewhile(bool, matches)))
+        block_size = max(self.heartbeats[each].info.block_size for each in (name, puller or name))
+        return longest // block_size * block_size
 
-    def num_new_tokens(self, name, request):
-        num_cached = sum(prefix in self.prefixes[name] for prefix in self.prefixes_of(request))
-        return len(request.prompt) - 64 * num_cached
+    def source_for(self, puller, request, in_doubt):
+        """The best peer with an open link, or None."""
+        sources = [
+            name
+            for name, heartbeat in self.heartbeats.items()
+            if name not in in_doubt
+            and self.heartbeats[puller].info.prefix_caching
+            and any(link.peer == puller and link.state == "open" for link in heartbeat.links)
+            and self.num_held(name, request, puller=puller) > self.num_held(puller, request)
+        ]
 
-    def cost(self, prefill, decode, request):
+        def rank(name):
+            return -self.num_held(name, request, puller=puller), self.last_named[name]
+
+        return min(sources, key=rank, default=None)
+
+    def cost(self, prefill, decode, request, in_doubt):
         info = self.heartbeats[decode].info
         stats = self.heartbeats[decode].stats
-        blocks = stats.blocks_in_use + self.num_new_tokens(decode, request) // info.block_size + request.n
+        num_received = len(request.prompt) - self.num_held(decode, request, ["device"])
+        blocks = stats.blocks_in_use + num_received // info.block_size + request.n
         share = max(blocks / info.blocks_total, (stats.sequences + request.n) / info.max_num_seqs)
+
+        num_own = self.num_held(prefill, request)
+        num_loaded = num_own - self.num_held(prefill, request, ["device"])
+        source = self.source_for(prefill, request, in_doubt)
+        num_pulled = self.num_held(source, request, puller=prefill) - num_own if source else 0
+        num_computed = len(request.prompt) - num_own - num_pulled
         queued = self.heartbeats[prefill].stats.queued_prompt_tokens
-        return queued + self.num_new_tokens(prefill, request) + 8192 * share
+        return queued + num_computed + num_loaded // 10 + num_pulled // 8 + 8192 * share
 
     def choose_and_record(self, request, now, suspects):
-        """Returns the two workers, or the status of the refusal."""
+        """Returns the two workers and the source, or the status of the refusal."""
         pairs = self.fitting_pairs(request)
         if not pairs:
             return 400 if self.pairs() else 503
         if len(request.prompt) <= self.policy.local_prefill_tokens:
             pairs = [(decode, decode) for _, decode in pairs]
-        by_load = self.policy.routing == "load" and len(pairs) > 1
+        in_doubt = {name for name in self.heartbeats if name in suspects or now - self.heard_at[name] > 1}
 
         def rank(pair):
             prefill, decode = pair
-            num_in_doubt = sum(name in suspects or now - self.heard_at[name] > 1 for name in pair)
-            cost = self.cost(prefill, decode, request) if by_load else 0
+            num_in_doubt = sum(name in in_doubt for name in pair)
+            cost = self.cost(prefill, decode, request, in_doubt) if self.policy.routing == "load" else 0
             return num_in_doubt, cost, self.last_chosen[decode], self.last_chosen[prefill]
 
-        best = min(pairs, key=rank)
+        prefill, decode = min(pairs, key=rank)
+        source = self.source_for(prefill, request, in_doubt) if len(self.heartbeats) > 1 else None
         self.num_recorded += 1
-        sent = self.prefixes_of(request) if by_load else []
-        for name in best:
-            self.last_chosen[name] = self.num_recorded
-            prefixes = [prefix for prefix in self.prefixes[name] if prefix not in sent] + sent[::-1]
-            self.prefixes[name] = prefixes[max(0, len(prefixes) - self.max_prefixes[name]) :]
-        return best
+        self.last_chosen[prefill] = self.num_recorded
+        self.last_chosen[decode] = self.num_recorded
+        self.last_named[source] = self.num_recorded
+        return prefill, decode, source
 
 
 class RandomFleet:
@@ -164,7 +193,7 @@ class RandomFleet:
         self.link_density = self.rng.choice([0.2, 0.6, 1])
         policy = Policy(self.rng.choice(["load", "load", "round-robin"]), self.rng.choice([0, 0, 130]))
         self.fleet = Fleet("x", {}, heartbeat_timeout_s=4)
-        self.router = Router(self.fleet, policy)
+        self.router = Router(self.fleet, LinkPlanner(self.fleet), policy)
         self.brute_force = BruteForceRouter(policy)
         for name in self.rng.sample(NAMES, self.rng.randint(1, len(NAMES))):
             self.on_message(random_heartbeat(self.rng, name, self.link_density))
@@ -175,6 +204,19 @@ class RandomFleet:
             self.fleet.update(worker, heartbeat, self.now)
         else:
             self.fleet.register(heartbeat, self.now)
+
+    def fill_a_tier(self):
+        """One tier of one worker forgets what it had, and takes as much of a new prompt as it can."""
+        worker = self.rng.choice(list(self.fleet.workers.values()))
+        info = worker.info
+        tier = self.rng.choice(["device", "host"])
+        num_blocks = info.blocks_total if tier == "device" else info.host_blocks_total
+        request = random_request(self.rng)
+        tokens = request.prompt[: self.rng.choice([72, 136, 384])][: num_blocks * info.block_size]
+        if info.prefix_caching:
+            names = PrefixHashes(request.cache_salt, tokens).of_blocks(info.block_size)
+            worker.index.apply(CacheUpdate(0, tier, names, [], starts_over=True))
+            self.brute_force.prefixes[worker.id][tier] = request.cache_salt, tokens
 
     def change(self):
         """One worker joins, leaves, or changes one thing. Most of the others repeat their heartbeat."""
@@ -187,10 +229,13 @@ class RandomFleet:
         worker = self.fleet.workers.get(name)
         if worker is None:
             self.on_message(heartbeat)
-        elif self.rng.random() < 0.3:
+        elif self.rng.random() < 0.3 and len(self.fleet.workers) > 1:
             self.fleet.remove(worker)
             del self.brute_force.heartbeats[name]
         else:
+            heartbeat = structs.replace(
+                heartbeat, info=structs.replace(worker.info, role=heartbeat.info.role)
+            )
             field = self.rng.choice(["info", "stats", "links", "drain"])
             self.on_message(structs.replace(worker.heartbeat, **{field: getattr(heartbeat, field)}))
 
@@ -200,8 +245,8 @@ class RandomFleet:
             placement = self.router.choose(request, self.now, suspects)
         except ApiError as error:
             return error.status
-        self.router.record(placement)
-        return placement.prefill.id, placement.decode.id
+        reuse, _ = self.router.record(placement, hands_off=placement.prefill is not placement.decode)
+        return placement.prefill.id, placement.decode.id, reuse.source and reuse.source.worker
 
 
 def test_the_router_chooses_what_a_search_of_every_pair_would():
@@ -209,33 +254,44 @@ def test_the_router_chooses_what_a_search_of_every_pair_would():
     for seed in range(300):
         world = RandomFleet(seed)
         for step in range(30):
+            world.fill_a_tier()
             request = random_request(world.rng)
             suspects = world.rng.sample(NAMES, world.rng.choice([0, 0, 2]))
             expected = world.brute_force.choose_and_record(request, world.now, suspects)
             assert world.choose_and_record(request, suspects) == expected, f"seed {seed}, step {step}"
             assert world.fleet.topology().count_placements() == len(world.brute_force.pairs())
             outcomes[expected if expected in (400, 503) else "placed"] += 1
+            outcomes["pulled"] += expected not in (400, 503) and expected[2] is not None
             if world.rng.random() < 0.5:
                 world.change()
     assert outcomes["placed"] > 3000
+    assert outcomes["pulled"] > 300
     assert outcomes[400] > 500
     assert outcomes[503] > 500
 
 
 def snapshot(world):
-    """All the state of the router and its workers, but for the fleet's cached topology."""
-    router_state = {name: value for name, value in vars(world.router).items() if value is not world.fleet}
-    return pickle.dumps([router_state, world.fleet.workers])
+    """All the state of the router, its links and its workers, but for the fleet's cached topology."""
+
+    class WithoutFleet(pickle.Pickler):
+        def persistent_id(self, value):
+            return "the fleet" if value is world.fleet else None
+
+    state = io.BytesIO()
+    WithoutFleet(state).dump([world.router, world.fleet.workers])
+    return state.getvalue()
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_query_changes_nothing(seed):
     world = RandomFleet(seed)
     for _ in range(10):
+        world.fill_a_tier()
         request = random_request(world.rng)
         before = snapshot(world)
         with suppress(ApiError):
-            assert world.router.choose(request, world.now) == world.router.choose(request, world.now)
+            placement = world.router.choose(request, world.now)
+            assert world.router.choose(request, world.now, prefix=placement.prefix) == placement
         for source in world.fleet.workers.values():
             world.router.choose_migration_target(source, request, len(request.prompt))
         assert snapshot(world) == before

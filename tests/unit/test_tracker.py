@@ -1,162 +1,14 @@
 """Handoffs, migrations and failovers at the proxy, one message at a time."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import pytest
-from msgspec import structs
 
-from p2pkv.protocol.control import (
-    Cancel,
-    Heartbeat,
-    LinkStatus,
-    Migrate,
-    Order,
-    PeerList,
-    Report,
-    Submit,
-    WorkerInfo,
-    WorkerStats,
-)
-from p2pkv.protocol.requests import Failure, Migrated, Output, Request
-from p2pkv_proxy.core.control_plane import ControlPlane
-from p2pkv_proxy.core.outbox import Deliver, Fail
+from p2pkv.protocol.control import Cancel, Migrate, Submit, WorkerStats
+from p2pkv.protocol.requests import Failure, Migrated, Output
 from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.tracker import MAX_INTERRUPTIONS, RETRY_DELAY_S
-
-ROLE_BY_INITIAL = {"p": "prefill", "d": "decode", "c": "colocated"}
-# The ids of the first request's attempts.
-FIRST = "x/r0.1"
-SECOND = "x/r0.2"
-THIRD = "x/r0.3"
-
-
-class Sent(NamedTuple):
-    worker: str
-    order: Order
-
-
-@dataclass
-class Effects:
-    """What the control plane did in answer to an event, apart from sending peer lists."""
-
-    sent: list = field(default_factory=list)
-    delivered: list = field(default_factory=list)  # the tokens of each output
-    errors: list = field(default_factory=list)
-
-    @property
-    def submitted(self):
-        """The ids of the attempts that were begun."""
-        return [order.request.id for _, order in self.sent if isinstance(order, Submit)]
-
-    @property
-    def error_codes(self):
-        return [error.code for error in self.errors]
-
-
-NOTHING = Effects()
-
-
-class ScriptedFleet:
-    """A real control plane, whose workers and clock the test plays.
-
-    Each keyword names a worker, and lists the peers that it has a link to. Its initial gives its role.
-    """
-
-    def __init__(self, policy=None, **peers_by_worker):
-        self.control_plane = ControlPlane("x", {}, policy or Policy())
-        self.now = 0
-        self._num_opened = 0
-        for name, peers in peers_by_worker.items():
-            info = WorkerInfo(
-                id=name,
-                role=ROLE_BY_INITIAL[name[0]],
-                pid=1,
-                device="cpu",
-                metrics_address="m",
-                identity={},
-                vocab_size=9,
-                max_model_len=9999,
-                max_num_seqs=64,
-                block_size=8,
-                blocks_total=2000,
-                kv_address="kv",
-            )
-            links = [LinkStatus(peer, "open", "") for peer in peers]
-            self.control_plane.heartbeat(Heartbeat(info, WorkerStats(), links), self.now)
-
-    def worker(self, name):
-        return self.control_plane.fleet.workers[name]
-
-    def heartbeat(self, name, **changes):
-        worker = self.worker(name)
-        self.control_plane.heartbeat(
-            structs.replace(worker.heartbeat, reports=worker.num_reports, **changes), self.now
-        )
-
-    def open(self, prompt=(1,), **options):
-        """Open a request, and return the workers that it is sent to."""
-        request = Request(f"r{self._num_opened}", list(prompt), max_tokens=9, **options)
-        self._num_opened += 1
-        self.take_effects()
-        self.control_plane.tracker.open(request, self.control_plane.router.choose(request, self.now))
-        return [sent.worker for sent in self.take_effects().sent]
-
-    def report(self, name, item):
-        report = Report(
-            worker=name,
-            number=self.worker(name).num_reports,
-            outputs=[item] if isinstance(item, Output) else [],
-            failures=[item] if isinstance(item, Failure) else [],
-            migrated=[item] if isinstance(item, Migrated) else [],
-        )
-        self.control_plane.report(report, self.now)
-        return self.take_effects()
-
-    def kill(self, name):
-        self.control_plane.lose_worker(self.worker(name), "died", self.now)
-        return self.take_effects()
-
-    def end_registration(self, name, lost_orders=False):
-        """The worker says that it has dropped the proxy's requests."""
-        self.heartbeat(name, ended_registration=self.worker(name).registration, lost_orders=lost_orders)
-        return self.take_effects()
-
-    def lose_a_report(self, name):
-        self.control_plane.report(Report(name, self.worker(name).num_reports + 1, [], [], []), self.now)
-        return self.take_effects()
-
-    def lose_an_order(self, name):
-        return self.end_registration(name, lost_orders=True)
-
-    def pause_proxy(self, seconds):
-        """The proxy does not run for a while, and then ticks before it has read any message."""
-        self.now += seconds
-        self.control_plane.discount_pause(seconds, self.now)
-        self.control_plane.tick(self.now)
-        return self.take_effects()
-
-    def wait(self, seconds):
-        """Time passes, every worker sends a heartbeat, and the proxy ticks."""
-        self.now += seconds
-        for name in list(self.control_plane.fleet.workers):
-            self.heartbeat(name)
-        self.control_plane.tick(self.now)
-        return self.take_effects()
-
-    def take_effects(self):
-        effects = Effects()
-        while actions := self.control_plane.take_actions():
-            for action in actions:
-                if isinstance(action, Deliver):
-                    effects.delivered.append(action.output.tokens)
-                elif isinstance(action, Fail):
-                    effects.errors.append(action.error)
-                elif not isinstance(action.message, PeerList):
-                    effects.sent.append(Sent(action.worker.id, action.message))
-        return effects
-
+from tests.support.scripted_fleet import FIRST, NOTHING, SECOND, THIRD, Effects, ScriptedFleet, Sent
 
 # Placements, and the load that they add.
 
@@ -179,22 +31,6 @@ def test_another_proxys_load_counts_unless_the_policy_is_round_robin(busy, stats
         fleet = ScriptedFleet(Policy(routing), p0=["d0", "d1"], p1=["d0", "d1"], d0=[], d1=[])
         fleet.heartbeat(busy, stats=WorkerStats(**stats))
         assert fleet.open() == expected
-
-
-def test_a_prompt_follows_its_prefix_until_that_workers_queue_is_longer():
-    fleet = ScriptedFleet(p0=["d"], p1=["d"], d=[])
-    prefix = [1] * 640
-    assert fleet.open(prefix) == ["p0", "d"]
-    fleet.report("p0", Output(FIRST, 0, [5]))
-    assert fleet.open(prefix + [2] * 50) == ["p0", "d"]
-    assert fleet.open(prefix + [2] * 50) == ["p1", "d"]
-
-
-def test_a_salt_hides_a_prefix_from_the_router():
-    fleet = ScriptedFleet(p0=["d"], p1=["d"], d=[])
-    fleet.open([1] * 640)
-    fleet.report("p0", Output(FIRST, 0, [5]))
-    assert fleet.open([1] * 640, cache_salt="other") == ["p1", "d"]
 
 
 def test_only_short_prompts_stay_on_decode_and_they_are_counted():

@@ -1,6 +1,6 @@
 """The CPU time that a proxy spends on routing, in fleets of growing size.
 
-It calls the proxy's own control plane in this process, with made-up heartbeats and no sockets.
+It calls the proxy's own control plane in this process, with made-up heartbeats and reports, and no sockets.
 """
 
 import logging
@@ -10,8 +10,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import structs
+
 from p2pkv.bench.report import Row, against
-from p2pkv.protocol.control import Heartbeat, LinkStatus, Role, WorkerInfo, WorkerStats
+from p2pkv.protocol.control import Heartbeat, LinkStatus, Report, Role, WorkerInfo, WorkerStats
+from p2pkv.protocol.prefixes import HASH_BYTES, CacheUpdate, PrefixHashes
 from p2pkv.protocol.requests import Request
 from p2pkv_proxy.core.control_plane import ControlPlane
 from p2pkv_proxy.core.policy import Policy
@@ -20,13 +23,15 @@ PROMPT_TOKENS = 1024
 NUM_REQUESTS = 200  # in each run
 NUM_RUNS = 7
 VOCAB_SIZE = 128_256
+BLOCK_SIZE = 16
+NUM_OTHER_BLOCKS = 10_000  # that each worker holds, and no prompt has
 
 
 class Case(NamedTuple):
     workers_per_role: int
     note: str = ""
     link_density: float = 1  # the share of the prefill-to-decode links that are open
-    shared_tokens: int = 0  # at the start of every prompt
+    shared_tokens: int = 0  # at the start of every prompt, and in every worker's cache
     unequal_pools: bool = False
 
 
@@ -36,6 +41,7 @@ CASES = (
     Case(64),
     Case(64, "half of each prompt shared", shared_tokens=PROMPT_TOKENS // 2),
     Case(64, "a quarter of the links open", link_density=0.25),
+    Case(64, "one link each", link_density=1 / 64),
     Case(64, "no two pools equal", unequal_pools=True),
 )
 
@@ -64,7 +70,7 @@ def _describe(case: Case) -> str:
 
 
 def _time_case(case: Case) -> Timing:
-    """The median run. Every request stays open, so the load and the cached prefixes grow as in a burst."""
+    """The median run. Every request stays open, so the load grows as in a burst."""
     rng = random.Random(0)
     control_plane = ControlPlane("bench", {}, Policy())
     heartbeats = _heartbeats(case, rng)
@@ -84,6 +90,12 @@ def _time_case(case: Case) -> Timing:
                 pass
 
     hear_all()
+    shared_blocks = PrefixHashes("", shared_prefix).of_blocks(BLOCK_SIZE)
+    for index, heartbeat in enumerate(heartbeats):
+        blocks = shared_blocks + [rng.randbytes(HASH_BYTES) for _ in range(NUM_OTHER_BLOCKS)]
+        update = CacheUpdate(0, "device", stored=blocks, evicted=[])
+        control_plane.report(Report(heartbeat.info.id, 0, [], [], [], [update]), now=0)
+        heartbeats[index] = structs.replace(heartbeat, reports=1)
     control_plane.take_actions()
     request_ms = []
     heartbeat_ms = []
@@ -115,7 +127,7 @@ def _heartbeats(case: Case, rng: random.Random) -> list[Heartbeat]:
             vocab_size=VOCAB_SIZE,
             max_model_len=32_768,
             max_num_seqs=256,
-            block_size=16,
+            block_size=BLOCK_SIZE,
             blocks_total=30_000 + number if case.unequal_pools else 30_000,
             kv_address="none",
         )

@@ -20,7 +20,7 @@ class ProxyConfig:
         list[str] | None, "The model's name in the API; repeatable. Default: MODEL."
     ] = None
     api_key: Annotated[
-        list[str] | None, "Bearer token for every route but /health, /ready and /metrics; repeatable."
+        list[str] | None, "Bearer token for clients. /health, /ready and /metrics need none; repeatable."
     ] = None
     insecure: Annotated[bool, "Listen beyond loopback without P2PKV_CLUSTER_KEY."] = False
     heartbeat_timeout: Annotated[float, "Seconds of silence after which a worker counts as dead."] = (

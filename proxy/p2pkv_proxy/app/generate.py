@@ -24,7 +24,7 @@ from p2pkv_proxy.app.choices import ChoiceWriter
 from p2pkv_proxy.app.intake import Intake
 from p2pkv_proxy.app.prompts import ModelLimits, Prompt, check_token_ids, read_prompts, tokenize_one
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.core.routing import Placement
+from p2pkv_proxy.core.placement import Placement
 from p2pkv_proxy.dispatch.collector import Collector
 from p2pkv_proxy.dispatch.dispatcher import Dispatcher
 from p2pkv_proxy.text.tokenizer import Tokenizer

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -14,10 +13,18 @@ from starlette.responses import JSONResponse, Response
 
 from p2pkv_proxy.api.bodies import Body, ChatBody, CompletionBody
 from p2pkv_proxy.api.replies import Json, error_response
+from p2pkv_proxy.app.access import Access
 from p2pkv_proxy.app.generate import PromptHandler
 from p2pkv_proxy.app.intake import Intake
 from p2pkv_proxy.core.errors import ApiError, shutting_down
 from p2pkv_proxy.dispatch.dispatcher import Dispatcher
+
+_SPELLINGS = {True: ("true", "1", "yes", "on"), False: ("false", "0", "no", "off")}
+# vLLM's query parameters for a reset. Each has the one value that describes what p2pkv does, and the reason.
+_RESET_PARAMETERS = {
+    "reset_running_requests": (False, "running requests are never preempted for a reset"),
+    "reset_external": (True, "a reset always empties the host tiers too"),
+}
 
 
 def _api_routes(handler: PromptHandler, dispatcher: Dispatcher, intake: Intake) -> APIRouter:
@@ -50,10 +57,27 @@ def _api_routes(handler: PromptHandler, dispatcher: Dispatcher, intake: Intake) 
 
     @api.get("/status")
     async def status() -> Response:
-        workers = [worker.heartbeat.describe() for worker in dispatcher.fleet.workers.values()]
-        return JSONResponse({"workers": workers})
+        return JSONResponse({"workers": [worker.describe() for worker in dispatcher.statuses()]})
 
     return api
+
+
+def _operator_routes(dispatcher: Dispatcher) -> APIRouter:
+    """The routes that act on the whole fleet."""
+    operator = APIRouter()
+
+    @operator.post("/reset_prefix_cache")
+    async def reset_prefix_cache(request: Request) -> Response:
+        for name, value in request.query_params.multi_items():
+            if name not in _RESET_PARAMETERS:
+                raise ApiError(400, f"unknown query parameter {name[:64]!r}", name[:64])
+            supported, reason = _RESET_PARAMETERS[name]
+            if value.lower() not in _SPELLINGS[supported]:
+                raise ApiError(400, f"{name} can only be {str(supported).lower()}: {reason}", name)
+        await dispatcher.reset_prefix_cache()
+        return JSONResponse({"success": True})
+
+    return operator
 
 
 def _probe_routes(dispatcher: Dispatcher) -> APIRouter:
@@ -81,20 +105,11 @@ def _probe_routes(dispatcher: Dispatcher) -> APIRouter:
     return probes
 
 
-def create_app(
-    handler: PromptHandler, dispatcher: Dispatcher, intake: Intake, api_keys: list[str]
-) -> FastAPI:
-    accepted_headers = [f"Bearer {key}".encode() for key in api_keys]
-
+def create_app(handler: PromptHandler, dispatcher: Dispatcher, intake: Intake, access: Access) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         dispatcher.start()
         yield
-
-    async def authorize(request: Request) -> None:
-        given = request.headers.get("authorization", "").encode("latin-1")
-        if not any(secrets.compare_digest(given, header) for header in accepted_headers):
-            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def refuse(_: Request, cause: Exception) -> Response:
         if isinstance(cause, ApiError):
@@ -107,8 +122,9 @@ def create_app(
         return error_response(error)
 
     app = FastAPI(title="p2pkv", lifespan=lifespan, openapi_url=None)
-    guards = [Depends(authorize)] if api_keys else None
+    guards = [Depends(access.require_client)] if access.has_api_keys else None
     app.include_router(_api_routes(handler, dispatcher, intake), dependencies=guards)
+    app.include_router(_operator_routes(dispatcher), dependencies=[Depends(access.require_operator)])
     app.include_router(_probe_routes(dispatcher))
     for exception_type in ApiError, HTTPException, ClientDisconnect:
         app.add_exception_handler(exception_type, refuse)

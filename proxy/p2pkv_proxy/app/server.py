@@ -13,8 +13,10 @@ from types import FrameType
 
 import uvicorn
 
+from p2pkv.net import keys
 from p2pkv.net.addresses import join_address, listen, raise_descriptor_limit
 from p2pkv.protocol.errors import SetupError
+from p2pkv_proxy.app.access import Access
 from p2pkv_proxy.app.config import ProxyConfig
 from p2pkv_proxy.app.connections import Connection, Connections
 from p2pkv_proxy.app.generate import PromptHandler
@@ -100,8 +102,9 @@ def run_proxy(model: str, shape: str, tokenizer_folder: Path, config: ProxyConfi
     gc.freeze()
     # One report makes thousands of objects that die soon and hardly ever form a cycle.
     gc.set_threshold(50_000)
+    access = Access(config.api_key or [], keys.cluster_key(), config.insecure)
     settings = uvicorn.Config(
-        create_app(handler, dispatcher, intake, config.api_key or []),
+        create_app(handler, dispatcher, intake, access),
         loop="uvloop",
         http=partial(Connection, connections),  # type: ignore[arg-type]
         ws="none",

@@ -3,34 +3,44 @@
 import logging
 from collections import Counter, deque
 
-from p2pkv.protocol.control import Command, Drain, FleetStatus, Heartbeat, Rejection, Report
+from msgspec import structs
+
+from p2pkv.protocol.control import Command, Drain, FleetStatus, Heartbeat, PeerList, Rejection, Report
+from p2pkv_proxy.core.attempts import Fault
+from p2pkv_proxy.core.cache_control import CacheControl
 from p2pkv_proxy.core.fleet import Fleet
+from p2pkv_proxy.core.links import LinkPlanner
 from p2pkv_proxy.core.outbox import Action, Outbox
 from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.routing import Router
-from p2pkv_proxy.core.tracker import Fault, RequestTracker
+from p2pkv_proxy.core.tracker import RequestTracker
 from p2pkv_proxy.core.worker import Worker
 
 log = logging.getLogger(__name__)
 
 
 class ControlPlane:
-    """Owns the fleet, the router and the request tracker. Only the event loop calls it.
+    """Owns the fleet, its links, the router and the request tracker. Only the event loop calls it.
 
-    It decides when a worker joins and when it is lost. After any call to it or to its tracker, the caller
-    must carry out what `take_actions` gives.
+    It decides when a worker joins and when it is lost. After any call to it, to its tracker or to its
+    `caches`, the caller must carry out what `take_actions` gives.
     """
 
     def __init__(self, proxy_id: str, identity: dict[str, str], policy: Policy) -> None:
         self._outbox = Outbox()
         self.fleet = Fleet(proxy_id, identity, policy.heartbeat_timeout_s)
-        self.router = Router(self.fleet, policy)
-        self.tracker = RequestTracker(proxy_id, self.router, policy, self._outbox)
+        self._links = LinkPlanner(self.fleet)
+        self.router = Router(self.fleet, self._links, policy)
+        self.caches = CacheControl(proxy_id, self.fleet, self._outbox)
+        self.tracker = RequestTracker(proxy_id, self.router, self.caches, policy, self._outbox)
+        self._heartbeat_timeout_s = policy.heartbeat_timeout_s
         self._num_workers_lost = 0
         self._drained_ids = deque[str](maxlen=256)  # `p2pkv drain` waits to see its worker among these
 
     def take_actions(self) -> list[Action]:
         """Call this until it gives none, because a failed send leads to further actions."""
+        if senders := self._links.take_changed_senders():  # a wanted link does not wait for the next tick
+            self._send_peer_lists_to(senders)
         actions = self._outbox.take()
         if not actions:
             self.tracker.on_all_orders_sent()
@@ -38,7 +48,19 @@ class ControlPlane:
 
     def counts(self) -> Counter[str]:
         """How often each event has happened, by the name of its metric."""
-        return self.tracker.counts + Counter(workers_lost=self._num_workers_lost)
+        own_counts = Counter(workers_lost=self._num_workers_lost)
+        return self.tracker.counts + self.router.counts + self.caches.counts + own_counts
+
+    def statuses(self) -> list[Heartbeat]:
+        """Each worker's last heartbeat, with what only the proxy knows filled in."""
+        return [
+            structs.replace(
+                worker.heartbeat,
+                indexed_blocks=worker.index.num_blocks("device") + worker.index.num_blocks("host"),
+                standing_links=self._links.standing_receivers(worker),
+            )
+            for worker in self.fleet.workers.values()
+        ]
 
     # Messages.
 
@@ -64,7 +86,7 @@ class ControlPlane:
             )
             self.fleet.update(worker, heartbeat, now)
             if peers_change:
-                self._send_peer_lists()
+                self._send_peer_lists(now)
 
     def report(self, report: Report, now: float) -> None:
         worker = self.fleet.workers.get(report.worker)
@@ -72,7 +94,12 @@ class ControlPlane:
             return
         if report.number == worker.num_reports:
             worker.count_report()
+            # The index comes first, so that a failover in this report is routed by what it says.
+            for update in report.cache_updates:
+                worker.index.apply(update)
             self.tracker.on_report(worker, report, now)
+            for reset_id in report.finished_resets:
+                self.caches.on_reset_finished(worker, reset_id)
         else:
             self.lose_worker(worker, "sent reports that were lost", now, Fault.LOST_MESSAGES)
 
@@ -84,7 +111,7 @@ class ControlPlane:
                 known = ", ".join(workers) or "none"
                 return Rejection(f"the proxy has no worker {command.worker!r}; it has {known}")
             self._outbox.send_order(workers[command.worker], Drain(command.role))
-        return FleetStatus([worker.heartbeat for worker in workers.values()], list(self._drained_ids))
+        return FleetStatus(self.statuses(), list(self._drained_ids))
 
     # Time.
 
@@ -93,13 +120,15 @@ class ControlPlane:
         for worker in self.fleet.silent_workers(now):
             self.lose_worker(worker, "stopped answering", now)
         self.tracker.tick(now)
-        self._send_peer_lists()
+        self.caches.tick(now)
+        self._send_peer_lists(now)
 
     def discount_pause(self, paused_s: float, now: float) -> None:
         """The proxy did not run for this long. It could hear nobody, so no timeout counts that time."""
         for worker in self.fleet.workers.values():
             worker.discount_pause(paused_s, now)
         self.tracker.discount_pause(paused_s, now)
+        self.caches.discount_pause(paused_s)
 
     # Workers that leave and join.
 
@@ -119,13 +148,26 @@ class ControlPlane:
             log.warning("%r %s", worker.id, reason)
             self._num_workers_lost += 1
         self.tracker.on_worker_lost(worker, reason, now, fault)
+        self.caches.on_worker_lost(worker, reason)
 
     def _register(self, heartbeat: Heartbeat, now: float) -> None:
         self.fleet.register(heartbeat, now)
         info = heartbeat.info
         log.info("%r joined for %s on %r", info.id, info.role, info.device)
-        self._send_peer_lists()
+        self._send_peer_lists(now)
 
-    def _send_peer_lists(self) -> None:
-        for worker in self.fleet.workers.values():
-            self._outbox.send_peer_list(worker, self.fleet.peer_list(worker))
+    def _send_peer_lists(self, now: float) -> None:
+        self._links.refresh(now)
+        self._send_peer_lists_to(list(self.fleet.workers.values()))
+
+    def _send_peer_lists_to(self, workers: list[Worker]) -> None:
+        for worker in workers:
+            peer_list = PeerList(
+                worker.registration,
+                worker.num_orders,
+                peers=self.fleet.kv_addresses,
+                receivers=self._links.receivers(worker),
+                timeout_s=self._heartbeat_timeout_s,
+                released_drain=0 if worker.num_attempts else worker.heartbeat.drain,
+            )
+            self._outbox.send_peer_list(worker, peer_list)

@@ -1,9 +1,10 @@
 """The registered workers, and the placements that their links allow."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-from p2pkv.protocol.control import Heartbeat, PeerList, WorkerInfo
+from p2pkv.protocol.control import Heartbeat, WorkerInfo
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.worker import Capacity, Worker
 
@@ -15,12 +16,15 @@ class WorkerRefused(Exception):
 class Topology:
     """A set of placements: each colocated worker, and each prefill and decode worker with an open link.
 
-    It lists the workers and not the pairs, of which there may be P x D. Every worker in its lists is part
-    of at least one placement. It never changes, and holds only until the fleet does.
+    It lists the workers and not the pairs, of which there may be P x D. Every worker in `prefill` and
+    `decode` is part of at least one placement. It never changes, and holds only until the fleet does.
     """
 
     def __init__(self, colocated: list[Worker], prefill: list[Worker], decode: list[Worker]) -> None:
         decode_ids = {worker.id for worker in decode}
+        # These also have the workers that lack only a link to one another.
+        self.eligible_prefill = prefill
+        self.eligible_decode = decode
         self.colocated = colocated
         self.prefill = [worker for worker in prefill if not worker.linked_peers.isdisjoint(decode_ids)]
         unlinked_ids = decode_ids
@@ -96,6 +100,10 @@ class Fleet:
 
     def __init__(self, proxy_id: str, identity: dict[str, str], heartbeat_timeout_s: float) -> None:
         self.workers: dict[str, Worker] = {}  # in the order of registration
+        # The names of the blocks in each tier of each worker, by block size.
+        self.block_sets: dict[int, list[set[bytes]]] = {}
+        self.max_block_size = 0
+        self.kv_addresses: dict[str, list[str]] = {}  # all peer lists share this, so it is never changed
         self._proxy_id = proxy_id
         self._identity = identity
         self._heartbeat_timeout_s = heartbeat_timeout_s
@@ -111,7 +119,7 @@ class Fleet:
         self._check_identity(heartbeat.info)
         self._num_registrations += 1
         self.workers[heartbeat.info.id] = Worker(self._proxy_id, self._num_registrations, heartbeat, now)
-        self._topology = None
+        self._on_workers_changed()
 
     def update(self, worker: Worker, heartbeat: Heartbeat, now: float) -> None:
         before = (worker.info, worker.is_draining, worker.linked_peers)
@@ -121,7 +129,10 @@ class Fleet:
 
     def remove(self, worker: Worker) -> None:
         del self.workers[worker.id]
-        self._topology = None
+        self._on_workers_changed()
+
+    def ready_workers(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if not worker.is_draining]
 
     def silent_workers(self, now: float) -> list[Worker]:
         timeout_s = self._heartbeat_timeout_s
@@ -130,42 +141,41 @@ class Fleet:
     def topology(self) -> Topology:
         """The placements that a new request may get. Draining workers are in none."""
         if self._topology is None:
-            ready = self._ready_workers()
+            ready = self.ready_workers()
             decode = [worker for worker in ready if worker.info.role == "decode"]
-            self._topology = Topology(
+            everyone = Topology(
                 colocated=[worker for worker in ready if worker.info.role == "colocated"],
                 prefill=[worker for worker in ready if worker.info.role == "prefill"],
                 decode=sorted(decode, key=lambda worker: worker.id),
             )
+            # A worker with no open link at all is not even eligible. It is idle, so the router would always
+            # wish for its links, and for no others.
+            self._topology = Topology(everyone.colocated, everyone.prefill, everyone.decode)
         return self._topology
 
     def require_topology(self) -> Topology:
         """Raises a 503 that says what is missing if there is no placement."""
         if topology := self.topology():
             return topology
-        ready = self._ready_workers()
+        ready = self.ready_workers()
         roles = {worker.info.role for worker in ready}
         missing_roles = [role for role in ("prefill", "decode") if role not in roles]
         if missing_roles:
             raise ApiError(503, f"no {' or '.join(missing_roles)} worker is available", code="no_workers")
-        reasons = sorted({link.reason for worker in ready for link in worker.heartbeat.links})
+        prefill = [worker for worker in ready if worker.info.role == "prefill"]
+        links = [link for worker in prefill for link in worker.heartbeat.links]
+        reasons = sorted({link.reason for link in links if link.state != "open"})
         message = "; ".join(["no link from prefill to decode is open", *reasons])
         raise ApiError(503, message, code="no_workers")
 
-    def peer_list(self, worker: Worker) -> PeerList:
-        others = [other for other in self.workers.values() if other is not worker]
-        peers = [other for other in others if _may_send_kv(worker, other) or _may_send_kv(other, worker)]
-        return PeerList(
-            worker.registration,
-            worker.num_orders,
-            peers={peer.id: peer.info.kv_addresses for peer in peers},
-            receivers=[peer.id for peer in peers if _may_send_kv(worker, peer) and not peer.is_draining],
-            timeout_s=self._heartbeat_timeout_s,
-            released_drain=0 if worker.num_attempts else worker.heartbeat.drain,
-        )
-
-    def _ready_workers(self) -> list[Worker]:
-        return [worker for worker in self.workers.values() if not worker.is_draining]
+    def _on_workers_changed(self) -> None:
+        self._topology = None
+        self.max_block_size = max((worker.info.block_size for worker in self.workers.values()), default=0)
+        self.kv_addresses = {worker.id: worker.info.kv_addresses for worker in self.workers.values()}
+        self.block_sets = defaultdict(list)
+        for worker in self.workers.values():
+            if worker.info.prefix_caching:
+                self.block_sets[worker.info.block_size] += worker.index.block_sets()
 
     def _check_identity(self, info: WorkerInfo) -> None:
         identity = dict(self._identity)
@@ -174,9 +184,3 @@ class Fleet:
         for name, value in info.identity.items():
             if name in identity and identity[name] != value:
                 raise WorkerRefused(f"{name} differs: {value} on the worker, {identity[name]} in the fleet")
-
-
-def _may_send_kv(sender: Worker, receiver: Worker) -> bool:
-    if sender.decodes:
-        return sender.is_draining and receiver.decodes  # a migration
-    return receiver.info.role == "decode"  # a handoff

@@ -29,7 +29,14 @@ class Fail(Struct, frozen=True):
     error: ApiError
 
 
-Action = Send | Deliver | Fail
+class EndReset(Struct, frozen=True):
+    """Answer the operator who asked for a reset of the prefix caches."""
+
+    reset_id: str
+    error: ApiError | None
+
+
+Action = Send | Deliver | Fail | EndReset
 
 
 class Outbox:
@@ -56,3 +63,6 @@ class Outbox:
 
     def fail(self, request_id: str, error: ApiError) -> None:
         self._actions.append(Fail(request_id, error))
+
+    def end_reset(self, reset_id: str, error: ApiError | None) -> None:
+        self._actions.append(EndReset(reset_id, error))

@@ -8,8 +8,8 @@ A request can continue on another worker in three ways:
 - Handoff. The prefill worker sends the prompt's KV to the decode worker, within one attempt.
 - Migration. A draining worker sends a running request and its KV to a migration target, as a second
   attempt. The first attempt runs on until the second takes over, so a failed migration loses nothing.
-- Failover. The attempt is lost, and its KV with it. A new attempt computes the prompt and the delivered
-  tokens again, and goes on from there.
+- Failover. The attempt is lost. A new attempt rebuilds the KV of the prompt and the delivered tokens, from
+  the fleet's caches as far as they hold it, and goes on from there.
 
     From        To          When
     (new)       STARTING    the request is opened
@@ -26,8 +26,6 @@ In any state, the request ends with its last output, with an error, or when its 
 import logging
 import math
 from collections import Counter
-from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from msgspec import structs
 
@@ -38,13 +36,18 @@ from p2pkv.protocol.control import (
     Report,
     Reserve,
     Submit,
+    attempt_fields,
     attempt_name,
 )
+from p2pkv.protocol.prefixes import Reuse
 from p2pkv.protocol.requests import Failure, Migrated, Output, Request
+from p2pkv_proxy.core.attempts import Attempt, Fault, State, TrackedRequest
+from p2pkv_proxy.core.cache_control import CacheControl
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.outbox import Outbox
+from p2pkv_proxy.core.placement import Placement
 from p2pkv_proxy.core.policy import Policy
-from p2pkv_proxy.core.routing import QUIET_S, Placement, Router
+from p2pkv_proxy.core.routing import QUIET_S, Router
 from p2pkv_proxy.core.transcript import OutputOutOfPlace, Transcript
 from p2pkv_proxy.core.worker import Worker
 
@@ -56,78 +59,6 @@ RETRY_DELAY_S = 0.5
 MAX_INTERRUPTIONS = 20
 
 
-class State(Enum):
-    STARTING = auto()  # it has an attempt, but the worker that will decode it has sent no output yet
-    DECODING = auto()  # one worker has it, and no other worker matters
-    MIGRATING = auto()  # it has a second attempt, on a migration target
-    WAITING = auto()  # it has no attempt, and waits for a placement
-
-
-class Fault(Enum):
-    """Whether the request itself may have caused the loss of its attempt.
-
-    If so, the failover is a failure, which counts towards `--max-attempts`. Otherwise it is an interruption.
-    """
-
-    # A worker died, froze, or failed the request. A failed transfer counts too, because the proxy may hear
-    # of it before it hears that the request has crashed the worker at the other end.
-    SUSPECT = auto()
-    # A message was lost. The network is the usual cause, but a message that cannot be decoded looks the
-    # same. That one would be lost in every attempt, so only an attempt that gave no token is suspect.
-    LOST_MESSAGES = auto()
-    # A worker gave up on a silent proxy, a drain ran out of time, or two messages crossed.
-    UNRELATED = auto()
-
-
-@dataclass(slots=True, eq=False)
-class _Attempt:
-    tracked: "_TrackedRequest"
-    request: Request  # as the workers get it, with the attempt's id
-    workers: list[Worker]  # those that may still hold a part of it, and so must be told if it ends
-    prefill: Worker | None  # None once the prompt is computed, and for a migration
-    decode: Worker
-    num_blocks: int  # that it adds to the decode worker's load
-    tick_before_start: float  # the time of the proxy's last tick before the attempt began
-    is_decoding: bool = False  # whether the decode worker has sent an output
-    gave_tokens: bool = False
-
-
-@dataclass(slots=True, eq=False)
-class _TrackedRequest:
-    request: Request
-    transcript: Transcript
-    may_shorten: bool  # the client gave no `max_tokens`, so the output may end where a smaller pool does
-    attempt: _Attempt | None = None
-    migration: _Attempt | None = None  # replaces `attempt` once the migration target has the request
-    num_attempts: int = 0
-    num_failures: int = 0
-    num_interruptions: int = 0  # since its last token
-    failed_at: float = -math.inf  # when its last attempt or migration failed
-    last_cause: str = ""
-    suspects: list[Worker] = field(default_factory=list)  # the workers that failed its last attempt
-
-    @property
-    def state(self) -> State:
-        if self.attempt is None:
-            return State.WAITING
-        if self.migration:
-            return State.MIGRATING
-        return State.DECODING if self.attempt.is_decoding else State.STARTING
-
-    def num_tokens(self) -> int:
-        """Its prompt, and the delivered tokens of all its choices."""
-        return len(self.request.prompt) + sum(self.transcript.lengths())
-
-    def shortest_request(self) -> Request:
-        """The request with the least `max_tokens` that its next workers must have room for."""
-        request = self.request
-        if not self.may_shorten:
-            return request
-        one_more_token = max(self.transcript.lengths()) + 1
-        max_tokens = min(request.max_tokens, max(request.min_tokens, one_more_token))
-        return structs.replace(request, max_tokens=max_tokens)
-
-
 class RequestTracker:
     """Owns the open requests and their attempts. Only the event loop calls it.
 
@@ -135,15 +66,18 @@ class RequestTracker:
     cancels it wherever it may still be. Orders, outputs and errors go to the outbox.
     """
 
-    def __init__(self, proxy_id: str, router: Router, policy: Policy, outbox: Outbox) -> None:
+    def __init__(
+        self, proxy_id: str, router: Router, caches: CacheControl, policy: Policy, outbox: Outbox
+    ) -> None:
         self.counts = Counter[str]()  # by the name of the metric
         self._proxy_id = proxy_id
         self._router = router
+        self._caches = caches
         self._policy = policy
         self._outbox = outbox
-        self._requests: dict[str, _TrackedRequest] = {}
-        self._attempts: dict[str, _Attempt] = {}
-        self._unsent_attempts = set[_Attempt]()  # their orders may still be in the outbox
+        self._requests: dict[str, TrackedRequest] = {}
+        self._attempts: dict[str, Attempt] = {}
+        self._unsent_attempts = set[Attempt]()  # their orders may still be in the outbox
         self._last_tick = 0.0
         self._tick_before_long_pause = -math.inf  # the last tick before the proxy's latest long pause
 
@@ -154,7 +88,7 @@ class RequestTracker:
     # Calls for a client.
 
     def open(self, request: Request, placement: Placement, may_shorten: bool = False) -> None:
-        tracked = _TrackedRequest(request, Transcript(request), may_shorten)
+        tracked = TrackedRequest(request, Transcript(request), placement.prefix, may_shorten)
         self._requests[request.id] = tracked
         self._submit(tracked, placement)
 
@@ -212,7 +146,7 @@ class RequestTracker:
         for tracked in self._requests.values():
             tracked.failed_at = min(tracked.failed_at + paused_s, now)
 
-    def _on_output(self, attempt: _Attempt, worker: Worker, output: Output) -> None:
+    def _on_output(self, attempt: Attempt, worker: Worker, output: Output) -> None:
         tracked = attempt.tracked
         if not attempt.is_decoding:
             self._finish_prefill(attempt)
@@ -229,6 +163,8 @@ class RequestTracker:
             self.close(tracked.request.id)
 
     def _on_failure(self, worker: Worker, failure: Failure, now: float) -> None:
+        if failure.tainted:
+            self._on_taint(worker, failure, now)
         attempt = self._attempts.get(failure.request_id)
         if attempt is None or worker not in attempt.workers:
             return
@@ -242,35 +178,51 @@ class RequestTracker:
         else:
             self._fail_over(attempt, cause, now, Fault.SUSPECT, suspects=attempt.workers)
 
+    def _on_taint(self, worker: Worker, failure: Failure, now: float) -> None:
+        """The other worker may have reported the same failure first, so its attempt may have ended."""
+        tracked = self._requests.get(str(attempt_fields(failure.request_id)["request"]))
+        if tracked is None or tracked.prefix.is_tainted or failure.request_id not in tracked.attempt_ids:
+            return
+        tracked.prefix.is_tainted = True
+        tracked.update_prefix()
+        self._caches.drop_prefix(tracked.prefix)
+        if tracked.attempt and tracked.began_after(tracked.attempt, failure.request_id):
+            # The retry has already begun, and it may be reusing the damaged KV.
+            self._fail_over(tracked.attempt, f"{worker.id}: {failure.reason}", now, Fault.UNRELATED)
+
     # Handoff: from the prefill worker to the decode worker.
 
-    def _submit(self, tracked: _TrackedRequest, placement: Placement) -> None:
+    def _submit(self, tracked: TrackedRequest, placement: Placement) -> None:
         """Begin the first attempt, or the one that follows a failover."""
         assert tracked.state is State.WAITING
-        self._router.record(placement)
         request, resumed_choices = tracked.transcript.resume()
-        request = self._request_for_new_attempt(tracked, request, placement)
+        request = self._request_for_new_attempt(tracked, request, placement.max_output_tokens(request))
         prefill = placement.prefill
         decode = placement.decode
         if request.max_tokens == 1:  # the prefill worker samples the only token
             decode = prefill
-        if prefill.info.role == "decode":
+        if prefill.info.role == "decode" and not placement.reuses_output:
             self.counts["local_prefills"] += 1
 
-        if decode is prefill:
-            tracked.attempt = self._begin_attempt(tracked, request, [prefill], prefill, decode)
-            self._outbox.send_order(prefill, Submit(request, None, resumed_choices))
+        hands_off = decode is not prefill
+        prefill_reuse, decode_reuse = self._router.record(placement, hands_off)
+        workers = [prefill, decode] if hands_off else [prefill]
+        num_reused_tokens = prefill_reuse.num_expected_tokens
+        tracked.attempt = self._begin_attempt(
+            tracked, request, workers, prefill, decode_reuse, num_reused_tokens
+        )
+        if hands_off:
+            self._outbox.send_order(prefill, Submit(request, decode.id, resumed_choices, prefill_reuse))
+            self._outbox.send_order(decode, Reserve(request, prefill.id, reuse=decode_reuse))
         else:
-            tracked.attempt = self._begin_attempt(tracked, request, [prefill, decode], prefill, decode)
-            self._outbox.send_order(prefill, Submit(request, decode.id, resumed_choices))
-            self._outbox.send_order(decode, Reserve(request, prefill.id))
+            self._outbox.send_order(prefill, Submit(request, None, resumed_choices, prefill_reuse))
 
-    def _finish_prefill(self, attempt: _Attempt) -> None:
+    def _finish_prefill(self, attempt: Attempt) -> None:
         if attempt.prefill:
-            attempt.prefill.remove_prompt(len(attempt.request.prompt))
+            attempt.prefill.remove_prompt(len(attempt.request.prompt), attempt.num_reused_tokens)
             attempt.prefill = None
 
-    def _start_decoding(self, attempt: _Attempt) -> None:
+    def _start_decoding(self, attempt: Attempt) -> None:
         """The decode worker has the KV. From now on, losing the worker that sent it does no harm."""
         if attempt is attempt.tracked.migration:
             self._complete_migration(attempt)
@@ -280,7 +232,7 @@ class RequestTracker:
     # Migration: from a draining worker to a peer. The proxy follows the source worker until the target sends
     # its first output, or the source reports that the request has left.
 
-    def _try_to_migrate(self, attempt: _Attempt, now: float) -> None:
+    def _try_to_migrate(self, attempt: Attempt, now: float) -> None:
         tracked = attempt.tracked
         if now - tracked.failed_at < RETRY_DELAY_S:
             return
@@ -290,8 +242,10 @@ class RequestTracker:
         )
         if target is None:
             return
-        request = self._request_for_new_attempt(tracked, attempt.request, Placement(target, target))
-        tracked.migration = self._begin_attempt(tracked, request, [source, target], None, target)
+        room = target.capacity.max_output_tokens(attempt.request)
+        request = self._request_for_new_attempt(tracked, attempt.request, room)
+        reuse = self._router.reuse_for_migration(tracked.prefix, attempt.decode_reuse)
+        tracked.migration = self._begin_attempt(tracked, request, [source, target], None, reuse)
         migrate = Migrate(
             request_id=attempt.request.id,
             target_request_id=request.id,
@@ -299,7 +253,7 @@ class RequestTracker:
             delivered=tracked.transcript.lengths(),
             max_tokens=request.max_tokens,
         )
-        self._outbox.send_order(target, Reserve(request, source.id, migrating=True))
+        self._outbox.send_order(target, Reserve(request, source.id, migrating=True, reuse=reuse))
         self._outbox.send_order(source, migrate)
 
     def _on_migrated(self, migrated: Migrated, now: float) -> None:
@@ -312,7 +266,7 @@ class RequestTracker:
             # The request left the source just as we cancelled it on the target, so neither has it now.
             self._fail_over(attempt, "its migration was cancelled too late", now, Fault.UNRELATED)
 
-    def _complete_migration(self, migration: _Attempt) -> None:
+    def _complete_migration(self, migration: Attempt) -> None:
         tracked = migration.tracked
         assert tracked.attempt
         self._end_attempt(tracked.attempt)
@@ -321,7 +275,7 @@ class RequestTracker:
         tracked.migration = None
         self.counts["moves"] += 1
 
-    def _cancel_migration(self, migration: _Attempt, now: float) -> None:
+    def _cancel_migration(self, migration: Attempt, now: float) -> None:
         """The request runs on where it is, and a later tick tries again."""
         self._end_attempt(migration)
         migration.tracked.migration = None
@@ -330,7 +284,7 @@ class RequestTracker:
     # Failover: from a lost attempt to a new one.
 
     def _fail_over(
-        self, attempt: _Attempt, cause: str, now: float, fault: Fault, suspects: list[Worker] | None = None
+        self, attempt: Attempt, cause: str, now: float, fault: Fault, suspects: list[Worker] | None = None
     ) -> None:
         tracked = attempt.tracked
         if self._counts_as_failure(attempt, fault, now):
@@ -341,6 +295,7 @@ class RequestTracker:
         tracked.failed_at = now
         tracked.last_cause = cause
         tracked.suspects = suspects or []
+        tracked.update_prefix()
 
         request_id = tracked.request.id
         if tracked.num_failures >= self._policy.max_attempts:  # this request may be what kills its workers
@@ -355,11 +310,11 @@ class RequestTracker:
             self.counts["failovers"] += 1
             self._try_to_resubmit(tracked, now)
 
-    def _try_to_resubmit(self, tracked: _TrackedRequest, now: float) -> None:
+    def _try_to_resubmit(self, tracked: TrackedRequest, now: float) -> None:
         """If the request cannot go anywhere yet, the next tick tries again."""
         waited_s = now - tracked.failed_at
         try:
-            placement = self._router.choose(tracked.shortest_request(), now, tracked.suspects)
+            placement = self._router.choose(tracked.shortest_request(), now, tracked.suspects, tracked.prefix)
         except ApiError as error:
             # Even a 400 is worth waiting out, because the only worker that could hold it may be restarting.
             if waited_s >= self._policy.failover_timeout_s:
@@ -371,7 +326,7 @@ class RequestTracker:
         if waited_s >= RETRY_DELAY_S or not needs_delay:
             self._submit(tracked, placement)
 
-    def _counts_as_failure(self, attempt: _Attempt, fault: Fault, now: float) -> bool:
+    def _counts_as_failure(self, attempt: Attempt, fault: Fault, now: float) -> bool:
         # If the proxy was paused for long, its workers have dropped every open attempt. That is no request's
         # fault, even if we first hear of it as a failed transfer.
         if self._is_in_long_pause(now) or attempt.tick_before_start <= self._tick_before_long_pause:
@@ -384,48 +339,59 @@ class RequestTracker:
         """Whether the proxy has sent no peer list for so long that its workers give up on it."""
         return now - self._last_tick > self._policy.heartbeat_timeout_s - HEARTBEAT_INTERVAL_S
 
-    def _was_lost_before(self, worker: Worker, attempt: _Attempt) -> bool:
+    def _was_lost_before(self, worker: Worker, attempt: Attempt) -> bool:
         """Whether a lost worker was already dead or frozen when the attempt began."""
         return attempt in self._unsent_attempts or attempt.tick_before_start - worker.heard_at > QUIET_S
 
     # The bookkeeping of attempts, which all three share.
 
-    def _request_for_new_attempt(
-        self, tracked: _TrackedRequest, request: Request, placement: Placement
-    ) -> Request:
-        """Give the request a new attempt's id, and no more `max_tokens` than the placement has room for."""
-        tracked.num_attempts += 1
-        attempt_id = attempt_name(self._proxy_id, tracked.request.id, tracked.num_attempts)
-        room = max(1, placement.max_output_tokens(request))  # a prompt that is only scored may leave none
+    def _request_for_new_attempt(self, tracked: TrackedRequest, request: Request, room: int) -> Request:
+        """Give the request a new attempt's id, and no more `max_tokens` than its workers have room for."""
+        attempt_id = attempt_name(self._proxy_id, tracked.request.id, len(tracked.attempt_ids) + 1)
+        tracked.attempt_ids.append(attempt_id)
+        room = max(1, room)  # a prompt that is only scored may leave none
         return structs.replace(request, id=attempt_id, max_tokens=min(request.max_tokens, room))
 
     def _begin_attempt(
         self,
-        tracked: _TrackedRequest,
+        tracked: TrackedRequest,
         request: Request,
         workers: list[Worker],
         prefill: Worker | None,
-        decode: Worker,
-    ) -> _Attempt:
+        decode_reuse: Reuse,
+        num_reused_tokens: int = 0,
+    ) -> Attempt:
+        """The last of the workers will decode the request."""
+        decode = workers[-1]
         num_blocks = decode.num_blocks_for(tracked.num_tokens(), request.num_seqs)
-        attempt = _Attempt(tracked, request, workers, prefill, decode, num_blocks, self._last_tick)
+        attempt = Attempt(
+            tracked=tracked,
+            request=request,
+            workers=workers,
+            prefill=prefill,
+            decode=decode,
+            decode_reuse=decode_reuse,
+            num_reused_tokens=num_reused_tokens,
+            num_blocks=num_blocks,
+            tick_before_start=self._last_tick,
+        )
         self._attempts[request.id] = attempt
         self._unsent_attempts.add(attempt)
         if prefill:
-            prefill.add_prompt(len(request.prompt))
+            prefill.add_prompt(len(request.prompt), num_reused_tokens)
         decode.add_sequences(request.num_seqs, num_blocks)
         for worker in workers:
             worker.join_attempt()
         return attempt
 
-    def _keep_only(self, attempt: _Attempt, workers: list[Worker]) -> None:
+    def _keep_only(self, attempt: Attempt, workers: list[Worker]) -> None:
         """Note that the attempt's other workers no longer take part in it."""
         for worker in attempt.workers:
             if worker not in workers:
                 worker.leave_attempt()
         attempt.workers = workers
 
-    def _end_attempt(self, attempt: _Attempt) -> None:
+    def _end_attempt(self, attempt: Attempt) -> None:
         del self._attempts[attempt.request.id]
         self._finish_prefill(attempt)
         attempt.decode.remove_sequences(attempt.request.num_seqs, attempt.num_blocks)
@@ -433,7 +399,7 @@ class RequestTracker:
             self._outbox.send_order(worker, Cancel(attempt.request.id))
         self._keep_only(attempt, [])
 
-    def _end_all_attempts(self, tracked: _TrackedRequest) -> None:
+    def _end_all_attempts(self, tracked: TrackedRequest) -> None:
         if tracked.attempt:
             self._end_attempt(tracked.attempt)
             tracked.attempt = None

@@ -29,6 +29,13 @@ class Transcript:
     def lengths(self) -> list[int]:
         return [len(tokens) for tokens in self._tokens]
 
+    def first_choice(self) -> list[int]:
+        return self._tokens[0][:]
+
+    @property
+    def lacks_prompt_logprobs(self) -> bool:
+        return self._request.score_prompt and not self._has_delivered
+
     def add(self, output: Output) -> list[Output]:
         """Returns the outputs to deliver now."""
         if output.tokens and not self._tokens[0]:
@@ -47,7 +54,7 @@ class Transcript:
         final_lengths = [len(choice.tokens) for choice in choices if choice.finish_reason == "length"]
         request = structs.replace(
             self._request,
-            score_prompt=self._request.score_prompt and not self._has_delivered,
+            score_prompt=self.lacks_prompt_logprobs,
             max_tokens=min(final_lengths, default=self._request.max_tokens),
         )
         if not self._tokens[0]:

@@ -1,12 +1,16 @@
 """What the proxy knows of one worker: what it can hold, how busy it is, and which peers it can send to."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from p2pkv.protocol.control import Heartbeat, WorkerInfo
 from p2pkv.protocol.requests import Request
-from p2pkv_proxy.core.prefixes import PrefixCacheEstimate
+from p2pkv_proxy.core.prefix_index import PrefixIndex
+
+# Even a prompt that is wholly cached is read by attention and sent to its decode worker. So this many
+# reused tokens in a queue cost as much as one computed token. Otherwise a burst with one prefix and short
+# questions would all queue on the worker that has the prefix.
+REUSED_TOKENS_PER_COST = 16
 
 
 class Capacity(NamedTuple):
@@ -54,6 +58,7 @@ class Capacity(NamedTuple):
 @dataclass(slots=True)
 class Load:
     prompt_tokens: int = 0  # that are still to be computed
+    reused_tokens: int = 0  # the rest of those prompts; heartbeats do not have this
     sequences: int = 0
     blocks: int = 0
 
@@ -77,8 +82,9 @@ class Worker:
         self.num_attempts = 0  # that it takes part in
         self.own_load = Load()
         self.last_chosen = 0  # the number of the latest placement that it was part of
-        num_cacheable_tokens = info.blocks_total * info.block_size if info.prefix_caching else 0
-        self.prefix_cache = PrefixCacheEstimate(num_cacheable_tokens)
+        self.last_named_source = 0  # the number of the latest placement that pulls from it
+        self.keeper_clock: float | None = None  # see `assign_keeper`
+        self.index = PrefixIndex(info)
         self.update(heartbeat, now)
 
     def update(self, heartbeat: Heartbeat, now: float) -> None:
@@ -88,7 +94,9 @@ class Worker:
         self.info = heartbeat.info
         self.capacity = Capacity.of(heartbeat.info)
         self.is_draining = bool(heartbeat.drain)
-        self.linked_peers = frozenset([link.peer for link in heartbeat.links if link.state == "open"])
+        # The bytes a second of each open link, by its receiver. It is 0 where that is not known.
+        self.link_rates = {link.peer: link.bytes_per_s for link in heartbeat.links if link.state == "open"}
+        self.linked_peers = frozenset(self.link_rates)
         stats = heartbeat.stats
         self._other_load = Load(
             prompt_tokens=max(0, stats.queued_prompt_tokens - self.own_load.prompt_tokens),
@@ -107,8 +115,15 @@ class Worker:
         """True for decode workers and for colocated ones."""
         return self.info.role != "prefill"
 
-    def num_queued_prompt_tokens(self) -> int:
-        return self.own_load.prompt_tokens + self._other_load.prompt_tokens
+    def has_failed_link(self, peer_id: str) -> bool:
+        return any(link.peer == peer_id and link.state == "failed" for link in self.heartbeat.links)
+
+    def queue_cost(self) -> int:
+        """How long a new prompt would wait here, in computed tokens."""
+        own = self.own_load
+        return (
+            own.prompt_tokens + self._other_load.prompt_tokens + own.reused_tokens // REUSED_TOKENS_PER_COST
+        )
 
     def num_blocks_for(self, num_tokens: int, num_seqs: int) -> int:
         """An estimate: the full blocks, and one more for each sequence."""
@@ -130,9 +145,14 @@ class Worker:
     def count_report(self) -> None:
         self.num_reports += 1
 
-    def record_placement(self, number: int, prefix_hashes: Sequence[int]) -> None:
+    def record_placement(self, number: int) -> None:
         self.last_chosen = number
-        self.prefix_cache.add(prefix_hashes)
+
+    def record_source(self, number: int) -> None:
+        self.last_named_source = number
+
+    def set_keeper_clock(self, clock: float) -> None:
+        self.keeper_clock = clock
 
     def join_attempt(self) -> None:
         self.num_attempts += 1
@@ -140,11 +160,13 @@ class Worker:
     def leave_attempt(self) -> None:
         self.num_attempts -= 1
 
-    def add_prompt(self, num_tokens: int) -> None:
-        self.own_load.prompt_tokens += num_tokens
+    def add_prompt(self, num_tokens: int, num_reused_tokens: int) -> None:
+        self.own_load.prompt_tokens += num_tokens - num_reused_tokens
+        self.own_load.reused_tokens += num_reused_tokens
 
-    def remove_prompt(self, num_tokens: int) -> None:
-        self.own_load.prompt_tokens -= num_tokens
+    def remove_prompt(self, num_tokens: int, num_reused_tokens: int) -> None:
+        self.own_load.prompt_tokens -= num_tokens - num_reused_tokens
+        self.own_load.reused_tokens -= num_reused_tokens
 
     def add_sequences(self, num_seqs: int, num_blocks: int) -> None:
         self.own_load.sequences += num_seqs

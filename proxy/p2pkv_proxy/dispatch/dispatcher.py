@@ -28,9 +28,9 @@ from p2pkv.protocol.requests import Output, Request
 from p2pkv_proxy.core.control_plane import ControlPlane
 from p2pkv_proxy.core.errors import ApiError, shutting_down
 from p2pkv_proxy.core.fleet import WorkerRefused
-from p2pkv_proxy.core.outbox import Deliver, Send
+from p2pkv_proxy.core.outbox import Deliver, EndReset, Send
+from p2pkv_proxy.core.placement import Placement
 from p2pkv_proxy.core.policy import Policy
-from p2pkv_proxy.core.routing import Placement
 from p2pkv_proxy.dispatch.collector import Collector
 from p2pkv_proxy.dispatch.metrics import Metrics
 
@@ -86,10 +86,12 @@ class Dispatcher:
         self._control_plane = ControlPlane(secrets.token_hex(4), identity, policy)
         self.fleet = self._control_plane.fleet
         self.router = self._control_plane.router
+        self.statuses = self._control_plane.statuses
         self.is_shutting_down = False
         self.accepts_requests = True
         self._max_requests = max_requests
         self._in_flight: dict[str, _InFlight] = {}
+        self._resets: dict[str, asyncio.Future[ApiError | None]] = {}
         self.metrics = Metrics(self._control_plane)
         self.metrics.in_flight.set_function(lambda: len(self._in_flight))
 
@@ -141,6 +143,15 @@ class Dispatcher:
             self._finish(request_id, "cancelled", time.monotonic())
             self._control_plane.tracker.close(request_id)
             self._poll()
+
+    async def reset_prefix_cache(self) -> None:
+        """Return once every worker has emptied its tiers. Raises a 503 that names a worker that has not."""
+        reset_id = self._control_plane.caches.begin_reset(time.monotonic())
+        outcome = self._loop.create_future()
+        self._resets[reset_id] = outcome
+        self._poll()
+        if error := await asyncio.shield(outcome):
+            raise error
 
     # The three stages of a shutdown.
 
@@ -222,6 +233,8 @@ class Dispatcher:
                 elif isinstance(action, Send):
                     if not sockets.send(self._socket, action.message, to=action.worker.id.encode()):
                         self._control_plane.on_send_failed(action.worker, now)
+                elif isinstance(action, EndReset):
+                    self._resets.pop(action.reset_id).set_result(action.error)
                 else:
                     self._fail(action.request_id, action.error, now)
 

@@ -8,17 +8,22 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from p2pkv.protocol.control import Role
+from p2pkv.protocol.prefixes import Tier
 from p2pkv.protocol.stages import BUCKETS_S, STAGE_METRIC
 from p2pkv_proxy.core.control_plane import ControlPlane
 from p2pkv_proxy.core.errors import ApiError
 
 _OUTCOMES = "stop", "length", "cancelled", "rejected", "error"
-_REFUSAL_STATUSES = 400, 401, 404, 405, 408, 413, 429, 431, 503
+_REFUSAL_STATUSES = 400, 401, 403, 404, 405, 408, 413, 429, 431, 503
 _COUNTS = {
     "workers_lost": "Workers that disconnected, fell silent or lost messages.",
     "failovers": "Attempts that failed and were made again.",
     "moves": "Running requests that left a draining worker with their KV.",
     "local_prefills": "Prompts that a decode worker computed itself, under --local-prefill-tokens.",
+    "pulls_named": "Attempts whose worker was told to pull a prefix from a peer.",
+    "pulls_skipped_no_link": "Attempts whose best source of a prefix had no open link to their worker.",
+    "pulls_skipped_slower": "Attempts that passed a source over, because computing was quicker.",
+    "prefixes_dropped": "Prefixes that every worker was told to drop, because their KV may be damaged.",
 }
 
 
@@ -38,6 +43,14 @@ class _HubMetrics(Collector):
         for role in get_args(Role):
             workers.add_metric([role], roles.count(role))
         yield workers
+        indexed = GaugeMetricFamily(
+            "p2pkv_indexed_blocks", "Blocks that this proxy knows its workers to hold.", labels=["tier"]
+        )
+        for tier in get_args(Tier):
+            indexed.add_metric(
+                [tier], sum(worker.index.num_blocks(tier) for worker in fleet.workers.values())
+            )
+        yield indexed
         num_placements = fleet.topology().count_placements()
         yield GaugeMetricFamily(
             "p2pkv_paths", "Pairs with an open link, and colocated workers.", num_placements

@@ -1,0 +1,116 @@
+"""Where in the fleet a request's prefix is, and how much of it each worker could avoid computing."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection
+from itertools import repeat
+from math import gcd
+from operator import attrgetter, contains
+from typing import NamedTuple
+
+from p2pkv_proxy.core.fleet import Fleet
+from p2pkv_proxy.core.prefixes import RequestPrefix
+from p2pkv_proxy.core.pulls import Pull, plan_pull
+from p2pkv_proxy.core.worker import Worker
+
+# Loading this many tokens from a host tier costs as much as computing one.
+HOST_TOKENS_PER_COST = 10
+
+
+class Hit(NamedTuple):
+    """What one worker would reuse: its own tiers first, and then a pull."""
+
+    num_tokens: int = 0
+    cost: int = 0  # of the loads and the pull, in computed tokens
+    pull: Pull | None = None
+    unlinked_source: Worker | None = None  # it would have given more, but has no open link to this worker
+    skipped_slower: bool = False  # whether a source was passed over because computing is quicker
+
+
+MISS = Hit()
+
+
+class _Sources(NamedTuple):
+    """The workers that can continue a prefix equally far. The one that was named longest ago is first."""
+
+    stop: int
+    workers: list[Worker]
+
+
+class PrefixLookup:
+    """Looks up a request's first `limit` tokens, for one choice of the router.
+
+    It changes no worker. It remembers its answers, so it must not outlive that choice.
+    """
+
+    def __init__(self, fleet: Fleet, prefix: RequestPrefix, limit: int, in_doubt: Collection[Worker]) -> None:
+        self._fleet = fleet
+        self._prefix = prefix
+        self._in_doubt = in_doubt
+        self._hits: dict[Worker, Hit] = {}
+        self._sources: dict[tuple[int, int], list[_Sources]] = {}  # by the puller's own hit and block size
+        # No worker's hit goes beyond this. For a fresh prompt it is 0, and nothing more is looked up.
+        self.max_hit = self._find_max_hit(limit)
+        if self.max_hit:
+            self._hashes = prefix.hashes
+
+    def num_device_tokens(self, worker: Worker) -> int:
+        """The tokens that a decode worker would not have to receive in a handoff."""
+        return worker.index.device_stop(self._hashes, 0, self.max_hit) if self.max_hit else 0
+
+    def hit(self, worker: Worker) -> Hit:
+        if not self.max_hit or not worker.info.prefix_caching:
+            return MISS
+        if worker not in self._hits:
+            self._hits[worker] = self._find_hit(worker)
+        return self._hits[worker]
+
+    def _find_max_hit(self, limit: int) -> int:
+        """A binary search for a token that is in no worker's blocks."""
+        block_sets = self._fleet.block_sets
+
+        def is_nowhere(position: int) -> bool:
+            for block_size, sets in block_sets.items():
+                stop = position - position % block_size + block_size
+                if stop <= limit and any(map(contains, sets, repeat(self._prefix.hashes.at(stop)))):
+                    return False
+            return True
+
+        if is_nowhere(0):
+            return 0
+        step = gcd(*block_sets)
+        return step * bisect_left(range(0, limit, step), True, lo=1, key=is_nowhere)
+
+    def _find_hit(self, puller: Worker) -> Hit:
+        own_stop = puller.index.resumable_stop(self._hashes, 0, self.max_hit)
+        load_cost = max(0, own_stop - self.num_device_tokens(puller)) // HOST_TOKENS_PER_COST
+        unlinked_source = None
+        skipped_slower = False
+        for stop, sources in self._sources_from(own_stop, puller.info.block_size):
+            unlinked = []
+            for source in sources:
+                if puller.id not in source.linked_peers:
+                    unlinked.append(source)
+                elif pull := plan_pull(source, puller, own_stop, stop):
+                    return Hit(stop, load_cost + pull.cost, pull, unlinked_source, skipped_slower)
+                else:
+                    skipped_slower = True
+            if unlinked_source is None:
+                unlinked_source = next((source for source in unlinked if source is not puller), None)
+        return Hit(own_stop, load_cost, None, unlinked_source, skipped_slower)
+
+    def _sources_from(self, start: int, block_size: int) -> list[_Sources]:
+        """The workers that can add at least one block of this size after `start`, the furthest first."""
+        if start + block_size > self.max_hit:
+            return []
+        if (start, block_size) not in self._sources:
+            by_stop = defaultdict[int, list[Worker]](list)
+            for worker in self._fleet.workers.values():
+                stop = worker.index.resumable_stop(self._hashes, start, self.max_hit, block_size)
+                if stop > start and worker not in self._in_doubt:
+                    by_stop[stop].append(worker)
+            self._sources[start, block_size] = [
+                _Sources(stop, sorted(by_stop[stop], key=attrgetter("last_named_source")))
+                for stop in sorted(by_stop, reverse=True)
+            ]
+        return self._sources[start, block_size]

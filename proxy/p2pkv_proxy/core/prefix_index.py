@@ -1,0 +1,97 @@
+"""What one worker's caches hold, according to its reports."""
+
+from bisect import bisect_left
+from math import lcm
+
+from p2pkv.protocol.control import WorkerInfo
+from p2pkv.protocol.prefixes import CacheUpdate, PrefixHashes, Tier
+
+
+class PrefixIndex:
+    """Owns the names of the blocks in each tier of each of a worker's cache groups.
+
+    It is only a hint: it lags behind the worker, and its binary searches can miss a gap in a run of blocks.
+    The worker checks for itself. Only the event loop calls it.
+
+    Positions count tokens. A query returns `start` if the worker has nothing from there on, and never
+    returns more than `limit`.
+    """
+
+    def __init__(self, info: WorkerInfo) -> None:
+        self.block_size = info.block_size
+        self._info = info
+        # These sets are never replaced, so a caller may keep those that `block_sets` gives.
+        self._groups: list[dict[Tier, set[bytes]]] = [
+            {"device": set(), "host": set()} for _ in range(info.num_cache_groups)
+        ]
+        self._device = self._groups[0]["device"]
+        self._host = self._groups[0]["host"]
+
+    def apply(self, update: CacheUpdate) -> None:
+        """Whatever a faulty worker reports, the index never outgrows the pools that it has stated."""
+        if update.group >= len(self._groups):
+            return
+        names = self._groups[update.group][update.tier]
+        if update.starts_over:
+            names.clear()
+        names.difference_update(update.evicted)
+        names.update(update.stored)
+        for _ in range(len(names) - self._capacity(update.group, update.tier)):
+            names.pop()
+
+    def num_blocks(self, tier: Tier) -> int:
+        return len(self._groups[0][tier])
+
+    def block_sets(self) -> list[set[bytes]]:
+        """The names of the first group's blocks, for each tier that the worker has. Do not change them."""
+        return [names for tier, names in self._groups[0].items() if self._capacity(0, tier)]
+
+    def device_stop(self, hashes: PrefixHashes, start: int, limit: int) -> int:
+        """Where the first group's blocks end on the device, going on from `start`."""
+        # A device evicts a prefix from its end. So its last block is tried early, which settles the search
+        # for a prefix that many workers share.
+        size = self.block_size
+        first_stop = start - start % size + size
+        if first_stop > limit or hashes.at(first_stop) not in self._device:
+            return start
+        last_stop = limit - limit % size
+        if hashes.at(last_stop) in self._device:
+            return last_stop
+        return self._search(hashes, first_stop, last_stop, [self._device])
+
+    def host_stop(self, hashes: PrefixHashes, limit: int) -> int:
+        """Where the first group's blocks end in the host tier alone."""
+        return self._search(hashes, 0, limit, [self._host])
+
+    def resumable_stop(self, hashes: PrefixHashes, start: int, limit: int, alignment: int = 1) -> int:
+        """How far the worker's tiers can take a sequence that is computed up to `start`.
+
+        The result is a multiple of `alignment`, at which each of the other groups has its snapshot.
+        """
+        stop = self.device_stop(hashes, start, limit)
+        if self._host:
+            stop = self._search(hashes, stop, limit, [self._device, self._host])
+        step = lcm(self.block_size, alignment)
+        for end in range(stop - stop % step, start, -step):
+            if self._has_snapshots(hashes.at(end)):
+                return end
+        return start
+
+    def _search(self, hashes: PrefixHashes, start: int, limit: int, tiers: list[set[bytes]]) -> int:
+        def is_missing(block_stop: int) -> bool:
+            name = hashes.at(block_stop)
+            return not any(name in names for names in tiers)
+
+        size = self.block_size
+        block_stops = range(start - start % size + size, limit + 1, size)
+        if not block_stops or is_missing(block_stops[0]):
+            return start
+        return block_stops[bisect_left(block_stops, True, lo=1, key=is_missing) - 1]
+
+    def _has_snapshots(self, name: bytes) -> bool:
+        return all(name in group["device"] or name in group["host"] for group in self._groups[1:])
+
+    def _capacity(self, group: int, tier: Tier) -> int:
+        if tier == "host":  # a snapshot is of use only with a block, so this bounds the snapshots too
+            return self._info.host_blocks_total
+        return self._info.state_slots_total if group else self._info.blocks_total

@@ -1,0 +1,50 @@
+"""Whether pulling a prefix from a peer is quicker than computing it."""
+
+from typing import NamedTuple
+
+from p2pkv.protocol.prefixes import PrefixSource
+from p2pkv_proxy.core.worker import Worker
+
+# However quick its link is, a pull of this many tokens costs as much as computing one.
+PULLED_TOKENS_PER_COST = 8
+# Both workers act only between their steps, so a pull may take this much longer than computing would.
+GRACE_S = 1
+MAX_TIMEOUT_S = 3600  # the most that a message can say
+# For the timeout on a worker that has not computed a prompt yet. It is low, so that the pull gets its chance.
+UNMEASURED_TOKENS_PER_S = 1000
+
+
+class Pull(NamedTuple):
+    source: Worker
+    stop: int  # where the pulled prefix ends
+    cost: int  # the tokens that the puller could compute in the same time
+    timeout_s: float
+
+    def as_message(self, keeper: Worker | None) -> PrefixSource:
+        """`keeper` is the worker whose host tier will keep the prompt."""
+        return PrefixSource(
+            worker=self.source.id,
+            block_size=self.source.info.block_size,
+            num_tokens=self.stop,
+            timeout_s=self.timeout_s,
+            gives_up_host_copy=keeper is not None and keeper is not self.source,
+        )
+
+
+def plan_pull(source: Worker, puller: Worker, start: int, stop: int) -> Pull | None:
+    """Returns None if the puller would compute these tokens sooner than the open link could carry them.
+
+    Only rates are compared. While either is unknown the answer is to pull, which also measures the link.
+    """
+    num_tokens = stop - start
+    tokens_per_s = puller.heartbeat.stats.prefill_tokens_per_s
+    bytes_per_s = source.link_rates[puller.id]
+    cost = num_tokens // PULLED_TOKENS_PER_COST
+    if tokens_per_s > 0 and bytes_per_s > 0:
+        num_bytes = num_tokens * puller.info.kv_bytes_per_token + puller.info.state_bytes
+        computed_meanwhile = num_bytes / bytes_per_s * tokens_per_s
+        if not computed_meanwhile < num_tokens:
+            return None
+        cost = max(cost, int(computed_meanwhile))
+    compute_s = num_tokens / (tokens_per_s if tokens_per_s > 0 else UNMEASURED_TOKENS_PER_S)
+    return Pull(source, stop, cost, min(compute_s + GRACE_S, MAX_TIMEOUT_S))
