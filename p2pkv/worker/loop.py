@@ -128,7 +128,7 @@ class StepLoop:
                 if cpu_cores:
                     cpu_cores.release()
                 self.iteration = 0
-                self._wait_for_work()
+                self.wait_for_work()
 
     def step(self) -> bool:
         """Launch step n+1 and then read step n, so that the device never waits. Returns False if idle."""
@@ -177,7 +177,7 @@ class StepLoop:
             self._launched = None
             self._run_actions()
 
-    def _wait_for_work(self) -> None:
+    def wait_for_work(self) -> None:
         """Return after an event, or at a pull's deadline.
 
         Each wait is short, because signal handlers run on this thread and may not interrupt it.

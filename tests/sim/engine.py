@@ -219,15 +219,16 @@ class _ReceiveLink(_Stepwise, ReceiveLink):
         checksum = 0
         if job.piece.number != PROBE_NUMBER:
             source = sender.unread_spans.popleft()
+            is_damaged = self._process.corrupts_pieces_until > world.now
+            checksum = int(is_damaged)
             if job.span:
-                _copy_piece(job.piece, source, job.span)
-            checksum = int(self._process.corrupts_pieces_until > world.now)
+                _copy_piece(job.piece, source, job.span, is_damaged)
         self._report(PieceLanded(job.piece, CopyResult(violations=0, error=None, checksum=checksum)))
 
 
-def _copy_piece(piece, source, target):
+def _copy_piece(piece, source, target, is_damaged):
     region = piece.region
     for layer in range(region.first_layer, region.first_layer + region.layers):
         for token in range(region.start, region.start + region.tokens):
-            value = source.pool.read(layer, source.blocks, token)
+            value = None if is_damaged else source.pool.read(layer, source.blocks, token)
             target.pool.write(piece.key, layer, target.blocks, token, value)

@@ -1,6 +1,7 @@
 """A simulated proxy: the real control plane, with clients that check every output that they are given."""
 
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Heartbeat, Migrate, dec
 from p2pkv.protocol.requests import Request
 from p2pkv_proxy.core.control_plane import ControlPlane
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.core.outbox import Deliver, Send
+from p2pkv_proxy.core.outbox import Deliver, Fail, Send
 from p2pkv_proxy.core.worker import Load
 from tests.sim.world import Process
 
@@ -29,6 +30,7 @@ class Proxy(Process):
         self.control_plane = ControlPlane(name, {}, policy)
         self.open = {}  # by request id
         self.answers = {}  # the tokens of each choice by request id, or None if the client hung up
+        self.on_answer = {}  # by request id, what to call with its answer
         self._on_migration = on_migration
         self.every(HEARTBEAT_INTERVAL_S, lambda: self.control_plane.tick(world.now))
 
@@ -48,6 +50,10 @@ class Proxy(Process):
             self.answers[request_id] = None
             self.control_plane.tracker.close(request_id)
 
+    def reset_caches(self):
+        with suppress(ApiError):  # no worker has joined yet
+            self.control_plane.caches.begin_reset(self.world.now)
+
     def on_message(self, frame):
         message = decode_to_proxy(frame)
         if isinstance(message, Heartbeat):
@@ -64,7 +70,7 @@ class Proxy(Process):
                         self._on_migration()
                 elif isinstance(action, Deliver):
                     self._deliver(action.request_id, action.output)
-                else:
+                elif isinstance(action, Fail):
                     raise AssertionError(f"{action.request_id} was lost: {action.error.message}")
 
     def is_free(self):
@@ -93,3 +99,5 @@ class Proxy(Process):
         if output.last:
             del self.open[request_id]
             self.answers[request_id] = [tokens_by_choice[choice] for choice in sorted(tokens_by_choice)]
+            if request_id in self.on_answer:
+                self.on_answer[request_id](self.answers[request_id])

@@ -12,16 +12,23 @@ from functools import partial
 from msgspec import structs
 
 from p2pkv.protocol.control import Drain
+from p2pkv.protocol.requests import Request
 from p2pkv_proxy.core.policy import Policy
 from tests.sim.proxy import Proxy
 from tests.sim.worker import TIMEOUT_S, Worker
 from tests.sim.world import World
-from tests.support.fake_model import expected_tokens, random_request
+from tests.support.fake_model import VOCAB, expected_tokens, random_request
 
-NUM_REQUESTS = 12
+NUM_REQUESTS = 10
+NUM_CONVERSATIONS = 3
+MAX_CONVERSATION_TOKENS = 64  # the smallest pool holds this many
 START_S = 1  # for the fleet to form
 FAULTS_S = 3  # requests and faults begin within this time
 DEADLINE_S = 60  # by now every request must have ended, and everything must be free
+REUSE_COUNTERS = (
+    "host_tokens", "peer_tokens", "host_copies_failed",
+    "pulls_complete", "pulls_short", "pulls_failed", "pulls_late", "pulls_cancelled",
+)  # fmt: skip
 
 
 class Scenario:
@@ -33,13 +40,14 @@ class Scenario:
         self.workers = []  # the dead ones too
         self.proxies = []
         self.submitted = []  # each request, with its proxy
+        self._num_turns_to_come = 0
         self._process_numbers = itertools.count()
         self._migration_faults_left = 3
         self._is_recurrent = self.rng.random() < 0.5
         self._proxy_addresses = [f"proxy{number}:1" for number in range(self.rng.randint(1, 2))]
         for address in self._proxy_addresses:
             self._start_proxy(address)
-        extra_roles = self.rng.choices(["prefill", "decode", "decode", "decode", "colocated"], k=2)
+        extra_roles = self.rng.choices(["prefill", "prefill", "decode", "decode", "decode", "colocated"], k=2)
         for role in "prefill", "decode", *extra_roles:
             self._start_worker(role)
 
@@ -47,9 +55,11 @@ class Scenario:
         """Returns counts of what happened."""
         self.world.run(START_S)
         self._schedule_requests()
+        self._schedule_conversations()
         self._schedule_faults()
         self.world.run(FAULTS_S)
         self._recover()
+        self._check_indexes()
         for proxy, request in self.submitted:
             answer = proxy.answers.get(request.id)  # None if its client hung up, or its proxy died
             assert answer in (None, expected_tokens(request)), f"{request.id} has wrong tokens"
@@ -68,6 +78,30 @@ class Scenario:
                 request = structs.replace(request, stop_strings=["abc", "ee"])
             self.world.after(rng.random() ** 2 * (FAULTS_S - 1), partial(self._submit, request))
 
+    def _schedule_conversations(self):
+        system_prompt = self.rng.choices(range(VOCAB), k=self.rng.randint(0, 16))
+        for _ in range(NUM_CONVERSATIONS):
+            self._schedule_turn(system_prompt, self.rng.choice(["", "", "salt"]))
+
+    def _schedule_turn(self, history, cache_salt):
+        self._num_turns_to_come += 1
+        self.world.after(self.rng.random() ** 2, partial(self._take_turn, history, cache_salt))
+
+    def _take_turn(self, history, cache_salt):
+        """Each turn sends the whole history. Now and then it leaves out the end of the last answer."""
+        rng = self.rng
+        self._num_turns_to_come -= 1
+        prompt = history[: len(history) - rng.choice([0, 0, 0, 3])] + rng.choices(
+            range(VOCAB), k=rng.randint(1, 6)
+        )
+        max_tokens = rng.randint(1, 16)
+        if len(prompt) + max_tokens > MAX_CONVERSATION_TOKENS:
+            return
+        name = f"turn{next(self._process_numbers)}"
+        request = Request(name, prompt, max_tokens, ignore_eos=True, cache_salt=cache_salt)
+        proxy = self._submit(request)
+        proxy.on_answer[name] = lambda answer: self._schedule_turn(prompt + answer[0], cache_salt)
+
     def _schedule_faults(self):
         weights = {
             self._kill: 4,
@@ -76,6 +110,9 @@ class Scenario:
             self._drain: 12,
             self._hang_up: 4,
             self._restart_proxy: 1,
+            self._make_index_stale: 3,
+            self._corrupt_pieces: 2,
+            self._reset_caches: 1,
         }
         num_faults = self.rng.randint(1, 8)
         for fault in self.rng.choices(list(weights), list(weights.values()), k=num_faults):
@@ -90,7 +127,26 @@ class Scenario:
             self.world.run(0.5)
 
     def _all_answered(self):
+        if self._num_turns_to_come:
+            return False
         return all(request.id in proxy.answers for proxy, request in self.submitted if proxy.alive)
+
+    def _check_indexes(self):
+        """Whatever was lost or restarted, each proxy must come to know just what each worker holds."""
+
+        def is_true(proxy, worker):
+            known = proxy.control_plane.fleet.workers.get(worker.address)
+            group = worker.scheduler.kv_cache.groups[0]
+            held = [set(pool.cached_hashes()) for pool in (group.cache, group.host) if pool.num_blocks]
+            return known is not None and known.index.block_sets() == held
+
+        while not all(
+            is_true(proxy, worker)
+            for proxy, worker in itertools.product(self.proxies, self.workers)
+            if proxy.alive and worker.alive and not worker.has_lied
+        ):
+            assert self.world.now < DEADLINE_S, "an index differs from its worker's caches"
+            self.world.run(0.5)
 
     def _all_free(self):
         return all(process.is_free() for process in self.workers + self.proxies if process.alive)
@@ -101,6 +157,11 @@ class Scenario:
             answers=sum(bool(proxy.answers.get(request.id)) for proxy, request in self.submitted),
             preemptions=sum(worker.scheduler.counters.preemptions for worker in self.workers),
             late_masks=sum(worker.grammars.times_late for worker in self.workers),
+        )
+        for worker in self.workers:
+            counts.update({name: getattr(worker.scheduler.counters, name) for name in REUSE_COUNTERS})
+        counts["prefixes_dropped"] = sum(
+            each.control_plane.counts()["prefixes_dropped"] for each in self.proxies
         )
         return counts
 
@@ -132,6 +193,7 @@ class Scenario:
         proxy = self._pick(self.proxies)
         self.submitted.append((proxy, request))
         proxy.do(partial(proxy.submit, request))
+        return proxy
 
     # Faults.
 
@@ -173,6 +235,17 @@ class Scenario:
         worker = self._pick(busy or self.workers)
         next_role = self.rng.choice([None, None, "prefill", "decode", "colocated"])
         worker.do(lambda: worker.membership.drain(Drain(next_role), self.world.now))
+
+    def _make_index_stale(self):
+        worker = self._pick(self.workers)
+        worker.do(worker.forget_blocks_silently)
+
+    def _corrupt_pieces(self):
+        self._pick(self.workers).corrupts_pieces_until = self.world.now + self.rng.random()
+
+    def _reset_caches(self):
+        proxy = self._pick(self.proxies)
+        proxy.do(proxy.reset_caches)
 
     def _restart_proxy(self):
         proxy = self._pick(self.proxies)

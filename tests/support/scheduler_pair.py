@@ -11,8 +11,8 @@ from tests.support.fake_model import NUM_LAYERS, FakePool, FakeRunner, scheduler
 
 
 class FakeWorker:
-    def __init__(self, blocks, block_size=4, seqs=4, budget=7, snapshots=None):
-        self.scheduler = Scheduler(scheduler_config(blocks, block_size, seqs, budget, snapshots))
+    def __init__(self, blocks, block_size=4, seqs=4, budget=7, snapshots=None, host_blocks=0):
+        self.scheduler = Scheduler(scheduler_config(blocks, block_size, seqs, budget, snapshots, host_blocks))
         kv_pool = FakePool(block_size)
         state_pool = None if snapshots is None else FakePool(STATE_ROWS)
         self.pools = [kv_pool, state_pool] if state_pool else [kv_pool]

@@ -22,6 +22,7 @@ from p2pkv.protocol.control import PeerList
 from p2pkv.protocol.membership import Membership, Results
 from p2pkv.protocol.requests import Beams, Request, Sampling
 from p2pkv.runner.runner import ModelRunner
+from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.loading import load_runner
@@ -63,8 +64,10 @@ class StepTimer:
     The scheduler holds no request between two measurements.
     """
 
-    def __init__(self, runner: ModelRunner, grammars: Grammars | None) -> None:
-        self._scheduler = Scheduler(runner.config)
+    def __init__(
+        self, runner: ModelRunner, grammars: Grammars | None, config: SchedulerConfig | None = None
+    ) -> None:
+        self._scheduler = Scheduler(config or runner.config)
         self._membership = Membership("bench", "colocated", ["nowhere"], drain_timeout_s=1)
         self._membership.on_message("nowhere", PeerList("bench/1", 0, {}, [], timeout_s=1), now=0)
         self._loop = StepLoop(self._scheduler, runner, Inbox(), self._report, grammars=grammars)
