@@ -1,7 +1,7 @@
 """The fleet's names for prefixes, and the messages through which workers share them."""
 
 import hashlib
-from array import array
+import struct
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -25,7 +25,8 @@ class PrefixHashes:
     """
 
     def __init__(self, cache_salt: str, token_ids: list[int]) -> None:
-        self._tokens = array("i", token_ids)
+        self._tokens = token_ids[:]
+        self._packed = bytearray()  # the tokens as int32, only as far as names have been asked for
         self._hashes = {0: hashlib.blake2s(cache_salt.encode(), digest_size=HASH_BYTES).digest()}
         self._chain_stop = 0  # the links up to here are in `_hashes`
 
@@ -53,7 +54,10 @@ class PrefixHashes:
 
     def _compute(self, stop: int) -> bytes:
         start = (stop - 1) // CHAIN_TOKENS * CHAIN_TOKENS
-        digest = hashlib.sha256(self._hashes[start] + self._tokens[start:stop].tobytes()).digest()
+        if len(self._packed) < 4 * stop:
+            unpacked = self._tokens[len(self._packed) // 4 : start + CHAIN_TOKENS]
+            self._packed += struct.pack(f"{len(unpacked)}i", *unpacked)
+        digest = hashlib.sha256(self._hashes[start] + self._packed[4 * start : 4 * stop]).digest()
         self._hashes[stop] = digest[:HASH_BYTES]
         return self._hashes[stop]
 
