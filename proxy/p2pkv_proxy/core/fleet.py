@@ -32,6 +32,7 @@ class Topology:
             if unlinked_ids:
                 unlinked_ids = unlinked_ids - worker.linked_peers
         self.decode = [worker for worker in decode if worker.id not in unlinked_ids]
+        self._linked_decode: dict[Worker, list[Worker]] = {}
 
     def __bool__(self) -> bool:
         return bool(self.colocated or self.prefill)
@@ -62,6 +63,13 @@ class Topology:
                 break
             count += len(worker.linked_peers & self._decode_by_id.keys())
         return count
+
+    def linked_decode(self, prefill: Worker) -> list[Worker]:
+        """The decode workers to which this prefill worker has an open link."""
+        if prefill not in self._linked_decode:
+            linked_ids = prefill.linked_peers & self._decode_by_id.keys()
+            self._linked_decode[prefill] = [self._decode_by_id[peer_id] for peer_id in linked_ids]
+        return self._linked_decode[prefill]
 
     def decode_in_link_order(self) -> Iterator[Worker]:
         """Each decode worker once: the first prefill worker's peers by id, then the next one's, and so on."""

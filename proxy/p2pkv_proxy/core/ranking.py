@@ -1,6 +1,6 @@
 """Orders the placements for one request by their cost."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from p2pkv.protocol.requests import Request
 from p2pkv_proxy.core.fleet import Fleet, Topology
@@ -12,7 +12,8 @@ from p2pkv_proxy.core.worker import Worker
 # Costs are in prompt tokens to wait for. A full decode worker costs this many.
 FULL_WORKER_TOKENS = 8192
 
-_WorkerRank = tuple[bool, float, int]  # whether it is in doubt, its cost, and when it was last chosen
+# Whether it is in doubt, its cost, when it was last chosen, and what decides a tie.
+_WorkerRank = tuple[bool, float, int, int | str]
 _PairRank = tuple[int, float, int, int]
 
 
@@ -67,59 +68,97 @@ class Ranking:
         """The best pair with an open link, and the best of all. They are found without ranking every pair.
 
         A pair's rank is made of its two workers' ranks. So each prefill worker needs only the best decode
-        worker that it is linked to. The search ends at a prefill worker that could not win even with the
-        longest hit in the fleet and the best decode worker.
+        worker that it is linked to. Workers are first compared by their bounds, which need no lookup.
         """
-        decode_ranks = {worker: self._decode_rank(worker) for worker in topology.eligible_decode}
-        ranked_decode = sorted(decode_ranks, key=decode_ranks.__getitem__)
-        best_decode = ranked_decode[0]
-        bounds = self._prefill_bounds(topology.eligible_prefill)
-        prefill_ranks = {}
+        prefill_bounds = self._prefill_bounds(topology.eligible_prefill)
+        decode_bounds = self._decode_bounds(topology.eligible_decode)
+        best_prefill, _ = _least(topology.eligible_prefill, prefill_bounds, self._prefill_rank)
+        best_decode, best_decode_rank = _least(topology.eligible_decode, decode_bounds, self._decode_rank)
+        best_of_all = Pair(best_prefill, best_decode)
+        if best_decode.id in best_prefill.linked_peers:
+            return best_of_all, best_of_all
+
         best: tuple[_PairRank, int, Pair] | None = None
-        for prefill in sorted(bounds, key=bounds.__getitem__):
-            if best and (_combine(bounds[prefill], decode_ranks[best_decode]), prefill.number) > best[:2]:
-                break
-            prefill_ranks[prefill] = self._prefill_rank(prefill)
-            decode = next((worker for worker in ranked_decode if worker.id in prefill.linked_peers), None)
-            if decode:
-                rank = _combine(prefill_ranks[prefill], decode_ranks[decode])
-                if best is None or (rank, prefill.number) < best[:2]:
-                    best = rank, prefill.number, Pair(prefill, decode)
+        for prefill in sorted(topology.prefill, key=prefill_bounds.__getitem__):
+            bound = prefill_bounds[prefill]
+            if best and _combine(bound, best_decode_rank) > best[0]:
+                break  # it could not win even with the best decode worker, and the rest are worse
+            linked = topology.linked_decode(prefill)
+            if best and _combine(bound, min(map(decode_bounds.__getitem__, linked))) > best[0]:
+                continue
+            decode, decode_rank = _least(linked, decode_bounds, self._decode_rank)
+            rank = _combine(self._prefill_rank(prefill), decode_rank)
+            if best is None or (rank, prefill.number) < best[:2]:
+                best = rank, prefill.number, Pair(prefill, decode)
         assert best
         _, _, best_linked = best
-        best_prefill = min(prefill_ranks, key=lambda worker: (prefill_ranks[worker], worker.number))
-        return best_linked, Pair(best_prefill, best_decode)
+        return best_linked, best_of_all
 
     def _prefill_rank(self, worker: Worker) -> _WorkerRank:
         cost = 0
         if self._by_load:
             hit = self.hit(worker)
             cost = worker.queue_cost() + self._num_tokens - hit.num_tokens + hit.cost
-        return worker in self._in_doubt, cost, worker.last_chosen
-
-    # These two run over every worker for every request, so they make as few calls as they can.
-
-    def _prefill_bounds(self, workers: list[Worker]) -> dict[Worker, _WorkerRank]:
-        """The best rank that each prefill worker could have. This looks nothing up."""
-        in_doubt = self._in_doubt
-        if not self._by_load:
-            return {worker: (worker in in_doubt, 0, worker.last_chosen) for worker in workers}
-        least_cost = self._num_tokens - self._prompt_lookup.max_hit
-        return {
-            worker: (worker in in_doubt, worker.queue_cost() + least_cost, worker.last_chosen)
-            for worker in workers
-        }
+        return worker in self._in_doubt, cost, worker.last_chosen, worker.number
 
     def _decode_rank(self, worker: Worker) -> _WorkerRank:
         cost = 0.0
         if self._by_load:
             num_new_tokens = self._num_tokens - self._whole_lookup.num_device_tokens(worker)
             cost = FULL_WORKER_TOKENS * worker.utilization_with(num_new_tokens, self._num_seqs)
-        return worker in self._in_doubt, cost, worker.last_chosen
+        return worker in self._in_doubt, cost, worker.last_chosen, worker.id
+
+    # A worker's bound is the rank that it would have if it held the longest hit in the fleet. These two run
+    # over every worker for every request, so they make as few calls as they can.
+
+    def _prefill_bounds(self, workers: list[Worker]) -> dict[Worker, _WorkerRank]:
+        if not self._by_load:
+            return {worker: self._prefill_rank(worker) for worker in workers}
+        in_doubt = self._in_doubt
+        num_new_tokens = self._num_tokens - self._prompt_lookup.max_hit
+        return {
+            worker: (
+                worker in in_doubt,
+                worker.queue_cost() + num_new_tokens,
+                worker.last_chosen,
+                worker.number,
+            )
+            for worker in workers
+        }
+
+    def _decode_bounds(self, workers: list[Worker]) -> dict[Worker, _WorkerRank]:
+        if not self._by_load:
+            return {worker: self._decode_rank(worker) for worker in workers}
+        in_doubt = self._in_doubt
+        num_new_tokens = self._num_tokens - self._whole_lookup.max_hit
+        num_seqs = self._num_seqs
+        return {
+            worker: (
+                worker in in_doubt,
+                FULL_WORKER_TOKENS * worker.utilization_with(num_new_tokens, num_seqs),
+                worker.last_chosen,
+                worker.id,
+            )
+            for worker in workers
+        }
+
+
+def _least(
+    workers: list[Worker], bounds: dict[Worker, _WorkerRank], rank: Callable[[Worker], _WorkerRank]
+) -> tuple[Worker, _WorkerRank]:
+    """The worker with the lowest rank. Only those whose bounds give them a chance are ranked."""
+    best = min(workers, key=bounds.__getitem__)
+    best_rank = rank(best)
+    if best_rank > bounds[best]:
+        for worker in workers:
+            if bounds[worker] < best_rank and (worker_rank := rank(worker)) < best_rank:
+                best = worker
+                best_rank = worker_rank
+    return best, best_rank
 
 
 def _combine(prefill: _WorkerRank, decode: _WorkerRank) -> _PairRank:
-    prefill_in_doubt, prefill_cost, prefill_last_chosen = prefill
-    decode_in_doubt, decode_cost, decode_last_chosen = decode
+    prefill_in_doubt, prefill_cost, prefill_last_chosen, _ = prefill
+    decode_in_doubt, decode_cost, decode_last_chosen, _ = decode
     num_in_doubt = prefill_in_doubt + decode_in_doubt
     return num_in_doubt, prefill_cost + decode_cost, decode_last_chosen, prefill_last_chosen

@@ -131,10 +131,13 @@ class Worker:
 
     def utilization_with(self, num_tokens: int, num_seqs: int) -> float:
         """The larger of the shares of its blocks and of its sequence slots, if it took this request."""
-        blocks = self.own_load.blocks + self._other_load.blocks + self.num_blocks_for(num_tokens, num_seqs)
-        sequences = self.own_load.sequences + self._other_load.sequences + num_seqs
-        block_share = blocks / self.info.blocks_total
-        seq_share = sequences / self.info.max_num_seqs
+        # This runs for every decode worker on every request, so it makes no call.
+        info = self.info
+        own = self.own_load
+        other = self._other_load
+        blocks = own.blocks + other.blocks + num_tokens // info.block_size + num_seqs
+        block_share = blocks / info.blocks_total
+        seq_share = (own.sequences + other.sequences + num_seqs) / info.max_num_seqs
         return block_share if block_share > seq_share else seq_share
 
     # What the proxy has sent it and received from it.
