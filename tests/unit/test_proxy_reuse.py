@@ -4,12 +4,14 @@ from collections import Counter
 
 import pytest
 
+from p2pkv.cli.fleet_table import fleet_table
 from p2pkv.protocol.control import DropPrefix, LinkStatus, Reserve, ResetPrefixCache, Submit, WorkerStats
 from p2pkv.protocol.prefixes import CacheUpdate, PrefixHashes, PrefixSource
 from p2pkv.protocol.requests import Failure, Output
 from p2pkv_proxy.core.cache_control import RESET_TIMEOUT_S
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.policy import Policy
+from p2pkv_proxy.dispatch.metrics import Metrics
 from tests.support.scripted_fleet import FIRST, NOTHING, SECOND, THIRD, ScriptedFleet
 
 TEXT = list(range(1000))
@@ -427,3 +429,26 @@ def test_a_reset_names_a_worker_that_never_confirms_it(resetting):
 def test_a_reset_with_no_workers_is_not_a_success():
     with pytest.raises(ApiError, match="no worker has joined"):
         ScriptedFleet().control_plane.caches.begin_reset(0)
+
+
+# What an operator sees.
+
+
+def test_the_metrics_count_the_index_and_the_pulls():
+    fleet = pair(decode=HOST)
+    fleet.store("d", TEXT[:80], "host")
+    fleet.open(TEXT)
+    registry = Metrics(fleet.control_plane).registry
+    assert registry.get_sample_value("p2pkv_indexed_blocks", {"tier": "host"}) == 10
+    assert registry.get_sample_value("p2pkv_indexed_blocks", {"tier": "device"}) == 0
+    assert registry.get_sample_value("p2pkv_pulls_named_total") == 1
+    assert registry.get_sample_value("p2pkv_prefixes_dropped_total") == 0
+
+
+@pytest.mark.parametrize("decode", [HOST, {}])
+def test_the_table_shows_host_tiers_only_if_there_is_one(decode):
+    fleet = pair(decode=decode)
+    fleet.heartbeat("d", stats=WorkerStats(host_blocks_cached=250))
+    table = fleet_table(200, {status.info.id: status for status in fleet.control_plane.statuses()})
+    cells = {column.header: [str(cell) for cell in column.cells] for column in table.columns}
+    assert cells.get("host tier") == (["", "25%"] if decode else None)
