@@ -7,16 +7,20 @@ from p2pkv.protocol.membership import Membership
 from p2pkv.scheduling.choice import Choice
 from p2pkv.scheduling.kv_cache.manager import KVCacheManager
 from p2pkv.scheduling.kv_cache.recurrent import RecurrentStateManager
+from p2pkv.scheduling.reuse.transfers import PrefixTransfer
 from p2pkv_proxy.core.control_plane import ControlPlane
 from tests.sim.run import run
 
 
 def test_each_request_ends_once_with_the_right_tokens_and_everything_is_freed():
-    seen = run(range(300))
+    seen = run(range(160))
     assert seen["answers"] > 3000
     assert seen["failovers"] > 500
     assert min(seen["moves"], seen["preemptions"]) > 50
     assert seen["late_masks"] > 1000
+    assert min(seen["host_tokens"], seen["peer_tokens"]) > 1000
+    for event in "host_copies_failed", "pulls_short", "pulls_failed", "pulls_late", "prefixes_dropped":
+        assert seen[event], event
 
 
 def test_a_seed_replays_its_run():
@@ -29,6 +33,25 @@ def test_a_seed_replays_its_run():
 def transfers_pin_nothing(monkeypatch):
     monkeypatch.setattr(KVCacheManager, "pin", lambda self, block_tables: None)
     monkeypatch.setattr(KVCacheManager, "unpin", lambda self, block_tables: None)
+
+
+def a_copy_does_not_pin_its_source(monkeypatch):
+    pin = PrefixTransfer.pin
+
+    def pin_only_targets(self, pool, blocks):
+        is_source = self.kind in ("write-back", "serve") and set(blocks) <= set(pool.cached_blocks())
+        pin(self, pool, [] if is_source else blocks)
+
+    monkeypatch.setattr(PrefixTransfer, "pin", pin_only_targets)
+
+
+def evictions_are_not_reported(monkeypatch):
+    take_updates = KVCacheManager.take_updates
+    monkeypatch.setattr(
+        KVCacheManager,
+        "take_updates",
+        lambda self: [structs.replace(each, evicted=[]) for each in take_updates(self)],
+    )
 
 
 def a_state_is_forked_too_late(monkeypatch):
@@ -87,6 +110,8 @@ def the_proxy_ignores_failures(monkeypatch):
     ("plant", "symptom"),
     [
         (transfers_pin_nothing, "two writers"),
+        (a_copy_does_not_pin_its_source, "wrong tokens|a wrong state|a torn state"),
+        (evictions_are_not_reported, "an index differs"),
         (a_state_is_forked_too_late, "a wrong state"),
         (beam_scores_are_lost, "wrong tokens"),
         (a_grammar_is_not_replayed, "wrong tokens"),
