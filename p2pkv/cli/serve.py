@@ -25,7 +25,7 @@ from p2pkv.protocol.control import Role
 from p2pkv.protocol.errors import SetupError
 from p2pkv.transfer.transports.nccl import SHARED_GPU_BUFFERS
 from p2pkv.transfer.transports.nccl_conf import without_user_settings
-from p2pkv.worker.config import WorkerConfig
+from p2pkv.worker.config import WorkerConfig, check_host_memory
 from p2pkv.worker.devices import choose_devices, spread
 from p2pkv_proxy.app.config import ProxyConfig
 
@@ -164,6 +164,7 @@ class Deployment:
         """Report once the errors that every child would meet, and download the weights once for all."""
         config = self._worker_config
         listen(self._proxy_config.host, self._proxy_config.port, "HTTP (--port)").close()
+        check_host_memory(config.kv_offloading_size or 0, len(self._plans))
         folder = locate(self._model, config.revision, weights=False)
         read_supported(folder)
         if config.tensor_parallel_size > 1:  # the check imports transformers, which takes seconds

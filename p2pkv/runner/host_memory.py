@@ -2,23 +2,11 @@
 
 import math
 
-import psutil
 import torch
 from torch import Tensor
 
 from p2pkv.ops.driver import allocate_pinned
 from p2pkv.protocol.errors import SetupError
-from p2pkv.runner.sizing import GIB
-
-
-def check_host_memory(size_gib: float) -> None:
-    """Pinned memory cannot be swapped out, so asking for too much would have the kernel kill some process."""
-    available_gib = psutil.virtual_memory().available / GIB
-    if size_gib > available_gib:
-        raise SetupError(
-            f"--kv-offloading-size asks for {size_gib:g} GiB, but this machine has {available_gib:.1f} GiB "
-            "of memory available"
-        )
 
 
 def new_host_blocks(device_words: Tensor, num_blocks: int) -> Tensor:

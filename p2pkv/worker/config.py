@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+import psutil
+
 from p2pkv.net.addresses import Hosts
 from p2pkv.protocol.control import MAX_RANKS
 from p2pkv.protocol.errors import SetupError
@@ -94,3 +96,14 @@ class WorkerConfig:
             raise SetupError(f"--block-size must be a power of two from 8, not {self.block_size}")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise SetupError(f"--gpu-memory-utilization must be in (0, 1], not {self.gpu_memory_utilization}")
+
+
+def check_host_memory(size_gib: float, num_workers: int = 1) -> None:
+    """Pinned memory cannot be swapped out, so asking for too much would have the kernel kill some process."""
+    available_gib = psutil.virtual_memory().available / 2**30
+    if size_gib * num_workers > available_gib:
+        for_each = f" for each of {num_workers} workers" if num_workers > 1 else ""
+        raise SetupError(
+            f"--kv-offloading-size asks for {size_gib:g} GiB{for_each}, but this machine has "
+            f"{available_gib:.1f} GiB of memory available"
+        )

@@ -15,10 +15,9 @@ from p2pkv.protocol.control import Heartbeat, Role, WorkerInfo, WorkerStats
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.membership import ControlEvent, Membership, Stop
 from p2pkv.protocol.token_bytes import TokenBytes
-from p2pkv.runner.host_memory import check_host_memory
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.transfer.cuda import installed_cupy
-from p2pkv.worker.config import WorkerConfig
+from p2pkv.worker.config import WorkerConfig, check_host_memory
 from p2pkv.worker.control import Control
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator
 from p2pkv.worker.loading import identity, load_grammars, load_tokenizer

@@ -19,6 +19,9 @@ def assign_keeper(fleet: Fleet, workers: list[Worker], prefix: RequestPrefix) ->
     candidates = [worker for worker in workers if worker.info.host_blocks_total]
     if not candidates:
         return None
+    if candidates[0].info.num_cache_groups > 1:
+        # Only the worker that computes a prompt has the snapshots within it, and KV is of no use without one.
+        del candidates[1:]
     held = {worker: _num_held_tokens(fleet, worker, prefix) for worker in candidates}
     clocks = {worker: _clock(fleet, worker) for worker in candidates}
     keeper = max(candidates, key=held.__getitem__)
