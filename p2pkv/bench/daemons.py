@@ -26,6 +26,15 @@ def get(port: int, route: str) -> tuple[int, bytes]:
         return response.status, response.read()
 
 
+def post(port: int, route: str) -> None:
+    """Send an operator's command, which has no body."""
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("POST", route)
+        response = connection.getresponse()
+        if response.status != 200:
+            raise SetupError(f"POST {route} got HTTP {response.status}: {response.read()[:300]!r}")
+
+
 def workers(port: int) -> list[dict[str, Any]]:
     _, body = get(port, "/status")
     return list(json.loads(body)["workers"])

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 LLAMA_8B = Path(__file__).parent / "llama-8b-shape"
 HYBRID_3B = Path(__file__).parent / "hybrid-3b-shape"
+PROMPT_IDS = range(10, 1000)  # they are valid for every model in this file
 TINY = {
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -67,5 +68,5 @@ def byte_level_tokenizer(size: int = 128_000) -> Any:
 
 
 def fresh_prompt(num_tokens: int) -> list[int]:
-    """A random prompt, which no prefix cache holds. Its ids are valid for every model in this file."""
-    return random.choices(range(10, 1000), k=num_tokens)
+    """A random prompt, which no prefix cache holds."""
+    return random.choices(PROMPT_IDS, k=num_tokens)

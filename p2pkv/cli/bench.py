@@ -160,3 +160,20 @@ def engine(
     from p2pkv.bench.engine.run import run
 
     _run_and_publish(device, json, lambda chosen: run(chosen, only or []))
+
+
+@app.command()
+def reuse(
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Run only this part: conversations, answers or failover; repeatable. Default: all."
+        ),
+    ] = None,
+    device: Device = "auto",
+    json: JsonPath = None,
+) -> None:
+    """Measure how much KV the fleet reuses in conversations and failovers, beside the best possible."""
+    from p2pkv.bench.reuse.run import run
+
+    _run_and_publish(device, json, lambda chosen: run(chosen, only or []))
