@@ -172,11 +172,10 @@ def _conversation_rows(name: str, result: _Result) -> list[Row]:
 
 
 def _source_rows(name: str, counts: Counter[str]) -> list[Row]:
-    num_from_pool = counts["cached_tokens"] - counts["host_tokens"] - counts["peer_tokens"]
     return [
         figure(f"{name}: prompt tokens computed", counts["prompt_tokens_computed"], "tokens"),
         figure(f"{name}: tokens recomputed after a preemption", counts["tokens_recomputed"], "tokens"),
-        figure(f"{name}: tokens from the worker's own pool", num_from_pool, "tokens"),
+        figure(f"{name}: tokens from the worker's own pool", counts["device_tokens"], "tokens"),
         *figures.fetch_rows(name, counts),
     ]
 

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 STATUS_LAG_S = 0.75  # /status has the counters of each worker's last heartbeat
 _PULL_OUTCOMES = "complete", "short", "failed", "late", "cancelled"
 _COUNTERS = (
-    "cached_tokens",
+    "device_tokens",
     "host_tokens",
     "peer_tokens",
     "prompt_tokens_computed",
