@@ -1,4 +1,4 @@
-"""`p2pkv bench reuse` at its small sizes, with real daemons on the CPU."""
+"""`p2pkv bench reuse` at its small sizes, with real daemons on the CPU. The longer parts need `-m load`."""
 
 import json
 
@@ -21,8 +21,15 @@ def bench(tmp_path):
     return run
 
 
+def test_the_next_turn_reuses_the_answer(bench):
+    rows = bench("answers")
+    assert rows["answers: tokens reused"]["reference"] == 2 * 400
+    assert rows["answers: tokens reused"]["ratio"] >= 0.95
+
+
+@pytest.mark.load
 def test_conversations_reuse_their_history_from_every_source(bench):
-    rows = bench("conversations", "answers")
+    rows = bench("conversations")
     prompt_lens = [768, 768 + 180, 768 + 2 * 180]
     num_prompt_tokens = 6 * sum(prompt_lens)
     num_possible = 5 * 256 + 6 * (prompt_lens[0] + prompt_lens[1] + 2 * 40)
@@ -36,10 +43,9 @@ def test_conversations_reuse_their_history_from_every_source(bench):
     assert min(num_by_source) > 0
     assert sum(num_by_source) == pytest.approx(hits["measured"] / 100 * num_prompt_tokens)
     assert rows["whole run"]["reference"] == rows["colocated, 512 tokens a step: whole run"]["measured"]
-    assert rows["answers: tokens reused"]["reference"] == 2 * 400
-    assert rows["answers: tokens reused"]["ratio"] >= 0.95
 
 
+@pytest.mark.load
 def test_a_failover_takes_the_prompt_from_the_one_place_that_holds_it(bench):
     rows = bench("failover")
     for holder, source in ("a host tier", "a host tier"), ("another decode worker", "a peer"):
