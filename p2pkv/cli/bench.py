@@ -167,7 +167,8 @@ def reuse(
     only: Annotated[
         list[str] | None,
         typer.Option(
-            help="Run only this part: conversations, answers or failover; repeatable. Default: all."
+            help="Run only this part: conversations, answers, host-tier or failover; repeatable. "
+            "Default: all that suit the device."
         ),
     ] = None,
     device: Device = "auto",

@@ -1,10 +1,12 @@
 """What the engine needs from CUDA besides kernels: a matching CuPy, fences, threads and streams."""
 
+import importlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
+from typing import Any
 
 import torch
 
@@ -14,6 +16,13 @@ from p2pkv.protocol.errors import SetupError
 Fence = torch.cuda.Event | None
 
 _CUDA_MAJOR_BY_CUPY_BUILD = {"cupy-cuda12x": "12", "cupy-cuda13x": "13"}
+_cupy_import_lock = threading.Lock()
+
+
+def import_cupy(module: str = "cupy") -> Any:
+    """Links open on threads of their own, and CuPy's import fails if two threads enter it at once."""
+    with _cupy_import_lock:
+        return importlib.import_module(module)
 
 
 def installed_cupy() -> list[str]:

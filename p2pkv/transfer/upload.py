@@ -63,7 +63,6 @@ def plan_upload(region: Region, pool: Tensor, blocks: bytes, staging: Tensor) ->
 
 def launch_upload(copies: list[StridedCopy], stream: int) -> None:
     """Only NCCL and CUDA IPC stage on the device, and both need CuPy."""
-    from cupy.cuda import runtime
-
+    runtime = import_cupy().cuda.runtime
     for copy in copies:
         runtime.memcpy2DAsync(*copy, runtime.memcpyHostToDevice, stream)

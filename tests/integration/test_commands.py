@@ -137,7 +137,6 @@ def test_the_http_benchmark_compares_1p1d_with_the_tuned_and_the_fastest_colocat
         background=served.Load(2, 16, 400),
         long_prompt_len=256,
         throughput_loads=(served.Load(4, 64, 8), served.Load(2, 256, 8)),
-        throughput_repeats=1,
         default_token_budget=512,
         low_latency_token_budget=32,
         other_token_budgets=(),

@@ -20,7 +20,7 @@ GPU_PARTS = ("steps", "http", "hybrid")
 PARTS = (*GPU_PARTS, "proxy", "routing", "cpu", "memory")
 
 
-def _in_subprocess(measure: Callable[[torch.device], T], device: torch.device) -> T:
+def in_subprocess(measure: Callable[[torch.device], T], device: torch.device) -> T:
     """Measure in a process of its own, so that its GPU memory is free again afterwards."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, device).result()
@@ -40,11 +40,11 @@ def run(device: torch.device, parts: list[str]) -> list[Row]:
     rows = []
     if "steps" in parts or "http" in parts:  # the step loop's times are the reference for those over HTTP
         log.info("measuring the step loop")
-        step_times = _in_subprocess(steps.measure, device)
+        step_times = in_subprocess(steps.measure, device)
         rows += step_times.rows
     other_parts = {
         "http": lambda: served.measure(device, step_times),
-        "hybrid": lambda: _in_subprocess(hybrid.measure, device),
+        "hybrid": lambda: in_subprocess(hybrid.measure, device),
         "proxy": proxy.measure,
         "routing": routing.measure,
         "cpu": cpu.measure,

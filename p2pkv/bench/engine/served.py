@@ -47,7 +47,6 @@ class Sizes:
     background: Load = Load(16, 128, 400)  # the streams that long prompts disturb
     long_prompt_len: int = 8192
     throughput_loads: tuple[Load, ...] = (Load(96, 1024, 128), Load(24, 8192, 128))
-    throughput_repeats: int = 3
     # A token budget is the colocated worker's --max-num-batched-tokens. Each one costs a start.
     default_token_budget: int = 8192
     low_latency_token_budget: int = 512  # what an operator who wants steady streams would set
@@ -161,10 +160,7 @@ async def _send(port: int, load: Load) -> list[client.Stream]:
 
 
 def _throughputs(port: int, sizes: Sizes) -> dict[Load, float]:
-    return {
-        load: statistics.median(_requests_per_s(port, load) for _ in range(sizes.throughput_repeats))
-        for load in sizes.throughput_loads
-    }
+    return {load: _requests_per_s(port, load) for load in sizes.throughput_loads}
 
 
 def _requests_per_s(port: int, load: Load) -> float:

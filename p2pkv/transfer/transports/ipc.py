@@ -20,6 +20,7 @@ from torch.utils.dlpack import from_dlpack
 from p2pkv.ops.driver import RepeatableCopy, allocation
 from p2pkv.protocol.peers import IpcTensor, Open, Opened, Piece
 from p2pkv.transfer.copier import Location
+from p2pkv.transfer.cuda import import_cupy
 from p2pkv.transfer.pool import PagedPool
 from p2pkv.transfer.transports.endpoint import (
     Arrival,
@@ -95,10 +96,8 @@ class IpcSendEndpoint(_IpcEndpoint, SendEndpoint):
 
     def _export(self, words: Tensor) -> IpcTensor:
         if id(words) not in self._exports:
-            from cupy.cuda import runtime
-
             base, _ = allocation(words.data_ptr())  # a handle stands for the whole allocation
-            handle = runtime.ipcGetMemHandle(base)
+            handle = import_cupy().cuda.runtime.ipcGetMemHandle(base)
             description = IpcTensor(handle=handle, offset=words.data_ptr() - base, shape=list(words.shape))
             self._exports[id(words)] = _Export(words, description)
         return self._exports[id(words)].description
@@ -146,10 +145,8 @@ class IpcReceiveEndpoint(_IpcEndpoint, ReceiveEndpoint):
         """An open handle would keep even a dead sender's pool allocated."""
         self._mapped_tensors.clear()
         while self._base_by_handle:
-            from cupy.cuda import runtime
-
             _, base = self._base_by_handle.popitem()
-            runtime.ipcCloseMemHandle(base)
+            import_cupy().cuda.runtime.ipcCloseMemHandle(base)
 
     def _mapped(self, tensor: IpcTensor) -> Tensor:
         is_staging = len(tensor.shape) == 1
@@ -162,8 +159,7 @@ class IpcReceiveEndpoint(_IpcEndpoint, ReceiveEndpoint):
         return self._mapped_tensors[key]
 
     def _map(self, tensor: IpcTensor) -> Tensor:
-        import cupy
-
+        cupy = import_cupy()
         device_index = self._device.index
         nbytes = 4 * math.prod(tensor.shape)
         with cupy.cuda.Device(device_index):

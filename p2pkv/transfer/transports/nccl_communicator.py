@@ -5,7 +5,6 @@ constructor raises on `ncclInProgress`, which loses the handle. So we call the l
 """
 
 import ctypes
-import importlib
 import socket
 import struct
 import threading
@@ -13,6 +12,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from p2pkv.transfer.cuda import import_cupy
 from p2pkv.transfer.transports.endpoint import LinkError
 
 ID_BYTES = 128
@@ -72,7 +72,7 @@ class Config(ctypes.Structure):
 
 @cache
 def _library() -> ctypes.CDLL:
-    importlib.import_module("cupy.cuda.nccl")
+    import_cupy("cupy.cuda.nccl")
     library = ctypes.CDLL("libnccl.so.2")  # the copy that is already loaded
     pointer = ctypes.c_void_p
     integer = ctypes.c_int
