@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from p2pkv.protocol.peers import Region
+from p2pkv.transfer.cuda import import_cupy
 
 MIN_COPY_BYTES = 256 << 10  # a smaller copy takes longer to launch than to cross PCIe
 MAX_PITCH_BYTES = (1 << 31) - 1  # CUDA's limit
