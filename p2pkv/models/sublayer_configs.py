@@ -100,8 +100,6 @@ def read_attention(
 ) -> AttentionConfig:
     """Read the heads and the RoPE settings, which all families keep under the same keys."""
     rope_parameters = dict(config.rope_parameters) if uses_rope else None
-    if rope_parameters and rope_parameters.get("partial_rotary_factor", 1) != 1:
-        raise SetupError("RoPE with a partial_rotary_factor is not supported")
     if config.num_attention_heads % config.num_key_value_heads:
         raise SetupError("num_attention_heads must be a multiple of num_key_value_heads")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -167,13 +165,16 @@ def read_positive(config: Any, key: str) -> Any:
     return value
 
 
-def require_silu(activation: str) -> None:
+def require_silu(activation: object) -> None:
     if activation != "silu":
         raise SetupError(f"the activation {activation} is not supported, only silu")
 
 
-def require_full_attention(config: Any) -> None:
-    window = getattr(config, "sliding_window", None)
-    layer_types = getattr(config, "layer_types", None) or []
-    if window is not None or any(layer_type != "full_attention" for layer_type in layer_types):
+def require_full_attention(window: object, layer_types: object) -> None:
+    """The arguments are values from `config.json`, which nothing has validated yet."""
+    if window is not None:
         raise SetupError(f"sliding window attention is not supported (sliding_window is {window})")
+    if layer_types is None:
+        return
+    if not isinstance(layer_types, list) or any(each != "full_attention" for each in layer_types):
+        raise SetupError(f"layer_types must list only full_attention, and it is {layer_types}")

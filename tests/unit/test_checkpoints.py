@@ -11,12 +11,14 @@ import torch
 from safetensors.torch import save_file
 
 from p2pkv.models.config import read_config
+from p2pkv.models.families import read_supported
 from p2pkv.models.shards import WeightShard
 from p2pkv.models.weights import fill_dummy, load_model
 from p2pkv.protocol.errors import SetupError
 from tests.support import checkpoints
 
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
 
 
 @pytest.fixture
@@ -35,13 +37,34 @@ def load(folder):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mistral", "architectures": ["MistralForCausalLM"]}, "MistralForCausalLM"),
+        ({"model_type": "made_up", "architectures": ["MadeUpForCausalLM"]}, "MadeUpForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config asks for awq"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "RoPE type yarn"),
         ({"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}, "RoPE type linear"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"sliding_window": 128}, "sliding window"),
         (QWEN2 | {"use_sliding_window": True, "sliding_window": 64}, "sliding window"),
+        (QWEN3 | {"use_sliding_window": True}, "sliding_window is 4096"),
+        (QWEN3 | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        (QWEN2 | {"layer_types": 3}, "layer_types"),
+        *(
+            ({"model_type": name, "architectures": None, "hidden_act": "gelu"}, "activation gelu")
+            for name in ("llama", "qwen2", "qwen3", "mamba2", "granitemoehybrid")
+        ),
+    ],
+)
+def test_what_the_config_alone_shows_is_refused_without_the_weights(tiny, tmp_path, changes, cause):
+    shutil.copy(tiny / "config.json", tmp_path)
+    edit(tmp_path / "config.json", **changes)
+    with pytest.raises(SetupError, match=re.escape(cause)):
+        read_supported(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"num_hidden_layers": "three"}, "num_hidden_layers"),
         ({"num_hidden_layers": 4}, "lacks weights: model.layers.3.input_layernorm.weight"),

@@ -27,7 +27,7 @@ def read_supported(folder: Path) -> dict[str, Any]:
     family.check_supported(raw_config)
     _check_unquantized(raw_config)
     if family.uses_rope(raw_config):
-        _check_rope_type(raw_config)
+        _check_rope(raw_config)
     return raw_config
 
 
@@ -77,8 +77,11 @@ def _check_unquantized(raw_config: dict[str, Any]) -> None:
         raise SetupError(f"quantization is not supported, and quantization_config asks for {method}")
 
 
-def _check_rope_type(raw_config: dict[str, Any]) -> None:
+def _check_rope(raw_config: dict[str, Any]) -> None:
     rope = raw_config.get("rope_scaling") or raw_config.get("rope_parameters") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else rope
     if rope_type not in ROPE_TYPES:
         raise SetupError(f"the RoPE type {rope_type} is not supported, only {' and '.join(ROPE_TYPES)}")
+    for settings in raw_config, rope:  # older checkpoints have the factor at the top level
+        if isinstance(settings, dict) and settings.get("partial_rotary_factor") not in (None, 1):
+            raise SetupError("RoPE with a partial_rotary_factor is not supported")

@@ -24,6 +24,7 @@ class GraniteMoeHybrid(Family):
     architecture = "GraniteMoeHybridForCausalLM"
 
     def check_supported(self, raw_config: dict[str, Any]) -> None:
+        require_silu(raw_config.get("hidden_act", "silu"))
         num_experts = raw_config.get("num_local_experts", "unset")
         if num_experts != 0:
             raise SetupError(
@@ -34,7 +35,6 @@ class GraniteMoeHybrid(Family):
         return raw_config.get("position_embedding_type") == "rope"
 
     def read_decoder(self, config: Any) -> DecoderConfig:
-        require_silu(config.hidden_act)
         layer_types = config.layer_types
         unknown_types = set(layer_types) - ATTENTION_TYPES - MAMBA_TYPES
         if unknown_types or len(layer_types) != config.num_hidden_layers:

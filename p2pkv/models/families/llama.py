@@ -16,9 +16,11 @@ class Llama(Family):
     model_type = "llama"
     architecture = "LlamaForCausalLM"
 
+    def check_supported(self, raw_config: dict[str, Any]) -> None:
+        require_silu(raw_config.get("hidden_act", "silu"))
+        require_full_attention(raw_config.get("sliding_window"), raw_config.get("layer_types"))
+
     def read_decoder(self, config: Any) -> DecoderConfig:
-        require_silu(config.hidden_act)
-        require_full_attention(config)
         attention = read_attention(
             config,
             name="self_attn",

@@ -18,8 +18,10 @@ class Mamba2(Family):
     model_type = "mamba2"
     architecture = "Mamba2ForCausalLM"
 
+    def check_supported(self, raw_config: dict[str, Any]) -> None:
+        require_silu(raw_config.get("hidden_act", "silu"))
+
     def read_decoder(self, config: Any) -> DecoderConfig:
-        require_silu(config.hidden_act)
         mixer = read_mamba(
             config,
             name="mixer",

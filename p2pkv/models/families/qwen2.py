@@ -16,9 +16,12 @@ class Qwen2(Family):
     model_type = "qwen2"
     architecture = "Qwen2ForCausalLM"
 
+    def check_supported(self, raw_config: dict[str, Any]) -> None:
+        require_silu(raw_config.get("hidden_act", "silu"))
+        window = raw_config.get("sliding_window", 4096) if raw_config.get("use_sliding_window") else None
+        require_full_attention(window, raw_config.get("layer_types"))
+
     def read_decoder(self, config: Any) -> DecoderConfig:
-        require_silu(config.hidden_act)
-        require_full_attention(config)
         attention = read_attention(
             config,
             name="self_attn",
