@@ -185,7 +185,12 @@ def test_fields_that_are_empty_or_at_their_default_are_accepted(cluster):
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "user", "contnet": "hi"}]}, 400, "no content"),
         ({"messages": [{"role": "king", "content": ""}]}, 400, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "should be 'text'"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
+            400,
+            "messages.0.content.0.type: only text parts are supported, and this one is 'image_url'",
+        ),
+        ({"messages": [{"role": "user", "content": 5}]}, 400, "messages.0.content: it must be a string or"),
         (
             {"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}},
             400,

@@ -17,7 +17,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import from_json
+from pydantic_core import PydanticCustomError, from_json
 
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
 from p2pkv.protocol.requests import MAX_SEQS_PER_REQUEST
@@ -154,14 +154,28 @@ class CompletionBody(BaseBody):
 
 
 class TextPart(StrictModel):
-    type: Literal["text"]
+    type: str
     text: str
 
+    @field_validator("type")
+    @classmethod
+    def _is_text(cls, part_type: str) -> str:
+        if part_type != "text":
+            message = "only text parts are supported, and this one is {part_type}"
+            raise PydanticCustomError("unsupported_part", message, {"part_type": repr(part_type[:64])})
+        return part_type
 
-Content = Annotated[
-    Annotated[str, Tag("text")] | Annotated[list[TextPart], Field(fail_fast=True), Tag("parts")],
-    Discriminator(lambda content: "parts" if isinstance(content, list) else "text"),
-]
+
+def _as_parts(content: object) -> object:
+    """A string is one text part. With a union of the two, an error's path would name the union's member."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list):
+        raise PydanticCustomError("content_type", "it must be a string or a list of text parts")
+    return content
+
+
+Content = Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)]
 
 
 class ChatMessage(StrictModel):
@@ -178,8 +192,7 @@ class ChatMessage(StrictModel):
         return self
 
     def for_template(self) -> dict[str, Any]:
-        content = self.content or ""
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
+        text = "\n".join(part.text for part in self.content or [])
         extra_fields = self.model_extra or {}
         others = {name: value for name, value in extra_fields.items() if value not in (None, [])}
         return {"role": self.role, "content": text, **others}
