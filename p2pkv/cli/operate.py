@@ -88,7 +88,8 @@ class _ControlClient:
             if heartbeat.drain:
                 num_requests = heartbeat.stats.running + heartbeat.stats.waiting
                 if num_requests != last_printed:
-                    print(f"draining: {num_requests} requests left", flush=True)
+                    noun = "request" if num_requests == 1 else "requests"
+                    print(f"draining: {num_requests} {noun} left", flush=True)
                     last_printed = num_requests
             elif time.monotonic() - ordered_at > 2 * ANSWER_TIMEOUT_S:
                 raise SetupError(f"{worker} is not draining; another order may have overruled this one")
