@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from p2pkv.integrations.vllm.metadata import Claim, Ticket
-from p2pkv.protocol import control, peers, requests
+from p2pkv.protocol import control, peers, prefixes, requests
 from p2pkv.protocol.codec import PROTOCOL_VERSION, BadFrame, Decoder, WrongVersion, encode
-from p2pkv.transfer import tensors
+from p2pkv.transfer.tensors import label
 from p2pkv.worker.kv_transfer import rank_transfers
 from p2pkv.worker.ranks import messages as rank_messages
 from tests.support.json_values import values
@@ -26,13 +26,19 @@ INFO = control.WorkerInfo("w", "decode", 1, "cpu", "m", {"dtype": "x"}, 9, 9, 9,
 PIECE = peers.Piece("l", 1, "k", 1, peers.Region(0, 0, 2, 0, 5), 16, blocks=bytes(4))
 REPORT = control.Report("w", 1, [requests.Output("r", 0, [5], stop=5)], [], [requests.Migrated("r", "s")])
 ENVELOPE = peers.Envelope("w", "i", 0, [peers.Ping(peers.PeerInfo("m")), PIECE, peers.Seal("k", b"n")])
+REUSE = prefixes.Reuse(source=prefixes.PrefixSource("w", 16, 32, 1.5), num_expected_tokens=32)
+UPDATE = prefixes.CacheUpdate(0, "host", [bytes(16)], [b"\1" * 16])
 MESSAGES = [
-    (control.decode_to_worker, control.Submit(REQUEST, "d", [STATE])),
+    (control.decode_to_worker, control.Submit(REQUEST, "d", [STATE], REUSE)),
+    (control.decode_to_worker, control.DropPrefix([1, 70000], "salt")),
     (control.decode_to_worker, control.Migrate("a", "b", "w", [3], 9)),
     (control.decode_to_worker, control.PeerList("p/1", 2, {"w": ["h:1"]}, ["w"], 4.0)),
     (control.decode_to_proxy, control.Heartbeat(INFO, control.WorkerStats(running=2), [])),
     (control.decode_to_proxy, REPORT),
+    (control.decode_to_proxy, control.Report("w", 2, [], [], [], [UPDATE], ["p/reset-1"])),
     (peers.decode_envelope, ENVELOPE),
+    (prefixes.decode_pull_request, prefixes.PullRequest("t", [16, 0], 1, [bytes(16)], 8, 1.5)),
+    (prefixes.decode_pull_answer, prefixes.PullAnswer(32, [prefixes.TokenRun(0, 16, 32)])),
     (requests.decode_handoff, requests.Handoff("r", REQUEST.digest(), [STATE], 0, [STATE])),
 ]
 
@@ -102,7 +108,7 @@ def with_lists_for_tuples(value):
 
 DECODERS = [
     value
-    for module in (control, peers, requests, rank_messages, rank_transfers, tensors)
+    for module in (control, peers, prefixes, requests, rank_messages, rank_transfers, label)
     for value in vars(module).values()
     if isinstance(value, Decoder)
 ]
@@ -125,7 +131,8 @@ def test_the_search_for_kinds_of_frame_reaches_every_message():
     kinds = {kind for decode in DECODERS for kind in decoded_kinds(decode)}
     unions = [control.ToProxy, control.ToWorker, rank_messages.ToFollower, rank_messages.ToLeader]
     assert kinds >= {kind for union in unions for kind in get_args(union)}
-    assert kinds >= {control.FleetStatus, peers.Envelope, requests.Handoff}
+    assert kinds >= {control.FleetStatus, peers.Envelope, requests.Handoff, label.Label}
+    assert kinds >= {prefixes.PullRequest, prefixes.PullAnswer}
     envelope = example(inspect.type_info(peers.Envelope))
     assert {type(message) for message in envelope.messages} == set(get_args(peers.PeerMessage))
 
