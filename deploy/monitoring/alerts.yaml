@@ -47,12 +47,13 @@ groups:
         annotations:
           summary: A worker died or froze, and its requests failed over. The proxy's log names it.
 
+      # Only a link that is wanted has a series. It is 0 while the link opens, which takes seconds.
       - alert: P2pkvLinkDown
         expr: p2pkv_link_up == 0
         for: 2m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} has no link to {{ $labels.peer }}. /status gives the reason."
+          summary: "{{ $labels.instance }} cannot open its link to {{ $labels.peer }}. /status gives the reason."
 
       - alert: P2pkvSlowTransport
         expr: p2pkv_link_info{transport="tcp"} and on (job, instance) p2pkv_worker_info{device=~"cuda.*"}

@@ -54,6 +54,14 @@ FAULTS = {
     "P2pkvSlowTokens": {'p2pkv_inter_token_latency_seconds_bucket{le="0.05"}': FLAT},
 }
 
+# The ordinary life of links that open on demand. An idle link closes, and its series then goes stale.
+LINKS_ON_DEMAND = {
+    "p2pkv_paths": "2x20 4 4 2x8",
+    'p2pkv_link_up{peer="opening now"}': "_x24 0 0",
+    'p2pkv_link_up{peer="closed when idle"}': "_x15 0 1 1 stale",
+    'p2pkv_link_up{peer="no longer wanted"}': "_x20 0 stale",
+}
+
 
 def test_each_alert_fires_for_its_fault_alone_and_none_when_all_is_well(tmp_path):
     def case(changes, firing):
@@ -66,7 +74,8 @@ def test_each_alert_fires_for_its_fault_alone_and_none_when_all_is_well(tmp_path
         }
 
     assert FAULTS.keys() == alerts().keys()
-    cases = [case({}, []), *(case(changes, [name]) for name, changes in FAULTS.items())]
+    cases = [case({}, []), case(LINKS_ON_DEMAND, [])]
+    cases += [case(changes, [name]) for name, changes in FAULTS.items()]
     (tmp_path / "test.yaml").write_text(
         json.dumps({"rule_files": [str(FOLDER / "alerts.yaml")], "tests": cases})
     )
@@ -88,7 +97,7 @@ def test_every_dashboard_query_has_data_and_a_dead_worker_raises_alerts(tiny, tm
         samples = [series["value"] for series in query(text)]
         return any(math.isfinite(float(value)) for _, value in samples)
 
-    with Cluster(tiny) as cluster:
+    with Cluster(tiny, kv_offloading_size=0.01) as cluster:
         decode = cluster.start().workers[0]
         targets = [f"127.0.0.1:{cluster.port}", *(each["metrics_address"] for each in cluster.status())]
         for target in targets:

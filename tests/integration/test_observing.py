@@ -10,7 +10,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.checkpoints import random_prompt
+from tests.support.checkpoints import TOKEN_BYTES, random_prompt
 from tests.support.cluster import Cluster, Daemon, wait_for
 from tests.support.monitoring import alerts, dashboard_queries
 
@@ -90,11 +90,30 @@ def test_the_metrics_count_each_stage_and_link_and_have_all_that_is_queried(clus
     assert stages_timed_once(gains["decode"]) - {"room"} == {"grammar", "expect", "receive", "decode"}
 
     peer = cluster.status("decode")[0]["id"]
-    assert gains["prefill"]["p2pkv_link_sent_bytes_total", peer] == 50 * 3 * 2 * 2 * 16 * 4
+    assert gains["prefill"]["p2pkv_link_sent_bytes_total", peer] == 50 * TOKEN_BYTES
     assert gains["prefill"]["p2pkv_link_busy_seconds_total", peer] > 0
     assert gains["decode"]["p2pkv_worker_steps_total",] == 3
     queried = set(re.findall(r"p2pkv_\w+", " ".join([*dashboard_queries(), *alerts().values()])))
     assert queried <= {name for each in after.values() for name, *_ in each}
+
+
+def test_a_later_turn_is_counted_by_source_with_its_pull_and_its_fetch(cluster):
+    prompt = random_prompt(40, seed=2)
+    history = prompt + cluster.tokens(prompt, max_tokens=30, ignore_eos=True)
+    before = samples(cluster)
+    cluster.tokens(history, max_tokens=2)
+    after = samples(cluster)
+    gains = {role: {key: value - before[role][key] for key, value in after[role].items()} for role in after}
+    sources = "gpu", "host", "peer", "computed"
+    # Prefill has the first prompt's two full blocks, and decode has two more.
+    assert [gains["prefill"]["p2pkv_worker_prompt_tokens_total", each] for each in sources] == [32, 0, 32, 6]
+    assert not any(gains["decode"]["p2pkv_worker_prompt_tokens_total", each] for each in sources)
+    assert gains["proxy"]["p2pkv_cached_prompt_tokens_total",] == 64
+    assert gains["proxy"]["p2pkv_pulls_named_total",] == 1
+    assert gains["prefill"]["p2pkv_worker_pulls_total", "complete"] == 1
+    assert "fetch" in stages_timed_once(gains["prefill"])
+    peer = cluster.status("prefill")[0]["id"]
+    assert gains["decode"]["p2pkv_link_sent_bytes_total", peer] == 32 * TOKEN_BYTES
 
 
 def test_status_watches_the_fleet_until_it_is_interrupted(cluster):
