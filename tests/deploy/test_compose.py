@@ -11,7 +11,17 @@ import httpx
 import pytest
 import yaml
 
-from tests.deploy.containers import API_KEY, IMAGE, Network, answers, assert_serves, ran_isolated, roles, tool
+from tests.deploy.containers import (
+    API_KEY,
+    AUTHORIZED,
+    IMAGE,
+    Network,
+    answers,
+    assert_serves,
+    ran_isolated,
+    roles,
+    tool,
+)
 from tests.support.cluster import ROOT
 
 pytestmark = pytest.mark.deploy
@@ -66,7 +76,8 @@ def test_a_monitored_1p2d_deployment_serves_and_stops(request, tmp_path):
     if ran_isolated(request):
         return
     tiny = request.getfixturevalue("tiny")
-    services = render(tmp_path, CPU, P2PKV_MODEL=tiny, P2PKV_API_KEY=API_KEY, P2PKV_NUM_BLOCKS=64, DECODE=2)
+    pools = {"P2PKV_NUM_BLOCKS": 64, "P2PKV_KV_OFFLOADING_SIZE": 0.01}
+    services = render(tmp_path, CPU, P2PKV_MODEL=tiny, P2PKV_API_KEY=API_KEY, DECODE=2, **pools)
     with Network(tmp_path) as network:
         daemons = {
             start_daemon(network, services, name, replica, tmp_path): services[name]
@@ -86,6 +97,8 @@ def test_a_monitored_1p2d_deployment_serves_and_stops(request, tmp_path):
         assert roles(url) == ["decode", "decode", "prefill"]
         assert_serves(url, tiny)
         assert "0/64" in proxy.run("p2pkv", "status").stdout
+        workers = httpx.get(f"{url}/status", headers=AUTHORIZED).json()["workers"]
+        assert all(worker["host_blocks_total"] for worker in workers)
 
         provisioned = on_host(services["grafana"], "/etc/grafana/provisioning/datasources/p2pkv.yaml")
         source = yaml.safe_load(provisioned.read_text())["datasources"][0]["url"]

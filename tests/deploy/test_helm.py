@@ -4,10 +4,20 @@ import base64
 import json
 import subprocess
 
+import httpx
 import pytest
 import yaml
 
-from tests.deploy.containers import API_KEY, Network, answers, assert_serves, ran_isolated, roles, tool
+from tests.deploy.containers import (
+    API_KEY,
+    AUTHORIZED,
+    Network,
+    answers,
+    assert_serves,
+    ran_isolated,
+    roles,
+    tool,
+)
 from tests.support.cluster import ROOT
 
 pytestmark = pytest.mark.deploy
@@ -72,6 +82,24 @@ def start_pod(network, objects, role, ordinal, cache):
     return network.start(name, alias, ["p2pkv", *arguments], environment)
 
 
+def assert_pulls_and_resets(url, objects):
+    """Only the decode pod has an answer's KV, so the second turn needs a link from it to the prefill pod."""
+
+    def complete(prompt):
+        body = {"prompt": prompt, "max_tokens": 30, "ignore_eos": True, "return_token_ids": True}
+        return httpx.post(f"{url}/v1/completions", json=body, headers=AUTHORIZED, timeout=60).json()
+
+    def num_cached_tokens(prompt):
+        return complete(prompt)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    history = [9] * 8 + complete([9] * 8)["choices"][0]["token_ids"]
+    assert num_cached_tokens(history) == 32
+    cluster_key = base64.b64decode(objects["Secret", "llm-p2pkv"]["data"]["P2PKV_CLUSTER_KEY"]).decode()
+    for headers, status in (AUTHORIZED, 401), ({"Authorization": f"Bearer {cluster_key}"}, 200):
+        assert httpx.post(f"{url}/reset_prefix_cache", headers=headers, timeout=60).status_code == status
+    assert num_cached_tokens(history) == 0
+
+
 def test_a_release_serves_through_a_replaced_proxy_and_stops(request, tmp_path):
     if ran_isolated(request):
         return
@@ -80,7 +108,7 @@ def test_a_release_serves_through_a_replaced_proxy_and_stops(request, tmp_path):
         model=str(tiny),
         device="cpu",
         apiKey={"value": API_KEY},
-        workers={"flags": {"num-blocks": 64}},
+        workers={"flags": {"num-blocks": 64, "kv-offloading-size": 0.01}},
         decode={"tensorParallelSize": 2},
     )
 
@@ -112,6 +140,7 @@ def test_a_release_serves_through_a_replaced_proxy_and_stops(request, tmp_path):
         for proxy in proxies:
             wait_for_probes(proxy, "proxy")
             assert_serves(url(proxy, "proxy"), tiny)
+        assert_pulls_and_resets(url(proxies[0], "proxy"), objects)
         assert "decode" in proxies[0].run("p2pkv", "status").stdout
 
         # The same name comes back at another address.

@@ -47,8 +47,10 @@ proxy:
 # For both roles. Any of these keys can also be set under prefill or decode.
 workers:
   tensorParallelSize: 1
+  # For example, {kv-offloading-size: 48} gives each worker a host tier of 48 GiB.
   flags: {}
   env: {}
+  # Add the size of a host tier to the memory's request and limit. The worker takes all of it at start-up.
   resources:
     requests: { cpu: 2, memory: 4Gi }
   annotations: {}

@@ -25,7 +25,7 @@ spec:
     # A role's only worker stays until its successor is ready.
     rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
     {{- end }}
-  # A worker is ready once it is registered, which is before its links are open.
+  # A worker is ready once it is registered, which is before its standing links are open.
   minReadySeconds: 15
   progressDeadlineSeconds: {{ add $.Values.startupSeconds $.Values.drainSeconds 30 }}
   selector:
