@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.support.checkpoints import random_prompt
+from tests.support.checkpoints import greedy, random_prompt
 from tests.support.generation import logprobs_of, model_search, sample
 
 PATTERN = {"regex": "([a-z]{2}[0-9]){14}"}
@@ -31,6 +31,10 @@ REQUESTS = [
     (31, BEAMS | {"logprobs": 1}),
     (20, BEAMS | {"structured_outputs": PATTERN, "beam_width_array": [1, 2, 3]}),
 ]
+# The length of each user message, for each conversation. The first grows past 256 tokens, which is one
+# link in the chain of prefix hashes.
+CONVERSATIONS = [(200, 21, 1, 30), (64, 16, 40, 9), (5, 70, 12)]
+TURN = {"max_tokens": 28, "ignore_eos": True, "logprobs": 0}  # log-probs show KV that is only slightly wrong
 
 
 @dataclass
@@ -74,6 +78,23 @@ def catalogue(model, allowed, decode):
     return cases
 
 
+def make_conversations(model):
+    """For each of `CONVERSATIONS`, a case for each turn. Its prompt has every earlier message and answer."""
+    conversations = []
+    seeds = itertools.count(len(REQUESTS))
+    for message_lengths in CONVERSATIONS:
+        history = []
+        turns = []
+        for length in message_lengths:
+            prompt = history + random_prompt(length, next(seeds))
+            answer = greedy(model, prompt, TURN["max_tokens"], ignore_eos=True)
+            _, logprobs = logprobs_of(model, prompt, answer)
+            turns.append(Case(prompt, TURN, [answer], [logprobs]))
+            history = prompt + answer
+        conversations.append(turns)
+    return conversations
+
+
 class InFlight:
     """Sends all the cases at once. Leaving the `with` block waits for the answers and checks them."""
 
@@ -95,14 +116,16 @@ class InFlight:
 class Clients:
     """Owns `count` threads that each send random cases, one after another, and check the answers.
 
+    With `conversations`, half of a thread's requests are the turns of one conversation after another.
     They stop once the `with` block has ended and `at_least` requests are answered. `choose_cluster` is
     called for each request. The threads write `answered`, and the test may read it at any time.
     """
 
-    def __init__(self, choose_cluster, cases, count, at_least=0):
+    def __init__(self, choose_cluster, cases, count, at_least=0, conversations=()):
         self.answered = 0
         self._choose_cluster = choose_cluster
         self._cases = cases
+        self._conversations = conversations
         self._at_least = at_least
         self._stop = threading.Event()
         self._counter = itertools.count(1)
@@ -110,11 +133,22 @@ class Clients:
         self._clients = [self._pool.submit(self._run, random.Random(seed)) for seed in range(count)]
 
     def _run(self, rng):
+        turns = self._turns(rng)
         while not self._stop.is_set() or self.answered < self._at_least:
-            salt = rng.choice(["", uuid.uuid4().hex])  # a new salt misses the cache, so all the KV is sent
-            case = rng.choice(self._cases)
+            if self._conversations and rng.random() < 0.5:
+                case, salt = next(turns)
+            else:
+                case = rng.choice(self._cases)
+                salt = rng.choice(["", uuid.uuid4().hex])  # a new salt misses the cache, so all KV is sent
             case.check(self._choose_cluster(), salt, stream=rng.random() < 0.7)
             self.answered = next(self._counter)
+
+    def _turns(self, rng):
+        """Each conversation has a new salt, so a turn can reuse only what the earlier turns have left."""
+        while True:
+            salt = uuid.uuid4().hex
+            for turn in rng.choice(self._conversations):
+                yield turn, salt
 
     def __enter__(self):
         return self
