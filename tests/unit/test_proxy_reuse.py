@@ -126,7 +126,7 @@ def test_only_the_tokens_to_compute_join_the_queue_and_they_leave_it_again():
     fleet.open(TEXT)
     assert fleet.worker("p").own_load.prompt_tokens == 200
     fleet.report("p", Output(FIRST, 0, [5]))
-    assert fleet.worker("p").queue_cost() == 0
+    assert fleet.worker("p").queue_cost == 0
 
 
 @pytest.mark.parametrize("question_len", [1, 200])

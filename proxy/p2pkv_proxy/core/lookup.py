@@ -51,8 +51,6 @@ class PrefixLookup:
         self._sources: dict[tuple[int, int], list[_Sources]] = {}  # by the puller's own hit and block size
         # No worker's hit goes beyond this. For a fresh prompt it is 0, and nothing more is looked up.
         self.max_hit = self._find_max_hit(limit)
-        if self.max_hit:
-            self._hashes = prefix.hashes
 
     def num_device_tokens(self, worker: Worker) -> int:
         """The tokens that a decode worker would not have to receive in a handoff."""
@@ -68,11 +66,14 @@ class PrefixLookup:
     def _find_max_hit(self, limit: int) -> int:
         """A binary search for a token that is in no worker's blocks."""
         block_sets = self._fleet.block_sets
+        if not block_sets or limit < min(block_sets):
+            return 0
+        self._hashes = self._prefix.hashes
 
         def is_nowhere(position: int) -> bool:
             for block_size, sets in block_sets.items():
                 stop = position - position % block_size + block_size
-                if stop <= limit and any(map(contains, sets, repeat(self._prefix.hashes.at(stop)))):
+                if stop <= limit and any(map(contains, sets, repeat(self._hashes.at(stop)))):
                     return False
             return True
 
@@ -83,7 +84,9 @@ class PrefixLookup:
 
     def _find_hit(self, puller: Worker) -> Hit:
         own_stop = puller.index.resumable_stop(self._hashes, 0, self.max_hit)
-        load_cost = max(0, own_stop - self.num_device_tokens(puller)) // HOST_TOKENS_PER_COST
+        load_cost = 0
+        if puller.info.host_blocks_total:
+            load_cost = max(0, own_stop - self.num_device_tokens(puller)) // HOST_TOKENS_PER_COST
         unlinked_source = None
         skipped_slower = False
         for stop, sources in self._sources_from(own_stop, puller.info.block_size):

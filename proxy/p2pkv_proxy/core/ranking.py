@@ -98,7 +98,7 @@ class Ranking:
         cost = 0
         if self._by_load:
             hit = self.hit(worker)
-            cost = worker.queue_cost() + self._num_tokens - hit.num_tokens + hit.cost
+            cost = worker.queue_cost + self._num_tokens - hit.num_tokens + hit.cost
         return worker in self._in_doubt, cost, worker.last_chosen, worker.number
 
     def _decode_rank(self, worker: Worker) -> _WorkerRank:
@@ -119,7 +119,7 @@ class Ranking:
         return {
             worker: (
                 worker in in_doubt,
-                worker.queue_cost() + num_new_tokens,
+                worker.queue_cost + num_new_tokens,
                 worker.last_chosen,
                 worker.number,
             )

@@ -103,6 +103,7 @@ class Worker:
             sequences=max(0, stats.sequences - self.own_load.sequences),
             blocks=max(0, stats.blocks_in_use + stats.blocks_wanted - self.own_load.blocks),
         )
+        self._add_up_load()
 
     def discount_pause(self, paused_s: float, now: float) -> None:
         """Leave a pause of the proxy out of the time that the worker has been silent."""
@@ -118,26 +119,15 @@ class Worker:
     def has_failed_link(self, peer_id: str) -> bool:
         return any(link.peer == peer_id and link.state == "failed" for link in self.heartbeat.links)
 
-    def queue_cost(self) -> int:
-        """How long a new prompt would wait here, in computed tokens."""
-        own = self.own_load
-        return (
-            own.prompt_tokens + self._other_load.prompt_tokens + own.reused_tokens // REUSED_TOKENS_PER_COST
-        )
-
     def num_blocks_for(self, num_tokens: int, num_seqs: int) -> int:
         """An estimate: the full blocks, and one more for each sequence."""
         return num_tokens // self.info.block_size + num_seqs
 
     def utilization_with(self, num_tokens: int, num_seqs: int) -> float:
         """The larger of the shares of its blocks and of its sequence slots, if it took this request."""
-        # This runs for every decode worker on every request, so it makes no call.
         info = self.info
-        own = self.own_load
-        other = self._other_load
-        blocks = own.blocks + other.blocks + num_tokens // info.block_size + num_seqs
-        block_share = blocks / info.blocks_total
-        seq_share = (own.sequences + other.sequences + num_seqs) / info.max_num_seqs
+        block_share = (self._num_blocks + num_tokens // info.block_size + num_seqs) / info.blocks_total
+        seq_share = (self._num_sequences + num_seqs) / info.max_num_seqs
         return block_share if block_share > seq_share else seq_share
 
     # What the proxy has sent it and received from it.
@@ -166,15 +156,26 @@ class Worker:
     def add_prompt(self, num_tokens: int, num_reused_tokens: int) -> None:
         self.own_load.prompt_tokens += num_tokens - num_reused_tokens
         self.own_load.reused_tokens += num_reused_tokens
+        self._add_up_load()
 
     def remove_prompt(self, num_tokens: int, num_reused_tokens: int) -> None:
-        self.own_load.prompt_tokens -= num_tokens - num_reused_tokens
-        self.own_load.reused_tokens -= num_reused_tokens
+        self.add_prompt(-num_tokens, -num_reused_tokens)
 
     def add_sequences(self, num_seqs: int, num_blocks: int) -> None:
         self.own_load.sequences += num_seqs
         self.own_load.blocks += num_blocks
+        self._add_up_load()
 
     def remove_sequences(self, num_seqs: int, num_blocks: int) -> None:
-        self.own_load.sequences -= num_seqs
-        self.own_load.blocks -= num_blocks
+        self.add_sequences(-num_seqs, -num_blocks)
+
+    def _add_up_load(self) -> None:
+        """The router reads these sums for every worker on every request, and a request changes only two."""
+        own = self.own_load
+        other = self._other_load
+        # How long a new prompt would wait here, in computed tokens.
+        self.queue_cost = (
+            own.prompt_tokens + other.prompt_tokens + own.reused_tokens // REUSED_TOKENS_PER_COST
+        )
+        self._num_blocks = own.blocks + other.blocks
+        self._num_sequences = own.sequences + other.sequences
