@@ -100,9 +100,8 @@ class Reuse(Message):
     num_expected_tokens: Count = 0  # of the prompt, that will probably not have to be computed
     # Of a request's two workers, only one keeps the prompt in its host tier. An answer is always kept.
     offloads_prompt: bool = True
-    # Recurrent states are saved at multiples of this, the fleet's largest block size, so that any worker can
-    # resume from them. With 0, the worker's own block size counts.
-    snapshot_interval: Count = 0
+    # The fleet's largest block size. What is kept of an answer is aligned to it, so any worker can use that.
+    fleet_block_size: Count = 0
 
 
 # Between two workers.

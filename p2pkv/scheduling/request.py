@@ -40,6 +40,7 @@ class WorkerRequest:
         self.decode_worker = decode_worker  # the worker that it goes to after its prompt, if any
         self.resume = resume  # after a failover, the tokens that the client already has
         self.reuse = reuse
+        self.fleet_block_size = max(block_size, reuse.fleet_block_size)
 
         self.status = Status.WAITING_FOR_GRAMMAR
         self.generation = Generation(params)

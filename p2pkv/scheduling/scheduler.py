@@ -493,8 +493,9 @@ class Scheduler:
         for scheduled in step.scheduled:
             request = scheduled.request
             request.num_launched_chunks -= 1
-            if request.status is Status.RUNNING and scheduled.has_cached_prompt:
-                self.prefixes.write_back(request)  # while it runs, the copy keeps no block from being free
+            if request.status is Status.RUNNING and scheduled.completes_prompt:
+                # Copied now, the prompt's blocks can be freed as soon as the request ends.
+                self.prefixes.write_back(request)
             if request.status is not Status.RUNNING:
                 self._send_migration_if_paused(request)
                 self._free_if_unused(request)

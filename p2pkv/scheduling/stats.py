@@ -1,6 +1,6 @@
 """The scheduler's figures for heartbeats and metrics."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from p2pkv.protocol.control import WorkerStats
 from p2pkv.scheduling.config import SchedulerConfig
@@ -60,5 +60,5 @@ def worker_stats(
         sequences=num_decoding_seqs,
         queued_prompt_tokens=num_queued_prompt_tokens,
         **cache_usage,
-        **asdict(counters),
+        **vars(counters),
     )

@@ -19,7 +19,7 @@ class ScheduledSequence:
     is_deferred: bool = False  # its grammar masks were late, so this step's samples for it are discarded
 
     @property
-    def has_cached_prompt(self) -> bool:
+    def completes_prompt(self) -> bool:
         """Whether this chunk ends the prompt, or is the first to read a prompt that was received."""
         if self.chunk is None:
             return False

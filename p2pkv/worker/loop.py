@@ -49,13 +49,19 @@ class NewRequest(NamedTuple):
     hashes: PrefixHashes
 
 
-Event = ControlEvent | NewRequest | RankEvent | TransferWithdrawn | TransferEnded | GrammarEvent
+class DropBlocks(NamedTuple):
+    hashes: list[bytes]
+
+
+Event = ControlEvent | NewRequest | DropBlocks | RankEvent | TransferWithdrawn | TransferEnded | GrammarEvent
 Inbox = queue.SimpleQueue[Event]
 Report = Callable[[Results], None]
 
 
 def hash_prompt(event: ControlEvent, config: SchedulerConfig) -> Event:
     """Every event from a proxy passes through here on its way to the inbox."""
+    if isinstance(event, DropPrefix):
+        return DropBlocks(PrefixHashes(event.cache_salt, event.tokens).of_blocks(config.block_size))
     if not isinstance(event, Submit | Reserve):
         return event
     hashes = PrefixHashes(event.request.cache_salt, event.request.prompt)
@@ -201,12 +207,10 @@ class StepLoop:
                 scheduler.migrate(event)
             case Cancel(request_id):
                 scheduler.cancel(request_id)
-            case DropPrefix(tokens, cache_salt):
-                scheduler.kv_cache.drop(
-                    PrefixHashes(cache_salt, tokens).of_blocks(scheduler.config.block_size)
-                )
+            case DropBlocks(hashes):
+                scheduler.prefixes.drop(hashes)
             case ResetPrefixCache(reset_id):
-                scheduler.kv_cache.drop(None)
+                scheduler.prefixes.drop(None)
                 self._results.cache_updates = scheduler.kv_cache.describe_contents()
                 self._results.finished_resets.append(reset_id)
             case Registered():

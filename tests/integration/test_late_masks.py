@@ -76,9 +76,9 @@ def test_samples_beams_and_log_probs_do_not_depend_on_late_masks(
     inbox = Inbox()
     outputs = []
 
-    def report(new_outputs, failures, _):
-        assert not failures
-        outputs.extend(new_outputs)
+    def report(results):
+        assert not results.failures
+        outputs.extend(results.outputs)
 
     loop = StepLoop(scheduler, runner, inbox, report, grammars=grammars)
     grammar = f'%llguidance {{"no_forcing": true}}\nstart: /{PATTERN}/'

@@ -123,6 +123,11 @@ def test_a_drain_migrates_the_states_and_a_failover_rebuilds_them(model, cases, 
             assert cluster.metric("p2pkv_moves_total") > 0
             assert cluster.metric("p2pkv_failovers_total") == 0
             assert not any(worker["tokens_recomputed"] for worker in cluster.status("decode"))
+        # Links that open and close can make a drain outlast those requests, so the kill gets new ones.
+        cluster.idle()
+        num_tokens_before = cluster.status_of(killed)["tokens_generated"]
+        with InFlight(cluster, long_cases):
+            wait_for(lambda: cluster.status_of(killed)["tokens_generated"] > num_tokens_before, "decoding")
             cluster.end(killed)
         assert cluster.total("decode", "prompt_tokens_computed") == 0
         assert cluster.status_of(survivor)["tokens_recomputed"] > 0

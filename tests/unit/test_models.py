@@ -72,6 +72,20 @@ def test_mamba_ssms_name_for_the_embedding_is_understood(tmp_path):
     assert generate(load(tmp_path, max_num_seqs=1), 4) == expected
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"kv_offloading_size": -1}, "must be a number of GiB"),
+        ({"kv_offloading_size": float("nan")}, "must be a number of GiB"),
+        ({"kv_offloading_size": 1e-6}, "holds no block"),
+        ({"kv_offloading_size": 1, "enable_prefix_caching": False}, "prefix caching, which is switched off"),
+    ],
+)
+def test_a_host_tier_that_could_hold_nothing_is_refused(tiny, flags, cause):
+    with pytest.raises(SetupError, match=cause):
+        load(tiny, **flags)
+
+
 def test_state_flags_that_would_have_no_effect_are_refused(tiny):
     with pytest.raises(SetupError, match="for models with Mamba2 layers"):
         load(tiny, num_state_slots=4)

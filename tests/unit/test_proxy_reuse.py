@@ -178,7 +178,7 @@ def test_a_pull_ends_at_a_block_edge_of_both_workers(sizes, own, held, expected)
     fleet.store("d", TEXT[:held])
     submit, reserve = (sent.order for sent in fleet.send(TEXT))
     assert (submit.reuse.source and submit.reuse.source.num_tokens) == expected
-    assert submit.reuse.snapshot_interval == reserve.reuse.snapshot_interval == max(sizes)
+    assert submit.reuse.fleet_block_size == reserve.reuse.fleet_block_size == max(sizes)
 
 
 def test_the_last_token_and_a_scored_prompt_are_computed():
@@ -387,7 +387,7 @@ def test_a_tainted_migration_leaves_the_request_running_and_the_next_one_reuses_
     fleet.open()
     fleet.report("c0", Output(FIRST, 0, [5]))
     fleet.heartbeat("c0", drain=1)
-    assert orders_of(fleet.wait(0.25), Reserve)["c1"].reuse.snapshot_interval == 8
+    assert orders_of(fleet.wait(0.25), Reserve)["c1"].reuse.fleet_block_size == 8
     assert fleet.report("c1", Failure(SECOND, "a bad checksum", tainted=True)).submitted == []
     assert not orders_of(fleet.wait(1), Reserve)["c1"].reuse.enabled
 

@@ -138,7 +138,7 @@ def test_whatever_happens_between_lookup_and_read_the_rest_is_computed_and_the_p
             source.compute(prompt_of(28, 100 + seed))  # this leaves the first five blocks
         served = source.answer(pull)
         if mishap == "reset":
-            puller.scheduler.kv_cache.drop(None)
+            puller.scheduler.prefixes.drop(None)
         if mishap in ("evicted", "reset"):
             deliver(source, served, puller, pull)
         else:
@@ -156,7 +156,7 @@ def test_whatever_happens_between_lookup_and_read_the_rest_is_computed_and_the_p
             assert puller.cached_tokens(request) == (20 if mishap == "evicted" else 0)
         source.assert_idle()
         puller.assert_idle()
-    counter = {"evicted": "short", "killed": "failed", "reset": "complete"}.get(mishap, mishap)
+    counter = {"evicted": "short", "killed": "failed", "reset": "failed"}.get(mishap, mishap)
     assert getattr(puller.counters, f"pulls_{counter}") == 50
     assert puller.counters.peer_tokens == puller.counters.cached_tokens
 
@@ -226,6 +226,44 @@ def test_a_hybrid_hit_ends_at_the_last_snapshot_however_much_kv_there_is(tier):
         assert puller.cached_tokens(request) == 16
 
 
+def test_hybrid_conversations_with_one_system_prompt_all_come_back_from_the_host_at_once():
+    worker = Worker(200, seqs=8, budget=64, snapshots=16, host_blocks=200)
+    prompts = [prompt_of(8, seed=100) + prompt_of(33, seed) for seed in range(8)]
+    for prompt in prompts:
+        worker.compute(prompt)
+    for group in worker.scheduler.kv_cache.groups:
+        group.cache.drop(group.cache.cached_hashes())
+    requests = [worker.submit(prompt) for prompt in prompts]
+    worker.run()
+    worker.finish_copies()
+    worker.run()
+    assert [worker.cached_tokens(request) for request in requests] == [40] * 8
+
+
+def test_a_kept_answer_begins_where_the_largest_blocks_of_its_prompt_end():
+    worker = Worker(30, host_blocks=30)
+    worker.compute(prompt_of(45, seed=0), max_tokens=20, offloads_prompt=False, fleet_block_size=16)
+    assert worker.scheduler.stats().host_blocks_cached == (64 - 32) // BLOCK
+
+
+def test_pulls_that_queue_on_a_link_each_get_their_time_and_survive_an_unrelated_drop():
+    source = Worker(40)
+    puller = Worker(40)
+    prompts = [prompt_of(21, seed) for seed in range(3)]
+    for prompt in prompts:
+        source.compute(prompt)
+    pulls = [begin_pull(puller, prompt, 20) for prompt in prompts]
+    answers = [source.answer(pull) for _, pull in pulls]
+    puller.scheduler.prefixes.drop(PrefixHashes("", prompt_of(20, seed=9)).of_blocks(BLOCK))
+    for turn, (served, (request, pull)) in enumerate(zip(answers, pulls, strict=True), 1):
+        for worker in source, puller:
+            worker.scheduler.prefixes.set_time(0.9 * turn * TIMEOUT_S)
+            worker.run(1)
+        deliver(source, served, puller, pull)
+        assert puller.cached_tokens(request) == 20
+    assert not source.commands[CancelKV]
+
+
 def test_an_answer_leaves_one_snapshot_at_its_last_boundary():
     worker = Worker(20, snapshots=9)
     prompt = prompt_of(6, seed=0)
@@ -260,7 +298,8 @@ def test_a_stream_does_not_wait_long_for_the_pins_of_a_frozen_peer():
     prompt = prompt_of(21, seed=0)
     worker.compute(prompt)
     streams = [worker.submit([token], max_tokens=30) for token in (1, 2)]
-    worker.answer(begin_pull(Worker(12), prompt, 20)[1])
+    for _ in range(3):
+        worker.answer(begin_pull(Worker(12), prompt, 20)[1])
     worker.run()
     assert worker.scheduler.prefixes.transfers.next_deadline() == LET_GO_S
     worker.scheduler.prefixes.set_time(LET_GO_S)
@@ -289,7 +328,7 @@ def test_a_block_is_not_reused_until_its_write_back_ends_and_a_dropped_one_does_
     second = worker.submit(prompt_of(21, seed=1))
     worker.run()
     assert not worker.outputs[second.id]
-    worker.scheduler.kv_cache.drop(PrefixHashes("", first).of_blocks(BLOCK))
+    worker.scheduler.prefixes.drop(PrefixHashes("", first).of_blocks(BLOCK))
     for _ in range(2):
         worker.finish_copies()
         worker.run()

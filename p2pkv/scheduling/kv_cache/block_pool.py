@@ -69,6 +69,10 @@ class BlockPool:
         """Whether more than one sequence uses the block."""
         return self._ref_counts[block] - self._pin_counts[block] > 1
 
+    def is_only_pinned(self, block: int) -> bool:
+        """Whether the block would be free if no transfer had pinned it."""
+        return self._ref_counts[block] == self._pin_counts[block]
+
     def allocate(self, count: int) -> list[int]:
         """Take blocks off the free lists, each with one reference. The caller checks `num_free` first."""
         blocks = []

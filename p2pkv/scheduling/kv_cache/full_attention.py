@@ -33,8 +33,8 @@ class FullAttentionManager(GroupManager):
     def blocks_to_resume(self, num_blocks: int) -> range:
         return range(num_blocks)
 
-    def longest_prefix(self, is_held: Callable[[int], bool], known: int, max_blocks: int) -> int:
-        return next(filterfalse(is_held, range(known, max_blocks)), max_blocks)
+    def longest_prefix(self, is_held: Callable[[int], bool], start: int, max_blocks: int) -> int:
+        return next(filterfalse(is_held, range(start, max_blocks)), max_blocks)
 
     def can_admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool:
         num_needed = self._config.blocks_for(demand.num_tokens) - hit.num_blocks

@@ -52,16 +52,16 @@ class GroupManager(ABC):
         """The indexes of the cached blocks that it takes to resume from a prefix of this length."""
 
     @abstractmethod
-    def longest_prefix(self, is_held: Callable[[int], bool], known: int, max_blocks: int) -> int:
-        """The longest prefix that the held blocks can resume, given that one of `known` blocks can be."""
+    def longest_prefix(self, is_held: Callable[[int], bool], start: int, max_blocks: int) -> int:
+        """The longest prefix that the held blocks can resume, given that one of `start` blocks can be."""
 
-    def longest_local_prefix(self, hashes: list[bytes], known: int, max_blocks: int) -> int:
+    def longest_local_prefix(self, hashes: list[bytes], start: int, max_blocks: int) -> int:
         """`longest_prefix`, for the blocks that are on the device or on the host."""
 
         def is_held(index: int) -> bool:
             return hashes[index] in self.cache or hashes[index] in self.host
 
-        return self.longest_prefix(is_held, known, max_blocks)
+        return self.longest_prefix(is_held, start, max_blocks)
 
     # Admission.
 

@@ -30,9 +30,6 @@ class KVCacheManager:
         self.groups = [
             GROUP_MANAGERS[type(group.spec)](config, index) for index, group in enumerate(config.cache_groups)
         ]
-        # This counts the times that blocks were dropped. A copy that began before one must not enter the
-        # prefix cache, or it could bring such a block back.
-        self.epoch = 0
         self._tiers: list[tuple[int, Tier, BlockPool]] = []
         for index, group in enumerate(self.groups):
             self._tiers += (index, "device", group.cache), (index, "host", group.host)
@@ -63,20 +60,19 @@ class KVCacheManager:
 
     def drop(self, hashes: list[bytes] | None) -> None:
         """Take these blocks out of every tier, or with None, all blocks."""
-        self.epoch += 1
         for _, _, pool in self._tiers:
             pool.drop(pool.cached_hashes() if hashes is None else hashes)
 
-    def longest_prefix(self, hashes: list[bytes], known: list[int], multiple_of: int = 1) -> int:
+    def longest_prefix(self, hashes: list[bytes], starts: list[int], multiple_of: int = 1) -> int:
         """The most of these blocks that the device and the host can resume together, in every group.
 
-        For each group, `known` is a prefix that the caller has already.
+        For each group, `starts` gives the length of a prefix that the caller has already.
         """
         num_blocks = len(hashes)
         while True:
             shorter = num_blocks - num_blocks % multiple_of
-            for group, num_known in zip(self.groups, known, strict=True):
-                shorter = group.longest_local_prefix(hashes, num_known, shorter)
+            for group, start in zip(self.groups, starts, strict=True):
+                shorter = group.longest_local_prefix(hashes, start, shorter)
             if shorter == num_blocks:
                 return num_blocks
             num_blocks = shorter

@@ -45,11 +45,11 @@ class RecurrentStateManager(GroupManager):
     def blocks_to_resume(self, num_blocks: int) -> range:
         return range(num_blocks)[-1:]
 
-    def longest_prefix(self, is_held: Callable[[int], bool], known: int, max_blocks: int) -> int:
-        for num_blocks in range(max_blocks, known, -1):
+    def longest_prefix(self, is_held: Callable[[int], bool], start: int, max_blocks: int) -> int:
+        for num_blocks in range(max_blocks, start, -1):
             if is_held(num_blocks - 1):
                 return num_blocks
-        return min(known, max_blocks)
+        return min(start, max_blocks)
 
     def longest_hit(self, request: WorkerRequest, demand: Demand, max_blocks: int) -> int:
         if demand.is_received:
@@ -65,10 +65,9 @@ class RecurrentStateManager(GroupManager):
         if not demand.is_received:
             # Where this prompt parts from an earlier one, later prompts are likely to part too. And the
             # whole prompt may come again, or be continued.
-            # The prompt's last token is always computed, for its logits.
-            positions = hit.num_known_blocks * self._block_size, len(request.params.prompt) - 1
-            interval = self._snapshot_interval(request)
-            record.snapshot_positions = [position - position % interval for position in positions]
+            branch_position = hit.num_known_blocks * self._block_size
+            last_token = len(request.params.prompt) - 1  # it is always computed, for its logits
+            record.snapshot_positions = [branch_position, last_token - last_token % self._block_size]
             if hit.num_blocks:
                 snapshot = self.snapshots[request.block_hash(hit.num_blocks - 1)]
                 self.snapshots.acquire([snapshot])  # until the first chunk has been read back
@@ -159,7 +158,7 @@ class RecurrentStateManager(GroupManager):
         if position <= len(request.params.prompt):
             return request.block_hash(position // self._block_size - 1) not in self.snapshots
         # The next turn of a conversation continues the answer. Any boundary may turn out to be its last.
-        return position <= request.num_cacheable_tokens and not position % self._snapshot_interval(request)
+        return position <= request.num_cacheable_tokens and not position % request.fleet_block_size
 
     def _cache_snapshot(self, request: WorkerRequest, snapshot: int, position: int) -> None:
         """An answer keeps only its latest snapshot."""
@@ -170,9 +169,6 @@ class RecurrentStateManager(GroupManager):
             if record.answer_snapshot:
                 self.snapshots.drop([record.answer_snapshot])
             record.answer_snapshot = block_hash if is_new else None
-
-    def _snapshot_interval(self, request: WorkerRequest) -> int:
-        return max(self._block_size, request.reuse.snapshot_interval)
 
 
 def _num_slots_needed(request: WorkerRequest) -> int:

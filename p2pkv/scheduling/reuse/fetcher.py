@@ -16,21 +16,22 @@ from p2pkv.scheduling.kv_cache.manager import KVCacheManager
 from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.reuse.commands import PullPrefix
 from p2pkv.scheduling.reuse.host_tier import HostTier
-from p2pkv.scheduling.reuse.plan import FetchPlan, plan_fetch
+from p2pkv.scheduling.reuse.plan import FetchPlan, plan_fetch, would_lengthen_hit
 from p2pkv.scheduling.reuse.transfers import Outcome, PrefixTransfer, PrefixTransfers
 from p2pkv.scheduling.stats import Counters
 
-# For one admission. A request may wait for another's fetch, pull the start of its prefix, load the rest, and
-# load again what was evicted meanwhile.
-MAX_FETCHES = 4
+# For one admission. A request may pull the start of its prefix, load the rest, and load again what was
+# evicted meanwhile. It may also wait for other requests' fetches, as many times.
+MAX_FETCHES = 3
 
 
 @dataclass(slots=True)
-class _History:
+class _FetchRecord:
     """A request's fetches since it last ran."""
 
     source: PrefixSource | None  # None once it has been asked
     num_fetches: int = 0
+    num_followed: int = 0
     origins: dict[int, Literal["host", "peer"]] = field(default_factory=dict)  # by the index of the block
 
 
@@ -64,7 +65,7 @@ class PrefixFetcher:
         self._transfers = transfers
         self._host_tier = host_tier
         self._counters = counters
-        self._histories: dict[WorkerRequest, _History] = {}
+        self._records: dict[WorkerRequest, _FetchRecord] = {}
         self._fetches: dict[WorkerRequest, _Fetch] = {}  # the oldest comes first
         self._num_pulls = 0
         # The requests whose fetches have ended, each with whether its pull had a bad checksum.
@@ -82,22 +83,25 @@ class PrefixFetcher:
             request.reuse.source or self._host_tier.exists or self._fetches
         ):
             return False
-        history = self._histories.setdefault(request, _History(request.reuse.source))
-        if history.num_fetches == MAX_FETCHES:
-            return False
+        record = self._records.setdefault(request, _FetchRecord(request.reuse.source))
         hashes = request.block_hashes(max_blocks)
-        if leader := self._fetch_that_brings(hashes, hit):
-            leader.followers.append(request)
-        elif plan := plan_fetch(self._kv_cache, self._config.block_size, hashes, hit, history.source):
-            self._begin(request, demand, plan, history)
-        else:
+        if record.num_followed < MAX_FETCHES:
+            for fetch in self._fetches.values():
+                if would_lengthen_hit(self._kv_cache, fetch.plan, hashes, hit):
+                    record.num_followed += 1
+                    fetch.followers.append(request)
+                    return True
+        if record.num_fetches == MAX_FETCHES:
             return False
-        history.num_fetches += 1
-        return True
+        plan = plan_fetch(self._kv_cache, self._config.block_size, hashes, hit, record.source)
+        if plan:
+            record.num_fetches += 1
+            self._begin(request, demand, plan, record)
+        return plan is not None
 
     def on_admitted(self, request: WorkerRequest, hit: PrefixHit) -> None:
         """Count the hit's tokens by their origin. Fetched blocks that it does not use count for nothing."""
-        origins = self._histories.pop(request, _History(None)).origins
+        origins = self._records.pop(request, _FetchRecord(None)).origins
         if request.is_resuming:
             return
         fetched = Counter(origin for index, origin in origins.items() if index < hit.num_blocks)
@@ -113,7 +117,7 @@ class PrefixFetcher:
         for fetch in self._fetches.values():
             if request in fetch.followers:
                 fetch.followers.remove(request)
-        self._histories.pop(request, None)
+        self._records.pop(request, None)
         self._ended.pop(request, None)
 
     def yield_blocks(self) -> bool:
@@ -129,21 +133,12 @@ class PrefixFetcher:
         fetch = next(fetch for fetch in self._fetches.values() if pull in fetch.transfers)
         assert fetch.source
         for follower in fetch.followers:  # or each would wait for the same frozen peer in turn
-            history = self._histories[follower]
-            if history.source and history.source.worker == fetch.source.worker:
-                history.source = None
+            record = self._records[follower]
+            if record.source and record.source.worker == fetch.source.worker:
+                record.source = None
         self._stop_waiting(fetch, pull)
 
-    def _fetch_that_brings(self, hashes: list[bytes], hit: PrefixHit) -> _Fetch | None:
-        """A fetch for another request, which is about to lengthen this one's hit."""
-        index = hit.num_blocks
-        for fetch in self._fetches.values():
-            plan = fetch.plan
-            if plan.num_on_device <= index < len(plan.hashes) and plan.hashes[index] == hashes[index]:
-                return fetch
-        return None
-
-    def _begin(self, request: WorkerRequest, demand: Demand, plan: FetchPlan, history: _History) -> None:
+    def _begin(self, request: WorkerRequest, demand: Demand, plan: FetchPlan, record: _FetchRecord) -> None:
         fetch = _Fetch(request, plan, blocks=[])
         self._fetches[request] = fetch
         to_load = []
@@ -160,13 +155,13 @@ class PrefixFetcher:
         fetch.blocks[0] += self._kv_cache.groups[0].cache.allocate(num_to_compute)
 
         if any(to_load):
-            fetch.transfers.append(self._host_tier.load(to_load, partial(self._on_loaded, fetch, history)))
+            fetch.transfers.append(self._host_tier.load(to_load, partial(self._on_loaded, fetch, record)))
         if any(to_pull):
-            fetch.source = history.source
-            history.source = None
-            fetch.transfers.append(self._pull(fetch, history, to_pull))
+            fetch.source = record.source
+            record.source = None
+            fetch.transfers.append(self._pull(fetch, record, to_pull))
 
-    def _pull(self, fetch: _Fetch, history: _History, blocks: list[list[int]]) -> PrefixTransfer:
+    def _pull(self, fetch: _Fetch, record: _FetchRecord, blocks: list[list[int]]) -> PrefixTransfer:
         source = fetch.source
         assert source
         request = fetch.request
@@ -186,22 +181,24 @@ class PrefixFetcher:
             timeout_s=source.timeout_s,
             gives_up_host_copy=source.gives_up_host_copy,
         )
-        transfer = PrefixTransfer("pull", deadline=self._transfers.now + source.timeout_s)
+        transfer = PrefixTransfer(
+            "pull", fetch.plan.hashes[min(starts) // block_size :], source.worker, source.timeout_s
+        )
         for group, group_blocks in zip(self._kv_cache.groups, blocks, strict=True):
             transfer.pin(group.cache, group_blocks)
         command = PullPrefix(pull_request.transfer_id, source.worker, pull_request, stop, blocks)
-        self._transfers.begin(transfer, command, partial(self._on_pulled, fetch, history, blocks))
+        self._transfers.begin(transfer, command, partial(self._on_pulled, fetch, record, blocks))
         return transfer
 
-    def _on_loaded(self, fetch: _Fetch, history: _History, load: PrefixTransfer, is_loaded: bool) -> None:
+    def _on_loaded(self, fetch: _Fetch, record: _FetchRecord, load: PrefixTransfer, is_loaded: bool) -> None:
         if is_loaded:
-            history.origins |= dict.fromkeys(range(fetch.plan.num_on_device, fetch.plan.num_local), "host")
+            record.origins |= dict.fromkeys(range(fetch.plan.num_on_device, fetch.plan.num_with_host), "host")
         self._stop_waiting(fetch, load)
 
     def _on_pulled(
         self,
         fetch: _Fetch,
-        history: _History,
+        record: _FetchRecord,
         blocks: list[list[int]],
         pull: PrefixTransfer,
         outcome: Outcome,
@@ -210,20 +207,21 @@ class PrefixFetcher:
             return  # it has been counted, and its request has moved on
         plan = fetch.plan
         num_blocks = outcome.stop // self._config.block_size
-        if outcome.error:
+        has_failed = outcome.error or pull.is_void
+        if has_failed:
             self._counters.pulls_failed += 1
         elif num_blocks < len(plan.hashes):
             self._counters.pulls_short += 1
         else:
             self._counters.pulls_complete += 1
-        if not outcome.error and self._transfers.may_cache(pull):
+        if not has_failed:
             for group, part, group_blocks in zip(self._kv_cache.groups, plan.groups, blocks, strict=True):
                 indexes = [
                     each for each in group.blocks_to_resume(num_blocks) if each >= part.num_held_blocks
                 ]
                 for index, block in zip(indexes, group_blocks, strict=False):
                     group.cache.cache_block(block, plan.hashes[index])
-            history.origins |= dict.fromkeys(range(plan.num_local, num_blocks), "peer")
+            record.origins |= dict.fromkeys(range(plan.num_with_host, num_blocks), "peer")
         if outcome.is_corrupt:
             fetch.transfers.clear()  # a load that is still under way is no longer worth the wait
             self._end(fetch)

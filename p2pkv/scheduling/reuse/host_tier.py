@@ -54,7 +54,8 @@ class HostTier:
             transfer.pin(group.cache, list(on_device.values()))
             new_blocks.append(new)
             pairs.append(BlockPairs([on_device[each] for each in missing], host_blocks))
-        if not any(new_blocks):
+        transfer.brings = [block_hash for blocks in new_blocks for block_hash in blocks]
+        if not transfer.brings:
             transfer.unpin_all()
             return
         command = CopyBlocks(self._new_id(), "host", pairs)
@@ -66,7 +67,7 @@ class HostTier:
         """Fill these device blocks of each group, and cache them. `on_ended` hears whether that worked."""
 
         def on_loaded(transfer: PrefixTransfer, outcome: Outcome) -> None:
-            is_loaded = not outcome.error and self._transfers.may_cache(transfer)
+            is_loaded = not (outcome.error or transfer.is_void)
             self._counters.host_copies_failed += bool(outcome.error)
             for group, blocks in zip(self._groups, targets, strict=True):
                 if outcome.error:
@@ -76,7 +77,7 @@ class HostTier:
                         group.cache.cache_block(block, block_hash)
             on_ended(transfer, is_loaded)
 
-        transfer = PrefixTransfer("load")
+        transfer = PrefixTransfer("load", brings=[block_hash for blocks in targets for block_hash in blocks])
         pairs = []
         for group, blocks in zip(self._groups, targets, strict=True):
             pair = BlockPairs(list(blocks.values()), [group.host[block_hash] for block_hash in blocks])
@@ -88,7 +89,7 @@ class HostTier:
 
     def _on_written(self, new_blocks: list[BlocksByHash], transfer: PrefixTransfer, outcome: Outcome) -> None:
         self._counters.host_copies_failed += bool(outcome.error)
-        is_written = not outcome.error and self._transfers.may_cache(transfer)
+        is_written = not (outcome.error or transfer.is_void)
         for group, being_written, blocks in zip(self._groups, self._being_written, new_blocks, strict=True):
             for block_hash, block in blocks.items():
                 del being_written[block_hash]

@@ -1,5 +1,6 @@
 """Decides which of a prefix's blocks to load from the host tier, and which to pull. It changes nothing."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from p2pkv.protocol.prefixes import PrefixSource
@@ -18,7 +19,7 @@ class GroupPlan:
 class FetchPlan:
     hashes: list[bytes]  # of the whole prefix that the fetch is after
     num_on_device: int  # the blocks of it that can be resumed already
-    num_local: int  # and those that can be with the host tier's help
+    num_with_host: int  # and those that can be with the host tier's help
     groups: list[GroupPlan]
 
 
@@ -30,19 +31,32 @@ def plan_fetch(
     source: PrefixSource | None,
 ) -> FetchPlan | None:
     """Returns None if nothing would lengthen the hit, or if some group has no room for what would."""
-    num_local = kv_cache.longest_prefix(hashes, known=[0] * len(kv_cache.groups))
-    num_blocks = num_local
+    num_with_host = kv_cache.longest_prefix(hashes, starts=[0] * len(kv_cache.groups))
+    num_blocks = num_with_host
     if source:
         stop = min(source.num_tokens, len(hashes) * block_size)
         stop -= stop % max(block_size, source.block_size)  # both workers name only whole blocks
-        num_blocks = max(num_local, stop // block_size)
+        num_blocks = max(num_with_host, stop // block_size)
     if num_blocks <= hit.num_blocks:
         return None
     hashes = hashes[:num_blocks]
     groups = [_plan_group(group, hashes) for group in kv_cache.groups]
     if not all(map(_has_room, kv_cache.groups, groups)):
         return None
-    return FetchPlan(hashes, hit.num_blocks, num_local, groups)
+    return FetchPlan(hashes, hit.num_blocks, num_with_host, groups)
+
+
+def would_lengthen_hit(
+    kv_cache: KVCacheManager, plan: FetchPlan, hashes: list[bytes], hit: PrefixHit
+) -> bool:
+    """Whether a plan for another request brings what this one could resume from, in every group."""
+    max_blocks = min(len(hashes), len(plan.hashes))
+    # Equal names mean equal prefixes, so the two lists agree up to some point and differ from there on.
+    num_blocks = bisect_left(range(max_blocks), True, key=lambda index: hashes[index] != plan.hashes[index])
+    for group in kv_cache.groups:
+        brought = group.blocks_to_resume(len(plan.hashes))
+        num_blocks = group.longest_prefix(brought.__contains__, hit.num_blocks, num_blocks)
+    return num_blocks > hit.num_blocks
 
 
 def _plan_group(group: GroupManager, hashes: list[bytes]) -> GroupPlan:

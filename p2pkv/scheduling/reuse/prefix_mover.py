@@ -15,7 +15,8 @@ class PrefixMover:
 
     def __init__(self, config: SchedulerConfig, kv_cache: KVCacheManager, counters: Counters) -> None:
         self._block_size = config.block_size
-        self.transfers = PrefixTransfers(kv_cache)
+        self._kv_cache = kv_cache
+        self.transfers = PrefixTransfers()
         self._host_tier = HostTier(kv_cache, self.transfers, counters)
         self.fetcher = PrefixFetcher(config, kv_cache, self.transfers, self._host_tier, counters)
         self.server = PrefixServer(config, kv_cache, self.transfers)
@@ -31,6 +32,11 @@ class PrefixMover:
             else:
                 self.transfers.cancel(transfer, "the source's pins have expired")
 
+    def drop(self, hashes: list[bytes] | None) -> None:
+        """Take these blocks out of every tier, or with None, all blocks. That includes any on their way."""
+        self._kv_cache.drop(hashes)
+        self.transfers.on_dropped(hashes)
+
     def write_back(self, request: WorkerRequest, is_preempted: bool = False) -> None:
         """Keep a request's cached blocks in the host tier.
 
@@ -41,9 +47,11 @@ class PrefixMover:
             return
         first_block = 0
         if not (request.reuse.offloads_prompt or is_preempted):
-            first_block = len(request.params.prompt) // self._block_size
+            # The other tier's blocks may be larger, and so end earlier.
+            prompt_len = len(request.params.prompt)
+            first_block = (prompt_len - prompt_len % request.fleet_block_size) // self._block_size
         self._host_tier.write_back(request.known_block_hashes()[first_block:])
 
     def yield_blocks(self) -> bool:
         """A running stream needs a block. Returns whether any are on their way, so that it should wait."""
-        return self.transfers.are_letting_go() or self.server.yield_blocks() or self.fetcher.yield_blocks()
+        return self.transfers.will_unpin_soon() or self.server.yield_blocks() or self.fetcher.yield_blocks()

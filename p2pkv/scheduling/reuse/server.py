@@ -25,16 +25,16 @@ class PrefixServer:
     def serve(self, peer: str, request: PullRequest) -> None:
         if request.transfer_id in self._transfers:
             return
-        transfer = PrefixTransfer("serve", deadline=self._transfers.now + request.timeout_s)
+        transfer = PrefixTransfer("serve", peer=peer, timeout_s=request.timeout_s)
         stop = 0
         runs = []
         if self._can_serve(request):
             # The puller has the blocks before its first hash, so their names are never looked up.
             hashes = [b""] * request.first_block + request.hashes
             block_size = self._config.block_size
-            known = [start // block_size for start in request.starts]
+            starts = [start // block_size for start in request.starts]
             multiple_of = max(1, request.block_size // block_size)
-            stop = self._kv_cache.longest_prefix(hashes, known, multiple_of) * block_size
+            stop = self._kv_cache.longest_prefix(hashes, starts, multiple_of) * block_size
             for index, start in enumerate(request.starts):
                 if start < stop:
                     runs += self._pin_runs(transfer, hashes, TokenRun(index, start, stop))
@@ -42,13 +42,23 @@ class PrefixServer:
         self._transfers.begin(transfer, command, partial(self._on_served, request, stop))
 
     def yield_blocks(self) -> bool:
-        """Cancel the newest pull that pins device blocks. Returns whether there was one."""
-        device_pools = [group.cache for group in self._kv_cache.groups]
-        for transfer in reversed(self._transfers.of_kind("serve")):
-            if transfer.cancelled_at is None and any(pool in device_pools for pool, _ in transfer.pins):
-                self._transfers.cancel(transfer, "the source needs its blocks")
-                return True
-        return False
+        """Cancel the pulls that keep device blocks from being free. Returns whether there were any.
+
+        They all go at once. If their peer is frozen, a stream would otherwise wait for each in turn.
+        """
+        device_pools = [group.pool for group in self._kv_cache.groups]
+        holders = [
+            transfer
+            for transfer in self._transfers.of_kind("serve")
+            if transfer.cancelled_at is None
+            and any(
+                pool in device_pools and any(map(pool.is_only_pinned, blocks))
+                for pool, blocks in transfer.pins
+            )
+        ]
+        for transfer in holders:
+            self._transfers.cancel(transfer, "the source needs its blocks")
+        return bool(holders)
 
     def _can_serve(self, request: PullRequest) -> bool:
         return (
@@ -76,9 +86,7 @@ class PrefixServer:
         return runs
 
     def _on_served(self, request: PullRequest, stop: int, transfer: PrefixTransfer, outcome: Outcome) -> None:
-        if outcome.is_corrupt:
-            self._kv_cache.drop(request.hashes)
-        elif request.gives_up_host_copy and not outcome.error:
+        if request.gives_up_host_copy and not outcome.error:
             transfer.unpin_all()  # only a free block has a place in the order of eviction
             num_sent = max(0, stop // self._config.block_size - request.first_block)
             for group in self._kv_cache.groups:

@@ -1,12 +1,11 @@
 """The transfers of prefixes that are under way, and the blocks that each one pins."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from p2pkv.scheduling.kv_cache.block_pool import BlockPool
-from p2pkv.scheduling.kv_cache.manager import KVCacheManager
 from p2pkv.scheduling.reuse.commands import ReuseCommand
 from p2pkv.scheduling.transfers import CancelKV
 
@@ -25,10 +24,15 @@ class Outcome(NamedTuple):
 @dataclass(slots=True, eq=False)
 class PrefixTransfer:
     kind: Kind
-    deadline: float = math.inf  # a copy within this worker has none
+    brings: Collection[bytes] = ()  # the blocks that it will put in a prefix cache
+    # A copy within this worker has neither of these.
+    peer: str | None = None
+    timeout_s: float = math.inf
+
+    deadline: float = math.inf
     pins: list[tuple[BlockPool, list[int]]] = field(default_factory=list)
     id: str = ""
-    epoch: int = 0  # of the KV cache manager, when the transfer began
+    is_void: bool = False  # one of the blocks that it brings has been dropped, so it must cache nothing
     cancelled_at: float | None = None
 
     def pin(self, pool: BlockPool, blocks: list[int]) -> None:
@@ -51,9 +55,8 @@ class PrefixTransfers:
     As with a handoff, a cancel frees nothing. Blocks stay pinned until every rank has reported the end.
     """
 
-    def __init__(self, kv_cache: KVCacheManager) -> None:
+    def __init__(self) -> None:
         self.now = 0.0
-        self._kv_cache = kv_cache
         self._transfers: dict[str, PrefixTransfer] = {}
         self._callbacks: dict[str, OnEnded] = {}
         self._commands: list[ReuseCommand | CancelKV] = []
@@ -72,7 +75,7 @@ class PrefixTransfers:
 
     def begin(self, transfer: PrefixTransfer, command: ReuseCommand, on_ended: OnEnded) -> None:
         transfer.id = command.transfer_id
-        transfer.epoch = self._kv_cache.epoch
+        transfer.deadline = self.now + transfer.timeout_s
         self._transfers[transfer.id] = transfer
         self._callbacks[transfer.id] = on_ended
         self._commands.append(command)
@@ -82,12 +85,18 @@ class PrefixTransfers:
             transfer.cancelled_at = self.now
             self._commands.append(CancelKV(transfer.id, reason))
 
-    def may_cache(self, transfer: PrefixTransfer) -> bool:
-        """False if blocks have been dropped since the transfer began, since it might bring them back."""
-        return transfer.epoch == self._kv_cache.epoch
+    def on_dropped(self, hashes: list[bytes] | None) -> None:
+        """Keep the transfers that are under way from bringing these blocks back, or with None, any blocks."""
+        dropped = set(hashes or ())
+        for transfer in self._transfers.values():
+            if hashes is None or not dropped.isdisjoint(transfer.brings):
+                transfer.is_void = True
 
     def on_ended(self, transfer_id: str, outcome: Outcome) -> None:
-        transfer = self._transfers.pop(transfer_id)
+        transfer = self._transfers[transfer_id]
+        if transfer.peer and not outcome.error:
+            self._restart_timeouts_behind(transfer)
+        del self._transfers[transfer_id]
         on_ended = self._callbacks.pop(transfer_id)
         on_ended(transfer, outcome)
         transfer.unpin_all()
@@ -99,8 +108,8 @@ class PrefixTransfers:
             if transfer.cancelled_at is None and transfer.deadline <= self.now
         ]
 
-    def are_letting_go(self) -> bool:
-        """Whether some transfer is about to unpin its blocks."""
+    def will_unpin_soon(self) -> bool:
+        """Whether there is a host copy, which is always short, or a transfer that was cancelled just now."""
         return any(
             transfer.kind in ("write-back", "load") or self._is_letting_go(transfer)
             for transfer in self._transfers.values()
@@ -115,6 +124,14 @@ class PrefixTransfers:
             elif self._is_letting_go(transfer):
                 deadline = min(deadline, transfer.cancelled_at + LET_GO_S)
         return deadline
+
+    def _restart_timeouts_behind(self, ended: PrefixTransfer) -> None:
+        """Pulls take turns on a link, as their prompts would on the GPU. So each has its time in its turn."""
+        for transfer in reversed(self._transfers.values()):
+            if transfer is ended:
+                break
+            if (transfer.kind, transfer.peer) == (ended.kind, ended.peer):
+                transfer.deadline = self.now + transfer.timeout_s
 
     def _is_letting_go(self, transfer: PrefixTransfer) -> bool:
         return transfer.cancelled_at is not None and self.now < transfer.cancelled_at + LET_GO_S

@@ -152,6 +152,7 @@ class TransferCoordinator:
                 transport=transports if worst.transport else None,
                 sent_bytes=sum(link.sent_bytes for link in links),
                 busy_seconds=max(link.busy_seconds for link in links),  # the links run side by side
+                bytes_per_s=len(links) * min(link.bytes_per_s for link in links),
                 breaks=sum(link.breaks for link in links),
             )
             merged.append(status)

@@ -6,11 +6,17 @@ from math import lcm
 from p2pkv.protocol.control import WorkerInfo
 from p2pkv.protocol.prefixes import CacheUpdate, PrefixHashes, Tier
 
+# A decode worker's host tier has gaps, because it keeps answers without their prompts. A binary search alone
+# would jump them, so a search first tries this many evenly spaced blocks in order.
+NUM_GAP_PROBES = 32
+# How far back from the end of a hit a snapshot is looked for. A prompt leaves one at least every step.
+MAX_SNAPSHOT_PROBES = 1024
+
 
 class PrefixIndex:
     """Owns the names of the blocks in each tier of each of a worker's cache groups.
 
-    It is only a hint: it lags behind the worker, and its binary searches can miss a gap in a run of blocks.
+    It is only a hint: it lags behind the worker, and its searches can miss a short gap in a run of blocks.
     The worker checks for itself. Only the event loop calls it.
 
     Positions count tokens. A query returns `start` if the worker has nothing from there on, and never
@@ -72,7 +78,7 @@ class PrefixIndex:
         if self._host:
             stop = self._search(hashes, stop, limit, [self._device, self._host])
         step = lcm(self.block_size, alignment)
-        for end in range(stop - stop % step, start, -step):
+        for end in range(stop - stop % step, start, -step)[:MAX_SNAPSHOT_PROBES]:
             if self._has_snapshots(hashes.at(end)):
                 return end
         return start
@@ -86,7 +92,11 @@ class PrefixIndex:
         block_stops = range(start - start % size + size, limit + 1, size)
         if not block_stops or is_missing(block_stops[0]):
             return start
-        return block_stops[bisect_left(block_stops, True, lo=1, key=is_missing) - 1]
+        end = len(block_stops)
+        if any(names is self._host for names in tiers):
+            probes = range(0, end, -(-end // NUM_GAP_PROBES))
+            end = next((index for index in probes if is_missing(block_stops[index])), end)
+        return block_stops[bisect_left(block_stops, True, lo=1, hi=end, key=is_missing) - 1]
 
     def _has_snapshots(self, name: bytes) -> bool:
         return all(name in group["device"] or name in group["host"] for group in self._groups[1:])

@@ -108,7 +108,7 @@ class Router:
         return Reuse(
             enabled=not prefix.is_tainted,
             offloads_prompt=source_reuse.offloads_prompt,
-            snapshot_interval=self._fleet.max_block_size,
+            fleet_block_size=self._fleet.max_block_size,
         )
 
     # Recording.
@@ -136,7 +136,7 @@ class Router:
                 source=pull.as_message(keeper) if pull else None,
                 num_expected_tokens=num_expected_tokens,
                 offloads_prompt=keeper is None or keeper is worker,
-                snapshot_interval=self._fleet.max_block_size,
+                fleet_block_size=self._fleet.max_block_size,
             )
 
         num_reused_tokens = min(placement.hit.num_tokens, placement.prefix.prompt_len)
