@@ -72,6 +72,15 @@ _GPU_SIZES = _Sizes(
     split_flags=("--kv-offloading-size", 48),
     token_budgets=(8192, 2048),
 )
+# A colocated worker's pool should hold the whole history, and neither of the split's should. That history is
+# 72 GiB, so a GPU with less memory than this gets half of the conversations.
+_FULL_SIZE_GPU_BYTES = 120 << 30
+_HALF_GPU_SIZES = replace(
+    _GPU_SIZES,
+    conversations=replace(_AGENTS, num_conversations=12),
+    answers=replace(_GPU_SIZES.answers, num_conversations=4),
+    split_flags=("--kv-offloading-size", 24),
+)
 _SMALL_AGENTS = _Load(
     num_conversations=6, num_turns=3, shared_len=256, own_len=512, answer_len=40, added_len=140, delay_ms=200
 )
@@ -97,7 +106,7 @@ class _Result:
 
 
 def measure(device: torch.device, parts: Collection[str]) -> list[Row]:
-    sizes = _GPU_SIZES if device.type == "cuda" else _CPU_SIZES
+    sizes = _sizes_for(device)
     flags = ["--device", device, "--load-format", "dummy"]
     rows = []
     with models.dummy_model(**sizes.model_changes) as model:
@@ -123,6 +132,13 @@ def measure(device: torch.device, parts: Collection[str]) -> list[Row]:
                 colocated[name] = uvloop.run(_measure(port, sizes.conversations))
                 rows += logged(_conversation_rows(name, colocated[name]))
     return rows + logged(_comparison_rows(split, colocated))
+
+
+def _sizes_for(device: torch.device) -> _Sizes:
+    if device.type != "cuda":
+        return _CPU_SIZES
+    is_large = torch.cuda.get_device_properties(device).total_memory >= _FULL_SIZE_GPU_BYTES
+    return _GPU_SIZES if is_large else _HALF_GPU_SIZES
 
 
 async def _measure(port: int, load: _Load) -> _Result:

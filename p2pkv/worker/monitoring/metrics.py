@@ -35,14 +35,14 @@ COUNTERS = {
     "kv_bytes_received": ("kv_received_bytes", "KV and recurrent state received from peers."),
     "checksum_mismatches": ("checksum_mismatches", "Messages that failed --verify-kv."),
     "copy_violations": ("copy_violations", "Tokens and states not copied for an address out of bounds."),
-    "links_broken": ("links_broken", "Open links that were closed."),
+    "links_broken": ("links_broken", "Open links that broke."),
     "bad_frames": ("bad_frames", "Control frames that were dropped as malformed."),
 }
 PULL_OUTCOMES = "complete", "short", "failed", "late", "cancelled"
 LINK_COUNTERS = {
     "sent_bytes": "KV and recurrent state that has landed at the peer.",
     "busy_seconds": "Time with a message under way.",
-    "breaks": "Times that the open link was closed.",
+    "breaks": "Times that the open link broke.",
 }
 
 
