@@ -314,6 +314,20 @@ def test_a_conversation_stays_with_the_host_tier_that_has_its_history(holder, ot
     assert {keeper_of(fleet, TEXT) for _ in range(4)} == {holder}
 
 
+def test_a_tier_with_the_system_prompt_and_a_long_answer_does_not_seem_to_hold_the_conversation():
+    fleet = pair(HOST, HOST)
+    fleet.store("p", TEXT[:400], "host")
+    fleet.store("d", TEXT[:200], "host")
+    fleet.store("d", TEXT, "host", start=400)
+    assert fleet.control_plane.fleet.workers["d"].index.host_stop(PrefixHashes("", TEXT), 1000) == 200
+
+
+def test_prefill_keeps_the_prompts_of_a_hybrid_model_if_it_can():
+    fleet = pair(HOST | HYBRID, HOST | HYBRID)
+    assert {keeper_of(fleet, [number] * 100) for number in range(4)} == {"p"}
+    assert keeper_of(pair(HYBRID, HOST | HYBRID), TEXT) == "d"
+
+
 def test_a_new_host_tier_starts_level_with_the_others():
     fleet = ScriptedFleet().join("p", ["d0", "d1"], **HOST).join("d0", **HOST)
     for _ in range(20):
