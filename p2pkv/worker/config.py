@@ -77,7 +77,9 @@ class WorkerConfig:
         if self.num_state_snapshots and not self.enable_prefix_caching:
             raise SetupError("--num-state-snapshots is for prefix caching, which is switched off")
         if not 0 <= (self.kv_offloading_size or 0) < math.inf:
-            raise SetupError(f"--kv-offloading-size must be a number of GiB, not {self.kv_offloading_size}")
+            raise SetupError(
+                f"--kv-offloading-size must be 0 or more GiB, and finite, not {self.kv_offloading_size}"
+            )
         if self.kv_offloading_size and not self.enable_prefix_caching:
             raise SetupError("--kv-offloading-size is for prefix caching, which is switched off")
         if not 1 <= self.tensor_parallel_size <= MAX_RANKS:

@@ -75,8 +75,8 @@ def test_mamba_ssms_name_for_the_embedding_is_understood(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ({"kv_offloading_size": -1}, "must be a number of GiB"),
-        ({"kv_offloading_size": float("nan")}, "must be a number of GiB"),
+        ({"kv_offloading_size": -1}, "must be 0 or more GiB"),
+        ({"kv_offloading_size": float("nan")}, "must be 0 or more GiB"),
         ({"kv_offloading_size": 1e-6}, "holds no block"),
         ({"kv_offloading_size": 1, "enable_prefix_caching": False}, "prefix caching, which is switched off"),
     ],

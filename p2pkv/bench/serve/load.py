@@ -106,7 +106,8 @@ class LoadGenerator:
             rate = len(offsets_s) / offsets_s[-1] if offsets_s[-1] else math.inf
         progress = self._new_progress()
         unit = "conversations" if self._turns.multi_turn else "requests"
-        bar = progress.add_task(f"{rate:.3g} {unit}/s", total=sum(map(len, conversations)), failed=0)
+        title = f"{rate:.3g} {unit}/s" if math.isfinite(rate) else unit
+        bar = progress.add_task(title, total=sum(map(len, conversations)), failed=0)
         replies = []
         num_failed = 0
 

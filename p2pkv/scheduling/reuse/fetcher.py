@@ -79,9 +79,8 @@ class PrefixFetcher:
     def start(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool:
         """Begin to fetch, if that can lengthen the hit. The pool must have room to admit the request."""
         max_blocks = self._kv_cache.max_hit_blocks(request, demand)
-        if hit.num_blocks == max_blocks or not (
-            request.reuse.source or self._host_tier.exists or self._fetches
-        ):
+        has_any_source = request.reuse.source or self._host_tier.exists or self._fetches
+        if hit.num_blocks == max_blocks or not has_any_source:
             return False
         record = self._records.setdefault(request, _FetchRecord(request.reuse.source))
         hashes = request.block_hashes(max_blocks)
