@@ -1,10 +1,12 @@
-"""`p2pkv bench reuse` at its small sizes, with real daemons on the CPU. The longer parts need `-m load`."""
+"""`p2pkv bench reuse` at its small sizes, with real daemons on the CPU. It needs `-m load`."""
 
 import json
 
 import pytest
 
 from tests.support.cluster import Daemon
+
+pytestmark = pytest.mark.load
 
 
 @pytest.fixture
@@ -27,7 +29,6 @@ def test_the_next_turn_reuses_the_answer(bench):
     assert rows["answers: tokens reused"]["ratio"] >= 0.95
 
 
-@pytest.mark.load
 def test_conversations_reuse_their_history_from_every_source(bench):
     rows = bench("conversations")
     prompt_lens = [768, 768 + 180, 768 + 2 * 180]
@@ -45,7 +46,6 @@ def test_conversations_reuse_their_history_from_every_source(bench):
     assert rows["whole run"]["reference"] == rows["colocated, 512 tokens a step: whole run"]["measured"]
 
 
-@pytest.mark.load
 def test_a_failover_takes_the_prompt_from_the_one_place_that_holds_it(bench):
     rows = bench("failover")
     for holder, source in ("a host tier", "a host tier"), ("another decode worker", "a peer"):

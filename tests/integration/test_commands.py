@@ -129,6 +129,7 @@ def test_the_transfer_benchmark_writes_json(tmp_path):
     assert row["share_of_limit"] == pytest.approx(row["limit_ms"] / row["ms"])
 
 
+@pytest.mark.load
 def test_the_http_benchmark_compares_1p1d_with_the_tuned_and_the_fastest_colocated_worker():
     sizes = served.Sizes(
         model_changes=models.TINY,

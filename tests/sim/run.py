@@ -107,7 +107,7 @@ class Scenario:
             self._kill: 4,
             self._freeze: 4,
             self._cut: 8,
-            self._drain: 12,
+            self._drain: 20,
             self._hang_up: 4,
             self._restart_proxy: 1,
             self._make_index_stale: 3,

@@ -16,7 +16,7 @@ kernels = pytest.importorskip("p2pkv.ops.kernels")
 
 @pytest.mark.parametrize("family", ["llama", "mamba2"])
 def test_warming_up_leaves_the_pools_poisoned_and_later_output_unchanged(tmp_path, monkeypatch, family):
-    folder = checkpoints.make(family, tmp_path)
+    folder = checkpoints.make(family, tmp_path, num_hidden_layers=1)  # interpreted kernels are slow
     monkeypatch.setattr("p2pkv.models.model.ops_for", lambda device: kernels)
     config = WorkerConfig(dtype="float32", num_blocks=4, max_num_seqs=2, max_num_batched_tokens=20)
     runner = load_runner(str(folder), config, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
