@@ -19,7 +19,7 @@ def test_each_request_ends_once_with_the_right_tokens_and_everything_is_freed():
     assert min(seen["moves"], seen["preemptions"]) > 50
     assert seen["late_masks"] > 1000
     assert min(seen["host_tokens"], seen["peer_tokens"]) > 1000
-    for event in "host_copies_failed", "pulls_short", "pulls_failed", "pulls_late", "prefixes_dropped":
+    for event in "host_copies_failed", "pulls_short", "pulls_failed", "pulls_cancelled", "prefixes_dropped":
         assert seen[event], event
 
 
