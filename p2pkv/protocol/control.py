@@ -89,6 +89,9 @@ class LinkStatus(Message):
     bytes_per_s: float = 0  # the rate of its recent large pieces, or 0 if there have been none lately
 
 
+PULL_OUTCOMES = "complete", "short", "failed", "late", "cancelled"  # `WorkerStats` counts each
+
+
 class WorkerStats(Message):
     running: Count = 0
     waiting: Count = 0

@@ -14,7 +14,8 @@ CHAIN_TOKENS = 256
 
 PrefixHash = Annotated[bytes, Meta(min_length=HASH_BYTES, max_length=HASH_BYTES)]
 Tier = Literal["device", "host"]
-Seconds = Annotated[float, Meta(gt=0, le=3600)]
+MAX_PULL_TIMEOUT_S = 3600
+Seconds = Annotated[float, Meta(gt=0, le=MAX_PULL_TIMEOUT_S)]
 
 
 class PrefixHashes:

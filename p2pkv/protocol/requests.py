@@ -145,7 +145,7 @@ class Failure(Message):
     request_id: Name
     reason: str
     refused: bool = False  # the request itself is the cause, so another try would fail too
-    unrelated: bool = False  # another request is the cause, so trying again costs this one no attempt
+    unrelated: bool = False  # another request or a peer's cache is the cause, so a retry costs no attempt
     tainted: bool = False  # its KV may be damaged, so no worker should use that prefix again
 
 

@@ -23,7 +23,10 @@ class ScheduledSequence:
         """Whether this chunk ends the prompt, or is the first to read a prompt that was received."""
         if self.chunk is None:
             return False
-        return self.chunk.start <= len(self.request.params.prompt) <= self.position
+        prompt_len = len(self.request.params.prompt)
+        if self.request.sender:
+            return self.chunk.start <= prompt_len <= self.position
+        return self.chunk.start < prompt_len <= self.position
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import torch
 
 from p2pkv.transfer.channel.peer_channel import MAX_NOTE_BYTES
-from p2pkv.transfer.cuda import record_fence
+from p2pkv.transfer.cuda import Fence, record_fence
 from p2pkv.transfer.peer import Peer
 from p2pkv.transfer.pool import Span
 from p2pkv.transfer.records import IncomingRecord, OutgoingRecord, TransferRecord
@@ -101,8 +101,19 @@ class Incoming(_Handle):
     def accept(self, spans: Sequence[Span]) -> None:
         """Name the memory to fill, a span for each of the sender's. One may start later, to skip tokens."""
         spans = check_spans(spans, self._device)
-        self._peer.accept(self._record, spans, record_fence(self._device))
+        self._peer.accept(self._record, spans, self._fence_before_writing())
 
     def withdraw(self) -> Future[bool]:
         """Take the memory back, to `accept` again later. It is free once this future or `done` has ended."""
         return self._peer.withdraw(self._record)
+
+    def _fence_before_writing(self) -> Fence:
+        """Work that the caller has queued may still use the memory."""
+        return record_fence(self._device)
+
+
+class IncomingToIdleMemory(Incoming):
+    """For a caller whose queued work never touches what it accepts. The data does not wait for that work."""
+
+    def _fence_before_writing(self) -> Fence:
+        return None

@@ -10,5 +10,5 @@ class TransferStats:
     checksum_mismatches: int = 0
     copy_violations: int = 0  # addresses that a copy refused, because they were out of bounds
     links_broken: int = 0
-    staging_bytes: int = 0  # of the pieces that are now in flight
+    staging_bytes: int = 0  # of the pieces that are now in flight over NCCL and TCP
     bad_frames: int = 0

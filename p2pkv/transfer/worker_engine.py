@@ -5,7 +5,7 @@ from collections.abc import Callable, Set
 from torch import Tensor
 
 from p2pkv.transfer.engine import TransferEngine
-from p2pkv.transfer.handles import check_size, check_spans
+from p2pkv.transfer.handles import Incoming, IncomingToIdleMemory, check_size, check_spans
 from p2pkv.transfer.pool import BlockMajorPool, Span
 
 
@@ -29,6 +29,11 @@ class WorkerEngine(TransferEngine):
         super().add_peer(name, address)
         if name in self._context.kept_links:
             self.open_link(name)
+
+    def expect_into_idle_memory(self, peer: str, key: str) -> Incoming:
+        """`expect`, for memory that no work on the caller's stream will be using when it is accepted."""
+        sender = self._peer(peer)
+        return IncomingToIdleMemory(sender, sender.expect(key), self.device)
 
     def notify(self, peer: str, payload: bytes) -> None:
         """Send a message that needs no link. It is in order with the transfers, but it may be lost."""

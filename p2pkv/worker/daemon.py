@@ -21,7 +21,7 @@ from p2pkv.worker.config import WorkerConfig, check_host_memory
 from p2pkv.worker.control import Control
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator
 from p2pkv.worker.loading import identity, load_grammars, load_tokenizer
-from p2pkv.worker.loop import Inbox, StepLoop, hash_prompt
+from p2pkv.worker.loop import Inbox, StepLoop, with_hashes
 from p2pkv.worker.monitoring.metrics import WorkerMetrics
 from p2pkv.worker.monitoring.server import MonitoringServer
 from p2pkv.worker.monitoring.stages import StageTimer
@@ -120,7 +120,7 @@ class Worker:
 
     def _post(self, event: ControlEvent) -> None:
         """The control thread calls this, so a prompt is hashed while the step loop goes on."""
-        self._inbox.put(hash_prompt(event, self._scheduler.config))
+        self._inbox.put(with_hashes(event, self._scheduler.config))
 
     def _heartbeat(self) -> Heartbeat:
         links = self._rank.engine.links()

@@ -58,15 +58,15 @@ Inbox = queue.SimpleQueue[Event]
 Report = Callable[[Results], None]
 
 
-def hash_prompt(event: ControlEvent, config: SchedulerConfig) -> Event:
-    """Every event from a proxy passes through here on its way to the inbox."""
+def with_hashes(event: ControlEvent, config: SchedulerConfig) -> Event:
+    """Hash any tokens in an event from a proxy, so that the step loop need not."""
     if isinstance(event, DropPrefix):
         return DropBlocks(PrefixHashes(event.cache_salt, event.tokens).of_blocks(config.block_size))
     if not isinstance(event, Submit | Reserve):
         return event
     hashes = PrefixHashes(event.request.cache_salt, event.request.prompt)
     if config.enable_prefix_caching:
-        hashes.of_blocks(config.block_size)
+        hashes.of_blocks(config.block_size)  # it remembers them
     return NewRequest(event, hashes)
 
 

@@ -19,6 +19,13 @@ pytestmark = pytest.mark.gpu
 CYCLES_PER_S = 2 * 10**9  # of the GPU, roughly
 
 
+def allocate_without_waiting(_):
+    def allocate(device):
+        return torch.empty(staging.DEVICE_BUFFER_BYTES // 4, dtype=torch.int32, device=device)
+
+    staging._allocate_on_device = allocate
+
+
 def survives_a_queued_write_to_freed_memory(local):
     """Free a tensor whose write is still queued. Then fill a new staging buffer on another link's stream."""
     first_stream = torch.cuda.Stream()
@@ -38,9 +45,12 @@ def survives_a_queued_write_to_freed_memory(local):
     return bool((buffer == 1).all())
 
 
-def test_a_queued_write_to_freed_memory_cannot_reach_a_staging_buffer():
+@pytest.mark.parametrize("is_faulty", [False, True], ids=["as shipped", "allocated without waiting"])
+def test_a_queued_write_to_freed_memory_cannot_reach_a_staging_buffer(is_faulty):
     with Node("a", device="cuda") as node:
-        assert node.run(survives_a_queued_write_to_freed_memory)
+        if is_faulty:
+            node.run(allocate_without_waiting)
+        assert node.run(survives_a_queued_write_to_freed_memory) is not is_faulty
 
 
 def send_from_host(local, key, seed, start, stop, parts_per_row=None):

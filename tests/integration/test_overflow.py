@@ -82,7 +82,7 @@ def test_whenever_an_overflowing_request_ends_the_caches_hold_only_finite_values
         kv_cache, *state_caches = runner.caches
         assert kv_cache.tensor[:, kv_group.pool.cached_blocks()].isfinite().all()
         for state_group, state_cache in zip(state_groups, state_caches, strict=True):
-            snapshots = state_cache.tensor[:, state_group.snapshots.cached_blocks()]
+            snapshots = state_cache.tensor[:, state_group.cache.cached_blocks()]
             assert snapshots[:, :, 0].isfinite().all()  # the last rows hold padding that nobody writes
     assert {(each.request_id, each.reason) for each in failures} == {
         ("bad", "the model's logits are not finite")

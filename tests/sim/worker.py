@@ -17,7 +17,7 @@ from p2pkv.transfer import Span
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator
 from p2pkv.worker.kv_transfer.messages import RankTransferEnded, RankTransferWithdrawn
 from p2pkv.worker.kv_transfer.rank_transfers import HostTierAccess, RankTransferRunner
-from p2pkv.worker.loop import Inbox, StepLoop, hash_prompt
+from p2pkv.worker.loop import Inbox, StepLoop, with_hashes
 from p2pkv.worker.ranks.messages import decode_to_follower
 from tests.sim.engine import SimulatedEngine
 from tests.sim.grammars import FakeGrammars
@@ -221,7 +221,7 @@ class Worker(Process):
 
     def after_event(self):
         for event in self.membership.events:
-            self._inbox.put(hash_prompt(event, self.scheduler.config))
+            self._inbox.put(with_hashes(event, self.scheduler.config))
         self.membership.events.clear()
         has_work = not self._inbox.empty() or self.world.now >= self._wake_at
         if has_work and not self._is_stepping:

@@ -268,7 +268,7 @@ def test_an_answer_leaves_one_snapshot_at_its_last_boundary():
     worker = Worker(20, snapshots=9)
     prompt = prompt_of(6, seed=0)
     worker.compute(prompt, max_tokens=20)
-    assert worker.scheduler.kv_cache.groups[1].snapshots.num_cached == 2  # the other is the prompt's
+    assert worker.scheduler.kv_cache.groups[1].cache.num_cached == 2  # the other is the prompt's
     (answer,) = expected_tokens(Request("", prompt, 20, ignore_eos=True))
     assert worker.compute(prompt + answer) == 24
 

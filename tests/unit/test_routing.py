@@ -251,7 +251,7 @@ class RandomFleet:
 
 def test_the_router_chooses_what_a_search_of_every_pair_would():
     outcomes = Counter()
-    for seed in range(200):
+    for seed in range(330):
         world = RandomFleet(seed)
         for step in range(30):
             world.fill_a_tier()
@@ -264,10 +264,10 @@ def test_the_router_chooses_what_a_search_of_every_pair_would():
             outcomes["pulled"] += expected not in (400, 503) and expected[2] is not None
             if world.rng.random() < 0.5:
                 world.change()
-    assert outcomes["placed"] > 2000
+    assert outcomes["placed"] > 3000
     assert outcomes["pulled"] > 200
-    assert outcomes[400] > 300
-    assert outcomes[503] > 300
+    assert outcomes[400] > 500
+    assert outcomes[503] > 500
 
 
 def snapshot(world):

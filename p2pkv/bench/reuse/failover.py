@@ -92,9 +92,8 @@ class _Fleet:
     async def fail_over_from_host_tier(self) -> list[Row]:
         await self._wait_for(_is_linked, "the workers' links")
         prompt = models.fresh_prompt(self.sizes.prompt_len)
-        await self._prefill(
-            prompt
-        )  # without a handoff, it is the prefill worker's tier that keeps the prompt
+        # Without a handoff, it is the prefill worker's tier that keeps the prompt.
+        await self._prefill(prompt)
         async with self._streaming(prompt) as stream:
             await self._fill(self.sizes.pool_tokens)
             return await self._kill("failover from a host tier", stream)

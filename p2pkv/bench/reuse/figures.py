@@ -8,18 +8,18 @@ from typing import Any
 
 from p2pkv.bench import daemons
 from p2pkv.bench.report import Row
+from p2pkv.protocol.control import PULL_OUTCOMES
 
 log = logging.getLogger(__name__)
 
 STATUS_LAG_S = 0.75  # /status has the counters of each worker's last heartbeat
-_PULL_OUTCOMES = "complete", "short", "failed", "late", "cancelled"
 _COUNTERS = (
     "device_tokens",
     "host_tokens",
     "peer_tokens",
     "prompt_tokens_computed",
     "tokens_recomputed",
-    *(f"pulls_{outcome}" for outcome in _PULL_OUTCOMES),
+    *(f"pulls_{outcome}" for outcome in PULL_OUTCOMES),
 )
 
 WorkerStatus = dict[str, Any]
@@ -64,7 +64,7 @@ def fetch_rows(name: str, counts: Counter[str]) -> list[Row]:
         figure(f"{name}: tokens from a host tier", counts["host_tokens"], "tokens"),
         figure(f"{name}: tokens from a peer", counts["peer_tokens"], "tokens"),
     ]
-    for outcome in _PULL_OUTCOMES:
+    for outcome in PULL_OUTCOMES:
         if num_pulls := counts[f"pulls_{outcome}"]:
             rows.append(figure(f"{name}: {outcome} pulls", num_pulls, "pulls"))
     return rows

@@ -1,5 +1,7 @@
 """The one owner of a worker's blocks. It loops over the cache groups, and never asks which kind one is."""
 
+import itertools
+
 from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, RecurrentStateSpec
 from p2pkv.protocol.prefixes import CacheUpdate, Tier
 from p2pkv.scheduling.config import SchedulerConfig
@@ -69,13 +71,20 @@ class KVCacheManager:
         For each group, `starts` gives the length of a prefix that the caller has already.
         """
         num_blocks = len(hashes)
-        while True:
-            shorter = num_blocks - num_blocks % multiple_of
-            for group, start in zip(self.groups, starts, strict=True):
-                shorter = group.longest_local_prefix(hashes, start, shorter)
-            if shorter == num_blocks:
-                return num_blocks
-            num_blocks = shorter
+        num_agreeing = 0
+        groups = itertools.cycle(zip(self.groups, starts, strict=True))
+        # Whenever a group shortens the prefix, all the others are asked again.
+        while num_agreeing < len(self.groups):
+            group, start = next(groups)
+            resumable = group.longest_local_prefix(hashes, start, num_blocks - num_blocks % multiple_of)
+            if resumable % multiple_of:
+                num_agreeing = 0
+            elif resumable == num_blocks:
+                num_agreeing += 1
+            else:
+                num_agreeing = 1
+            num_blocks = resumable
+        return num_blocks
 
     # Admission.
 

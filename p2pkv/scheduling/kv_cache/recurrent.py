@@ -34,13 +34,12 @@ class RecurrentStateManager(GroupManager):
     def __init__(self, config: SchedulerConfig, index: int) -> None:
         super().__init__(config, index)
         self.pool = BlockPool(config.num_state_slots)
-        # On the device, the snapshots follow the slots in one tensor.
-        self.snapshots = BlockPool(config.num_state_snapshots, first_block=config.num_state_slots)
-        self.cache = self.snapshots
+        # The cached blocks are the snapshots. On the device, they follow the slots in one tensor.
+        self.cache = BlockPool(config.num_state_snapshots, first_block=config.num_state_slots)
         self._requests: dict[WorkerRequest, _RequestSlots] = {}
 
     def usage(self) -> dict[str, int]:
-        return {"state_slots_in_use": self.pool.num_in_use + self.snapshots.num_in_use}
+        return {"state_slots_in_use": self.pool.num_in_use + self.cache.num_in_use}
 
     def blocks_to_resume(self, num_blocks: int) -> range:
         return range(num_blocks)[-1:]
@@ -69,8 +68,8 @@ class RecurrentStateManager(GroupManager):
             last_token = len(request.params.prompt) - 1  # it is always computed, for its logits
             record.snapshot_positions = [branch_position, last_token - last_token % self._block_size]
             if hit.num_blocks:
-                snapshot = self.snapshots[request.block_hash(hit.num_blocks - 1)]
-                self.snapshots.acquire([snapshot])  # until the first chunk has been read back
+                snapshot = self.cache[request.block_hash(hit.num_blocks - 1)]
+                self.cache.acquire([snapshot])  # until the first chunk has been read back
                 record.initial_snapshot = snapshot
         return [record.slots[0]]
 
@@ -89,7 +88,7 @@ class RecurrentStateManager(GroupManager):
         forks_are_waiting = not request.sequences[-1].block_tables
         if forks_are_waiting:
             stop = min(stop, num_prompt_tokens)
-        if start >= num_prompt_tokens or not self.snapshots.num_blocks:
+        if start >= num_prompt_tokens or not self.cache.num_blocks:
             return stop
         for position in self._requests[request].snapshot_positions:
             if position > start:
@@ -120,7 +119,7 @@ class RecurrentStateManager(GroupManager):
         if source is not None:
             blocks.copy_before = source, slot
         if self._wants_snapshot(request, stop):
-            (snapshot,) = self.snapshots.allocate(1)
+            (snapshot,) = self.cache.allocate(1)
             blocks.copy_after = slot, snapshot
         return blocks
 
@@ -130,12 +129,12 @@ class RecurrentStateManager(GroupManager):
         if blocks.copy_before:
             source, _ = blocks.copy_before
             if source not in self._requests[request].slots:
-                self.snapshots.release([source])
+                self.cache.release([source])
         if blocks.copy_after:
             _, snapshot = blocks.copy_after
             if is_cacheable:
                 self._cache_snapshot(request, snapshot, stop)
-            self.snapshots.release([snapshot])
+            self.cache.release([snapshot])
 
     def free_table(self, block_table: list[int]) -> None:
         """The request holds the slots, until `free_request`."""
@@ -153,21 +152,21 @@ class RecurrentStateManager(GroupManager):
         return min(set(self._requests[request].slots).difference(self._slots_in_tables(request)))
 
     def _wants_snapshot(self, request: WorkerRequest, position: int) -> bool:
-        if position % self._block_size or not self.snapshots.num_free:
+        if position % self._block_size or not self.cache.num_free:
             return False
         if position <= len(request.params.prompt):
-            return request.block_hash(position // self._block_size - 1) not in self.snapshots
+            return request.block_hash(position // self._block_size - 1) not in self.cache
         # The next turn of a conversation continues the answer. Any boundary may turn out to be its last.
         return position <= request.num_cacheable_tokens and not position % request.fleet_block_size
 
     def _cache_snapshot(self, request: WorkerRequest, snapshot: int, position: int) -> None:
         """An answer keeps only its latest snapshot."""
         block_hash = request.block_hash(position // self._block_size - 1)
-        is_new = self.snapshots.cache_block(snapshot, block_hash)
+        is_new = self.cache.cache_block(snapshot, block_hash)
         if position > len(request.params.prompt):
             record = self._requests[request]
             if record.answer_snapshot:
-                self.snapshots.drop([record.answer_snapshot])
+                self.cache.drop([record.answer_snapshot])
             record.answer_snapshot = block_hash if is_new else None
 
 

@@ -48,8 +48,8 @@ class HostTier:
             host_blocks = sorted(group.host.allocate(len(missing)))  # neighbours can share a DMA
             new = dict(zip(missing, host_blocks, strict=True))
             being_written |= new
-            held = being_written | kept
-            transfer.pin(group.host, [held[each] for each in hashes if each in held])
+            held = [kept.get(each, being_written.get(each)) for each in hashes]
+            transfer.pin(group.host, [block for block in held if block is not None])
             group.host.release(kept_blocks + host_blocks)
             transfer.pin(group.cache, list(on_device.values()))
             new_blocks.append(new)

@@ -34,7 +34,10 @@ class RankPulls:
     def pull(self, command: PullPrefix, peer: str, plan: RankTransferPlan, peer_tp_size: int) -> Incoming:
         if plan.ranks == (0, 0):
             self._engine.notify(peer, encode(command.request))
-        incoming = self._engine.expect(peer, command.transfer_id)
+        # The scheduler allocates only blocks whose last user it has read back, so rank 0 need not wait for
+        # the steps that are running. Another rank may not have finished that earlier step yet.
+        expect = self._engine.expect if plan.receiver else self._engine.expect_into_idle_memory
+        incoming = expect(peer, command.transfer_id)
         incoming.offered.add_done_callback(partial(self._accept, command, plan, peer_tp_size, incoming))
         return incoming
 

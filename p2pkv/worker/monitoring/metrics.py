@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from p2pkv.protocol.control import Heartbeat, LinkStatus, WorkerStats
+from p2pkv.protocol.control import PULL_OUTCOMES, Heartbeat, LinkStatus, WorkerStats
 from p2pkv.protocol.membership import Membership
 
 # For each field of `WorkerStats`, its metric's name and help text.
@@ -38,7 +38,6 @@ COUNTERS = {
     "links_broken": ("links_broken", "Open links that broke."),
     "bad_frames": ("bad_frames", "Control frames that were dropped as malformed."),
 }
-PULL_OUTCOMES = "complete", "short", "failed", "late", "cancelled"
 LINK_COUNTERS = {
     "sent_bytes": "KV and recurrent state that has landed at the peer.",
     "busy_seconds": "Time with a message under way.",

@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-from p2pkv.protocol.prefixes import PrefixSource
+from p2pkv.protocol.prefixes import MAX_PULL_TIMEOUT_S, PrefixSource
 from p2pkv_proxy.core.worker import Worker
 
 # However quick its link is, a pull of this many tokens costs as much as computing one.
 PULLED_TOKENS_PER_COST = 8
 # Both workers act only between their steps, so a pull may take this much longer than computing would.
 GRACE_S = 1
-MAX_TIMEOUT_S = 3600  # the most that a message can say
 # For the timeout on a worker that has not computed a prompt yet. It is low, so that the pull gets its chance.
 UNMEASURED_TOKENS_PER_S = 1000
 
@@ -47,4 +46,4 @@ def plan_pull(source: Worker, puller: Worker, start: int, stop: int) -> Pull | N
             return None
         cost = max(cost, int(computed_meanwhile))
     compute_s = num_tokens / (tokens_per_s if tokens_per_s > 0 else UNMEASURED_TOKENS_PER_S)
-    return Pull(source, stop, cost, min(compute_s + GRACE_S, MAX_TIMEOUT_S))
+    return Pull(source, stop, cost, min(compute_s + GRACE_S, MAX_PULL_TIMEOUT_S))
