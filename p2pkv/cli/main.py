@@ -109,7 +109,7 @@ def proxy(model: Model, **flags: Any) -> None:
     from p2pkv.models.families import describe_shape
     from p2pkv_proxy.app.server import run_proxy
 
-    shape = describe_shape(locate(model, config.revision, weights=False))
+    shape = describe_shape(locate(model, config.revision, weights=False), config.hf_overrides)
     run_proxy(model, shape, locate_tokenizer(model, config.revision, config.tokenizer), config)
     process.exit_now(0)
 

@@ -166,12 +166,14 @@ class Deployment:
         listen(self._proxy_config.host, self._proxy_config.port, "HTTP (--port)").close()
         check_host_memory(config.kv_offloading_size or 0, len(self._plans))
         folder = locate(self._model, config.revision, weights=False)
-        read_supported(folder)
-        if config.tensor_parallel_size > 1:  # the check imports transformers, which takes seconds
+        read_supported(folder, config.hf_overrides)
+        # These checks import transformers, which takes seconds.
+        if config.tensor_parallel_size > 1 or config.enable_expert_parallel or config.hf_overrides:
             from p2pkv.models.config import read_config
             from p2pkv.models.shards import check_split
 
-            check_split(read_config(folder), config.tensor_parallel_size)
+            model_config = read_config(folder, config.hf_overrides)
+            check_split(model_config, config.tensor_parallel_size, config.enable_expert_parallel)
         locate(self._model, config.revision, weights=config.load_format != "dummy")
 
     def _record_signals(self) -> None:

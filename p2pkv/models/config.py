@@ -3,13 +3,15 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoConfig
 
 from p2pkv.models.checkpoint import read_json
 from p2pkv.models.families import find_family, read_supported
 from p2pkv.models.family import DecoderConfig
-from p2pkv.models.sublayer_configs import SublayerConfig
+from p2pkv.models.overrides import ROPE_KEYS, parse_overrides
+from p2pkv.models.sublayer_configs import AttentionConfig, MoeConfig, SublayerConfig
 from p2pkv.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -35,9 +37,17 @@ class ModelConfig:
     def has_recurrent_layers(self) -> bool:
         return any(sublayer.is_recurrent for sublayer in self.sublayers)
 
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(sublayer, MoeConfig) for sublayer in self.sublayers)
 
-def read_config(folder: Path) -> ModelConfig:
-    raw_config = read_supported(folder)
+    @property
+    def has_windows(self) -> bool:
+        return any(isinstance(sublayer, AttentionConfig) and sublayer.window for sublayer in self.sublayers)
+
+
+def read_config(folder: Path, hf_overrides: str | None = None) -> ModelConfig:
+    raw_config = read_supported(folder, hf_overrides)
     family = find_family(raw_config)
     try:
         config = AutoConfig.for_model(**raw_config)
@@ -45,15 +55,33 @@ def read_config(folder: Path) -> ModelConfig:
         raise SetupError(
             f"config.json in {folder} is not a valid {family.model_type} config: {error}"
         ) from error
+    overrides = parse_overrides(hf_overrides)
+    _check_override_keys(folder, config, overrides)
+    text_config = config.get_text_config()
+    eos_ids = getattr(config, "eos_token_id", None)
+    if eos_ids is None:
+        eos_ids = text_config.eos_token_id
     return ModelConfig(
-        decoder=family.read_decoder(config),
+        decoder=family.read_decoder(text_config),
         model_type=family.model_type,
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
+        vocab_size=text_config.vocab_size,
+        hidden_size=text_config.hidden_size,
         tie_word_embeddings=config.tie_word_embeddings,
-        dtype=str(config.dtype or "float32").removeprefix("torch."),
-        eos_ids=_read_eos_ids(folder, config.eos_token_id, config.vocab_size),
+        dtype=str(config.dtype or text_config.dtype or "float32").removeprefix("torch."),
+        eos_ids=_read_eos_ids(folder, eos_ids, text_config.vocab_size),
     )
+
+
+def _check_override_keys(folder: Path, config: Any, overrides: dict[str, Any]) -> None:
+    """transformers keeps any key that it is given, so a misspelt one would do nothing."""
+    if not overrides:
+        return
+    stored = read_json(folder / "config.json")
+    known_keys = {*stored, *(stored.get("text_config") or ()), *ROPE_KEYS, "head_dim"}
+    defaults = type(config)(), type(config.get_text_config())()
+    for key in *overrides, *overrides.get("text_config", ()):
+        if key not in known_keys and not any(hasattr(each, key) for each in defaults):
+            raise SetupError(f"--hf-overrides sets {key!r}, which a {config.model_type} config does not have")
 
 
 def _read_eos_ids(folder: Path, from_config: int | list[int] | None, vocab_size: int) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ transformers.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from p2pkv.models.sublayer_configs import LayerConfig
 
@@ -19,7 +19,10 @@ class ModuleNames:
     embedding: str
     layers: str  # the names within layer 3 start with this and ".3."
     final_norm: str
-    tensor_aliases: dict[str, str] = field(default_factory=dict)  # from an older name to the usual one
+    # Parts of tensors' names as some checkpoints store them, and what replaces each to give the usual name.
+    renames: dict[str, str] = field(default_factory=dict)
+    # Modules that are left unread without a warning: those for images, and those that draft tokens.
+    skipped: tuple[str, ...] = ("model.vision_tower", "model.multi_modal_projector", "model.mtp")
 
 
 # Most families' checkpoints use these.
@@ -39,10 +42,18 @@ class DecoderConfig:
     layers: tuple[LayerConfig, ...]
     norm_eps: float
     max_positions: int | None  # None if the model has no limit of its own
+    norm_weight_offset: float = 0  # added to the stored weights of every RMS norm
     residual_in_float32: bool = False
     embedding_multiplier: float = 1
     residual_multiplier: float = 1  # applied to each sublayer's output
     logits_divisor: float = 1
+
+
+class MultimodalWrapper(NamedTuple):
+    """A kind of checkpoint that has one of a family's models as its `text_config`, beside other parts."""
+
+    model_type: str
+    architecture: str
 
 
 class Family(ABC):
@@ -50,9 +61,14 @@ class Family(ABC):
 
     model_type: str  # as in `config.json`
     architecture: str  # the name of transformers' class that generates text
+    multimodal_wrapper: MultimodalWrapper | None = None
+    has_partial_rope = False  # whether transformers' model obeys `partial_rotary_factor`
 
     def check_supported(self, raw_config: dict[str, Any]) -> None:
-        """Refuse what `config.json` alone shows to be unsupported. This runs before any weights download."""
+        """Refuse what `config.json` alone shows to be unsupported. This runs before any weights download.
+
+        Here and in the other methods, the config of a multimodal checkpoint is that of its text model.
+        """
         return None
 
     def uses_rope(self, raw_config: dict[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,12 +12,13 @@ from p2pkv.models.config import ModelConfig
 from p2pkv.models.layers.attention import Attention
 from p2pkv.models.layers.mamba import MambaMixer
 from p2pkv.models.layers.mlp import Mlp
+from p2pkv.models.layers.moe import MixtureOfExperts
 from p2pkv.models.layers.rope import RopeTables
 from p2pkv.models.layers.settings import LayerSettings
 from p2pkv.models.layers.sublayer import LayerCache, Sublayer
 from p2pkv.models.layers.vocabulary import Vocabulary
 from p2pkv.models.shards import ShardRange, WeightShard
-from p2pkv.models.sublayer_configs import AttentionConfig, MambaConfig, MlpConfig, SublayerConfig
+from p2pkv.models.sublayer_configs import AttentionConfig, MambaConfig, MlpConfig, MoeConfig, SublayerConfig
 from p2pkv.ops.backend import ops_for
 from p2pkv.ops.group import TensorParallelGroup
 from p2pkv.ops.metadata import CacheMetadata
@@ -26,11 +27,19 @@ from p2pkv.protocol.cache_specs import CacheGroup, CacheSpec, group_layers
 SUBLAYER_CLASSES: dict[type[SublayerConfig], Callable[[LayerSettings, Any], Sublayer]] = {
     AttentionConfig: Attention,
     MlpConfig: Mlp,
+    MoeConfig: MixtureOfExperts,
     MambaConfig: MambaMixer,
 }
 
 # Takes a cache group's index, and how many of its layers have had their writes launched in this step.
 OnWritten = Callable[[int, int], None]
+
+
+class _NormWeights(NamedTuple):
+    """Those of the RMS norms around one sublayer."""
+
+    input: Tensor
+    output: Tensor | None
 
 
 class Model:
@@ -47,6 +56,7 @@ class Model:
         dtype: torch.dtype,
         device: torch.device,
         tp_group: TensorParallelGroup,
+        expert_parallel: bool = False,
     ) -> None:
         self.config = config
         self.dtype = dtype
@@ -58,16 +68,24 @@ class Model:
         settings = LayerSettings(
             hidden_size=config.hidden_size,
             norm_eps=config.decoder.norm_eps,
+            norm_weight_offset=config.decoder.norm_weight_offset,
             dtype=dtype,
             device=device,
             ops=self.ops,
             tp_group=tp_group,
-            rope_tables=RopeTables(max_model_len, device),
+            expert_parallel=expert_parallel,
+            rope_tables=RopeTables(max_model_len, config.decoder.max_positions, device),
         )
         self.vocabulary = Vocabulary(settings, config)
         self._sublayers = [SUBLAYER_CLASSES[type(each)](settings, each) for each in config.sublayers]
         self.linears = [linear for sublayer in self._sublayers for linear in sublayer.linears]
-        self.final_norm_weight = settings.new_weight(config.hidden_size)
+        self.mixtures = [sublayer for sublayer in self._sublayers if isinstance(sublayer, MixtureOfExperts)]
+        new_norm_weight = partial(settings.new_norm_weight, config.hidden_size)
+        self._norms = [
+            _NormWeights(new_norm_weight(), new_norm_weight() if each.output_norm_name else None)
+            for each in config.sublayers
+        ]
+        self._final_norm_weight = new_norm_weight()
 
         layer_specs = [sublayer.cache_spec for sublayer in self._sublayers]
         self.cache_groups = group_layers([spec for spec in layer_specs if spec])
@@ -78,17 +96,16 @@ class Model:
         """All of this rank's weights, under the names that checkpoints give them."""
         names = self.config.decoder.names
         shards = self.vocabulary.weight_shards()
-        shards.append(WeightShard.unsplit(f"{names.final_norm}.weight", self.final_norm_weight))
-        sublayers = iter(self._sublayers)
+        shards.append(WeightShard.unsplit(f"{names.final_norm}.weight", self._final_norm_weight))
+        sublayers = zip(self._sublayers, self._norms, strict=True)
         for layer_index, layer in enumerate(self.config.decoder.layers):
-            prefix = f"{names.layers}.{layer_index}"
             for config in layer:
-                sublayer = next(sublayers)
-                for shard in sublayer.weight_shards():
-                    shards.append(shard._replace(name=f"{prefix}.{config.name}.{shard.name}"))
-                shards.append(
-                    WeightShard.unsplit(f"{prefix}.{config.norm_name}.weight", sublayer.norm_weight)
-                )
+                sublayer, norms = next(sublayers)
+                own_shards = sublayer.weight_shards()
+                own_shards.append(WeightShard.unsplit(f"{config.norm_name}.weight", norms.input))
+                if norms.output is not None:
+                    own_shards.append(WeightShard.unsplit(f"{config.output_norm_name}.weight", norms.output))
+                shards += [shard.within(f"{names.layers}.{layer_index}") for shard in own_shards]
         return shards
 
     def finish_loading(self, fingerprint: str) -> None:
@@ -96,6 +113,13 @@ class Model:
         self.fingerprint = fingerprint
         for linear in self.linears:
             linear.finish_loading()
+        if offset := self.config.decoder.norm_weight_offset:
+            norm_weights = [weight for norms in self._norms for weight in norms if weight is not None]
+            norm_weights += [
+                weight for sublayer in self._sublayers for weight in sublayer.inner_norm_weights()
+            ]
+            for weight in *norm_weights, self._final_norm_weight:
+                weight.add_(offset)
 
     def new_cache(self, group: CacheGroup, num_blocks: int, block_size: int) -> Tensor:
         """A cache group's memory: [layers, blocks, *spec.block_shape].
@@ -131,10 +155,12 @@ class Model:
         x = _scale_in_place(x, decoder.embedding_multiplier / decoder.residual_multiplier)
         eps = decoder.norm_eps / decoder.residual_multiplier**2
         residual = torch.zeros_like(x, dtype=torch.float32 if decoder.residual_in_float32 else None)
-        for sublayer, cache in zip(self._sublayers, layer_caches, strict=True):
-            x = ops.add_rms_norm(x, residual, sublayer.norm_weight, eps)
+        for sublayer, norms, cache in zip(self._sublayers, self._norms, layer_caches, strict=True):
+            x = ops.add_rms_norm(x, residual, norms.input, eps)
             x = self.tp_group.all_reduce(sublayer.forward(x, cache))
-        x = ops.add_rms_norm(x, residual, self.final_norm_weight, eps)
+            if norms.output is not None:
+                x = ops.add_rms_norm(x, None, norms.output, decoder.norm_eps)
+        x = ops.add_rms_norm(x, residual, self._final_norm_weight, eps)
         return _scale_in_place(x, 1 / decoder.logits_divisor)
 
     def _layer_caches(

@@ -1,7 +1,8 @@
 """Which part of each weight a tensor-parallel rank holds.
 
 A sublayer's first linear layer is split by its outputs and its second by its inputs, so each sublayer needs
-one all-reduce. The vocabulary is split too.
+one all-reduce. The vocabulary is split too. Each expert is split like an MLP, unless expert parallelism gives
+each rank some whole experts.
 """
 
 import math
@@ -42,17 +43,33 @@ class ShardRange(NamedTuple):
         """The same range in a smaller unit, such as a range of heads in elements."""
         return ShardRange(self.start * factor, self.stop * factor, self.full_length * factor)
 
+    def in_both_halves(self) -> tuple["ShardRange", "ShardRange"]:
+        """This range in each half of a dimension that is twice as long."""
+        size = self.full_length
+        return ShardRange(self.start, self.stop, 2 * size), ShardRange(
+            size + self.start, size + self.stop, 2 * size
+        )
+
 
 class WeightShard(NamedTuple):
     """This rank's part of one of a checkpoint's tensors."""
 
     name: str  # of the tensor in the checkpoint
-    tensor: Tensor  # the model's memory that the part is loaded into
+    tensor: Tensor  # the model's memory that the part is loaded into; it need not be contiguous
     ranges: tuple[ShardRange, ...]  # one for each dimension
 
     @classmethod
     def unsplit(cls, name: str, tensor: Tensor) -> "WeightShard":
         return cls(name, tensor, tuple(ShardRange.unsplit(length) for length in tensor.shape))
+
+    @classmethod
+    def empty(cls, name: str, like: Tensor, full_shape: tuple[int, ...]) -> "WeightShard":
+        """For a tensor that only other ranks hold. All ranks list it, to compute the fingerprint together."""
+        ranges = tuple(ShardRange(0, 0, length) for length in full_shape)
+        return cls(name, like.new_empty([0] * len(ranges)), ranges)
+
+    def within(self, module: str) -> "WeightShard":
+        return self._replace(name=f"{module}.{self.name}")
 
     @property
     def full_shape(self) -> list[int]:
@@ -75,29 +92,30 @@ class WeightShard(NamedTuple):
             stride *= shard_range.full_length
         return full_indexes
 
-    def to_local_indexes(
+    def to_local_coordinates(
         self, full_indexes: NDArray[np.int64]
     ) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
-        """Which flat indexes into the full tensor lie in this shard, and the flat index here of each."""
+        """Which flat indexes into the full tensor lie in this shard, and the coordinates here of each."""
         starts = np.array([[each.start] for each in self.ranges])
         stops = np.array([[each.stop] for each in self.ranges])
         coordinates = np.array(np.unravel_index(full_indexes, self.full_shape))  # [dimensions, indexes]
         is_local = np.asarray(((starts <= coordinates) & (coordinates < stops)).all(0))
-        local_coordinates = (coordinates - starts)[:, is_local]
-        return is_local, np.asarray(np.ravel_multi_index(tuple(local_coordinates), self.tensor.shape))
+        return is_local, (coordinates - starts)[:, is_local]
 
 
-def check_split(config: ModelConfig, tp_size: int) -> None:
+def check_split(config: ModelConfig, tp_size: int, expert_parallel: bool = False) -> None:
     """Raise `SetupError` if the model cannot be divided among this many ranks."""
-    if tp_size > 1 and (reason := _split_error(config, tp_size)):
+    if expert_parallel and not config.has_experts:
+        raise SetupError("--enable-expert-parallel is for models with experts, and this one has none")
+    if tp_size > 1 and (reason := _split_error(config, tp_size, expert_parallel)):
         raise SetupError(f"--tensor-parallel-size {tp_size} cannot split this model: {reason}")
 
 
-def _split_error(config: ModelConfig, tp_size: int) -> str | None:
+def _split_error(config: ModelConfig, tp_size: int, expert_parallel: bool) -> str | None:
     if config.has_recurrent_layers:
         return f"{RECURRENT_SUBLAYER_KINDS} layers run on one rank only"
     for sublayer in config.sublayers:
-        for name, size in sublayer.split_sizes().items():
+        for name, size in sublayer.split_sizes(expert_parallel).items():
             if size % tp_size:
                 return f"it does not divide the {name}, {size}"
     for sublayer in config.sublayers:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from p2pkv.ops import reference
-from p2pkv.ops.metadata import AttentionMetadata, RecurrentMetadata, SamplingMetadata, ScanParameters
+from p2pkv.ops.activation import Activation
+from p2pkv.ops.metadata import AttentionMetadata, Experts, RecurrentMetadata, SamplingMetadata, ScanParameters
+from p2pkv.ops.routing import Routing
 from p2pkv.ops.rows import Rows
 
 
@@ -19,11 +21,19 @@ class Ops(Protocol):
     ) -> Tensor:
         """`x @ weight.T + bias`. `out` may be given only if there is no bias."""
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Add `x` to `residual` in place, and return the normalized sum."""
+    def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` in place, and return the normalized sum. With None, only normalize `x`."""
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """`silu(gate) * up`, where `gate` and `up` are the two halves of each row."""
+    def gated_activation(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """The gate is the first half of each row, and `up` is the second."""
+
+    def mixture_of_experts(
+        self, x: Tensor, logits: Tensor, routing: Routing, selection_bias: Tensor | None, experts: Experts
+    ) -> Tensor:
+        """Route each token by its `logits`, and return the weighted sum of its experts' outputs.
+
+        The experts of other ranks add nothing. `selection_bias` is in float32.
+        """
 
     def rope_and_store(
         self,
@@ -38,10 +48,21 @@ class Ops(Protocol):
 
         `qkv` is [tokens, heads + 2 * kv_heads, head_dim] and `kv_cache` is [slots, kv_heads, 2, head_dim].
         `qk_norm` is [2, head_dim]: the weights of RMS norms that apply first, to each query and key head.
+        `cos_sin` has a column for each dimension that rotates. Those are a head's first ones.
         """
 
-    def attention(self, q: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, scale: float) -> Tensor:
-        """Causal attention of each token over its own sequence's blocks."""
+    def attention(
+        self,
+        q: Tensor,
+        kv_cache: Tensor,
+        metadata: AttentionMetadata,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention of each token over its own sequence's blocks, or over its window of them.
+
+        A head's sink is one more logit in its softmax, which has no value.
+        """
 
     def causal_conv1d(
         self,

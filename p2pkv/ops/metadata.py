@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from p2pkv.ops.activation import Activation
+
 QUERY_TILE = 128  # the most tokens in a query tile
 MAX_KEYS_PER_GATHER = 4096  # the reference attention gathers about this many keys at once
 
@@ -41,6 +43,8 @@ class AttentionMetadata:
     query_tiles: Tensor  # [tiles, 2], each tile's first token and number of tokens
     num_decodes: int
     block_size: int
+    # How many keys a token sees, including its own. The table's entries before them are never read.
+    window: int | None = None
 
     # Only the reference operations use the properties below. They are cached because every layer needs them.
 
@@ -60,7 +64,7 @@ class AttentionMetadata:
 
     def _decode_batches(self) -> list[list[list[int]]]:
         """The decodes' token indexes, batched so that padding at most doubles any sequence's length."""
-        seq_lens = [position + 1 for position in self.positions[: self.num_decodes].tolist()]
+        seq_lens = (self.positions[: self.num_decodes] + 1).clamp(0, self.window).tolist()
         batches: list[list[list[int]]] = []
         padded_len = 0
         for token in sorted(range(self.num_decodes), key=lambda token: -seq_lens[token]):
@@ -73,10 +77,17 @@ class AttentionMetadata:
 
     def _pad(self, token_indexes: Tensor) -> PaddedBatch:
         positions = self.positions[token_indexes]
-        key_positions = torch.arange(int(positions.max()) + 1, device=token_indexes.device)
+        first_keys = (
+            (positions + 1 - self.window).clamp(min=0) if self.window else torch.zeros_like(positions)
+        )
+        num_keys = int((positions[:, -1] - first_keys[:, 0]).max()) + 1
+        key_positions = first_keys[:, :1] + torch.arange(num_keys, device=token_indexes.device)
         # The padding repeats a sequence's last slot. An unwritten slot may hold a NaN, which no mask hides.
         kv_slots = self._kv_slots(token_indexes[:, :1], key_positions.minimum(positions[:, -1:]))
-        return PaddedBatch(token_indexes, kv_slots, key_positions <= positions[..., None])
+        keys = key_positions[:, None]
+        return PaddedBatch(
+            token_indexes, kv_slots, (first_keys[..., None] <= keys) & (keys <= positions[..., None])
+        )
 
     def _kv_slots(self, token_indexes: Tensor, positions: Tensor) -> Tensor:
         """The KV slots of these positions, in the sequences that these tokens belong to."""
@@ -111,6 +122,19 @@ class ScanParameters:
     a_log: Tensor  # over a time step dt, the state is multiplied by exp(-exp(a_log) * dt)
     d: Tensor  # how much of the input goes straight to the output
     dt_limits: tuple[float, float]
+
+
+@dataclass(kw_only=True)
+class Experts:
+    """The weights of the experts that one rank holds, whole or in part. Their ids begin at `first_id`."""
+
+    first_id: int
+    # Gate and up rows alternate, so that one tile of the product has both inputs of the activation.
+    gate_up: Tensor  # [experts, 2 * width, hidden_size]
+    gate_up_bias: Tensor | None  # [experts, 2 * width]
+    down: Tensor  # [experts, hidden_size, width]
+    down_bias: Tensor | None  # [experts, hidden_size]
+    activation: Activation
 
 
 @dataclass(kw_only=True)

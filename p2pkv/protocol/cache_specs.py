@@ -24,8 +24,19 @@ class CacheSpec(ABC):
         """The shape of one block in one layer, on a rank with this many heads. It begins with the rows."""
 
     @abstractmethod
+    def first_token_needed(self, num_tokens: int, block_size: int = 1) -> int:
+        """To continue a sequence of this length, it takes the cache of this token and of all later ones.
+
+        Whoever wants to cache those tokens as whole blocks gives its `block_size`.
+        """
+
+    @abstractmethod
+    def rows_of(self, start: int, stop: int) -> range:
+        """The rows that hold the cache of the tokens from `start` to `stop`."""
+
     def rows_to_transfer(self, start: int, stop: int) -> range:
-        """The rows that a receiver needs, if it lacks the tokens from `start` to `stop`."""
+        """The rows that a receiver needs, if it lacks a sequence's last tokens, from `start` to `stop`."""
+        return self.rows_of(max(start, self.first_token_needed(stop)), stop)
 
     @abstractmethod
     def num_final_rows(self, num_computed_tokens: int, num_tokens: int) -> int:
@@ -33,7 +44,7 @@ class CacheSpec(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FullAttentionSpec(CacheSpec):
+class AttentionSpec(CacheSpec):
     """A row for each token, with the key and the value of each head. A written row never changes."""
 
     head_dim: int
@@ -41,11 +52,36 @@ class FullAttentionSpec(CacheSpec):
     def block_shape(self, block_size: int, num_local_heads: int) -> tuple[int, ...]:
         return block_size, num_local_heads, 2, self.head_dim
 
-    def rows_to_transfer(self, start: int, stop: int) -> range:
+    def rows_of(self, start: int, stop: int) -> range:
         return range(start, stop)
 
     def num_final_rows(self, num_computed_tokens: int, num_tokens: int) -> int:
         return num_computed_tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class FullAttentionSpec(AttentionSpec):
+    def first_token_needed(self, num_tokens: int, block_size: int = 1) -> int:
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlidingWindowSpec(AttentionSpec):
+    """A token sees only the last `window` keys, including its own."""
+
+    window: int
+    # What is sent also covers the window at the last multiple of this many tokens. A receiver whose blocks
+    # are no larger can then cache the prompt. It is the same on every worker, since both ends must agree.
+    alignment: int = 16
+
+    @property
+    def aligned_window(self) -> int:
+        """The earlier tokens that a token sees, rounded up."""
+        return -(-(self.window - 1) // self.alignment) * self.alignment
+
+    def first_token_needed(self, num_tokens: int, block_size: int = 1) -> int:
+        first = max(0, num_tokens - num_tokens % self.alignment - self.aligned_window)
+        return first - first % block_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +95,10 @@ class RecurrentStateSpec(CacheSpec):
         row_length = -(-self.num_elements // (4 * STATE_ROWS)) * 4
         return STATE_ROWS, row_length
 
-    def rows_to_transfer(self, start: int, stop: int) -> range:
+    def first_token_needed(self, num_tokens: int, block_size: int = 1) -> int:
+        return max(0, num_tokens - 1)  # the state after the last token stands for all of them
+
+    def rows_of(self, start: int, stop: int) -> range:
         return range(STATE_ROWS)
 
     def num_final_rows(self, num_computed_tokens: int, num_tokens: int) -> int:
@@ -76,7 +115,7 @@ def group_layers(layer_specs: list[CacheSpec]) -> tuple[CacheGroup, ...]:
     """Group a model's layers by their specs. The first group is always one of full attention.
 
     That group's blocks are the ones that `--num-blocks` sets and `/status` counts. In a model without
-    attention it has no layers, so its blocks take no memory and only count tokens.
+    full attention it has no layers, so its blocks take no memory and only count tokens.
     """
     groups = [CacheGroup(spec, num_layers) for spec, num_layers in Counter(layer_specs).items()]
     groups.sort(key=lambda group: not isinstance(group.spec, FullAttentionSpec))

@@ -46,6 +46,14 @@ def fingerprint(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+class GroupInfo(Message):
+    """A cache group that needs only the end of a prefix to resume it: a window, or a recurrent state."""
+
+    num_tokens_to_resume: Count  # a state stands for the whole prefix, so for one this is 1
+    blocks_total: Count
+    bytes_per_token: Count = 0
+
+
 class WorkerInfo(Message):
     id: Name  # new at each start
     role: Role
@@ -63,11 +71,11 @@ class WorkerInfo(Message):
     state_slots_total: Count = 0  # snapshots included
     follower_addresses: Annotated[tuple[Name, ...], Meta(max_length=MAX_RANKS - 1)] = ()
     host_blocks_total: Count = 0
-    # A prefix can be resumed if the first group has all of its blocks, and each other group has its last.
-    num_cache_groups: Positive = 1
-    # A pull moves this many bytes for each token, and the recurrent state once.
-    kv_bytes_per_token: Count = 0
-    state_bytes: Count = 0
+    kv_bytes_per_token: Count = 0  # in the first cache group, which is that of full attention
+    other_groups: Annotated[tuple[GroupInfo, ...], Meta(max_length=16)] = ()
+    window_blocks_total: Count = 0
+    # A request with more sequences than this must fit the pool of the windows as if they never moved.
+    max_windowed_seqs: Count = 0
 
     @property
     def kv_addresses(self) -> list[str]:
@@ -98,6 +106,7 @@ class WorkerStats(Message):
     blocks_in_use: Count = 0
     blocks_cached: Count = 0  # in the prefix cache, whether they are in use or not
     blocks_wanted: Count = 0  # by the prompts of the waiting requests
+    window_blocks_in_use: Count = 0
     state_slots_in_use: Count = 0
     sequences: Count = 0  # of the requests that will decode here, whether they run or wait
     queued_prompt_tokens: Count = 0
@@ -154,6 +163,7 @@ class Heartbeat(Message, tag=True):
         """A worker as `/status` shows it."""
         return {
             **structs.asdict(self.info),
+            "other_groups": [structs.asdict(group) for group in self.info.other_groups],
             "tensor_parallel_size": len(self.info.kv_addresses),
             "state": "draining" if self.drain else "ready",
             **structs.asdict(self.stats),

@@ -134,14 +134,14 @@ class PullAnswer(Message):
     stop: Count
     runs: list[TokenRun]
 
-    def fits(self, request: PullRequest, max_stop: int) -> bool:
-        """Whether the runs cover exactly what the puller lacks up to `stop`. It caches all of that."""
-        stops = list(request.starts)
+    def fits(self, request: PullRequest, starts: list[int], max_stop: int) -> bool:
+        """Whether the runs cover exactly each group's tokens from its start to `stop`."""
+        stops = list(starts)
         for run in self.runs:
             if run.group >= len(stops) or not stops[run.group] == run.start < run.stop:
                 return False
             stops[run.group] = run.stop
-        is_whole = stops == [max(start, self.stop) for start in request.starts]
+        is_whole = stops == [max(start, self.stop) for start in starts]
         return is_whole and self.stop <= max_stop and not self.stop % request.block_size
 
 

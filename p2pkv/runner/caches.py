@@ -20,7 +20,7 @@ from p2pkv.ops.metadata import (
     RecurrentMetadata,
 )
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
-from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, RecurrentStateSpec
+from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 from p2pkv.runner.host import InputBuffer, upload
 from p2pkv.runner.inputs import BatchShape, max_tiles_per_step, max_tokens_per_step
 from p2pkv.scheduling.config import SchedulerConfig
@@ -88,7 +88,10 @@ class GroupCache(ABC):
 class AttentionCache(GroupCache):
     def __init__(self, model: Model, config: SchedulerConfig, index: int) -> None:
         super().__init__(model, config, index)
-        self.tensor = model.new_cache(config.cache_groups[index], config.num_blocks, config.block_size)
+        group = config.cache_groups[index]
+        self._window = group.spec.window if isinstance(group.spec, SlidingWindowSpec) else None
+        num_blocks = config.num_window_blocks if self._window else config.num_blocks
+        self.tensor = model.new_cache(group, num_blocks, config.block_size)
         sizes = {
             "table_starts": max_tokens_per_step(config),
             "block_tables": config.max_num_seqs * config.blocks_for(config.max_model_len),
@@ -117,6 +120,7 @@ class AttentionCache(GroupCache):
             query_tiles=query_tiles,
             num_decodes=shape.num_decodes,
             block_size=self._block_size,
+            window=self._window,
         )
 
     def copy_before(self, chunks: list[Chunk]) -> LaunchedCopy | None:
@@ -208,5 +212,6 @@ class RecurrentStateCache(GroupCache):
 
 GROUP_CACHES: dict[type[CacheSpec], type[GroupCache]] = {
     FullAttentionSpec: AttentionCache,
+    SlidingWindowSpec: AttentionCache,
     RecurrentStateSpec: RecurrentStateCache,
 }

@@ -120,8 +120,8 @@ class ModelRunner:
             output.beam_candidates = arrays["beam_candidates"].view(BEAM_CANDIDATE)[..., 0]
         is_finite = np.isfinite(arrays["nan_probes"].view(np.float32))
         if not is_finite.all():
-            last_tokens = np.cumsum(step.chunk_lengths) - 1
-            output.not_finite_chunks = set(np.flatnonzero(~is_finite[last_tokens]).tolist())
+            chunk_of_token = np.repeat(np.arange(len(step.chunk_lengths)), step.chunk_lengths)
+            output.not_finite_chunks = set(chunk_of_token[~is_finite].tolist())
         for index, copy in enumerate(step.copies):
             num_violations, errors = copy.errors(arrays[f"faults {index}"])
             output.num_copy_violations += num_violations

@@ -1,13 +1,14 @@
-"""Divides a worker's memory between KV blocks, state slots and state snapshots, and its host tier."""
+"""Divides a worker's memory between its cache groups' pools, on the device and in the host tier."""
 
 import logging
+from bisect import bisect_right
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from p2pkv.models.model import Model
-from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
+from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner.runner import ModelRunner
 from p2pkv.runner.warm_up import run_largest_step
@@ -25,7 +26,9 @@ HOST_STAGING_BYTES = 64 << 20  # for each direction of the copies to and from a 
 MAX_STATE_SHARE = 2 / 3  # of a hybrid model's GPU budget, for recurrent states
 MAX_RUNNING_STATE_SHARE = 4 / 5  # of the states, for running sequences, so that some are left for snapshots
 MAX_SNAPSHOTS = 256
-MAX_EMPTY_BLOCKS = 1 << 18  # without attention a block only counts tokens, but its bookkeeping takes memory
+MAX_CACHED_WINDOWS = 1024  # the pool of the windows has room for these beside the running sequences'
+MAX_WINDOW_SHARE = 1 / 2  # of the full-attention layers' number of blocks, in either tier
+MAX_EMPTY_BLOCKS = 1 << 18  # without full attention a block only counts tokens, but that takes memory too
 
 
 class PoolSizes(NamedTuple):
@@ -34,6 +37,7 @@ class PoolSizes(NamedTuple):
     num_blocks: int | None
     num_state_slots: int | None
     num_state_snapshots: int | None
+    num_window_blocks: int | None = None
 
 
 def size_pools(
@@ -42,6 +46,9 @@ def size_pools(
     """Returns the config with its pool sizes filled in."""
     block_bytes = model.bytes_per_block(FullAttentionSpec, config.block_size)
     state_bytes = model.bytes_per_block(RecurrentStateSpec, config.block_size)
+    window_bytes = model.bytes_per_block(SlidingWindowSpec, config.block_size)
+    if not window_bytes:
+        given = given._replace(num_window_blocks=0)
     if not state_bytes:
         given = given._replace(num_state_slots=0, num_state_snapshots=0)
     if not config.enable_prefix_caching:
@@ -51,7 +58,9 @@ def size_pools(
     shares_budget = model.device.type == "cuda" and None in given
     budget = CPU_POOL_BYTES
     if shares_budget:
-        budget = _gpu_budget(model, config, gpu_memory_utilization, min_bytes=block_bytes + state_bytes)
+        budget = _gpu_budget(
+            model, config, gpu_memory_utilization, min_bytes=block_bytes + window_bytes + state_bytes
+        )
 
     state_budget = budget
     if shares_budget and block_bytes and given.num_blocks is None:
@@ -68,28 +77,35 @@ def size_pools(
 
     state_pool_bytes = (num_slots + num_snapshots) * state_bytes
     block_budget = budget - state_pool_bytes if shares_budget else budget
-    num_blocks = given.num_blocks or _block_count(config, block_budget, block_bytes)
+    num_blocks, num_window_blocks = _block_counts(config, given, block_budget, block_bytes, window_bytes)
     if shares_budget:
-        _check_free_memory(num_blocks * block_bytes + state_pool_bytes, gpu_memory_utilization)
-    return replace(config, num_blocks=num_blocks)
+        kv_pool_bytes = num_blocks * block_bytes + num_window_blocks * window_bytes
+        _check_free_memory(kv_pool_bytes + state_pool_bytes, gpu_memory_utilization)
+    return replace(config, num_blocks=num_blocks, num_window_blocks=num_window_blocks)
 
 
 def size_host_tier(model: Model, config: SchedulerConfig, size_gib: float) -> SchedulerConfig:
     """Returns the config with a host tier of this size, over all ranks.
 
-    A hybrid model's KV and its snapshots get half each.
+    A hybrid model's KV and its snapshots get half each. A model with both kinds of attention gets fewer
+    blocks for its windows, since the tier keeps only a few windows of each prompt.
     """
     block_bytes = [
         model.bytes_per_block(type(group.spec), config.block_size) for group in config.cache_groups
     ]
-    num_shares = model.tp_group.size * sum(map(bool, block_bytes))
-    share = int(size_gib * GIB) // num_shares
-    if share < max(block_bytes):
-        needed_gib = max(block_bytes) * num_shares / GIB
+    weights = [1.0 if each else 0 for each in block_bytes]  # of the groups' shares of the memory
+    for index, group in enumerate(config.cache_groups):
+        if isinstance(group.spec, SlidingWindowSpec) and block_bytes[0]:
+            weights[index] = MAX_WINDOW_SHARE * block_bytes[index] / block_bytes[0]
+    gib_per_block = [
+        each * model.tp_group.size * sum(weights) / weight / GIB if each else 0
+        for each, weight in zip(block_bytes, weights, strict=True)
+    ]
+    if size_gib < max(gib_per_block):
         raise SetupError(
-            f"--kv-offloading-size {size_gib:g} holds no block, which takes {needed_gib:.2g} GiB"
+            f"--kv-offloading-size {size_gib:g} holds no block, which takes {max(gib_per_block):.2g} GiB"
         )
-    counts = [share // each if each else MAX_EMPTY_BLOCKS for each in block_bytes]
+    counts = [int(size_gib / each) if each else MAX_EMPTY_BLOCKS for each in gib_per_block]
     return replace(config, num_host_blocks=tuple(counts))
 
 
@@ -113,18 +129,41 @@ def _state_counts(given: PoolSizes, num_that_fit: int, max_num_seqs: int) -> tup
     return num_slots, num_snapshots
 
 
-def _block_count(config: SchedulerConfig, budget: int, block_bytes: int) -> int:
+def _block_counts(
+    config: SchedulerConfig, given: PoolSizes, budget: int, block_bytes: int, window_bytes: int
+) -> tuple[int, int]:
+    """The number of blocks for the full-attention layers, and for the sliding-window layers."""
+
+    def window_count(num_blocks: int) -> int:
+        if given.num_window_blocks is not None:
+            return given.num_window_blocks
+        if not block_bytes:  # the windows are all the KV that there is
+            return given.num_blocks or max(1, min(num_blocks, budget // window_bytes))
+        num_for_one_request = config.window_blocks_to_prefill + 2 * config.blocks_per_window
+        num_for_windows = (config.max_num_seqs + MAX_CACHED_WINDOWS) * config.blocks_per_window
+        return min(num_blocks, num_for_one_request + min(num_for_windows, int(num_blocks * MAX_WINDOW_SHARE)))
+
+    def num_bytes(num_blocks: int) -> int:
+        return num_blocks * block_bytes + window_count(num_blocks) * window_bytes
+
+    if given.num_blocks:
+        return given.num_blocks, window_count(given.num_blocks)
     if budget < 0:
         raise SetupError("--num-state-slots and --num-state-snapshots take more memory than there is")
-    num_that_fit = budget // block_bytes if block_bytes else MAX_EMPTY_BLOCKS
+    if (given.num_window_blocks or 0) * window_bytes > budget:
+        raise SetupError("--num-window-blocks leaves no memory for the other layers; give --num-blocks too")
     max_useful = config.max_num_seqs * config.blocks_for(config.max_model_len)
-    return max(1, min(num_that_fit, max_useful))
+    counts = range(1, (max_useful if block_bytes else min(max_useful, MAX_EMPTY_BLOCKS)) + 1)
+    num_blocks = max(1, bisect_right(counts, budget, key=num_bytes))
+    return num_blocks, window_count(num_blocks)
 
 
 def _gpu_budget(model: Model, config: SchedulerConfig, gpu_memory_utilization: float, min_bytes: int) -> int:
     """The bytes that are left for the pools after the weights and the largest step."""
     torch.cuda.empty_cache()
-    run_largest_step(ModelRunner(model, replace(config, num_blocks=1, num_state_slots=1)))
+    run_largest_step(
+        ModelRunner(model, replace(config, num_blocks=1, num_window_blocks=1, num_state_slots=1))
+    )
     needed = torch.cuda.memory_reserved() + GPU_HEADROOM_BYTES
     if config.num_host_blocks:
         needed += 2 * HOST_STAGING_BYTES

@@ -14,6 +14,7 @@ from p2pkv.ops.rows import FAULT_WORDS
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
 from p2pkv.protocol.requests import MAX_SEQS_PER_REQUEST, Sampling
 from p2pkv.runner.host import upload
+from p2pkv.runner.inputs import max_tokens_per_step
 from p2pkv.runner.runner import ModelRunner
 from p2pkv.runner.sampler import PROMPT_LOGITS_ROWS
 from p2pkv.scheduling.runner_io import (
@@ -35,6 +36,7 @@ def warm_up(runner: ModelRunner) -> None:
     run_largest_step(runner)  # first, so that the memory it leaves in torch's allocator serves the rest
     run_smaller_steps(runner)
     run_state_copies(runner)
+    run_experts(runner)
     runner.capture_graphs()
     run_every_size(runner)
     torch.cuda.synchronize()
@@ -70,22 +72,31 @@ def run_state_copies(runner: ModelRunner) -> None:
         runner.model.ops.copy_states(pool, state_table, copies, 0, faults)
 
 
+def run_experts(runner: ModelRunner) -> None:
+    """The grouped products pick their tiles by the number of tokens. Each choice spans a factor of 2."""
+    model = runner.model
+    max_tokens = max_tokens_per_step(runner.config)
+    x = torch.zeros(max_tokens, model.config.hidden_size, dtype=model.dtype, device=model.device)
+    for mixture in {each.config: each for each in model.mixtures}.values():
+        for power in range(max_tokens.bit_length()):
+            mixture.forward(x[: max_tokens >> power], None)
+
+
 def run_every_size(runner: ModelRunner) -> None:
     """cuBLAS picks its kernels by shape, and NCCL its algorithms by size."""
     model = runner.model
     max_tokens = runner.config.max_num_batched_tokens
     distinct_linears = {(each.weight.shape, each.bias is None): each for each in model.linears}
     for linear in distinct_linears.values():
-        x = torch.zeros(max_tokens, linear.weight.shape[1], dtype=model.dtype, device=model.device)
+        x = torch.zeros(max_tokens, linear.weight.shape[1], dtype=linear.weight.dtype, device=model.device)
         for num_tokens in (*range(1, min(max_tokens, 512)), *range(512, max_tokens, 32)):
             linear(x[:num_tokens])
+    embedding = model.vocabulary.embedding
     for power in range(max_tokens.bit_length()):
-        model.tp_group.all_reduce(
-            model.final_norm_weight.new_zeros(max_tokens >> power, model.config.hidden_size)
-        )
+        model.tp_group.all_reduce(embedding.new_zeros(max_tokens >> power, model.config.hidden_size))
 
     max_rows = max(PROMPT_LOGITS_ROWS, runner.config.max_num_seqs)
-    hidden = model.final_norm_weight.new_zeros(max_rows, model.config.hidden_size)
+    hidden = embedding.new_zeros(max_rows, model.config.hidden_size)
     logits = hidden.new_empty(max_rows, model.config.vocab_size)
     for num_rows in range(1, max_rows + 1):
         model.vocabulary.logits(hidden[:num_rows], out=logits[:num_rows])

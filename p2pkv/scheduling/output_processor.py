@@ -43,11 +43,12 @@ class OutputProcessor:
         for index, error in self._output.copy_errors.items():
             self._fail(step.scheduled[index].request, f"a copy was refused: {error}")
         for index, scheduled in enumerate(step.scheduled):
-            is_live = self._is_live(scheduled.request)
             # An overflow spoils even the earlier tokens of its chunk, because a masked weight of 0 times NaN
-            # is NaN. But the chunk's last token reads the whole sequence. So if its output is finite, then
-            # so is all of the KV, including any that was received.
-            self._finish_chunk(scheduled, is_valid=is_live and index not in self._output.not_finite_chunks)
+            # is NaN. The request fails at once, since a sliding window could hide the NaN from later chunks.
+            if index in self._output.not_finite_chunks and self._is_live(scheduled.request):
+                self._fail(scheduled.request, NOT_FINITE_REASON, tainted=True)
+            is_live = self._is_live(scheduled.request)
+            self._finish_chunk(scheduled, is_valid=is_live)
             if is_live:
                 self._update_sequence(scheduled)
         self._advance_searches(step)

@@ -73,6 +73,11 @@ class WorkerRequest:
         return self.sequences[0].recompute_stop > 0
 
     @property
+    def has_waiting_forks(self) -> bool:
+        """Whether some of its sequences have yet to fork from the first."""
+        return not self.sequences[-1].block_tables
+
+    @property
     def num_cacheable_tokens(self) -> int:
         """How far its blocks may enter the prefix cache.
 

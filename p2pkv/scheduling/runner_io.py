@@ -95,7 +95,7 @@ class RunnerOutput:
     beam_candidates: NDArray[np.void] | None = None  # [rows, candidates] of BEAM_CANDIDATE, best first
     num_copy_violations: int = 0
     copy_errors: dict[int, str] = field(default_factory=dict)  # by the index of the chunk
-    not_finite_chunks: set[int] = field(default_factory=set)  # those that ended in a NaN or an infinity
+    not_finite_chunks: set[int] = field(default_factory=set)  # those that met a NaN or an infinity
 
     def logprobs_of(self, row: int, num_logprobs: int | None) -> bytes | None:
         if num_logprobs is None:

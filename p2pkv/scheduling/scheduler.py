@@ -372,6 +372,8 @@ class Scheduler:
                 self.transfers.offer(request.transfer_id, request.decode_worker, [prompt_kv], start)
             stop = start + min(sequence.num_uncomputed_tokens, token_budget)
             stop = self.kv_cache.max_chunk_stop(request, sequence, stop)
+            has_blocks = self.kv_cache.extend(request, sequence, stop)
+            assert has_blocks, "admission leaves room for the first chunk"
             selections.append(_Selection(request, sequence, stop - start))
             request.num_launched_chunks += 1
             token_budget -= stop - start

@@ -143,9 +143,8 @@ class KVTransfers:
 
     def _pin(self, transfer: KVTransfer, sequences: list[SequenceKV]) -> None:
         assert not transfer.pinned
-        # The tables are copied, because a sequence's own tables change as it runs.
         transfer.pinned = [
-            SequenceKV([table[:] for table in block_tables], start, stop)
+            SequenceKV(self._kv_cache.tables_to_transfer(block_tables, stop), start, stop)
             for block_tables, start, stop in sequences
         ]
         for sequence in transfer.pinned:

@@ -16,8 +16,12 @@ from p2pkv.protocol.peers import TransportChoice
 class WorkerConfig:
     revision: Annotated[str | None, "Branch, tag or commit of a model on the hub."] = None
     tokenizer: Annotated[str | None, "Hub name or folder of the tokenizer, if not the model's."] = None
+    hf_overrides: Annotated[str | None, "A JSON object whose keys replace those in config.json."] = None
     device: Annotated[str, "auto (a GPU if there is one), cpu, cuda or cuda:N."] = "auto"
     tensor_parallel_size: Annotated[int, "Ranks that split the model, on the GPUs from --device on."] = 1
+    enable_expert_parallel: Annotated[bool, "Give each rank some whole experts, and not a part of each."] = (
+        False
+    )
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         "auto is the checkpoint's on a GPU, float32 on a CPU.",
@@ -33,6 +37,9 @@ class WorkerConfig:
     block_size: Annotated[int, "Tokens in a KV block: a power of two from 8."] = 16
     num_blocks: Annotated[
         int | None, "Blocks in the KV pool. Default: what fits the GPU, or 1 GiB on a CPU."
+    ] = None
+    num_window_blocks: Annotated[
+        int | None, "Blocks in the sliding-window layers' pool. Default: up to about half of --num-blocks."
     ] = None
     num_state_slots: Annotated[
         int | None, "Recurrent states for running sequences. Default: --max-num-seqs, or what fits."
@@ -67,7 +74,14 @@ class WorkerConfig:
         return Hosts.given(self.host, self.advertise_host)
 
     def __post_init__(self) -> None:
-        counts = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_blocks", "num_state_slots")
+        counts = (
+            "max_model_len",
+            "max_num_seqs",
+            "max_num_batched_tokens",
+            "num_blocks",
+            "num_window_blocks",
+            "num_state_slots",
+        )
         for name in (*counts, "transfer_timeout", "queue_timeout", "step_timeout", "drain_timeout"):
             value = getattr(self, name)
             if value is not None and not value > 0:

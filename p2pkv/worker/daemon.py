@@ -5,16 +5,18 @@ import os
 import secrets
 import signal
 import time
+from collections.abc import Callable
 
 from msgspec import structs
 
 from p2pkv.net.addresses import join_address, split_address
 from p2pkv.net.keys import require_key
-from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
-from p2pkv.protocol.control import Heartbeat, Role, WorkerInfo, WorkerStats
+from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, SlidingWindowSpec
+from p2pkv.protocol.control import GroupInfo, Heartbeat, Role, WorkerInfo, WorkerStats
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.membership import ControlEvent, Membership, Stop
 from p2pkv.protocol.token_bytes import TokenBytes
+from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.transfer.cuda import installed_cupy
 from p2pkv.worker.config import WorkerConfig, check_host_memory
@@ -98,9 +100,10 @@ class Worker:
             state_slots_total=scheduler_config.num_state_slots + scheduler_config.num_state_snapshots,
             follower_addresses=tuple(each.address for each in self._followers.heartbeats()),
             host_blocks_total=next(iter(scheduler_config.num_host_blocks), 0),
-            num_cache_groups=len(scheduler_config.cache_groups),
             kv_bytes_per_token=runner.model.bytes_per_block(FullAttentionSpec, block_size=1) * tp_size,
-            state_bytes=runner.model.bytes_per_block(RecurrentStateSpec, block_size) * tp_size,
+            other_groups=describe_other_groups(scheduler_config, runner.model.bytes_per_block, tp_size),
+            window_blocks_total=scheduler_config.num_window_blocks,
+            max_windowed_seqs=scheduler_config.max_windowed_seqs,
         )
         monitoring.registry.register(WorkerMetrics(self._heartbeat, membership))
         log.info("%s is up for %s on %s after %.1f s", worker_id, role, device, time.monotonic() - started_at)
@@ -143,6 +146,20 @@ class Worker:
             links_broken=sum(engine.links_broken for engine in engines),
             bad_frames=self._control.bad_frames + sum(engine.bad_frames for engine in engines),
         )
+
+
+def describe_other_groups(
+    config: SchedulerConfig, bytes_per_block: Callable[[type[CacheSpec], int], int], tp_size: int
+) -> tuple[GroupInfo, ...]:
+    """What a proxy must know of the cache groups after the first."""
+    infos = []
+    for group in config.cache_groups[1:]:
+        bytes_per_token = bytes_per_block(type(group.spec), 1) * tp_size
+        if isinstance(group.spec, SlidingWindowSpec):
+            infos.append(GroupInfo(group.spec.aligned_window, config.num_window_blocks, bytes_per_token))
+        else:
+            infos.append(GroupInfo(1, config.num_state_snapshots, bytes_per_token))
+    return tuple(infos)
 
 
 def _check_addresses(proxies: list[str], config: WorkerConfig) -> None:

@@ -16,7 +16,7 @@ from p2pkv.models.shards import check_split
 from p2pkv.models.sublayer_configs import RECURRENT_SUBLAYER_KINDS
 from p2pkv.models.weights import load_model
 from p2pkv.ops.group import SINGLE_RANK, TensorParallelGroup
-from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
+from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner.runner import ModelRunner
@@ -34,19 +34,23 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 def load_runner(
     model_name: str, config: WorkerConfig, device: torch.device, tp_group: TensorParallelGroup = SINGLE_RANK
 ) -> ModelRunner:
-    model_config = read_config(locate(model_name, config.revision, weights=False))
-    check_split(model_config, tp_group.size)
+    model_config = read_config(locate(model_name, config.revision, weights=False), config.hf_overrides)
+    check_split(model_config, tp_group.size, config.enable_expert_parallel)
     max_model_len = _max_model_len(config, model_config)
     if (config.num_state_slots or config.num_state_snapshots) and not model_config.has_recurrent_layers:
         raise SetupError(
             "--num-state-slots and --num-state-snapshots are for models with "
             f"{RECURRENT_SUBLAYER_KINDS} layers"
         )
+    if config.num_window_blocks and not model_config.has_windows:
+        raise SetupError("--num-window-blocks is for models with sliding-window layers")
     eos_ids = _eos_ids(model_name, config, model_config)
     folder = None if config.load_format == "dummy" else locate(model_name, config.revision, weights=True)
     dtype = _dtype(config, model_config, device)
     try:
-        model = load_model(model_config, folder, max_model_len, dtype, device, tp_group)
+        model = load_model(
+            model_config, folder, max_model_len, dtype, device, tp_group, config.enable_expert_parallel
+        )
         unsized_config = SchedulerConfig(
             cache_groups=model.cache_groups,
             block_size=config.block_size,
@@ -60,7 +64,9 @@ def load_runner(
         )
         if config.kv_offloading_size:
             unsized_config = size_host_tier(model, unsized_config, config.kv_offloading_size)
-        sizes = PoolSizes(config.num_blocks, config.num_state_slots, config.num_state_snapshots)
+        sizes = PoolSizes(
+            config.num_blocks, config.num_state_slots, config.num_state_snapshots, config.num_window_blocks
+        )
         runner = ModelRunner(model, size_pools(model, unsized_config, sizes, config.gpu_memory_utilization))
         _log_pools(model, runner.config)
         warm_up(runner)
@@ -104,6 +110,12 @@ def _log_pools(model: Model, config: SchedulerConfig) -> None:
     num_tokens = config.num_blocks * config.block_size
     if block_bytes := model.bytes_per_block(FullAttentionSpec, config.block_size):
         log.info("KV pool: %d tokens in %.2f GiB", num_tokens, config.num_blocks * block_bytes / GIB)
+    if window_bytes := model.bytes_per_block(SlidingWindowSpec, config.block_size):
+        num_window_tokens = config.num_window_blocks * config.block_size
+        window_gib = config.num_window_blocks * window_bytes / GIB
+        log.info("sliding-window pool: %d tokens in %.2f GiB", num_window_tokens, window_gib)
+        if not config.max_windowed_seqs:
+            num_tokens = min(num_tokens, num_window_tokens)
     if state_bytes := model.bytes_per_block(RecurrentStateSpec, config.block_size):
         log.info(
             "state pool: %d slots and %d snapshots in %.2f GiB",
@@ -122,10 +134,14 @@ def _log_pools(model: Model, config: SchedulerConfig) -> None:
 
 
 def _log_host_tier(config: SchedulerConfig) -> None:
-    num_blocks, *num_snapshots = config.num_host_blocks
+    num_blocks, *other_counts = config.num_host_blocks
     has_attention = config.cache_groups[0].num_layers > 0
     contents = [f"{num_blocks * config.block_size} tokens"] if has_attention else []
-    contents += [f"{count} snapshots" for count in num_snapshots]
+    for group, count in zip(config.cache_groups[1:], other_counts, strict=True):
+        is_window = isinstance(group.spec, SlidingWindowSpec)
+        contents.append(
+            f"{count * config.block_size} tokens of windows" if is_window else f"{count} snapshots"
+        )
     log.info("host tier: %s", " and ".join(contents))
     if has_attention and num_blocks <= config.num_blocks:
         log.warning(
@@ -161,7 +177,7 @@ def identity(
     """What all workers of a fleet must have in common. The proxy refuses one that differs."""
     model = runner.model
     fields = {
-        "model": describe_shape(locate(model_name, config.revision, weights=False)),
+        "model": describe_shape(locate(model_name, config.revision, weights=False), config.hf_overrides),
         "dtype": str(model.dtype).removeprefix("torch."),
         "config": fingerprint(asdict(replace(model.config, dtype=""))),
         "weights": model.fingerprint,

@@ -43,7 +43,9 @@ class Scenario:
         self._num_turns_to_come = 0
         self._process_numbers = itertools.count()
         self._migration_faults_left = 3
-        self._is_recurrent = self.rng.random() < 0.5
+        kind = self.rng.choice(["attention", "recurrent", "windowed"])
+        self._is_recurrent = kind == "recurrent"
+        self._window = self.rng.choice([2, 5, 8, 11]) if kind == "windowed" else None
         self._proxy_addresses = [f"proxy{number}:1" for number in range(self.rng.randint(1, 2))]
         for address in self._proxy_addresses:
             self._start_proxy(address)
@@ -176,7 +178,9 @@ class Scenario:
 
     def _start_worker(self, role):
         name = f"w{next(self._process_numbers)}"
-        self.workers.append(Worker(self.world, name, role, self._proxy_addresses, self._is_recurrent))
+        self.workers.append(
+            Worker(self.world, name, role, self._proxy_addresses, self._is_recurrent, self._window)
+        )
 
     def _replace_missing_roles(self):
         """Do what a supervisor would."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from functools import partial
 
 from p2pkv.models.shards import ShardRange
@@ -14,6 +15,7 @@ from p2pkv.scheduling.runner_io import ForwardInput
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.transfers import AcceptKV, ExpectKV
 from p2pkv.transfer import Span
+from p2pkv.worker.daemon import describe_other_groups
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator
 from p2pkv.worker.kv_transfer.messages import RankTransferEnded, RankTransferWithdrawn
 from p2pkv.worker.kv_transfer.rank_transfers import HostTierAccess, RankTransferRunner
@@ -92,7 +94,7 @@ class _Rank:
     """
 
     def __init__(self, worker, rank, tp_size, config, streaming, emit):
-        block_sizes = [config.block_size, STATE_ROWS]  # of the KV, and of the states if there are any
+        block_sizes = [config.block_size, STATE_ROWS if config.num_state_slots else config.block_size]
         groups = list(zip(config.cache_groups, block_sizes, strict=False))
         self.pools = [_FakeShardedPool(group, size, rank, tp_size) for group, size in groups]
         host_pools = [_FakeShardedPool(group, size, rank, tp_size) for group, size in groups]
@@ -155,7 +157,7 @@ class _Rank:
 class Worker(Process):
     """A worker whose sizes and speed are drawn from the seed. Its followers run in the same fake process."""
 
-    def __init__(self, world, name, role, proxies, is_recurrent):
+    def __init__(self, world, name, role, proxies, is_recurrent, window):
         super().__init__(world, f"{name}:1")
         rng = world.rng
         block_size = rng.choice([2, 4, 8])
@@ -166,7 +168,14 @@ class Worker(Process):
             token_budget=rng.randint(3, 24),
             num_snapshots=rng.choice([0, 2, 20]) if is_recurrent else None,
             num_host_blocks=rng.choice([0, 3, 20, 200]),
+            window=window,
         )
+        if window:  # the smallest pool that takes a request of four sequences, or a larger one
+            num_needed = min(
+                BLOCKS_OF_LARGEST_REQUEST[block_size],
+                config.window_blocks_to_prefill + 5 * config.blocks_per_window,
+            )
+            config = replace(config, num_window_blocks=num_needed * rng.choice([1, 1, 2]))
         self.corrupts_pieces_until = 0
         self.has_lied = False  # whether it has dropped blocks without telling its proxies
         streaming = rng.random() < 0.8
@@ -177,6 +186,9 @@ class Worker(Process):
             for rank in range(tp_size)
         ]
         kv_pools = [pool for rank in self.ranks for pool in rank.pools[0].by_head.values()]
+        window_pools = (
+            [pool for rank in self.ranks for pool in rank.pools[1].by_head.values()] if window else []
+        )
         state_pool = self.ranks[0].pools[1].by_head[0] if is_recurrent else None
 
         self.scheduler = Scheduler(config, bytes_of_token)
@@ -185,7 +197,7 @@ class Worker(Process):
         self._coordinator = TransferCoordinator(self.ranks[0].transfers, self._broadcast, self._inbox.put)
         self._loop = StepLoop(
             self.scheduler,
-            FakeRunner(config, kv_pools, state_pool, rng),
+            FakeRunner(config, kv_pools, state_pool, rng, window_pools),
             self._inbox,
             self._report,
             coordinator=self._coordinator,
@@ -208,7 +220,9 @@ class Worker(Process):
             kv_address=self.address,
             follower_addresses=tuple(rank.engine.address for rank in self.ranks[1:]),
             host_blocks_total=max(config.num_host_blocks, default=0),
-            num_cache_groups=len(config.cache_groups),
+            other_groups=describe_other_groups(config, lambda *_: 0, tp_size),
+            window_blocks_total=config.num_window_blocks,
+            max_windowed_seqs=config.max_windowed_seqs,
             state_slots_total=config.num_state_slots + config.num_state_snapshots,
         )
         self._max_step_s = rng.choice([0.02, 0.1, 0.2])
@@ -235,7 +249,11 @@ class Worker(Process):
         )
         has_pins = any(group.host.num_in_use for group in self.scheduler.kv_cache.groups)
         return stats.is_idle and not (
-            stats.state_slots_in_use or self.grammars.open or has_transfers or has_pins
+            stats.state_slots_in_use
+            or stats.window_blocks_in_use
+            or self.grammars.open
+            or has_transfers
+            or has_pins
         )
 
     def forget_blocks_silently(self):

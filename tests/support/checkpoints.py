@@ -1,13 +1,14 @@
 """Small random checkpoints, made by transformers, and transformers' own answers from them."""
 
+from copy import deepcopy
 from functools import cache
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from p2pkv.models.dummy import fill_dummy
 from p2pkv.models.shards import WeightShard
-from p2pkv.models.weights import fill_dummy
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 384  # more than the tokenizer has, as in most real checkpoints
@@ -26,6 +27,22 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+WINDOW = 24  # no multiple of the larger blocks
+YARN_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 64,
+}
+GRANITE_FACTORS = {
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 0.7,
+    "rms_norm_eps": 0.01,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48}
 # What each family's checkpoint sets besides the shape in `make`.
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE},
@@ -49,11 +66,43 @@ FAMILIES = {
         "mamba_n_groups": 2,
         "mamba_d_state": 16,
         "mamba_chunk_size": 16,
-        "embedding_multiplier": 3,
-        "residual_multiplier": 0.6,
-        "attention_multiplier": 0.15,
-        "logits_scaling": 0.7,
-        "rms_norm_eps": 0.01,
+        **GRANITE_FACTORS,
+    },
+    "granite": GRANITE_FACTORS | {"mlp_bias": True},
+    "granitemoe": GRANITE_FACTORS | EXPERTS,
+    "mistral": {"sliding_window": WINDOW},
+    "mixtral": EXPERTS,
+    "qwen3_moe": {
+        "head_dim": 32,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
+    },
+    "glm4_moe": {
+        "head_dim": 32,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "moe_intermediate_size": 32,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "gpt_oss": EXPERTS
+    | {"head_dim": 16, "sliding_window": WINDOW, "swiglu_limit": 1.5, "rope_parameters": YARN_ROPE},
+    "gemma3_text": {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 20,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "tie_word_embeddings": False,  # or each token would only predict itself
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0},
+        },
     },
 }
 
@@ -93,15 +142,21 @@ def make(family, folder, seed=0, **changes):
     torch.manual_seed(seed)
     known_settings = vars(transformers.AutoConfig.for_model(family))
     shape = {name: value for name, value in shape.items() if name in known_settings}
-    config = transformers.AutoConfig.for_model(family, **shape | FAMILIES[family] | changes)
+    config = transformers.AutoConfig.for_model(family, **deepcopy(shape | FAMILIES[family] | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         # With transformers' initial values, every head forgets at once, which would hide a wrong state.
         if name.endswith("A_log"):
             parameter.data = torch.linspace(-6, 1, len(parameter))
         # transformers starts all norms at 1 and all biases at 0, which would hide two that were swapped.
-        if parameter.dim() == 1:
+        if parameter.dim() == 1 or not parameter.any():
             parameter.data += 0.2 * torch.randn_like(parameter)
+        # Each head's sink is different, and large enough to outweigh several keys.
+        if name.endswith("sinks"):
+            parameter.data += torch.linspace(0, 4, len(parameter))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.uniform_(6.9, 7.1)
     model.generation_config.eos_token_id = EOS
     model.save_pretrained(folder, max_shard_size="200KB")
     tokenizer().save_pretrained(folder)
@@ -148,7 +203,8 @@ def with_dummy_weights(folder, dtype, device):
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.from_pretrained(folder), dtype=torch.float32
         )
-    for name, parameter in model.named_parameters():
+    selection_biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
+    for name, parameter in *model.named_parameters(), *selection_biases:
         rounded = torch.empty_like(parameter, dtype=dtype)
         fill_dummy(WeightShard.unsplit(name, rounded))
         parameter.copy_(rounded)

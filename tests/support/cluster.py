@@ -217,7 +217,14 @@ class Cluster:
 
     def idle(self):
         """Wait until no worker holds a request or a block. Return /status, whose counters are then final."""
-        held = ("running", "waiting", "blocks_in_use", "state_slots_in_use", "staging_bytes")
+        held = (
+            "running",
+            "waiting",
+            "blocks_in_use",
+            "window_blocks_in_use",
+            "state_slots_in_use",
+            "staging_bytes",
+        )
         time.sleep(0.6)  # two heartbeats, so that the status is not from before the last request
         wait_for(lambda: not any(worker[name] for worker in self.status() for name in held), "idle pools", 30)
         return self.status()

@@ -2,7 +2,8 @@
 
 A token's KV is the hash of all tokens up to it, and the next token depends on all the KV that it reads. So
 a block that is reused too early, read too soon, shared too long or sent in part changes the answer. A
-recurrent state is the last of those hashes, and must match the KV whenever a chunk begins.
+recurrent state is the last of those hashes, and must match the KV whenever a chunk begins. So must a
+sliding window's copy of the latest ones.
 """
 
 import itertools
@@ -14,7 +15,13 @@ import numpy as np
 import torch
 from msgspec import structs
 
-from p2pkv.protocol.cache_specs import STATE_ROWS, CacheGroup, FullAttentionSpec, RecurrentStateSpec
+from p2pkv.protocol.cache_specs import (
+    STATE_ROWS,
+    CacheGroup,
+    FullAttentionSpec,
+    RecurrentStateSpec,
+    SlidingWindowSpec,
+)
 from p2pkv.protocol.requests import Beams, Request
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.runner_io import BEAM_CANDIDATE, RunnerOutput
@@ -29,18 +36,34 @@ ATTENTION = CacheGroup(FullAttentionSpec(dtype="float32", num_heads=NUM_KV_HEADS
 RECURRENT = CacheGroup(RecurrentStateSpec(dtype="float32", num_heads=1, num_elements=1), NUM_LAYERS)
 
 
+def windowed_group(window):
+    spec = SlidingWindowSpec(dtype="float32", num_heads=NUM_KV_HEADS, head_dim=2, window=window, alignment=4)
+    return CacheGroup(spec, NUM_LAYERS)
+
+
 def scheduler_config(
-    num_blocks, block_size, max_num_seqs, token_budget, num_snapshots=None, num_host_blocks=0
+    num_blocks,
+    block_size,
+    max_num_seqs,
+    token_budget,
+    num_snapshots=None,
+    num_host_blocks=0,
+    window=None,
+    num_window_blocks=0,
 ):
-    """With any number of snapshots, the model also has recurrent layers."""
+    """With any number of snapshots, the model also has recurrent layers. Or it may have a sliding window."""
     is_recurrent = num_snapshots is not None
+    groups = (ATTENTION, RECURRENT) if is_recurrent else (ATTENTION,)
+    if window:
+        groups = ATTENTION, windowed_group(window)
     return SchedulerConfig(
-        cache_groups=(ATTENTION, RECURRENT) if is_recurrent else (ATTENTION,),
+        cache_groups=groups,
         block_size=block_size,
         num_blocks=num_blocks,
+        num_window_blocks=num_window_blocks,
         num_state_slots=max_num_seqs if is_recurrent else 0,
         num_state_snapshots=num_snapshots or 0,
-        num_host_blocks=(num_host_blocks,) * (1 + is_recurrent) if num_host_blocks else (),
+        num_host_blocks=(num_host_blocks,) * len(groups) if num_host_blocks else (),
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=token_budget,
         max_model_len=256,
@@ -169,6 +192,7 @@ class FakePool:
 
     def claim(self, writer, block_table, rows, may_succeed=lambda other: False):
         for block in {block_table[row // self.block_size] for row in rows}:
+            assert block >= 0, "a null block is written"
             other = self._writers.get(block, writer)
             assert other == writer or may_succeed(other), f"block {block} has two writers"
             self._writers[block] = writer
@@ -201,10 +225,11 @@ class _ChunkWriter:
 class FakeRunner:
     """Fills the pools of all of a worker's ranks at once."""
 
-    def __init__(self, config, kv_pools, state_pool, rng):
+    def __init__(self, config, kv_pools, state_pool, rng, window_pools=()):
         self.num_block_copies = 0
         self._config = config
         self._kv_pools = kv_pools
+        self._window_pools = window_pools
         self._state_pool = state_pool
         self._rng = rng
         self._num_launched = 0
@@ -255,22 +280,18 @@ class FakeRunner:
 
     def read_output(self):
         self._num_read += 1
-        for pool in filter(None, [*self._kv_pools, self._state_pool]):
+        for pool in filter(None, [*self._kv_pools, *self._window_pools, self._state_pool]):
             pool.release(lambda writer: isinstance(writer, _ChunkWriter) and writer.step == self._num_read)
         return self._output
 
     def _read_inputs(self, chunk):
-        """The KV of the tokens before a chunk. It comes from all heads and layers in turn."""
-        blocks = chunk.blocks[0]
-        block_table = blocks.block_table
-        if blocks.copy_before:
-            source, target = blocks.copy_before
-            block_table = [source if block == target else block for block in block_table]
-        pools = self._kv_pools
-        kv = [
-            pools[position // NUM_LAYERS % len(pools)].read(position % NUM_LAYERS, block_table, position)
-            for position in range(chunk.start)
-        ]
+        """The KV of the tokens before a chunk."""
+        kv = _read_kv(self._kv_pools, chunk.blocks[0], range(chunk.start))
+        if self._window_pools:
+            first = max(0, chunk.start + 1 - self._config.cache_groups[1].spec.window)
+            assert _read_kv(self._window_pools, chunk.blocks[1], range(first, chunk.start)) == kv[first:], (
+                "a wrong window"
+            )
         if self._state_pool and kv:
             slots = chunk.blocks[1]
             slot = slots.copy_before[0] if slots.copy_before else slots.block_table[0]
@@ -278,21 +299,14 @@ class FakeRunner:
         return kv
 
     def _compute(self, chunk, kv):
-        """Extend `kv` by the chunk's tokens, and write them. A copied block is written from its start."""
+        """Extend `kv` by the chunk's tokens, and write them."""
         for token in chunk.token_ids:
             kv.append(hash((tuple(kv), self._samples[~token] if token < 0 else token)))
         writer = _ChunkWriter(self._num_launched, chunk.start, kv)
 
-        blocks = chunk.blocks[0]
-        start = chunk.start
-        if blocks.copy_before:
-            self.num_block_copies += 1
-            start -= start % self._kv_pools[0].block_size
-        for pool in self._kv_pools:
-            pool.claim(writer, blocks.block_table, range(start, chunk.stop), writer.continues)
-            for layer, position in itertools.product(range(NUM_LAYERS), range(start, chunk.stop)):
-                pool.write(writer, layer, blocks.block_table, position, kv[position])
-
+        self.num_block_copies += bool(chunk.blocks[0].copy_before)
+        _write_kv(self._kv_pools, chunk.blocks[0], writer)
+        _write_kv(self._window_pools, chunk.blocks[-1], writer)
         if self._state_pool:
             slots = chunk.blocks[1]
             for slot in {slots.block_table[0], *(slots.copy_after or ())}:
@@ -305,6 +319,28 @@ class FakeRunner:
         values = {self._state_pool.read(layer, [slot], row) for layer, row in parts}
         assert len(values) == 1, "a torn state"
         return values.pop()
+
+
+def _read_kv(pools, blocks, positions):
+    """It comes from all heads and layers in turn."""
+    block_table = blocks.block_table
+    if blocks.copy_before:
+        source, target = blocks.copy_before
+        block_table = [source if block == target else block for block in block_table]
+    return [
+        pools[position // NUM_LAYERS % len(pools)].read(position % NUM_LAYERS, block_table, position)
+        for position in positions
+    ]
+
+
+def _write_kv(pools, blocks, writer):
+    """A copied block is written from its start."""
+    for pool in pools:
+        start = writer.start - writer.start % pool.block_size if blocks.copy_before else writer.start
+        positions = range(start, len(writer.kv))
+        pool.claim(writer, blocks.block_table, positions, writer.continues)
+        for layer, position in itertools.product(range(NUM_LAYERS), positions):
+            pool.write(writer, layer, blocks.block_table, position, writer.kv[position])
 
 
 def report_layers_written(on_written):

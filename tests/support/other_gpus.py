@@ -14,8 +14,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
 from p2pkv.ops import kernels
+from p2pkv.ops.activation import GELU_TANH, Activation
 from p2pkv.ops.kernels.attention import FEW_TILES
-from p2pkv.ops.metadata import SamplingMetadata, ScanParameters
+from p2pkv.ops.metadata import Experts, SamplingMetadata, ScanParameters
+from p2pkv.ops.routing import Routing
 from p2pkv.ops.rows import FAULT_WORDS, Rows
 from p2pkv.protocol.errors import SetupError
 from tests.support.batches import attention_metadata, recurrent_metadata
@@ -44,11 +46,32 @@ def pretend_gpu(name, capability, shared_kib):
     triton.JITFunction.run = compile_only
 
 
-def attention(dtype, head_dim, num_tiles=1):
+def attention(dtype, head_dim, num_tiles=1, window=None):
     metadata = attention_metadata([(5, 1), (0, 128 * num_tiles)], block_size=16, num_blocks=256, device="cpu")
     q = torch.zeros(len(metadata.positions), 8, head_dim, dtype=dtype)
     kv_cache = torch.zeros(64, 2, 2, head_dim, dtype=dtype)
-    kernels.attention(q, kv_cache, metadata, 0.1)
+    metadata.window = window
+    kernels.attention(q, kv_cache, metadata, 0.1, sinks=q[0, 0, :8] if window else None)
+
+
+def windowed_attention(dtype, head_dim):
+    attention(dtype, head_dim, window=128)
+
+
+def experts(dtype, num_tokens):
+    routing = Routing(num_experts=24, top_k=4, scoring="sigmoid", num_groups=4, top_groups=2)
+    gate_up = torch.zeros(24, 576, 320, dtype=dtype)
+    down = torch.zeros(24, 320, 288, dtype=dtype)
+    weights = Experts(
+        first_id=0,
+        gate_up=gate_up,
+        gate_up_bias=gate_up[0],
+        down=down,
+        down_bias=None,
+        activation=Activation(slope=1.702, limit=7.0, up_offset=1),
+    )
+    x = torch.zeros(num_tokens, 320, dtype=dtype)
+    kernels.mixture_of_experts(x, torch.zeros(num_tokens, 24), routing, torch.zeros(24), weights)
 
 
 def long_attention(dtype, head_dim):
@@ -76,11 +99,12 @@ def mamba(dtype, state_size):
 def layers(dtype, hidden_size):
     x = torch.zeros(2, hidden_size, dtype=dtype)
     kernels.add_rms_norm(x, x, x[0], 1e-5)
-    kernels.silu_mul(x)
+    kernels.add_rms_norm(x, None, x[0].float(), 1e-5)
+    kernels.gated_activation(x, GELU_TANH)
     metadata = attention_metadata([(0, 2)], block_size=16, num_blocks=4, device="cpu")
     qkv = torch.zeros(2, 20, 256, dtype=dtype)
     kv_cache = torch.zeros(64, 2, 2, 256, dtype=dtype)
-    kernels.rope_and_store(qkv, torch.zeros(2, 256), qkv[0, :2], 1e-5, kv_cache, metadata)
+    kernels.rope_and_store(qkv, torch.zeros(2, 128), qkv[0, :2], 1e-5, kv_cache, metadata)
 
 
 def sample(dtype, vocab_size):

@@ -11,12 +11,27 @@ from tests.support.fake_model import NUM_LAYERS, FakePool, FakeRunner, scheduler
 
 
 class FakeWorker:
-    def __init__(self, blocks, block_size=4, seqs=4, budget=7, snapshots=None, host_blocks=0):
-        self.scheduler = Scheduler(scheduler_config(blocks, block_size, seqs, budget, snapshots, host_blocks))
+    def __init__(
+        self,
+        blocks,
+        block_size=4,
+        seqs=4,
+        budget=7,
+        snapshots=None,
+        host_blocks=0,
+        window=None,
+        window_blocks=0,
+    ):
+        self.scheduler = Scheduler(
+            scheduler_config(blocks, block_size, seqs, budget, snapshots, host_blocks, window, window_blocks)
+        )
         kv_pool = FakePool(block_size)
         state_pool = None if snapshots is None else FakePool(STATE_ROWS)
-        self.pools = [kv_pool, state_pool] if state_pool else [kv_pool]
-        self.runner = FakeRunner(self.scheduler.config, [kv_pool], state_pool, rng=None)
+        window_pools = [FakePool(block_size)] if window else []
+        self.pools = [kv_pool, state_pool] if state_pool else [kv_pool, *window_pools]
+        self.runner = FakeRunner(
+            self.scheduler.config, [kv_pool], state_pool, rng=None, window_pools=window_pools
+        )
         self._launched = None
 
     def step(self):
@@ -64,7 +79,7 @@ class Pair:
             stats = scheduler.stats()
             assert stats.running == stats.waiting == 0
             assert stats.state_slots_in_use == 0
-            assert stats.blocks_in_use == 0
+            assert stats.blocks_in_use == stats.window_blocks_in_use == 0
         assert self.decode.scheduler.counters.prompt_tokens_computed == 0
 
     def _record(self, action):

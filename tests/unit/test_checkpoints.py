@@ -11,14 +11,16 @@ import torch
 from safetensors.torch import save_file
 
 from p2pkv.models.config import read_config
+from p2pkv.models.dummy import fill_dummy
 from p2pkv.models.families import read_supported
 from p2pkv.models.shards import WeightShard
-from p2pkv.models.weights import fill_dummy, load_model
+from p2pkv.models.weights import load_model
 from p2pkv.protocol.errors import SetupError
 from tests.support import checkpoints
 
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
 QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
+GEMMA = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
 
 
 @pytest.fixture
@@ -40,15 +42,15 @@ def load(folder):
         ({"model_type": "made_up", "architectures": ["MadeUpForCausalLM"]}, "MadeUpForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config asks for awq"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "RoPE type yarn"),
-        ({"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}, "RoPE type linear"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 2.0}}, "RoPE type longrope"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type dynamic"),
+        (GEMMA | {"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}, "RoPE type dynamic"),
+        (GEMMA | {"final_logit_softcapping": 30}, "final_logit_softcapping is not supported"),
+        ({"model_type": "mistral3", "architectures": None, "text_config": {"model_type": "other"}}, "other"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"sliding_window": 128}, "sliding window"),
-        (QWEN2 | {"use_sliding_window": True, "sliding_window": 64}, "sliding window"),
-        (QWEN3 | {"use_sliding_window": True}, "sliding_window is 4096"),
-        (QWEN3 | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
-        (QWEN2 | {"layer_types": 3}, "layer_types"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         *(
             ({"model_type": name, "architectures": None, "hidden_act": "gelu"}, "activation gelu")
             for name in ("llama", "qwen2", "qwen3", "mamba2", "granitemoehybrid")
@@ -66,6 +68,14 @@ def test_what_the_config_alone_shows_is_refused_without_the_weights(tiny, tmp_pa
     ("changes", "cause"),
     [
         ({"hidden_act": "gelu"}, "activation gelu"),
+        (QWEN3 | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        (QWEN3 | {"layer_types": ["sliding_attention"] * 3}, "no sliding_window is in force"),
+        (QWEN2 | {"layer_types": 3}, "layer_types"),
+        (
+            QWEN2 | {"use_sliding_window": True, "sliding_window": 0},
+            "sliding_window must be a positive integer",
+        ),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "factor"),
         ({"num_hidden_layers": "three"}, "num_hidden_layers"),
         ({"num_hidden_layers": 4}, "lacks weights: model.layers.3.input_layernorm.weight"),
         ({"transformers_weights": "../model.safetensors"}, "must name files inside the checkpoint's folder"),
@@ -82,7 +92,10 @@ def test_what_we_would_compute_wrongly_is_refused(folder, changes, cause):
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("granitemoehybrid", {"num_local_experts": 8}, "experts is not supported: num_local_experts is 8"),
+        ("granitemoehybrid", {"num_local_experts": 8}, "lacks weights: model.layers.0.block_sparse_moe"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5, but only 4 can be chosen"),
+        ("mixtral", {"intermediate_size": 32}, "experts.0.w1.weight has shape [48, 64]"),
+        ("glm4_moe", {"n_group": 5}, "12 experts cannot form 5 equal groups"),
         ("granitemoehybrid", {"layer_types": ["mamba", "sliding_attention"] * 2}, "layer_types"),
         ("granitemoehybrid", {"mamba_n_groups": 3}, "mamba_n_heads must be a multiple of mamba_n_groups"),
         ("granitemoehybrid", {"residual_multiplier": 0}, "residual_multiplier must be a positive number"),
@@ -91,7 +104,9 @@ def test_what_we_would_compute_wrongly_is_refused(folder, changes, cause):
         ("mamba2", {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
     ],
 )
-def test_recurrent_models_that_we_would_compute_wrongly_are_refused(tmp_path, family, changes, cause):
+def test_recurrent_and_expert_models_that_we_would_compute_wrongly_are_refused(
+    tmp_path, family, changes, cause
+):
     edit(checkpoints.make(family, tmp_path) / "config.json", **changes)
     with pytest.raises(SetupError, match=re.escape(cause)):
         load(tmp_path)
@@ -123,7 +138,7 @@ def test_quantized_tensors_are_refused_even_if_the_config_is_silent(tiny, folder
     weights = dict(checkpoints.reference(tiny).state_dict())
     weights["lm_head.weight"] = weights["lm_head.weight"].to(torch.int8)
     save_file(weights, folder / "model.safetensors")
-    with pytest.raises(SetupError, match=r"lm_head\.weight is stored as torch\.int8"):
+    with pytest.raises(SetupError, match=r"lm_head\.weight is stored as I8"):
         load(folder)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from p2pkv.ops import reference
+from p2pkv.ops.activation import GELU_TANH, SILU, Activation
 from p2pkv.ops.metadata import SamplingMetadata
 from p2pkv.ops.noise import sample_key
 from tests.support.batches import DTYPES, assert_close, attention_metadata, int32
@@ -42,18 +43,31 @@ def test_add_rms_norm(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_silu_mul(dtype):
-    gate_up = randn(3, 2 * 1536, dtype=dtype)
-    assert_close(kernels.silu_mul(gate_up), reference.silu_mul(gate_up), dtype)
+def test_a_norm_without_a_residual_and_with_float32_weights(dtype):
+    x = randn(5, 576, dtype=dtype)
+    weight = randn(576)
+    expected = torch.nn.functional.rms_norm(x.float(), [576], weight, 1e-5)
+    assert_close(kernels.add_rms_norm(x, None, weight, 1e-5), expected, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("queries_per_kv", "head_dim", "has_norm"), [(4, 128, False), (3, 48, True)])
-def test_rope_and_store_writes_its_slots_and_no_other(dtype, queries_per_kv, head_dim, has_norm):
+@pytest.mark.parametrize("activation", [SILU, GELU_TANH, Activation(slope=1.7, limit=0.5, up_offset=1)])
+def test_gated_activation(dtype, activation):
+    gate_up = randn(3, 2 * 1536, dtype=dtype)
+    expected = reference.gated_activation(gate_up, activation)
+    assert_close(kernels.gated_activation(gate_up, activation), expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("queries_per_kv", "head_dim", "rotary_dim", "has_norm"),
+    [(4, 128, 128, False), (3, 48, 48, True), (3, 48, 12, True)],
+)
+def test_rope_and_store_writes_its_slots_and_no_other(dtype, queries_per_kv, head_dim, rotary_dim, has_norm):
     metadata = attention_metadata([(20, 1), (0, 5), (13, 6)], block_size=8, num_blocks=12, device=DEVICE)
     num_heads = NUM_KV_HEADS * queries_per_kv
     qkv = randn(12, num_heads + 2 * NUM_KV_HEADS, head_dim, dtype=dtype)
-    cos_sin = randn(32, head_dim).clamp(-1, 1)
+    cos_sin = randn(32, rotary_dim).clamp(-1, 1)
     qk_norm = randn(2, head_dim, dtype=dtype).clamp(-1, 1) if has_norm else None
     kv_cache = poisoned_kv_cache(96, head_dim, dtype)
     expected_qkv = qkv.clone()
@@ -81,20 +95,29 @@ def test_attention_is_the_same_with_the_tiles_of_a_smaller_gpu(monkeypatch, dtyp
     check_attention(dtype, queries_per_kv=1, head_dim=24, block_size=8)
 
 
-def check_attention(dtype, queries_per_kv, head_dim, block_size):
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("window", "has_sinks"), [(8, True), (70, False), (None, True)])
+def test_attention_with_windows_and_sinks(dtype, window, has_sinks):
+    sinks = randn(NUM_KV_HEADS * 2, dtype=dtype) * 3 if has_sinks else None
+    check_attention(dtype, queries_per_kv=2, head_dim=16, block_size=8, window=window, sinks=sinks)
+
+
+def check_attention(dtype, queries_per_kv, head_dim, block_size, window=None, sinks=None):
+    """Every slot that no token may see holds a NaN."""
     chunks = [(0, 1), (63, 1), (64, 1), (600, 1), (0, 2), (0, 131), (75, 40)]
     if DEVICE == "cuda":
         chunks = [(5000, 1), *chunks, (1001, 700)]
     metadata = attention_metadata(chunks, block_size, num_blocks=1024, device=DEVICE)
+    metadata.window = window
     kv_cache = poisoned_kv_cache(1024 * block_size, head_dim, dtype)
     for batch in metadata.padded_batches:
         kv_cache[batch.kv_slots] = randn(*batch.kv_slots.shape, NUM_KV_HEADS, 2, head_dim, dtype=dtype)
     num_heads = NUM_KV_HEADS * queries_per_kv
     qkv = randn(len(metadata.positions), num_heads + 2 * NUM_KV_HEADS, head_dim, dtype=dtype)
     q = qkv[:, :num_heads]
-    expected = reference.attention(q.float(), kv_cache.float(), metadata, scale=0.1)
+    expected = reference.attention(q.float(), kv_cache.float(), metadata, 0.1, sinks)
     assert expected.isfinite().all()
-    assert_close(kernels.attention(q, kv_cache, metadata, scale=0.1), expected, dtype)
+    assert_close(kernels.attention(q, kv_cache, metadata, 0.1, sinks), expected, dtype)
 
 
 def test_the_padding_of_a_graph_touches_no_block():

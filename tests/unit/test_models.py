@@ -1,9 +1,15 @@
-"""Variants of the families with recurrent layers, run in this process and compared with transformers."""
+"""Variants of the families, run in this process and compared with transformers."""
+
+import json
+import logging
+import struct
 
 import pytest
 import torch
-from safetensors.torch import save_file
+import transformers
+from safetensors.torch import load_file, save_file
 
+from p2pkv.models import stored
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.requests import Request
 from p2pkv.scheduling.scheduler import Scheduler
@@ -22,14 +28,31 @@ def load(folder, device="cpu", **flags):
     return load_runner(str(folder), WorkerConfig(**{"dtype": "float32"} | flags), torch.device(device))
 
 
-def generate(runner, num_tokens):
+def run(runner, num_tokens):
     scheduler = Scheduler(runner.config)
     outputs = []
     loop = StepLoop(scheduler, runner, Inbox(), lambda results: outputs.extend(results.outputs))
-    scheduler.submit(Request("r", PROMPT, num_tokens, ignore_eos=True))
+    scheduler.submit(Request("r", PROMPT, num_tokens, ignore_eos=True, logprobs=0))
     while loop.step():
         pass
-    return [output.tokens[0] for output in outputs]
+    return outputs
+
+
+def generate(runner, num_tokens):
+    return [output.tokens[0] for output in run(runner, num_tokens)]
+
+
+def assert_equals_transformers(folder, reference_folder=None, **flags):
+    """Compare the tokens and their log-probs. Returns the runner."""
+    runner = load(folder, num_blocks=16, max_num_seqs=2, max_num_batched_tokens=100, **flags)
+    outputs = run(runner, 12)
+    tokens = [output.tokens[0] for output in outputs]
+    assert len(tokens) == 12
+    expected = logits_of(reference_folder or folder, PROMPT + tokens[:-1])[-12:].log_softmax(1).max(1)
+    assert tokens == expected.indices.tolist()
+    logprobs = [struct.unpack("<if", output.logprobs[0])[1] for output in outputs]
+    assert logprobs == pytest.approx(expected.values.tolist(), abs=2e-4)
+    return runner
 
 
 @pytest.mark.parametrize(
@@ -40,14 +63,109 @@ def generate(runner, num_tokens):
         (GRANITE, {"position_embedding_type": "rope", "attention_bias": True, "mamba_proj_bias": True}),
         (GRANITE, {"layer_types": ["mamba"] * 4, "tie_word_embeddings": True}),
         (GRANITE, {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"}),
+        (GRANITE, checkpoints.EXPERTS | {"shared_intermediate_size": 0}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+        ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "mlp_only_layers": []}),
+        ("mixtral", {"sliding_window": 1}),
+        ("mistral", {"sliding_window": None}),
+        ("glm4_moe", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "use_qk_norm": False}),
+        ("glm4_moe", {"rope_parameters": checkpoints.YARN_ROPE | {"partial_rotary_factor": 0.25}}),
+        ("gemma3_text", {"tie_word_embeddings": True, "attention_bias": True}),
     ],
 )
 def test_each_variant_equals_transformers(tmp_path, family, changes):
     checkpoints.make(family, tmp_path, **changes)
-    output = generate(load(tmp_path, num_blocks=16, max_num_seqs=2, max_num_batched_tokens=100), 12)
-    assert len(output) == 12
-    expected_logits = logits_of(tmp_path, PROMPT + output[:-1])[-12:]
-    assert output == expected_logits.argmax(1).tolist()
+    assert_equals_transformers(tmp_path)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0}
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        YARN,
+        YARN | {"attention_factor": 1.0, "original_max_position_embeddings": 32},
+        YARN | {"mscale": 1.5, "mscale_all_dim": 0.5},
+        YARN | {"truncate": False, "original_max_position_embeddings": 100},
+        {"type": "linear", "factor": 3.0},
+    ],
+)
+def test_rope_scaling_from_an_override_keeps_the_base_and_extends_the_context(tmp_path, key, scaling):
+    base = {"rope_theta": 300.0}
+    plain = checkpoints.make("qwen3", tmp_path / "plain", max_position_embeddings=128, rope_parameters=base)
+    scaled = checkpoints.make(
+        "qwen3", tmp_path / "scaled", max_position_embeddings=128, rope_parameters=base | scaling
+    )
+    unscaled_context = scaling.get("original_max_position_embeddings", 128)
+    overrides = {key: scaling}
+    if unscaled_context * scaling["factor"] < len(PROMPT):
+        overrides["max_position_embeddings"] = 256
+    assert_equals_transformers(plain, scaled, hf_overrides=json.dumps(overrides))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("{rope_theta: 1}", "must be a JSON object"),
+        ("[]", "must be a JSON object"),
+        ('{"rope_scalling": null}', "sets 'rope_scalling', which a llama config does not have"),
+        ('{"rope_scaling": {"rope_type": "yarn"}}', "factor"),
+        ('{"rope_theta": 0}', "RoPE settings are not valid"),
+    ],
+)
+def test_an_override_that_makes_no_sense_is_refused(tiny, overrides, cause):
+    with pytest.raises(SetupError, match=cause):
+        load(tiny, hf_overrides=overrides)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss"])
+def test_fused_experts_load_as_the_published_form_does_in_pieces_of_any_size(tmp_path, monkeypatch, family):
+    published = checkpoints.make(family, tmp_path)
+    fingerprint = load(published, max_num_seqs=1).model.fingerprint
+    save_file(dict(checkpoints.reference(published).state_dict()), tmp_path / "model.safetensors")
+    monkeypatch.setattr(stored, "PIECE_BYTES", 2000)
+    assert assert_equals_transformers(tmp_path).model.fingerprint == fingerprint
+
+
+@pytest.mark.parametrize(("wrapper", "family"), [("gemma3", "gemma3_text"), ("mistral3", "mistral")])
+@pytest.mark.parametrize("is_published_form", [True, False])
+def test_the_text_model_of_a_multimodal_checkpoint_is_served(
+    tmp_path, caplog, wrapper, family, is_published_form
+):
+    text_folder = checkpoints.make(family, tmp_path / "text")
+    text_model = checkpoints.reference(text_folder)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        wrapper, text_config=text_model.config.to_dict(), vision_config=vision, tie_word_embeddings=False
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(text_model.model.state_dict())
+    model.lm_head.load_state_dict(text_model.lm_head.state_dict())
+    model.save_pretrained(tmp_path / "whole", save_original_format=is_published_form)
+    assert_equals_transformers(tmp_path / "whole", text_folder)
+    assert not [each for each in caplog.records if "ignoring" in each.message]
+
+
+def test_draft_layers_are_skipped_by_name_and_any_other_extra_tensor_is_reported(tmp_path, caplog):
+    checkpoints.make("glm4_moe", tmp_path)
+    weights = {
+        name: each for path in tmp_path.glob("*.safetensors") for name, each in load_file(path).items()
+    }
+    weights |= {f"model.layers.{index}.eh_proj.weight": torch.zeros(2, 2) for index in (3, 4)}
+    save_file(weights, tmp_path / "model.safetensors")
+    with caplog.at_level(logging.WARNING):
+        assert_equals_transformers(tmp_path)
+    (warning,) = (each.message for each in caplog.records if "ignoring" in each.message)
+    assert warning.endswith("no place for: model.layers.4.eh_proj.weight")
+
+
+def test_a_selection_bias_stays_in_float32_when_the_model_is_in_bf16(tmp_path):
+    checkpoints.make("glm4_moe", tmp_path)
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    loaded = load(tmp_path, dtype="bfloat16", max_num_seqs=1).model.mixtures[0]._selection_bias
+    assert torch.equal(loaded, checkpoints.reference(tmp_path).get_buffer(name))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -61,6 +179,18 @@ def test_dummy_weights_in_bf16_stay_close_to_the_reference_and_depend_on_the_who
     output = generate(runner, 40)
     assert checkpoints.logprob_gap(reference, PROMPT, output) < 0.3
     assert checkpoints.logprob_gap(reference, PROMPT[-10:], output) > 1
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe"])
+def test_dummy_experts_are_those_of_the_reference(tmp_path, family):
+    checkpoints.make(family, tmp_path)
+    output = generate(load(tmp_path, load_format="dummy", num_blocks=16, max_num_seqs=2), 20)
+    assert (
+        checkpoints.logprob_gap(
+            checkpoints.with_dummy_weights(tmp_path, torch.float32, "cpu"), PROMPT, output
+        )
+        < 1e-3
+    )
 
 
 def test_mamba_ssms_name_for_the_embedding_is_understood(tmp_path):
@@ -86,7 +216,11 @@ def test_a_host_tier_that_could_hold_nothing_is_refused(tiny, flags, cause):
         load(tiny, **flags)
 
 
-def test_state_flags_that_would_have_no_effect_are_refused(tiny):
+def test_flags_that_would_have_no_effect_are_refused(tiny):
+    with pytest.raises(SetupError, match="for models with experts"):
+        load(tiny, enable_expert_parallel=True)
+    with pytest.raises(SetupError, match="for models with sliding-window layers"):
+        load(tiny, num_window_blocks=4)
     with pytest.raises(SetupError, match="for models with Mamba2 layers"):
         load(tiny, num_state_slots=4)
     with pytest.raises(SetupError, match="prefix caching, which is switched off"):

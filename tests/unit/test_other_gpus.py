@@ -68,6 +68,8 @@ def test_every_kernel_fits_at_the_largest_sizes_of_real_models(gpu, dtype):
         ("attention", 128),
         ("attention", 256),
         ("long_attention", 128),
+        ("windowed_attention", 256),
+        *(("experts", num_tokens) for num_tokens in (1, 32, 128, 1024)),
         ("mamba", 128),
         ("mamba", 256),
         ("layers", 16384),
@@ -75,6 +77,6 @@ def test_every_kernel_fits_at_the_largest_sizes_of_real_models(gpu, dtype):
         ("copies", 1024),
     ]
     launches = launches_on(gpu, *[(operation, dtype, size) for operation, size in sizes])
-    assert len({each["kernel"] for each in launches}) == 14
+    assert len({each["kernel"] for each in launches}) == 17
     if gpu == H100:
         assert set(programs_per_tile(launches)) == {1}

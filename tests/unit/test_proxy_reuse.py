@@ -5,7 +5,15 @@ from collections import Counter
 import pytest
 
 from p2pkv.cli.fleet_table import fleet_table
-from p2pkv.protocol.control import DropPrefix, LinkStatus, Reserve, ResetPrefixCache, Submit, WorkerStats
+from p2pkv.protocol.control import (
+    DropPrefix,
+    GroupInfo,
+    LinkStatus,
+    Reserve,
+    ResetPrefixCache,
+    Submit,
+    WorkerStats,
+)
 from p2pkv.protocol.prefixes import CacheUpdate, PrefixHashes, PrefixSource
 from p2pkv.protocol.requests import Failure, Output
 from p2pkv_proxy.core.cache_control import RESET_TIMEOUT_S
@@ -16,7 +24,7 @@ from tests.support.scripted_fleet import FIRST, NOTHING, SECOND, THIRD, Scripted
 
 TEXT = list(range(1000))
 HOST = {"host_blocks_total": 1000}
-HYBRID = {"num_cache_groups": 2, "state_slots_total": 4}
+HYBRID = {"other_groups": (GroupInfo(num_tokens_to_resume=1, blocks_total=4),), "state_slots_total": 4}
 
 
 def pair(prefill=None, decode=None):
@@ -84,6 +92,23 @@ def test_a_hybrid_models_hit_ends_at_its_last_snapshot(holder, tier):
     for stop in 16, 32, 96:  # the last has no blocks before it
         fleet.store_snapshot(holder, TEXT[:stop], tier)
     assert reuse_of(fleet, TEXT).num_expected_tokens == 32
+
+
+def test_a_hit_of_a_windowed_model_ends_where_the_whole_window_before_it_is_held():
+    windowed = {"other_groups": (GroupInfo(num_tokens_to_resume=24, blocks_total=100),)}
+    fleet = pair(windowed, windowed)
+    fleet.store("p", TEXT[:160])
+    for start, stop in (40, 64), (144, 160):
+        fleet.report("p", CacheUpdate(1, "device", fleet.names_of("p", TEXT[:stop])[start // 8 :], []))
+    assert reuse_of(fleet, TEXT).num_expected_tokens == 64
+
+
+def test_a_request_with_more_sequences_than_windows_must_fit_their_pool_whole():
+    fleet = pair(decode={"blocks_total": 500, "window_blocks_total": 50, "max_windowed_seqs": 2})
+    assert fleet.send(TEXT[:800], n=2)
+    assert fleet.send(TEXT[:80], n=3)
+    with pytest.raises(ApiError, match="in each of 3 sequences"):
+        fleet.send(TEXT[:800], n=3)
 
 
 def test_a_prompt_is_hashed_once_and_only_as_far_as_needed(monkeypatch):
@@ -223,12 +248,13 @@ def test_a_source_without_a_link_gives_way_and_its_link_is_asked_for_at_once():
 )
 def test_a_pull_is_named_only_if_it_is_quicker(bytes_per_s, tokens_per_s, state_bytes, timeout_s):
     """The pull would move 80,000 bytes and the state. Computing its 800 tokens takes 2 s at 400 a second."""
-    info = {"kv_bytes_per_token": 100, "state_bytes": state_bytes}
+    info = {"kv_bytes_per_token": 100, "other_groups": (GroupInfo(1, 4, state_bytes),)}
     fleet = pair(info, info)
     for name, peer in ("p", "d"), ("d", "p"):
         links = [LinkStatus(peer, "open", "", bytes_per_s=bytes_per_s)]
         fleet.heartbeat(name, links=links, stats=WorkerStats(prefill_tokens_per_s=tokens_per_s))
     fleet.store("d", TEXT[:800])
+    fleet.store_snapshot("d", TEXT[:800])
     submit, reserve = (sent.order for sent in fleet.send(TEXT[:803]))
     assert submit.reuse.source == (timeout_s and PrefixSource("d", 8, 800, timeout_s))
     assert reserve.reuse.source == (timeout_s and PrefixSource("p", 8, 800, timeout_s))

@@ -95,7 +95,9 @@ def copy_blocks(source, target):
 
 
 def deliver(source, served, puller, pull):
-    assert PullAnswer(served.stop, [run.tokens for run in served.runs]).fits(pull.request, pull.stop)
+    kv_start, *snapshot_starts = pull.request.starts
+    starts = [kv_start, *(max(start, served.stop - 1) for start in snapshot_starts)]
+    assert PullAnswer(served.stop, [run.tokens for run in served.runs]).fits(pull.request, starts, pull.stop)
     unfilled = list(pull.blocks)
     for run in served.runs:
         group = run.tokens.group
@@ -358,4 +360,6 @@ def test_the_host_tier_evicts_the_end_of_the_least_recent_prefix_first():
 )
 def test_a_puller_accepts_only_an_answer_that_leaves_no_gap(stop, runs, fits):
     request = PullRequest("pull", starts=[4, 0], first_block=0, hashes=[], block_size=BLOCK, timeout_s=1)
-    assert PullAnswer(stop, [TokenRun(*run) for run in runs]).fits(request, max_stop=20) == fits
+    assert (
+        PullAnswer(stop, [TokenRun(*run) for run in runs]).fits(request, request.starts, max_stop=20) == fits
+    )

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from p2pkv.protocol.cache_specs import FullAttentionSpec
+from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner import sizing
 from p2pkv.runner.sizing import PoolSizes
@@ -27,7 +27,10 @@ def size_pools(monkeypatch):
     ):
         model = SimpleNamespace(
             device=SimpleNamespace(type=device),
-            bytes_per_block=lambda kind, _: block_bytes if kind is FullAttentionSpec else slot_bytes,
+            bytes_per_block=lambda kind, _: {
+                FullAttentionSpec: block_bytes,
+                RecurrentStateSpec: slot_bytes,
+            }.get(kind, 0),
         )
         config = replace(
             scheduler_config(0, 16, max_num_seqs, 512), max_model_len=1600, enable_prefix_caching=caching

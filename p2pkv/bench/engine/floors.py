@@ -28,6 +28,36 @@ class Floors:
         products_ms = self._products_ms(batch_size, num_sampled=batch_size)
         return products_ms + batch_size * bytes_per_seq / self._bytes_per_ms
 
+    def reading_ms(self, batch_size: int, context_len: float, num_experts_used: float) -> float:
+        """Reading the batch's KV, and the weights that a decode step of a model with experts uses."""
+        model = self._model
+        expert_bytes = sum(
+            each.experts.gate_up[0].nbytes + each.experts.down[0].nbytes for each in model.mixtures
+        )
+        other_bytes = sum(linear.weight.nbytes for linear in model.linears) + model.vocabulary.lm_head.nbytes
+        kv_bytes = batch_size * context_len * model.bytes_per_block(FullAttentionSpec, block_size=1)
+        return float(num_experts_used * expert_bytes + other_bytes + kv_bytes) / self._bytes_per_ms
+
+    def grouped_products_ms(self, num_tokens: int) -> float:
+        """torch's two grouped products in each expert layer, for rows that are already sorted evenly."""
+        mixtures = self._model.mixtures
+        num_experts, hidden_size, width = mixtures[0].experts.down.shape
+        num_rows = num_tokens * mixtures[0].config.routing.top_k
+        stops = (
+            torch.arange(1, num_experts + 1, dtype=torch.int32, device=self._model.device)
+            * num_rows
+            // num_experts
+        )
+        x = self._randn(num_rows, hidden_size)
+        hidden = self._randn(num_rows, width)
+
+        def run_products() -> None:
+            for mixture in mixtures:
+                torch._grouped_mm(x, mixture.experts.gate_up.mT, stops)
+                torch._grouped_mm(hidden, mixture.experts.down.mT, stops)
+
+        return graph_ms(run_products)
+
     def prefill_ms(self, num_tokens: int) -> float:
         """The matrix products, plus the fastest causal attention that torch has."""
         layers = [each for each in self._model.config.sublayers if isinstance(each, AttentionConfig)]

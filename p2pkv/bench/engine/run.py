@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from p2pkv.bench.engine import cpu, hybrid, memory, proxy, routing, served, steps
+from p2pkv.bench.engine import cpu, experts, hybrid, loading, memory, proxy, routing, served, steps, windows
 from p2pkv.bench.report import Row
 from p2pkv.protocol.errors import SetupError
 
@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-GPU_PARTS = ("steps", "http", "hybrid")
-PARTS = (*GPU_PARTS, "proxy", "routing", "cpu", "memory")
+GPU_PARTS = ("steps", "http", "hybrid", "experts")
+PARTS = (*GPU_PARTS, "windows", "loading", "proxy", "routing", "cpu", "memory")
 
 
 def in_subprocess(measure: Callable[[torch.device], T], device: torch.device) -> T:
@@ -27,10 +27,10 @@ def in_subprocess(measure: Callable[[torch.device], T], device: torch.device) ->
 
 
 def run(device: torch.device, parts: list[str]) -> list[Row]:
-    """With no `parts`, run all that suit the device."""
+    """With no `parts`, run those that suit the device, except the ones that need a large GPU or disk."""
     on_gpu = device.type == "cuda"
     if not parts:
-        device_parts = GPU_PARTS if on_gpu else ("cpu",)
+        device_parts = ("steps", "http", "hybrid", "windows") if on_gpu else ("cpu",)
         parts = [*device_parts, "proxy", "routing", "memory"]
     for part in parts:
         if part not in PARTS:
@@ -45,6 +45,9 @@ def run(device: torch.device, parts: list[str]) -> list[Row]:
     other_parts = {
         "http": lambda: served.measure(device, step_times),
         "hybrid": lambda: in_subprocess(hybrid.measure, device),
+        "experts": lambda: in_subprocess(experts.measure, device),
+        "windows": lambda: windows.measure(device),
+        "loading": lambda: in_subprocess(loading.measure, device),
         "proxy": proxy.measure,
         "routing": routing.measure,
         "cpu": cpu.measure,

@@ -8,6 +8,8 @@ import json
 import statistics
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +86,12 @@ class StepTimer:
 
     def decode_ms(self, num_requests: int, context_len: int, **request_fields: Any) -> float:
         """The mean time of a step that decodes all the requests."""
+        with self.decoding(num_requests, context_len, **request_fields) as num_seqs:
+            return self.step_ms(num_seqs)
+
+    @contextmanager
+    def decoding(self, num_requests: int, context_len: int, **request_fields: Any) -> Iterator[int]:
+        """Within it, the requests are all decoding. Yields their number of sequences."""
         num_prefill_steps = num_requests * context_len // self._scheduler.config.max_num_batched_tokens
         requests = []
         for index in range(num_requests):
@@ -102,19 +110,25 @@ class StepTimer:
         while self._run_steps(1) < num_seqs:  # until every sequence is decoding
             pass
         self._run_steps(3)
-
-        start = time.perf_counter()
-        num_generated = self._run_steps(NUM_TIMED_STEPS)
-        elapsed = time.perf_counter() - start
-
+        yield num_seqs
         num_running = self._scheduler.stats().running
         if num_running != num_requests:
             raise RuntimeError(f"only {num_running} of {num_requests} requests were running")
         for request in requests:
             self._scheduler.cancel(request.id)
         self._run_until_idle()
+
+    def step_ms(self, num_seqs: int) -> float:
+        start = time.perf_counter()
+        num_generated = self._run_steps(NUM_TIMED_STEPS)
+        elapsed = time.perf_counter() - start
         # A sequence skips a step if its grammar's mask is late. Dividing by tokens counts that as lost time.
         return 1000 * elapsed * num_seqs / num_generated
+
+    def add_short_prompt(self) -> None:
+        """Run a request of two tokens to its end, beside whatever is running."""
+        self._scheduler.submit(Request(id=_new_request_id(), prompt=fresh_prompt(2), max_tokens=1))
+        self._run_steps(3)
 
     def _run_steps(self, num_steps: int) -> int:
         """Return the number of tokens that they generated."""

@@ -1,17 +1,12 @@
-"""GraniteMoeHybrid without experts. Each layer is attention or a Mamba2 mixer, and then an MLP."""
+"""GraniteMoeHybrid. Each layer is attention or a Mamba2 mixer, and then an MLP with or without experts."""
 
+from dataclasses import replace
 from typing import Any
 
-from p2pkv.models.family import USUAL_NAMES, DecoderConfig, Family
-from p2pkv.models.sublayer_configs import (
-    MlpConfig,
-    SublayerConfig,
-    layer_with_mlp,
-    read_attention,
-    read_mamba,
-    read_positive,
-    require_silu,
-)
+from p2pkv.models.families.granite_moe import NAMES, read_experts
+from p2pkv.models.family import DecoderConfig, Family
+from p2pkv.models.readers import read_attention, read_mamba, read_max_positions, read_positive, require_silu
+from p2pkv.models.sublayer_configs import MlpConfig, MoeConfig, SublayerConfig, layer_with_mlp
 from p2pkv.protocol.errors import SetupError
 
 # transformers has renamed both layer types, so each has two names.
@@ -25,11 +20,6 @@ class GraniteMoeHybrid(Family):
 
     def check_supported(self, raw_config: dict[str, Any]) -> None:
         require_silu(raw_config.get("hidden_act", "silu"))
-        num_experts = raw_config.get("num_local_experts", "unset")
-        if num_experts != 0:
-            raise SetupError(
-                f"a mixture of experts is not supported: num_local_experts is {num_experts}, and must be 0"
-            )
 
     def uses_rope(self, raw_config: dict[str, Any]) -> bool:
         return raw_config.get("position_embedding_type") == "rope"
@@ -42,34 +32,40 @@ class GraniteMoeHybrid(Family):
                 f"layer_types must name mamba or attention for each layer, and it is {layer_types}"
             )
         attention_scale = read_positive(config, "attention_multiplier")
-        mlp = MlpConfig(
-            name="shared_mlp",
-            norm_name="post_attention_layernorm",
-            intermediate_size=config.shared_intermediate_size,
-            gate_name="input_linear",
-            up_name="input_linear",
-            down_name="output_linear",
-        )
+        mlp = _mlp(config)
+        uses_rope = config.position_embedding_type == "rope"
         layers = []
         for layer_type in layer_types:
             mixer = _mamba(config) if layer_type in MAMBA_TYPES else _attention(config, attention_scale)
             layers.append(layer_with_mlp(mixer, mlp))
         return DecoderConfig(
-            names=USUAL_NAMES,
+            names=NAMES,
             layers=tuple(layers),
             norm_eps=config.rms_norm_eps,
-            max_positions=config.max_position_embeddings,
+            max_positions=read_max_positions(config) if uses_rope else config.max_position_embeddings,
             embedding_multiplier=read_positive(config, "embedding_multiplier"),
             residual_multiplier=read_positive(config, "residual_multiplier"),
             logits_divisor=read_positive(config, "logits_scaling"),
         )
 
 
+def _mlp(config: Any) -> MlpConfig | MoeConfig:
+    mlp = MlpConfig(
+        name="shared_mlp",
+        norm_name="post_attention_layernorm",
+        intermediate_size=config.shared_intermediate_size,
+        gate_name="input_linear",
+        up_name="input_linear",
+        down_name="output_linear",
+    )
+    if not config.num_local_experts:
+        return mlp
+    return replace(read_experts(config), shared_expert=mlp if mlp.intermediate_size else None)
+
+
 def _attention(config: Any, scale: float) -> SublayerConfig:
     return read_attention(
         config,
-        name="self_attn",
-        norm_name="input_layernorm",
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
         uses_rope=config.position_embedding_type == "rope",

@@ -3,14 +3,14 @@
 from typing import Any
 
 from p2pkv.models.family import DecoderConfig, Family, ModuleNames
-from p2pkv.models.sublayer_configs import read_mamba, require_silu
+from p2pkv.models.readers import read_mamba, require_silu
 
 NAMES = ModuleNames(
     base_model="backbone",
     embedding="backbone.embeddings",
     layers="backbone.layers",
     final_norm="backbone.norm_f",
-    tensor_aliases={"backbone.embedding.weight": "backbone.embeddings.weight"},  # as mamba_ssm saves it
+    renames={".embedding.": ".embeddings."},  # as mamba_ssm saves it
 )
 
 

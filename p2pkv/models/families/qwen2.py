@@ -1,15 +1,16 @@
 """Qwen2. Every layer is attention and then an MLP. Only the queries, keys and values have biases."""
 
+from dataclasses import replace
 from typing import Any
 
 from p2pkv.models.family import USUAL_NAMES, DecoderConfig, Family
-from p2pkv.models.sublayer_configs import (
-    MlpConfig,
-    layer_with_mlp,
+from p2pkv.models.readers import (
     read_attention,
-    require_full_attention,
+    read_max_positions,
+    read_windows,
     require_silu,
 )
+from p2pkv.models.sublayer_configs import MlpConfig, layer_with_mlp
 
 
 class Qwen2(Family):
@@ -18,25 +19,18 @@ class Qwen2(Family):
 
     def check_supported(self, raw_config: dict[str, Any]) -> None:
         require_silu(raw_config.get("hidden_act", "silu"))
-        window = raw_config.get("sliding_window", 4096) if raw_config.get("use_sliding_window") else None
-        require_full_attention(window, raw_config.get("layer_types"))
 
     def read_decoder(self, config: Any) -> DecoderConfig:
-        attention = read_attention(
-            config,
-            name="self_attn",
-            norm_name="input_layernorm",
-            qkv_bias=True,
-            output_bias=False,
-        )
+        attention = read_attention(config, qkv_bias=True)
         mlp = MlpConfig(
             name="mlp",
             norm_name="post_attention_layernorm",
             intermediate_size=config.intermediate_size,
         )
+        layers = [layer_with_mlp(replace(attention, window=window), mlp) for window in read_windows(config)]
         return DecoderConfig(
             names=USUAL_NAMES,
-            layers=(layer_with_mlp(attention, mlp),) * config.num_hidden_layers,
+            layers=tuple(layers),
             norm_eps=config.rms_norm_eps,
-            max_positions=config.max_position_embeddings,
+            max_positions=read_max_positions(config),
         )

@@ -5,27 +5,30 @@ from torch import Tensor
 from p2pkv.models.layers.linear import Linear
 from p2pkv.models.layers.settings import LayerSettings
 from p2pkv.models.layers.sublayer import LayerCache, Sublayer
-from p2pkv.models.shards import ShardRange
+from p2pkv.models.shards import ShardRange, WeightShard
 from p2pkv.models.sublayer_configs import AttentionConfig
 from p2pkv.ops.metadata import AttentionMetadata
-from p2pkv.protocol.cache_specs import FullAttentionSpec
+from p2pkv.protocol.cache_specs import FullAttentionSpec, SlidingWindowSpec
 
 
 class Attention(Sublayer):
     def __init__(self, settings: LayerSettings, config: AttentionConfig) -> None:
-        super().__init__(settings)
+        super().__init__(config)
         self._ops = settings.ops
         self._norm_eps = settings.norm_eps
         self._config = config
         self._cos_sin = settings.rope_tables.get(config)
+        dtype = str(settings.dtype).removeprefix("torch.")
         self.cache_spec = FullAttentionSpec(
-            dtype=str(settings.dtype).removeprefix("torch."),
-            num_heads=config.num_kv_heads,
-            head_dim=config.head_dim,
+            dtype=dtype, num_heads=config.num_kv_heads, head_dim=config.head_dim
         )
+        if config.window:
+            self.cache_spec = SlidingWindowSpec(
+                dtype=dtype, num_heads=config.num_kv_heads, head_dim=config.head_dim, window=config.window
+            )
 
         local_heads = settings.local_range(config.num_heads)
-        self._num_local_heads = local_heads.length
+        self._local_heads = local_heads
         hidden = ShardRange.unsplit(settings.hidden_size)
         q = local_heads.scaled(config.head_dim)
         kv = settings.local_range(config.num_kv_heads).scaled(config.head_dim)
@@ -34,7 +37,8 @@ class Attention(Sublayer):
         )
         self._o_proj = Linear(settings, q, [("o_proj", hidden)], config.output_bias)
         self.linears = self._qkv_proj, self._o_proj
-        self._qk_norm = settings.new_weight(2, config.head_dim) if config.qk_norm else None
+        self._qk_norm = settings.new_norm_weight(2, config.head_dim) if config.qk_norm else None
+        self._sinks = settings.new_weight(local_heads.length) if config.has_sinks else None
 
     def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
         assert cache
@@ -45,11 +49,22 @@ class Attention(Sublayer):
         self._ops.rope_and_store(qkv, self._cos_sin, self._qk_norm, self._norm_eps, kv_cache, metadata)
         if cache.on_written:
             cache.on_written()
-        q = qkv[:, : self._num_local_heads]
-        return self._o_proj(self._ops.attention(q, kv_cache, metadata, self._config.scale).flatten(1))
+        q = qkv[:, : self._local_heads.length]
+        return self._o_proj(
+            self._ops.attention(q, kv_cache, metadata, self._config.scale, self._sinks).flatten(1)
+        )
 
-    def _replicated_weights(self) -> dict[str, Tensor | None]:
-        if self._qk_norm is None:
-            return {}
-        q_norm, k_norm = self._qk_norm
-        return {"q_norm.weight": q_norm, "k_norm.weight": k_norm}
+    def inner_norm_weights(self) -> list[Tensor]:
+        return [] if self._qk_norm is None else [self._qk_norm]
+
+    def _other_shards(self) -> list[WeightShard]:
+        shards: list[WeightShard] = []
+        if self._qk_norm is not None:
+            q_norm, k_norm = self._qk_norm
+            shards += (
+                WeightShard.unsplit("q_norm.weight", q_norm),
+                WeightShard.unsplit("k_norm.weight", k_norm),
+            )
+        if self._sinks is not None:
+            shards.append(WeightShard("sinks", self._sinks, (self._local_heads,)))
+        return shards

@@ -35,9 +35,7 @@ class Linear:
             if self.bias is not None:
                 shards.append(WeightShard(f"{name}.bias", self.bias[rows], (outputs,)))
             elif self._checkpoint_has_bias:
-                # All ranks must list the same tensors, because they compute the fingerprint together.
-                nothing = ShardRange(0, 0, outputs.full_length)
-                shards.append(WeightShard(f"{name}.bias", self.weight.new_empty(0), (nothing,)))
+                shards.append(WeightShard.empty(f"{name}.bias", self.weight, (outputs.full_length,)))
         return shards
 
     def finish_loading(self) -> None:

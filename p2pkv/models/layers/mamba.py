@@ -9,7 +9,7 @@ from torch import Tensor
 from p2pkv.models.layers.linear import Linear
 from p2pkv.models.layers.settings import LayerSettings
 from p2pkv.models.layers.sublayer import LayerCache, Sublayer
-from p2pkv.models.shards import ShardRange
+from p2pkv.models.shards import ShardRange, WeightShard
 from p2pkv.models.sublayer_configs import MambaConfig
 from p2pkv.ops.metadata import RecurrentMetadata, ScanParameters
 from p2pkv.protocol.cache_specs import RecurrentStateSpec
@@ -17,7 +17,7 @@ from p2pkv.protocol.cache_specs import RecurrentStateSpec
 
 class MambaMixer(Sublayer):
     def __init__(self, settings: LayerSettings, config: MambaConfig) -> None:
-        super().__init__(settings)
+        super().__init__(config)
         self._ops = settings.ops
         self._norm_eps = settings.norm_eps
         self._config = config
@@ -66,8 +66,8 @@ class MambaMixer(Sublayer):
             conv_states.view(-1, config.conv_kernel - 1, config.conv_dim),
         )
 
-    def _replicated_weights(self) -> dict[str, Tensor | None]:
-        return {
+    def _other_shards(self) -> list[WeightShard]:
+        weights = {
             "conv1d.weight": self._conv_weight,
             "conv1d.bias": self._conv_bias,
             "dt_bias": self._scan_parameters.dt_bias,
@@ -75,3 +75,4 @@ class MambaMixer(Sublayer):
             "D": self._scan_parameters.d,
             "norm.weight": self._gated_norm_weight,
         }
+        return [WeightShard.unsplit(name, tensor) for name, tensor in weights.items() if tensor is not None]

@@ -1,4 +1,4 @@
-"""The SwiGLU MLP. Ranks divide its intermediate size."""
+"""The gated MLP. Ranks divide its intermediate size."""
 
 from torch import Tensor
 
@@ -11,15 +11,14 @@ from p2pkv.models.sublayer_configs import MlpConfig
 
 class Mlp(Sublayer):
     def __init__(self, settings: LayerSettings, config: MlpConfig) -> None:
-        super().__init__(settings)
+        super().__init__(config)
         self._ops = settings.ops
-        size = config.intermediate_size
+        self._activation = config.activation
         hidden = ShardRange.unsplit(settings.hidden_size)
-        local = settings.local_range(size)
+        local = settings.local_range(config.intermediate_size)
         gate = up = local
         if config.gate_name == config.up_name:  # one tensor holds both, with the gate in its first half
-            gate = ShardRange(local.start, local.stop, 2 * size)
-            up = ShardRange(size + local.start, size + local.stop, 2 * size)
+            gate, up = local.in_both_halves()
         self._gate_up_proj = Linear(
             settings, hidden, [(config.gate_name, gate), (config.up_name, up)], config.bias
         )
@@ -27,4 +26,4 @@ class Mlp(Sublayer):
         self.linears = self._gate_up_proj, self._down_proj
 
     def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
-        return self._down_proj(self._ops.silu_mul(self._gate_up_proj(x)))
+        return self._down_proj(self._ops.gated_activation(self._gate_up_proj(x), self._activation))

@@ -1,44 +1,66 @@
 """Rotary position embeddings."""
 
-import math
-
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from p2pkv.models.sublayer_configs import AttentionConfig
+from p2pkv.protocol.errors import SetupError
 
 
 class RopeTables:
     """Owns one model's tables of cosines and sines. Sublayers with the same RoPE settings share a table."""
 
-    def __init__(self, max_model_len: int, device: torch.device) -> None:
+    def __init__(self, max_model_len: int, max_positions: int | None, device: torch.device) -> None:
         self._max_model_len = max_model_len
+        self._max_positions = max_positions
         self._device = device
         self._tables: dict[tuple[int, str], Tensor] = {}
 
     def get(self, config: AttentionConfig) -> Tensor:
-        """float32 [max_model_len, head_dim]: the cosines of each position's angles, and then the sines."""
+        """float32 [max_model_len, rotary_dim]: the cosines of each position's angles, and then the sines."""
         key = config.head_dim, repr(config.rope_parameters)
         if key not in self._tables:
-            positions = torch.arange(self._max_model_len, dtype=torch.float32)
-            angles = torch.outer(positions, _frequencies(config))
-            self._tables[key] = torch.cat((angles.cos(), angles.sin()), dim=-1).to(self._device)
+            frequencies, scale = _checked_frequencies(config, self._max_positions)
+            angles = torch.outer(torch.arange(self._max_model_len, dtype=torch.float32), frequencies)
+            self._tables[key] = (torch.cat((angles.cos(), angles.sin()), dim=-1) * scale).to(self._device)
         return self._tables[key]
 
 
-def _frequencies(config: AttentionConfig) -> Tensor:
-    """The angle by which each pair of a head's dimensions rotates from one position to the next."""
+def _checked_frequencies(config: AttentionConfig, max_positions: int | None) -> tuple[Tensor, float]:
+    message = f"the RoPE settings are not valid: {config.rope_parameters}"
+    try:
+        frequencies, scale = _frequencies(config, max_positions)
+        is_valid = 0 < 2 * len(frequencies) <= config.head_dim and (frequencies * scale).isfinite().all()
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise SetupError(f"{message}: {error}") from error
+    if not is_valid:
+        raise SetupError(message)
+    return frequencies, scale
+
+
+def _frequencies(config: AttentionConfig, max_positions: int | None) -> tuple[Tensor, float]:
+    """The angle by which each pair of dimensions rotates from one position to the next, and YaRN's scale."""
     rope = config.rope_parameters
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
     if not rope:
-        return torch.zeros_like(exponents)  # a rotation by 0 changes nothing, so the same kernel serves
-    frequencies: Tensor = 1.0 / rope["rope_theta"] ** exponents
-    if rope["rope_type"] == "llama3":
-        # A pair that rotates often within the trained context keeps its frequency. One that hardly rotates
-        # is slowed by `factor`, and those in between are blended.
-        num_rotations = rope["original_max_position_embeddings"] / (2 * math.pi / frequencies)
-        low = rope["low_freq_factor"]
-        high = rope["high_freq_factor"]
-        blend = ((num_rotations - low) / (high - low)).clamp(0, 1)
-        frequencies = (1 - blend) * frequencies / rope["factor"] + blend * frequencies
-    return frequencies
+        return torch.zeros(
+            config.head_dim // 2
+        ), 1  # a rotation by 0 changes nothing, so the same kernel serves
+    if rope["rope_type"] == "default":
+        rotary_dim = int(config.head_dim * (rope.get("partial_rotary_factor") or 1))
+        return 1.0 / rope["rope_theta"] ** (
+            torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
+        ), 1
+    settings = PreTrainedConfig()
+    settings.update(
+        {
+            "rope_parameters": dict(rope),
+            "max_position_embeddings": max_positions,
+            "head_dim": config.head_dim,
+            "hidden_size": config.num_heads * config.head_dim,
+            "num_attention_heads": config.num_heads,
+        }
+    )
+    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](settings)
+    return frequencies, scale

@@ -17,14 +17,22 @@ class LayerSettings:
 
     hidden_size: int
     norm_eps: float
+    norm_weight_offset: float
     dtype: torch.dtype
     device: torch.device
     ops: Ops
     tp_group: TensorParallelGroup
+    expert_parallel: bool
     rope_tables: RopeTables
 
     def new_weight(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def new_norm_weight(self, *shape: int) -> Tensor:
+        """In 16 bits, adding an offset would round most of a small weight away."""
+        return torch.empty(
+            shape, dtype=torch.float32 if self.norm_weight_offset else self.dtype, device=self.device
+        )
 
     def local_range(self, length: int) -> ShardRange:
         """This rank's share of a dimension."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from p2pkv.models.layers.linear import Linear
-from p2pkv.models.layers.settings import LayerSettings
 from p2pkv.models.shards import WeightShard
+from p2pkv.models.sublayer_configs import SublayerConfig
 from p2pkv.ops.metadata import CacheMetadata
 from p2pkv.protocol.cache_specs import CacheSpec
 
@@ -24,29 +24,30 @@ class LayerCache:
 
 
 class Sublayer(ABC):
-    """Owns the weights of one attention, MLP or mixer on this rank. They do not change after loading.
+    """Owns the weights of one sublayer on this rank. They do not change after loading.
 
-    The model applies the RMS norm before it, and all-reduces its output.
+    The model applies the RMS norms around it, and all-reduces its output.
     """
 
     linears: tuple[Linear, ...]
     cache_spec: CacheSpec | None = None  # what it keeps for each sequence, if anything
 
-    def __init__(self, settings: LayerSettings) -> None:
-        self.norm_weight = settings.new_weight(settings.hidden_size)
+    def __init__(self, config: SublayerConfig) -> None:
+        self._module_name = config.name
 
     def weight_shards(self) -> list[WeightShard]:
-        """Its weights, named relative to its module. The norm before it is a module of its own."""
+        """Its weights, named relative to its layer."""
         shards = [shard for linear in self.linears for shard in linear.weight_shards()]
-        for name, tensor in self._replicated_weights().items():
-            if tensor is not None:
-                shards.append(WeightShard.unsplit(name, tensor))
-        return shards
+        return [shard.within(self._module_name) for shard in shards + self._other_shards()]
+
+    def inner_norm_weights(self) -> list[Tensor]:
+        """Those that the model's `norm_weight_offset` applies to."""
+        return []
 
     @abstractmethod
     def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
         """This rank's part of the output. `cache` is None if and only if `cache_spec` is."""
 
-    def _replicated_weights(self) -> dict[str, Tensor | None]:
-        """The weights outside its linear layers, which every rank holds in full. None marks an absent one."""
-        return {}
+    def _other_shards(self) -> list[WeightShard]:
+        """The weights outside its linear layers, named relative to its module."""
+        return []

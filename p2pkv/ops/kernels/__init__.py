@@ -7,7 +7,8 @@ compiled while a worker serves. So a value that changes from step to step is eit
 
 from p2pkv.ops.kernels.attention import attention
 from p2pkv.ops.kernels.copy import checksum_rows, copy_rows
-from p2pkv.ops.kernels.layers import add_rms_norm, rope_and_store, silu_mul
+from p2pkv.ops.kernels.experts import mixture_of_experts
+from p2pkv.ops.kernels.layers import add_rms_norm, gated_activation, rope_and_store
 from p2pkv.ops.kernels.mamba import causal_conv1d, gated_rms_norm, selective_scan
 from p2pkv.ops.kernels.sample import sample
 from p2pkv.ops.kernels.state_copy import copy_states
@@ -20,11 +21,12 @@ __all__ = [
     "checksum_rows",
     "copy_rows",
     "copy_states",
+    "gated_activation",
     "gated_rms_norm",
     "linear",
+    "mixture_of_experts",
     "pack",
     "rope_and_store",
     "sample",
     "selective_scan",
-    "silu_mul",
 ]

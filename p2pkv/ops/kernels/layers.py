@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from p2pkv.ops.activation import Activation
 from p2pkv.ops.metadata import AttentionMetadata
 
-SILU_TILE = 1024  # the columns that one program takes
+ACTIVATION_TILE = 1024  # the columns that one program takes
 
 
 @triton.jit
@@ -16,14 +17,16 @@ def _add_rms_norm(x, residual, weight, out, eps, SIZE: tl.constexpr, PADDED_SIZE
     mask = columns < SIZE
     offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
     weights = tl.load(weight + columns, mask)
-    total = tl.load(x + offsets, mask, 0.0) + tl.load(residual + offsets, mask, 0.0)
-    tl.store(residual + offsets, total, mask)
+    total = tl.load(x + offsets, mask, 0.0)
+    if residual is not None:
+        total = total + tl.load(residual + offsets, mask, 0.0)
+        tl.store(residual + offsets, total, mask)
     total_fp32 = total.to(tl.float32)
     normed = total_fp32 * tl.rsqrt(tl.sum(total_fp32 * total_fp32) / SIZE + eps)
     tl.store(out + offsets, weights * normed.to(weights.dtype), mask)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     num_tokens, size = x.shape
     out = torch.empty_like(x)
     _add_rms_norm[(num_tokens,)](
@@ -33,42 +36,67 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Ten
 
 
 @triton.jit
-def _silu_mul(gate_up, out, SIZE: tl.constexpr, TILE: tl.constexpr):
+def activate(
+    gate, up, SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr
+):
+    """The formula of `Activation`, in float32. The constants come from `activation_args`."""
+    if LIMIT is not None:
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+    logit = SLOPE * gate
+    if CUBIC != 0:
+        logit += CUBIC * gate * gate * gate
+    return gate * tl.sigmoid(logit) * (up + UP_OFFSET)
+
+
+def activation_args(activation: Activation) -> tuple[float, float, float | None, float]:
+    return activation.slope, activation.cubic, activation.limit, activation.up_offset
+
+
+@triton.jit
+def _gated_activation(
+    gate_up, out, SIZE: tl.constexpr, TILE: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64) // tl.cdiv(SIZE, TILE)
     columns = tl.program_id(0) % tl.cdiv(SIZE, TILE) * TILE + tl.arange(0, TILE)
     mask = columns < SIZE
     gate = tl.load(gate_up + token * 2 * SIZE + columns, mask).to(tl.float32)
     up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, mask).to(tl.float32)
-    tl.store(out + token * SIZE + columns, gate * tl.sigmoid(gate) * up, mask)
+    tl.store(out + token * SIZE + columns, activate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET), mask)
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
+def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     num_tokens = len(gate_up)
     size = gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, size)
-    _silu_mul[(num_tokens * triton.cdiv(size, SILU_TILE),)](gate_up, out, size, SILU_TILE)
+    _gated_activation[(num_tokens * triton.cdiv(size, ACTIVATION_TILE),)](
+        gate_up, out, size, ACTIVATION_TILE, *activation_args(activation)
+    )
     return out
 
 
 @triton.jit
-def _rotate(source, target, mask, cos, sin, norm, eps, HALF_DIM: tl.constexpr, HAS_NORM: tl.constexpr):
-    """Apply RoPE to some heads, after an RMS norm if there is one. The pointers are to the first halves."""
-    x1 = tl.load(source, mask, 0.0).to(tl.float32)
-    x2 = tl.load(source + HALF_DIM, mask, 0.0).to(tl.float32)
+def _rotate(
+    source, target, firsts, seconds, mask, cos, sin, norm, eps, HEAD_DIM: tl.constexpr, HAS_NORM: tl.constexpr
+):
+    """Apply RoPE to some heads, after an RMS norm if there is one. It rotates pairs of dimensions."""
+    x1 = tl.load(source + firsts, mask, 0.0).to(tl.float32)
+    x2 = tl.load(source + seconds, mask, 0.0).to(tl.float32)
     if HAS_NORM:
-        scale = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / (2 * HALF_DIM) + eps)
-        # Adding zeros broadcasts the norm's pointers to all the heads.
-        x1 *= scale * tl.load(norm + tl.zeros(x1.shape, tl.int32), mask, 0.0)
-        x2 *= scale * tl.load(norm + tl.zeros(x1.shape, tl.int32) + HALF_DIM, mask, 0.0)
-    tl.store(target, x1 * cos - x2 * sin, mask)
-    tl.store(target + HALF_DIM, x2 * cos + x1 * sin, mask)
+        scale = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / HEAD_DIM + eps)
+        norm += tl.zeros(x1.shape, tl.int32)  # this broadcasts its pointers to all the heads
+        x1 *= scale * tl.load(norm + firsts, mask, 0.0)
+        x2 *= scale * tl.load(norm + seconds, mask, 0.0)
+    tl.store(target + firsts, x1 * cos - x2 * sin, mask)
+    tl.store(target + seconds, x2 * cos + x1 * sin, mask)
 
 
 @triton.jit
 def _rope_and_store(
     qkv, cos_sin, qk_norm, eps, kv_cache, positions, block_table_starts, block_tables,
     NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HALF_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, HAS_NORM: tl.constexpr,
+    NUM_ROTATED: tl.constexpr, BLOCK_SIZE: tl.constexpr, HAS_NORM: tl.constexpr,
     PADDED_QUERIES: tl.constexpr, PADDED_HALF_DIM: tl.constexpr,
 ):  # fmt: skip
     """One program takes one KV head of one token, and the query heads that share it."""
@@ -79,24 +107,33 @@ def _rope_and_store(
         return
     block_table = block_tables + tl.load(block_table_starts + token)
     block = tl.load(block_table + position // BLOCK_SIZE).to(tl.int64)
-    dims = tl.arange(0, PADDED_HALF_DIM)[None, :]
-    mask = dims < HALF_DIM
-    cos = tl.load(cos_sin + position * 2 * HALF_DIM + dims, mask)
-    sin = tl.load(cos_sin + position * 2 * HALF_DIM + HALF_DIM + dims, mask)
+    pairs = tl.arange(0, PADDED_HALF_DIM)[None, :]
+    mask = pairs < HALF_DIM
+    rotates = pairs < NUM_ROTATED
+    cos = tl.load(cos_sin + position * 2 * NUM_ROTATED + pairs, rotates, 1.0)
+    sin = tl.load(cos_sin + position * 2 * NUM_ROTATED + NUM_ROTATED + pairs, rotates, 0.0)
+    firsts = pairs
+    seconds = pairs + HALF_DIM
+    if NUM_ROTATED < HALF_DIM:  # the dimensions that do not rotate are paired up too, with an angle of 0
+        firsts = tl.where(rotates, pairs, pairs + NUM_ROTATED)
+        seconds = tl.where(rotates, pairs + NUM_ROTATED, seconds)
 
-    first_head = qkv + token * (QUERIES_PER_KV + 2) * NUM_KV_HEADS * 2 * HALF_DIM + dims
+    head_dim: tl.constexpr = 2 * HALF_DIM
+    first_head = qkv + token * (QUERIES_PER_KV + 2) * NUM_KV_HEADS * head_dim
     queries = tl.arange(0, PADDED_QUERIES)[:, None]
-    q = first_head + (kv_head * QUERIES_PER_KV + queries) * 2 * HALF_DIM
-    k = first_head + (QUERIES_PER_KV * NUM_KV_HEADS + kv_head) * 2 * HALF_DIM
-    v = k + NUM_KV_HEADS * 2 * HALF_DIM
+    q = first_head + (kv_head * QUERIES_PER_KV + queries) * head_dim
+    k = first_head + (QUERIES_PER_KV * NUM_KV_HEADS + kv_head) * head_dim
+    v = k + NUM_KV_HEADS * head_dim
     slot = block * BLOCK_SIZE + position % BLOCK_SIZE
-    cached = kv_cache + (slot * NUM_KV_HEADS + kv_head) * 4 * HALF_DIM + dims  # the key, and then the value
-    v1 = tl.load(v, mask)
-    v2 = tl.load(v + HALF_DIM, mask)
-    _rotate(q, q, mask & (queries < QUERIES_PER_KV), cos, sin, qk_norm + dims, eps, HALF_DIM, HAS_NORM)
-    _rotate(k, cached, mask, cos, sin, qk_norm + 2 * HALF_DIM + dims, eps, HALF_DIM, HAS_NORM)
-    tl.store(cached + 2 * HALF_DIM, v1, mask)
-    tl.store(cached + 3 * HALF_DIM, v2, mask)
+    cached = kv_cache + (slot * NUM_KV_HEADS + kv_head) * 2 * head_dim  # the key, and then the value
+    v1 = tl.load(v + pairs, mask)
+    v2 = tl.load(v + HALF_DIM + pairs, mask)
+    _rotate(
+        q, q, firsts, seconds, mask & (queries < QUERIES_PER_KV), cos, sin, qk_norm, eps, head_dim, HAS_NORM
+    )
+    _rotate(k, cached, firsts, seconds, mask, cos, sin, qk_norm + head_dim, eps, head_dim, HAS_NORM)
+    tl.store(cached + head_dim + pairs, v1, mask)
+    tl.store(cached + head_dim + HALF_DIM + pairs, v2, mask)
 
 
 def rope_and_store(
@@ -123,6 +160,7 @@ def rope_and_store(
         num_kv_heads,
         queries_per_kv,
         half_dim,
+        cos_sin.shape[1] // 2,
         metadata.block_size,
         qk_norm is not None,
         triton.next_power_of_2(queries_per_kv),

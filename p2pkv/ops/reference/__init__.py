@@ -1,7 +1,8 @@
 """Every operation in plain torch. The CPU path runs these, and the kernels are tested against them."""
 
 from p2pkv.ops.reference.copy import checksum_rows, copy_rows, copy_states
-from p2pkv.ops.reference.layers import add_rms_norm, attention, linear, pack, rope_and_store, silu_mul
+from p2pkv.ops.reference.experts import mixture_of_experts
+from p2pkv.ops.reference.layers import add_rms_norm, attention, gated_activation, linear, pack, rope_and_store
 from p2pkv.ops.reference.mamba import causal_conv1d, gated_rms_norm, selective_scan
 from p2pkv.ops.reference.sample import sample
 
@@ -12,11 +13,12 @@ __all__ = [
     "checksum_rows",
     "copy_rows",
     "copy_states",
+    "gated_activation",
     "gated_rms_norm",
     "linear",
+    "mixture_of_experts",
     "pack",
     "rope_and_store",
     "sample",
     "selective_scan",
-    "silu_mul",
 ]

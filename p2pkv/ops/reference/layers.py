@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from p2pkv.ops.activation import SILU, Activation
 from p2pkv.ops.metadata import AttentionMetadata
 
 TYPICAL_NUM_TOKENS = 16  # oneDNN chooses a weight's layout for this many
@@ -34,13 +35,26 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)).to(weight.dtype)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _rms_norm(residual.add_(x), weight, eps)
+def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    total = x if residual is None else residual.add_(x)
+    return _rms_norm(total, weight, eps).to(x.dtype)
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
+def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    if activation == SILU:  # torch has one pass for it
+        return F.silu(gate).mul_(up)
+    if activation.limit is not None:
+        gate = gate.clamp(max=activation.limit)
+        up = up.clamp(-activation.limit, activation.limit)
+    x = gate.float()
+    return (x * torch.sigmoid(activation.slope * x + activation.cubic * x**3)).to(up.dtype) * (
+        up + activation.up_offset
+    )
+
+
+def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate).mul_(up)
+    return activate(gate, up, activation)
 
 
 def rope_and_store(
@@ -60,13 +74,16 @@ def rope_and_store(
         q.copy_(_rms_norm(q, q_norm, eps))
         k.copy_(_rms_norm(k, k_norm, eps))
     cos, sin = cos_sin[metadata.positions, None].chunk(2, dim=-1)
-    x1, x2 = qk.chunk(2, dim=-1)
-    qk.copy_(torch.cat((x1 * cos - x2 * sin, x2 * cos + x1 * sin), dim=-1))
+    rotated = qk[..., : cos_sin.shape[1]]
+    x1, x2 = rotated.chunk(2, dim=-1)
+    rotated.copy_(torch.cat((x1 * cos - x2 * sin, x2 * cos + x1 * sin), dim=-1))
     kv = qkv[:, -2 * num_kv_heads :].view(len(qkv), 2, num_kv_heads, -1)
     kv_cache[metadata.slot_mapping] = kv.transpose(1, 2)
 
 
-def attention(q: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, scale: float) -> Tensor:
+def attention(
+    q: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, scale: float, sinks: Tensor | None = None
+) -> Tensor:
     out = q.new_empty(q.shape)
     _, num_heads, head_dim = q.shape
     num_kv_heads = kv_cache.shape[1]
@@ -76,6 +93,13 @@ def attention(q: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, scale: f
         # The query heads that share a KV head are treated as more queries of that one head.
         queries = q[token_indexes].view(*token_indexes.shape, num_kv_heads, -1, head_dim).transpose(1, 2)
         mask = causal_mask.repeat_interleave(num_heads // num_kv_heads, dim=1)[:, None]
+        if sinks is not None:
+            # A sink is a key and a value of zeros, whose logit comes from an additive mask.
+            k = F.pad(k, (0, 0, 0, 1))
+            v = F.pad(v, (0, 0, 0, 1))
+            key_logits = torch.where(mask, 0, -torch.inf).expand(-1, num_kv_heads, -1, -1)
+            sink_logits = sinks.view(num_kv_heads, -1).repeat(len(mask), 1, token_indexes.shape[1])
+            mask = torch.cat((key_logits, sink_logits[..., None].float()), dim=-1).to(q.dtype)
         result = F.scaled_dot_product_attention(queries.flatten(2, 3), k, v, attn_mask=mask, scale=scale)
         out[token_indexes] = result.reshape(queries.shape).transpose(1, 2).flatten(2, 3)
     return out

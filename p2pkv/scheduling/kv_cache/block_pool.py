@@ -3,6 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+# A block table's entry for tokens that have no block. Taking or dropping a reference to it does nothing.
+NULL_BLOCK = -1
+
 
 class BlockPool:
     """Tracks `num_blocks` blocks, whose ids start at `first_block`. Only the step loop may change it.
@@ -88,32 +91,34 @@ class BlockPool:
 
     def acquire(self, blocks: list[int]) -> None:
         """Add a reference to blocks that are in use or cached."""
-        for block in blocks:
+        for block in _without_nulls(blocks):
             if not self._ref_counts[block]:
                 del self._evictable[block]
             self._ref_counts[block] += 1
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], evict_first: bool = False) -> None:
         """Drop a reference to each block. This is the only place where a block becomes free."""
         # The last block goes first, so that a prefix is evicted after the blocks that continue it.
-        for block in reversed(blocks):
+        for block in reversed(_without_nulls(blocks)):
             assert self._ref_counts[block] > self._pin_counts[block]
             self._ref_counts[block] -= 1
             if self._ref_counts[block]:
                 continue
             if block in self._hash_by_block:
                 self._evictable[block] = None
+                if evict_first:
+                    self._evictable.move_to_end(block, last=False)
             else:
                 self._empty.append(block)
 
     def pin(self, blocks: list[int]) -> None:
         """Add a transfer's reference. Unlike a sequence's, it does not make a block count as shared."""
         self.acquire(blocks)
-        for block in blocks:
+        for block in _without_nulls(blocks):
             self._pin_counts[block] += 1
 
     def unpin(self, blocks: list[int]) -> None:
-        for block in blocks:
+        for block in _without_nulls(blocks):
             self._pin_counts[block] -= 1
         self.release(blocks)
 
@@ -149,3 +154,7 @@ class BlockPool:
         block_hash = self._hash_by_block.pop(block)
         del self._block_by_hash[block_hash]
         self._changes[block_hash] = False
+
+
+def _without_nulls(blocks: list[int]) -> list[int]:
+    return [block for block in blocks if block != NULL_BLOCK] if NULL_BLOCK in blocks else blocks

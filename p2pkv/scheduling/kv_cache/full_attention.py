@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import filterfalse
 
 from p2pkv.scheduling.config import SchedulerConfig
-from p2pkv.scheduling.kv_cache.block_pool import BlockPool
+from p2pkv.scheduling.kv_cache.block_pool import NULL_BLOCK, BlockPool
 from p2pkv.scheduling.kv_cache.group import Demand, GroupManager, PrefixHit
 from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.runner_io import BlockCopy, ChunkBlocks
@@ -16,8 +16,9 @@ class FullAttentionManager(GroupManager):
 
     def __init__(self, config: SchedulerConfig, index: int) -> None:
         super().__init__(config, index)
-        self.pool = BlockPool(config.num_blocks)
+        self.pool = BlockPool(self._pool_size())
         self.cache = self.pool
+        self.max_blocks_to_resume = config.blocks_for(config.max_model_len)
         # How many of each request's first blocks were hits, or have since been entered in the prefix cache.
         self._num_cached_blocks: dict[WorkerRequest, int] = {}
         self._pending_copies: dict[Sequence, BlockCopy] = {}  # from `extend` until `start_chunk`
@@ -30,10 +31,9 @@ class FullAttentionManager(GroupManager):
             "host_blocks_cached": self.host.num_cached,
         }
 
-    def blocks_to_resume(self, num_blocks: int) -> range:
-        return range(num_blocks)
-
-    def longest_prefix(self, is_held: Callable[[int], bool], start: int, max_blocks: int) -> int:
+    def longest_prefix(
+        self, is_held: Callable[[int], bool], start: int, max_blocks: int, multiple_of: int = 1
+    ) -> int:
         return next(filterfalse(is_held, range(start, max_blocks)), max_blocks)
 
     def can_admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool:
@@ -71,10 +71,7 @@ class FullAttentionManager(GroupManager):
             self.pool.release(table[num_common:])
 
     def can_extend(self, request: WorkerRequest, sequence: Sequence, stop: int) -> bool:
-        num_needed = self._num_missing_blocks(sequence, stop)
-        if request.num_seqs > 1 and self._writes_to_shared_block(sequence):
-            num_needed += 1
-        return num_needed <= self.pool.num_free
+        return self._num_blocks_to_extend(request, sequence, stop) <= self.pool.num_free
 
     def extend(self, request: WorkerRequest, sequence: Sequence, stop: int) -> None:
         block_table = sequence.block_tables[self._index]
@@ -99,14 +96,22 @@ class FullAttentionManager(GroupManager):
             return
         num_full_blocks = min(stop, request.num_cacheable_tokens) // self._block_size
         for index in range(num_cached_blocks, num_full_blocks):
-            self.pool.cache_block(blocks.block_table[index], request.block_hash(index))
-        self._num_cached_blocks[request] = num_full_blocks
+            if (block := blocks.block_table[index]) != NULL_BLOCK:
+                self.pool.cache_block(block, request.block_hash(index))
+        self._num_cached_blocks[request] = max(num_cached_blocks, num_full_blocks)
 
     def free_table(self, block_table: list[int]) -> None:
         self.pool.release(block_table)
 
     def free_request(self, request: WorkerRequest) -> None:
         self._num_cached_blocks.pop(request, None)
+
+    def _pool_size(self) -> int:
+        return self._config.num_blocks
+
+    def _num_blocks_to_extend(self, request: WorkerRequest, sequence: Sequence, stop: int) -> int:
+        needs_copy = request.num_seqs > 1 and self._writes_to_shared_block(sequence)
+        return self._num_missing_blocks(sequence, stop) + needs_copy
 
     def _lookup(self, request: WorkerRequest, max_blocks: int) -> list[int]:
         return self.pool.lookup(request.block_hashes(max_blocks))
@@ -125,4 +130,5 @@ class FullAttentionManager(GroupManager):
     def _writes_to_shared_block(self, sequence: Sequence) -> bool:
         block_table = sequence.block_tables[self._index]
         column = sequence.num_computed_tokens // self._block_size
-        return column < len(block_table) and self.pool.is_shared(block_table[column])
+        block = block_table[column] if column < len(block_table) else NULL_BLOCK
+        return block != NULL_BLOCK and self.pool.is_shared(block)

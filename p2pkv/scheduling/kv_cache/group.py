@@ -1,7 +1,7 @@
 """What the KV cache manager asks of each cache group. There is one subclass for each kind of cache spec."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from p2pkv.scheduling.config import SchedulerConfig
@@ -34,9 +34,11 @@ class GroupManager(ABC):
 
     pool: BlockPool  # the blocks that block tables name
     cache: BlockPool  # the blocks that the prefix cache names on the device; it may be the same pool
+    max_blocks_to_resume: int  # no prefix takes more cached blocks than this
 
     def __init__(self, config: SchedulerConfig, index: int) -> None:
         self._config = config
+        self._spec = config.cache_groups[index].spec
         self._block_size = config.block_size
         self._index = index  # of this group's table in a sequence's `block_tables`
         self.host = BlockPool(config.num_host_blocks[index] if config.num_host_blocks else 0)
@@ -45,23 +47,34 @@ class GroupManager(ABC):
     def usage(self) -> dict[str, int]:
         """This group's figures, by their names in `WorkerStats`. Any thread may ask."""
 
-    # Prefixes, in any tier and on any worker. Their lengths are in blocks.
+    # Prefixes, in any tier and on any worker. Their lengths are in blocks. If they are for a peer whose
+    # blocks are larger, `multiple_of` says by how much.
 
-    @abstractmethod
-    def blocks_to_resume(self, num_blocks: int) -> range:
+    def blocks_to_resume(self, num_blocks: int, multiple_of: int = 1) -> range:
         """The indexes of the cached blocks that it takes to resume from a prefix of this length."""
+        block_size = self._block_size
+        first_token = self._spec.first_token_needed(num_blocks * block_size, multiple_of * block_size)
+        return range(first_token // block_size, num_blocks)
 
     @abstractmethod
-    def longest_prefix(self, is_held: Callable[[int], bool], start: int, max_blocks: int) -> int:
+    def longest_prefix(
+        self, is_held: Callable[[int], bool], start: int, max_blocks: int, multiple_of: int = 1
+    ) -> int:
         """The longest prefix that the held blocks can resume, given that one of `start` blocks can be."""
 
-    def longest_local_prefix(self, hashes: list[bytes], start: int, max_blocks: int) -> int:
+    def longest_local_prefix(
+        self, hashes: list[bytes], start: int, max_blocks: int, multiple_of: int = 1
+    ) -> int:
         """`longest_prefix`, for the blocks that are on the device or on the host."""
 
         def is_held(index: int) -> bool:
             return hashes[index] in self.cache or hashes[index] in self.host
 
-        return self.longest_prefix(is_held, start, max_blocks)
+        return self.longest_prefix(is_held, start, max_blocks, multiple_of)
+
+    def blocks_worth_keeping(self, request: WorkerRequest) -> Iterable[int]:
+        """The indexes of the request's blocks that belong in the host tier, if they are cached."""
+        return range(len(request.known_block_hashes()))
 
     # Admission.
 
@@ -113,6 +126,12 @@ class GroupManager(ABC):
         self, request: WorkerRequest, blocks: ChunkBlocks, stop: int, is_cacheable: bool
     ) -> None:
         """A chunk has been read back. If it `is_cacheable`, enter what it completed into the prefix cache."""
+
+    # Transfers.
+
+    def table_to_transfer(self, block_table: list[int], stop: int) -> list[int]:
+        """A copy of the table, with the blocks that a transfer of the tokens before `stop` must pin."""
+        return block_table[:]
 
     # Freeing.
 

@@ -2,19 +2,21 @@
 
 import itertools
 
-from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, RecurrentStateSpec
+from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 from p2pkv.protocol.prefixes import CacheUpdate, Tier
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.kv_cache.block_pool import BlockPool
 from p2pkv.scheduling.kv_cache.full_attention import FullAttentionManager
 from p2pkv.scheduling.kv_cache.group import Demand, GroupManager, PrefixHit
 from p2pkv.scheduling.kv_cache.recurrent import RecurrentStateManager
+from p2pkv.scheduling.kv_cache.sliding_window import SlidingWindowManager
 from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.runner_io import Chunk, ChunkBlocks
 from p2pkv.scheduling.sequence import Sequence
 
 GROUP_MANAGERS: dict[type[CacheSpec], type[GroupManager]] = {
     FullAttentionSpec: FullAttentionManager,
+    SlidingWindowSpec: SlidingWindowManager,
     RecurrentStateSpec: RecurrentStateManager,
 }
 
@@ -76,7 +78,9 @@ class KVCacheManager:
         # Whenever a group shortens the prefix, all the others are asked again.
         while num_agreeing < len(self.groups):
             group, start = next(groups)
-            resumable = group.longest_local_prefix(hashes, start, num_blocks - num_blocks % multiple_of)
+            resumable = group.longest_local_prefix(
+                hashes, start, num_blocks - num_blocks % multiple_of, multiple_of
+            )
             if resumable % multiple_of:
                 num_agreeing = 0
             elif resumable == num_blocks:
@@ -103,16 +107,19 @@ class KVCacheManager:
         sequence.num_computed_tokens = hit.num_blocks * self._config.block_size
 
     def find_prefix_hit(self, request: WorkerRequest, demand: Demand) -> PrefixHit:
-        """What the device can resume. Each group in turn may shorten the hit.
+        """What the device can resume.
 
-        Full attention is asked first. It can resume from any shorter prefix too, so its answer stays valid.
+        Full attention is asked once, since it can resume from any shorter prefix too. The other groups then
+        shorten the hit in turn, until all of them agree.
         """
-        num_blocks = self.max_hit_blocks(request, demand)
-        num_known_blocks = 0
-        for group in self.groups:
-            num_blocks = group.longest_hit(request, demand, num_blocks)
-            num_known_blocks = max(num_known_blocks, num_blocks)
-        return PrefixHit(num_blocks, num_known_blocks)
+        first_group, *other_groups = self.groups
+        num_known_blocks = first_group.longest_hit(request, demand, self.max_hit_blocks(request, demand))
+        num_blocks = num_known_blocks
+        while True:
+            hits = [group.longest_hit(request, demand, num_blocks) for group in other_groups]
+            if len(set(hits)) <= 1:
+                return PrefixHit(min(hits, default=num_blocks), num_known_blocks)
+            num_blocks = min(hits)
 
     # Forks. A fork takes over its parent's count of computed tokens along with its blocks.
 
@@ -172,6 +179,13 @@ class KVCacheManager:
             group.finish_chunk(request, blocks, stop, is_cacheable)
 
     # Transfers.
+
+    def tables_to_transfer(self, block_tables: list[list[int]], stop: int) -> list[list[int]]:
+        """Copies for a transfer to keep, because a sequence's own tables change as it runs."""
+        return [
+            group.table_to_transfer(table, stop)
+            for group, table in zip(self.groups, block_tables, strict=True)
+        ]
 
     def pin(self, block_tables: list[list[int]]) -> None:
         for group, block_table in zip(self.groups, block_tables, strict=True):

@@ -36,15 +36,15 @@ class RecurrentStateManager(GroupManager):
         self.pool = BlockPool(config.num_state_slots)
         # The cached blocks are the snapshots. On the device, they follow the slots in one tensor.
         self.cache = BlockPool(config.num_state_snapshots, first_block=config.num_state_slots)
+        self.max_blocks_to_resume = 1
         self._requests: dict[WorkerRequest, _RequestSlots] = {}
 
     def usage(self) -> dict[str, int]:
         return {"state_slots_in_use": self.pool.num_in_use + self.cache.num_in_use}
 
-    def blocks_to_resume(self, num_blocks: int) -> range:
-        return range(num_blocks)[-1:]
-
-    def longest_prefix(self, is_held: Callable[[int], bool], start: int, max_blocks: int) -> int:
+    def longest_prefix(
+        self, is_held: Callable[[int], bool], start: int, max_blocks: int, multiple_of: int = 1
+    ) -> int:
         for num_blocks in range(max_blocks, start, -1):
             if is_held(num_blocks - 1):
                 return num_blocks
@@ -85,8 +85,7 @@ class RecurrentStateManager(GroupManager):
     def max_chunk_stop(self, request: WorkerRequest, sequence: Sequence, stop: int) -> int:
         start = sequence.num_computed_tokens
         num_prompt_tokens = len(sequence.prompt)
-        forks_are_waiting = not request.sequences[-1].block_tables
-        if forks_are_waiting:
+        if request.has_waiting_forks:
             stop = min(stop, num_prompt_tokens)
         if start >= num_prompt_tokens or not self.cache.num_blocks:
             return stop

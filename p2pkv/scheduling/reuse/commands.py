@@ -28,7 +28,7 @@ class PullPrefix(Message, tag=True):
     peer: str
     request: PullRequest
     stop: int  # where the prefix ends, if the peer has all of it
-    blocks: list[list[int]]  # for each cache group, the blocks to fill, from the request's start on
+    blocks: list[list[int]]  # for each cache group, the blocks to fill with what the answer brings
 
 
 class HeldRun(NamedTuple):

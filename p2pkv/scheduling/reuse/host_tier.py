@@ -31,12 +31,14 @@ class HostTier:
         self._being_written: list[BlocksByHash] = [{} for _ in self._groups]
         self.exists = any(group.host.num_blocks for group in self._groups)
 
-    def write_back(self, hashes: list[bytes]) -> None:
+    def write_back(self, hashes_by_group: list[list[bytes]]) -> None:
         """Keep those of a sequence's blocks that are cached on the device, as far as there is room."""
         transfer = PrefixTransfer("write-back")
         new_blocks: list[BlocksByHash] = []
         pairs = []
-        for group, being_written in zip(self._groups, self._being_written, strict=True):
+        for group, hashes, being_written in zip(
+            self._groups, hashes_by_group, self._being_written, strict=True
+        ):
             # The copy pins the whole sequence in both tiers. Then the new blocks cannot evict its start, and
             # releasing all of them together puts it in the right order for eviction.
             kept = {each: group.host[each] for each in hashes if each in group.host}

@@ -62,7 +62,8 @@ def would_lengthen_hit(
 def _plan_group(group: GroupManager, hashes: list[bytes]) -> GroupPlan:
     num_held_blocks = group.longest_local_prefix(hashes, 0, len(hashes))
     held = [hashes[index] for index in group.blocks_to_resume(num_held_blocks)]
-    num_to_pull = sum(index >= num_held_blocks for index in group.blocks_to_resume(len(hashes)))
+    # The peer may have only a shorter prefix, and that may take more blocks than the whole one would.
+    num_to_pull = min(len(hashes) - num_held_blocks, group.max_blocks_to_resume)
     return GroupPlan(num_held_blocks, held, num_to_pull)
 
 

@@ -50,7 +50,12 @@ class PrefixMover:
             # The other tier's blocks may be larger, and so end earlier.
             prompt_len = len(request.params.prompt)
             first_block = (prompt_len - prompt_len % request.fleet_block_size) // self._block_size
-        self._host_tier.write_back(request.known_block_hashes()[first_block:])
+        hashes = request.known_block_hashes()
+        hashes_by_group = [
+            [hashes[index] for index in group.blocks_worth_keeping(request) if index >= first_block]
+            for group in self._kv_cache.groups
+        ]
+        self._host_tier.write_back(hashes_by_group)
 
     def yield_blocks(self) -> bool:
         """A running stream needs a block. Returns whether any are on their way, so that it should wait."""

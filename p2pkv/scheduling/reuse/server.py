@@ -36,8 +36,11 @@ class PrefixServer:
             multiple_of = max(1, request.block_size // block_size)
             stop = self._kv_cache.longest_prefix(hashes, starts, multiple_of) * block_size
             for index, start in enumerate(request.starts):
-                if start < stop:
-                    runs += self._pin_runs(transfer, hashes, TokenRun(index, start, stop))
+                first_needed = self._config.cache_groups[index].spec.first_token_needed(
+                    stop, request.block_size
+                )
+                if max(start, first_needed) < stop:
+                    runs += self._pin_runs(transfer, hashes, TokenRun(index, max(start, first_needed), stop))
         command = ServePrefix(request.transfer_id, peer, stop, runs)
         self._transfers.begin(transfer, command, partial(self._on_served, request, stop))
 
@@ -71,14 +74,14 @@ class PrefixServer:
         """Split one group's tokens by tier. A run goes on while its tier has the blocks, so there are few."""
         group = self._kv_cache.groups[wanted.group]
         block_size = self._config.block_size
-        needed = group.blocks_to_resume(wanted.stop // block_size)
-        index = max(needed.start, wanted.start // block_size)
+        index = wanted.start // block_size
+        stop_index = wanted.stop // block_size
         start = wanted.start
         runs = []
-        while index < needed.stop:
+        while index < stop_index:
             tier: Tier = "device" if hashes[index] in group.cache else "host"
             pool = group.cache if tier == "device" else group.host
-            blocks = pool.lookup(hashes[index : needed.stop])
+            blocks = pool.lookup(hashes[index:stop_index])
             transfer.pin(pool, blocks)
             index += len(blocks)
             runs.append(HeldRun(TokenRun(wanted.group, start, index * block_size), tier, blocks))

@@ -51,13 +51,18 @@ class RankPulls:
     ) -> None:
         try:
             answer = decode_pull_answer(label.result())
-            if not answer.fits(command.request, command.stop):
+            request = command.request
+            starts = list(request.starts)
+            for group, pool in self._pools["device"].items():
+                starts[group] = max(
+                    starts[group], pool.spec.first_token_needed(answer.stop, request.block_size)
+                )
+            if not answer.fits(request, starts, command.stop):
                 raise BadFrame("the source has offered other tokens than were asked for")
             spans = []
             for run in answer.runs:
-                first_token = command.request.starts[run.group]
                 spans += self._spans(
-                    run, "device", command.blocks[run.group], first_token, plan, peer_tp_size
+                    run, "device", command.blocks[run.group], starts[run.group], plan, peer_tp_size
                 )
             incoming.accept(spans)
         except (TransferError, BadFrame) as error:
@@ -78,7 +83,7 @@ class RankPulls:
             return []
         pool = pools[run.group]
         # A span's block table begins at the sequence's first row. Its entries before the run are never read.
-        first_row = pool.spec.rows_to_transfer(first_token, run.stop).start
+        first_row = pool.spec.rows_of(first_token, run.stop).start
         block_table = [0] * (first_row // pool.rows_per_block) + blocks
         heads = dict(zip(pools, plan.heads, strict=True))[run.group]
-        return pool.spans(block_table, pool.spec.rows_to_transfer(run.start, run.stop), heads, peer_tp_size)
+        return pool.spans(block_table, pool.spec.rows_of(run.start, run.stop), heads, peer_tp_size)

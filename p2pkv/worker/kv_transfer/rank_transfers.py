@@ -176,14 +176,15 @@ class RankTransferRunner:
             return []
         streams = []
         for outgoing, spans in transfer.outgoing.items():
-            for index, (group, _) in enumerate(spans):
+            for index, (group, span) in enumerate(spans):
                 pool = self._pools[group]
                 stop = pool.spec.num_final_rows(chunk.stop, transfer.num_tokens)
-                if not stop:
+                if stop <= span.start:
                     continue
                 layers_per_piece = pool.num_layers
                 if self._streaming:
-                    layers_per_piece = outgoing.layers_per_piece(len(chunk.token_ids), index)
+                    num_rows = min(len(chunk.token_ids), stop - span.start)
+                    layers_per_piece = outgoing.layers_per_piece(num_rows, index)
                 streams.append(_LayerStream(outgoing, index, group, stop, pool.num_layers, layers_per_piece))
         return streams
 

@@ -18,6 +18,7 @@ GAUGES = {
     "host_blocks_in_use": ("host_blocks_in_use", "Blocks of the host tier that a copy or a pull has pinned."),
     "prefill_tokens_per_s": ("prefill_tokens_per_second", "The rate of the recent steps that had a prompt."),
     "queued_prompt_tokens": ("queued_prompt_tokens", "Prompt tokens that are yet to be computed here."),
+    "window_blocks_in_use": ("window_blocks_in_use", "Blocks of sliding-window layers that are held."),
     "state_slots_in_use": ("state_slots_in_use", "Recurrent states that are held. Idle snapshots are not."),
     "staging_bytes": ("staging_bytes", "Bytes of the transfer messages now under way."),
 }
@@ -60,6 +61,11 @@ class WorkerMetrics(Collector):
             "p2pkv_worker_ready", "1 while registered and not draining.", membership.ready
         )
         yield GaugeMetricFamily("p2pkv_worker_blocks", "KV blocks in the pool.", info.blocks_total)
+        yield GaugeMetricFamily(
+            "p2pkv_worker_window_blocks",
+            "Blocks in the sliding-window layers' pool.",
+            info.window_blocks_total,
+        )
         yield GaugeMetricFamily(
             "p2pkv_worker_state_slots", "Recurrent states in the pool.", info.state_slots_total
         )

@@ -11,6 +11,7 @@ from p2pkv_proxy.core.policy import Policy, Routing
 @dataclass(frozen=True, kw_only=True)
 class ProxyConfig:
     revision: Annotated[str | None, "Branch, tag or commit of a model on the hub."] = None
+    hf_overrides: Annotated[str | None, "A JSON object whose keys replace those in config.json."] = None
     tokenizer: Annotated[str | None, "Hub name or folder of the tokenizer, if not the model's."] = None
     host: Annotated[str, "Address that the HTTP API listens on."] = "127.0.0.1"
     port: Annotated[int, "Port of the HTTP API."] = 10001

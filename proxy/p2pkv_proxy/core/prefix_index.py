@@ -9,8 +9,9 @@ from p2pkv.protocol.prefixes import CacheUpdate, PrefixHashes, Tier
 # A decode worker's host tier has gaps, because it keeps answers without their prompts. A binary search alone
 # would jump them, so a search first tries this many evenly spaced blocks in order.
 NUM_GAP_PROBES = 32
-# How far back from the end of a hit a snapshot is looked for. A prompt leaves one at least every step.
-MAX_SNAPSHOT_PROBES = 1024
+# How many blocks back from the end of a hit a snapshot or a window is looked for.
+MAX_END_PROBES = 1024
+NUM_WINDOW_PROBES = 8  # a window counts as held if about this many evenly spaced blocks of it are
 
 
 class PrefixIndex:
@@ -28,7 +29,7 @@ class PrefixIndex:
         self._info = info
         # These sets are never replaced, so a caller may keep those that `block_sets` gives.
         self._groups: list[dict[Tier, set[bytes]]] = [
-            {"device": set(), "host": set()} for _ in range(info.num_cache_groups)
+            {"device": set(), "host": set()} for _ in range(1 + len(info.other_groups))
         ]
         self._device = self._groups[0]["device"]
         self._host = self._groups[0]["host"]
@@ -72,14 +73,14 @@ class PrefixIndex:
     def resumable_stop(self, hashes: PrefixHashes, start: int, limit: int, alignment: int = 1) -> int:
         """How far the worker's tiers can take a sequence that is computed up to `start`.
 
-        The result is a multiple of `alignment`, at which each of the other groups has its snapshot.
+        The result is a multiple of `alignment`, at which each of the other groups has its snapshot or window.
         """
         stop = self.device_stop(hashes, start, limit)
         if self._host:
             stop = self._search(hashes, stop, limit, [self._device, self._host])
         step = lcm(self.block_size, alignment)
-        for end in range(stop - stop % step, start, -step)[:MAX_SNAPSHOT_PROBES]:
-            if self._has_snapshots(hashes.at(end)):
+        for end in range(stop - stop % step, start, -step)[:MAX_END_PROBES]:
+            if self._other_groups_can_resume(hashes, start, end):
                 return end
         return start
 
@@ -98,10 +99,19 @@ class PrefixIndex:
             end = next((index for index in probes if is_missing(block_stops[index])), end)
         return block_stops[bisect_left(block_stops, True, lo=1, hi=end, key=is_missing) - 1]
 
-    def _has_snapshots(self, name: bytes) -> bool:
-        return all(name in group["device"] or name in group["host"] for group in self._groups[1:])
+    def _other_groups_can_resume(self, hashes: PrefixHashes, start: int, stop: int) -> bool:
+        for info, tiers in zip(self._info.other_groups, self._groups[1:], strict=True):
+            block_stops = range(stop, max(start, stop - info.num_tokens_to_resume), -self.block_size)
+            spacing = max(1, len(block_stops) // NUM_WINDOW_PROBES)
+            for block_stop in *block_stops[::spacing], *block_stops[-1:]:
+                name = hashes.at(block_stop)
+                if name not in tiers["device"] and name not in tiers["host"]:
+                    return False
+        return True
 
     def _capacity(self, group: int, tier: Tier) -> int:
-        if tier == "host":  # a snapshot is of use only with a block, so this bounds the snapshots too
+        if (
+            tier == "host"
+        ):  # the other groups' blocks are of use only with the first's, so this bounds them too
             return self._info.host_blocks_total
-        return self._info.state_slots_total if group else self._info.blocks_total
+        return self._info.other_groups[group - 1].blocks_total if group else self._info.blocks_total

@@ -40,7 +40,9 @@ def plan_pull(source: Worker, puller: Worker, start: int, stop: int) -> Pull | N
     bytes_per_s = source.link_rates[puller.id]
     cost = num_tokens // PULLED_TOKENS_PER_COST
     if tokens_per_s > 0 and bytes_per_s > 0:
-        num_bytes = num_tokens * puller.info.kv_bytes_per_token + puller.info.state_bytes
+        num_bytes = num_tokens * puller.info.kv_bytes_per_token
+        for group in puller.info.other_groups:
+            num_bytes += min(num_tokens, group.num_tokens_to_resume) * group.bytes_per_token
         computed_meanwhile = num_bytes / bytes_per_s * tokens_per_s
         if not computed_meanwhile < num_tokens:
             return None

@@ -21,15 +21,22 @@ class Capacity(NamedTuple):
     block_size: int
     num_blocks: int
     has_tokenizer: bool
+    # With sliding windows, a request that has more sequences than this gets fewer blocks.
+    max_windowed_seqs: int
+    num_blocks_beyond: int
 
     @classmethod
     def of(cls, info: WorkerInfo) -> "Capacity":
+        num_blocks_beyond = min(info.blocks_total, info.window_blocks_total or info.blocks_total)
+        num_blocks_for_one = info.blocks_total if info.max_windowed_seqs else num_blocks_beyond
         return cls(
-            context_len=min(info.max_model_len, info.blocks_total * info.block_size),
+            context_len=min(info.max_model_len, num_blocks_for_one * info.block_size),
             max_num_seqs=info.max_num_seqs,
             block_size=info.block_size,
             num_blocks=info.blocks_total,
             has_tokenizer="tokenizer" in info.identity,
+            max_windowed_seqs=info.max_windowed_seqs,
+            num_blocks_beyond=num_blocks_beyond,
         )
 
     def supports(self, request: Request) -> bool:
@@ -50,7 +57,8 @@ class Capacity(NamedTuple):
         """How many tokens can follow the prompt in each of the request's sequences."""
         prompt_len = len(request.prompt)
         shared_blocks = prompt_len // self.block_size  # the sequences share the prompt's full blocks
-        own_blocks = (self.num_blocks - shared_blocks) // request.num_seqs
+        num_blocks = self.num_blocks if request.num_seqs <= self.max_windowed_seqs else self.num_blocks_beyond
+        own_blocks = (num_blocks - shared_blocks) // request.num_seqs
         max_sequence_len = min(self.context_len, (shared_blocks + own_blocks) * self.block_size)
         return max(0, max_sequence_len - prompt_len)
 
@@ -103,6 +111,7 @@ class Worker:
             sequences=max(0, stats.sequences - self.own_load.sequences),
             blocks=max(0, stats.blocks_in_use + stats.blocks_wanted - self.own_load.blocks),
         )
+        self._window_share = stats.window_blocks_in_use / (self.info.window_blocks_total or 1)
         self._add_up_load()
 
     def discount_pause(self, paused_s: float, now: float) -> None:
@@ -124,11 +133,12 @@ class Worker:
         return num_tokens // self.info.block_size + num_seqs
 
     def utilization_with(self, num_tokens: int, num_seqs: int) -> float:
-        """The larger of the shares of its blocks and of its sequence slots, if it took this request."""
+        """The largest share of its blocks, its windows or its sequence slots, if it took this request."""
         info = self.info
         block_share = (self._num_blocks + num_tokens // info.block_size + num_seqs) / info.blocks_total
         seq_share = (self._num_sequences + num_seqs) / info.max_num_seqs
-        return block_share if block_share > seq_share else seq_share
+        share = block_share if block_share > seq_share else seq_share
+        return share if share > self._window_share else self._window_share
 
     # What the proxy has sent it and received from it.
 

@@ -1,0 +1,145 @@
+"""`--only experts`: the step loop with Qwen3-30B-A3B's shape, and its expert layers alone."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from p2pkv.bench.engine.floors import Floors
+from p2pkv.bench.engine.steps import CONTEXT_LEN, NUM_TIMED_STEPS, StepTimer
+from p2pkv.bench.models import QWEN3_30B_A3B
+from p2pkv.bench.report import Row, against
+from p2pkv.bench.timing import graph_ms
+from p2pkv.models.model import Model
+from p2pkv.ops.reference.experts import route
+from p2pkv.protocol.requests import Sampling
+from p2pkv.worker.config import WorkerConfig
+from p2pkv.worker.loading import load_runner
+
+PROMPT_LENS = 1024, 8192
+_BATCH_128_BYTES = 100 << 30  # a smaller GPU has no room for that batch's KV beside the weights
+_TOKENS_PER_FORWARD = 8192  # for transformers' prefill
+# Greedy sequences of a dummy model fall into the same few tokens, and so into the same experts.
+_SAMPLING = Sampling(temperature=100, seed=1)
+
+
+def measure(device: torch.device) -> list[Row]:
+    torch.cuda.set_device(device)
+    is_large = torch.cuda.get_device_properties(device).total_memory >= _BATCH_128_BYTES
+    batch_sizes = (1, 64, 128) if is_large else (1, 64)
+    rows = _our_rows(device, batch_sizes)
+    gc.collect()
+    torch.cuda.empty_cache()
+    for row, transformers_ms in zip(rows, _transformers_times(device, batch_sizes), strict=True):
+        row["transformers"] = transformers_ms
+    return rows
+
+
+def _our_rows(device: torch.device, batch_sizes: tuple[int, ...]) -> list[Row]:
+    max_batch_size = max(batch_sizes)
+    config = WorkerConfig(
+        load_format="dummy",
+        max_model_len=2 * CONTEXT_LEN,
+        num_blocks=max_batch_size * (CONTEXT_LEN + 2 * NUM_TIMED_STEPS) // 16,
+        max_num_seqs=max_batch_size + 1,
+    )
+    runner = load_runner(str(QWEN3_30B_A3B), config, device)
+    model = runner.model
+    timer = StepTimer(runner, grammars=None)
+    floors = Floors(model)
+    rows = []
+    for batch_size in batch_sizes:
+        with timer.decoding(batch_size, CONTEXT_LEN, sampling=_SAMPLING):
+            decode_ms = timer.step_ms(batch_size)
+            num_used = _num_experts_used(model, timer, batch_size)
+        floor_ms = floors.reading_ms(batch_size, CONTEXT_LEN, num_used)
+        row = against(
+            f"experts, decode, batch {batch_size}, context {CONTEXT_LEN}", decode_ms, "floor", floor_ms
+        )
+        rows.append(row | {"experts_used": num_used})
+    for num_tokens in PROMPT_LENS:
+        x = torch.randn(num_tokens, model.config.hidden_size, dtype=model.dtype, device=device)
+        layers_ms = graph_ms(partial(_run_expert_layers, model, x))
+        products_ms = floors.grouped_products_ms(num_tokens)
+        rows.append(
+            against(f"expert layers, {num_tokens} tokens", layers_ms, "torch._grouped_mm", products_ms)
+        )
+    return rows
+
+
+def _run_expert_layers(model: Model, x: Tensor) -> None:
+    for mixture in model.mixtures:
+        mixture.forward(x, None)
+
+
+def _num_experts_used(model: Model, timer: StepTimer, batch_size: int) -> float:
+    """The mean over the layers, for the decodes of one step. A prompt makes that step run without a graph."""
+    with mock.patch.object(model.ops, "mixture_of_experts", wraps=model.ops.mixture_of_experts) as spy:
+        timer.add_short_prompt()
+    counts = []
+    for call in spy.call_args_list:
+        _, logits, routing, selection_bias, _ = call.args
+        expert_ids, _ = route(logits[:batch_size], routing, selection_bias)
+        counts.append(len(expert_ids.unique()))
+    return statistics.fmean(counts)
+
+
+@torch.inference_mode()
+def _transformers_times(device: torch.device, batch_sizes: tuple[int, ...]) -> list[float]:
+    """In the order of our rows."""
+    with device:
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(QWEN3_30B_A3B), dtype=torch.bfloat16
+        )
+    model.eval()
+    times = [_transformers_decode_ms(model, batch_size) for batch_size in batch_sizes]
+
+    def run_expert_layers(x: Tensor) -> None:
+        for layer in model.model.layers:
+            layer.mlp(x)
+
+    for num_tokens in PROMPT_LENS:
+        x = torch.randn(1, num_tokens, model.config.hidden_size, dtype=torch.bfloat16, device=device)
+        times.append(_wall_ms(partial(run_expert_layers, x)))
+    return times
+
+
+def _transformers_decode_ms(model: Any, batch_size: int) -> float:
+    """The time between the logits of two steps of `generate`."""
+    times = []
+
+    def note_time(input_ids: Tensor, scores: Tensor) -> Tensor:
+        torch.cuda.synchronize()
+        times.append(time.perf_counter())
+        return torch.rand_like(scores)  # as in our steps, every sequence gets other tokens
+
+    prompts = torch.randint(model.config.vocab_size, (batch_size, CONTEXT_LEN), device=model.device)
+    model.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        max_new_tokens=12,
+        do_sample=False,
+        eos_token_id=[],
+        pad_token_id=0,
+        logits_processor=[note_time],
+        prefill_chunk_size=_TOKENS_PER_FORWARD // batch_size,
+    )
+    return 1000 * statistics.median(later - earlier for earlier, later in pairwise(times))
+
+
+def _wall_ms(work: Callable[[], None]) -> float:
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[2:])  # the first two runs warm up

@@ -1,0 +1,23 @@
+"""The gated activations of MLPs and experts. Model families name them, so this file imports no torch."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activation:
+    """`gate * sigmoid(slope * gate + cubic * gate**3) * (up + up_offset)`.
+
+    First the gate is capped at `limit`, and `up` is clamped to between `-limit` and `limit`.
+    """
+
+    slope: float = 1
+    cubic: float = 0
+    limit: float | None = None
+    up_offset: float = 0
+
+
+SILU = Activation()
+# GELU's usual approximation has a tanh, and (1 + tanh(x)) / 2 is sigmoid(2 * x).
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+GELU_TANH = Activation(slope=_GELU_SLOPE, cubic=0.044715 * _GELU_SLOPE)

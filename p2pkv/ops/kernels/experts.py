@@ -1,0 +1,256 @@
+"""A mixture of experts in four kernels: the routing, two grouped products, and the weighted sum.
+
+An assignment is one token going to one of its experts. It has the number `token * top_k + choice`, and that
+is its row in every intermediate result. The routing kernel lists each expert's assignments, and the products
+gather their rows through those lists. So nothing is sorted, and the host never needs to know a count.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from p2pkv.ops.activation import Activation
+from p2pkv.ops.kernels.layers import activate, activation_args
+from p2pkv.ops.kernels.tiling import launch_first_fitting, uses_tensor_cores
+from p2pkv.ops.metadata import Experts
+from p2pkv.ops.routing import Routing
+
+COUNT_STRIDE = 8  # each expert's count has 32 bytes to itself, so that the atomic adds run side by side
+SUM_TILE = 512  # the columns that one program of the weighted sum takes
+_COUNT_STRIDE = tl.constexpr(COUNT_STRIDE)
+
+
+@triton.jit
+def _drop_groups(preferences, groups, NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr):
+    """Rule out the experts of all but the best groups. `groups` has each expert's group."""
+    experts = tl.arange(0, preferences.shape[0])
+    group_scores = tl.full(preferences.shape, -float("inf"), tl.float32)  # each expert has its group's
+    for group in range(NUM_GROUPS):
+        members = tl.where(groups == group, preferences, -float("inf"))
+        best, best_expert = tl.max(members, 0, return_indices=True)
+        second_best = tl.max(tl.where(experts == best_expert, -float("inf"), members))
+        group_scores = tl.where(groups == group, best + second_best, group_scores)
+    kept = tl.full(preferences.shape, -float("inf"), tl.float32)
+    for _ in range(TOP_GROUPS):
+        best_group = tl.min(tl.where(group_scores == tl.max(group_scores), groups, NUM_GROUPS))
+        kept = tl.where(groups == best_group, preferences, kept)
+        group_scores = tl.where(groups == best_group, -float("inf"), group_scores)
+    return kept
+
+
+@triton.jit
+def _route(
+    logits, selection_bias, weights, counts, assignments,
+    NUM_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, IS_SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
+    SCALE: tl.constexpr, NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    FIRST_LOCAL: tl.constexpr, NUM_LOCAL: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
+):  # fmt: skip
+    """One program takes one token. An assignment to another rank's expert is left out, and gets weight 0."""
+    token = tl.program_id(0)
+    experts = tl.arange(0, PADDED_EXPERTS)
+    exists = experts < NUM_EXPERTS
+    scores = tl.load(logits + token * NUM_EXPERTS + experts, exists, -float("inf")).to(tl.float32)
+    if IS_SOFTMAX:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(scores)
+    preferences = scores
+    if selection_bias is not None:
+        preferences += tl.load(selection_bias + experts, exists, 0.0)
+    # Even a token that has overflowed must choose different experts, or a list could outgrow its room.
+    preferences = tl.where(tl.abs(preferences) < 1e30, preferences, 0.0)
+    preferences = tl.where(exists, preferences, -float("inf"))
+    if TOP_GROUPS < NUM_GROUPS:
+        preferences = _drop_groups(
+            preferences, experts // (NUM_EXPERTS // NUM_GROUPS), NUM_GROUPS, TOP_GROUPS
+        )
+
+    choices = tl.full([PADDED_EXPERTS], -1, tl.int32)
+    for choice in tl.static_range(TOP_K):
+        is_best = experts == tl.argmax(preferences, 0)
+        choices = tl.where(is_best, choice, choices)
+        preferences = tl.where(is_best, -float("inf"), preferences)
+    is_chosen = choices >= 0
+    if RENORMALIZE:
+        scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
+
+    local_experts = experts - FIRST_LOCAL
+    is_local = is_chosen & (local_experts >= 0) & (local_experts < NUM_LOCAL)
+    numbers = token * TOP_K + choices
+    tl.store(weights + numbers, tl.where(is_local, scores * SCALE, 0.0), is_chosen)
+    # The order within a list varies from run to run. No row's result depends on it.
+    places = tl.atomic_add(counts + local_experts * _COUNT_STRIDE, 1, is_local, sem="relaxed")
+    tl.store(assignments + local_experts * tl.num_programs(0) + places, numbers, is_local)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _grouped_product(
+    x, weights, biases, out, counts, assignments, num_tokens,
+    NUM_LOCAL: tl.constexpr, PADDED_LOCAL: tl.constexpr, NUM_INPUTS: tl.constexpr, NUM_OUTPUTS: tl.constexpr,
+    ASSIGNMENTS_PER_ROW: tl.constexpr, ROW_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr, IS_GATED: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
+):  # fmt: skip
+    """One program takes one tile of one expert's assignments, and one tile of that expert's outputs.
+
+    The grid has room for the most row tiles that any routing could need. The programs beyond do nothing.
+    """
+    num_output_tiles: tl.constexpr = (NUM_OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE
+    row_tile = tl.program_id(0) // num_output_tiles
+    output_tile = tl.program_id(0) % num_output_tiles
+    experts = tl.arange(0, PADDED_LOCAL)
+    all_counts = tl.load(counts + experts * _COUNT_STRIDE, experts < NUM_LOCAL, 0)
+    all_num_tiles = tl.cdiv(all_counts, ROW_TILE)
+    is_earlier = tl.cumsum(all_num_tiles, 0) <= row_tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    if expert >= NUM_LOCAL:
+        return
+    places = (row_tile - tl.sum(tl.where(is_earlier, all_num_tiles, 0))) * ROW_TILE + tl.arange(0, ROW_TILE)
+    row_mask = places < tl.sum(tl.where(experts == expert, all_counts, 0))
+    numbers = tl.load(assignments + expert * num_tokens + places, row_mask, 0).to(tl.int64)
+
+    # Rows and outputs beyond the end repeat real ones, so that the loop needs no mask for them.
+    outputs = (output_tile * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)) % NUM_OUTPUTS
+    inputs = tl.arange(0, INPUT_TILE)
+    x_ptrs = x + (numbers // ASSIGNMENTS_PER_ROW)[:, None] * NUM_INPUTS + inputs[None, :]
+    expert_weights = weights + expert.to(tl.int64) * NUM_OUTPUTS * NUM_INPUTS
+    weight_ptrs = expert_weights + outputs[None, :] * NUM_INPUTS + inputs[:, None]
+    acc = tl.zeros([ROW_TILE, OUTPUT_TILE], tl.float32)
+    for start in range(0, NUM_INPUTS, INPUT_TILE):
+        if NUM_INPUTS % INPUT_TILE:
+            input_mask = inputs < NUM_INPUTS - start
+            x_tile = tl.load(x_ptrs, input_mask[None, :], 0.0)
+            weight_tile = tl.load(weight_ptrs, input_mask[:, None], 0.0)
+        else:
+            x_tile = tl.load(x_ptrs)
+            weight_tile = tl.load(weight_ptrs)
+        acc = tl.dot(x_tile, weight_tile, acc, input_precision="ieee")
+        x_ptrs += INPUT_TILE
+        weight_ptrs += INPUT_TILE
+    if biases is not None:
+        acc += tl.load(biases + expert * NUM_OUTPUTS + outputs)[None, :].to(tl.float32)
+
+    if IS_GATED:
+        gate, up = tl.split(tl.reshape(acc, [ROW_TILE, OUTPUT_TILE // 2, 2]))
+        result = activate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
+    else:
+        result = acc
+    num_columns: tl.constexpr = NUM_OUTPUTS // 2 if IS_GATED else NUM_OUTPUTS
+    columns = (output_tile * result.shape[1] + tl.arange(0, result.shape[1]))[None, :]
+    tl.store(
+        out + numbers[:, None] * num_columns + columns, result, row_mask[:, None] & (columns < num_columns)
+    )
+
+
+@triton.jit
+def _weighted_sum(
+    y, weights, out, TOP_K: tl.constexpr, PADDED_K: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64) // tl.cdiv(SIZE, TILE)
+    columns = tl.program_id(0) % tl.cdiv(SIZE, TILE) * TILE + tl.arange(0, TILE)
+    choices = tl.arange(0, PADDED_K)[:, None]
+    numbers = token * TOP_K + choices
+    row_weights = tl.load(weights + numbers, choices < TOP_K, 0.0)
+    # A row with weight 0 may never have been written.
+    rows = tl.load(y + numbers * SIZE + columns[None, :], (row_weights != 0) & (columns < SIZE)[None, :], 0.0)
+    tl.store(out + token * SIZE + columns, tl.sum(rows.to(tl.float32) * row_weights, 0), columns < SIZE)
+
+
+class Tiling(NamedTuple):
+    row_tile: int
+    output_tile: int
+    input_tile: int
+    num_warps: int
+    num_stages: int
+
+
+# The fastest tiling on an H100, by the most assignments that an expert gets on average. With few, a product
+# only reads weights, and small tiles spread that over the whole GPU. With many, it is bound by arithmetic.
+TILINGS = {
+    0.25: Tiling(16, 32, 256, 4, 4),
+    8: Tiling(16, 64, 128, 4, 4),
+    32: Tiling(64, 128, 64, 4, 4),
+    float("inf"): Tiling(128, 256, 64, 8, 4),
+}
+_SMALLER_TILINGS = [Tiling(64, 64, 64, 4, 3), Tiling(16, 32, 32, 4, 2)]  # for less shared memory
+
+
+def _tilings(has_tensor_cores: bool, assignments_per_expert: float) -> list[Tiling]:
+    if not has_tensor_cores:
+        return [Tiling(32, 64, 32, 4, 1)]
+    fastest = next(tiling for most, tiling in TILINGS.items() if assignments_per_expert <= most)
+    return [fastest, *_SMALLER_TILINGS]
+
+
+class _Lists(NamedTuple):
+    """The assignments of each of this rank's experts."""
+
+    counts: Tensor  # [experts, COUNT_STRIDE], of which only the first column is used
+    assignments: Tensor  # [experts, tokens]
+    routing: Routing
+
+
+def mixture_of_experts(
+    x: Tensor, logits: Tensor, routing: Routing, selection_bias: Tensor | None, experts: Experts
+) -> Tensor:
+    num_tokens, hidden_size = x.shape
+    num_local = len(experts.down)
+    weights = x.new_empty(num_tokens, routing.top_k, dtype=torch.float32)
+    lists = _Lists(
+        x.new_zeros(num_local, COUNT_STRIDE, dtype=torch.int32),
+        x.new_empty(num_local, num_tokens, dtype=torch.int32),
+        routing,
+    )
+    _route[(num_tokens,)](
+        logits, selection_bias, weights, lists.counts, lists.assignments,
+        routing.num_experts, routing.top_k, routing.scoring == "softmax", routing.renormalize,
+        float(routing.scale), routing.num_groups, routing.top_groups,
+        experts.first_id, num_local, triton.next_power_of_2(routing.num_experts), num_warps=1,
+    )  # fmt: skip
+    hidden = _product(x, experts.gate_up, experts.gate_up_bias, lists, experts.activation)
+    y = _product(hidden, experts.down, experts.down_bias, lists, activation=None)
+    out = torch.empty_like(x)
+    _weighted_sum[(num_tokens * triton.cdiv(hidden_size, SUM_TILE),)](
+        y, weights, out, routing.top_k, triton.next_power_of_2(routing.top_k), hidden_size, SUM_TILE,
+        num_warps=2,
+    )  # fmt: skip
+    return out
+
+
+def _product(
+    x: Tensor, weights: Tensor, biases: Tensor | None, lists: _Lists, activation: Activation | None
+) -> Tensor:
+    """A row for each assignment. With an activation, it is the first product, and `x` has a row per token."""
+    num_local, num_outputs, num_inputs = weights.shape
+    num_tokens = lists.assignments.shape[1]
+    top_k = lists.routing.top_k
+    num_assignments = num_tokens * top_k
+    out = x.new_empty(num_assignments, num_outputs // 2 if activation else num_outputs)
+    shape_args = (
+        num_local,
+        triton.next_power_of_2(num_local),
+        num_inputs,
+        num_outputs,
+        top_k if activation else 1,
+    )
+
+    def launch(tiling: Tiling) -> None:
+        max_row_tiles = min(
+            num_assignments,
+            num_assignments // tiling.row_tile + num_local,
+            num_local * triton.cdiv(num_tokens, tiling.row_tile),
+        )
+        _grouped_product[(max_row_tiles * triton.cdiv(num_outputs, tiling.output_tile),)](
+            x, weights, biases, out, lists.counts, lists.assignments, num_tokens, *shape_args,
+            tiling.row_tile, tiling.output_tile, tiling.input_tile,
+            activation is not None, *activation_args(activation or Activation()),
+            num_warps=tiling.num_warps, num_stages=tiling.num_stages,
+        )  # fmt: skip
+
+    tilings = _tilings(uses_tensor_cores(x.dtype, x.device), num_assignments / lists.routing.num_experts)
+    launch_first_fitting("experts", x.device, (x.dtype, shape_args, tilings[0]), tilings, launch)
+    return out

@@ -1,0 +1,47 @@
+"""A mixture of experts, one expert at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from p2pkv.ops.metadata import Experts
+from p2pkv.ops.reference.layers import activate
+from p2pkv.ops.routing import Routing
+
+
+def route(logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The ids of each token's experts, and their weights in float32. Both are [tokens, top_k]."""
+    scores = logits.float().softmax(1) if routing.scoring == "softmax" else logits.float().sigmoid()
+    preferences = scores if selection_bias is None else scores + selection_bias
+    if routing.top_groups < routing.num_groups:
+        by_group = preferences.view(len(logits), routing.num_groups, -1)
+        best_groups = by_group.topk(2).values.sum(2).topk(routing.top_groups).indices
+        is_dropped = torch.ones_like(by_group[..., 0], dtype=torch.bool).scatter_(1, best_groups, False)
+        # A bias can make every preference negative, so 0 would not rule an expert out.
+        preferences = by_group.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
+    expert_ids = preferences.topk(routing.top_k).indices
+    weights = scores.gather(1, expert_ids)
+    if routing.renormalize:
+        weights /= weights.sum(1, keepdim=True) + 1e-20
+    return expert_ids, weights * routing.scale
+
+
+def mixture_of_experts(
+    x: Tensor, logits: Tensor, routing: Routing, selection_bias: Tensor | None, experts: Experts
+) -> Tensor:
+    expert_ids, weights = route(logits, routing, selection_bias)
+    local_ids = expert_ids - experts.first_id
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in local_ids.unique().tolist():
+        if not 0 <= expert < len(experts.down):
+            continue
+        tokens, choices = torch.where(local_ids == expert)
+        gate_up = _expert_linear(x[tokens], experts.gate_up, experts.gate_up_bias, expert)
+        hidden = activate(gate_up[:, 0::2], gate_up[:, 1::2], experts.activation)
+        y = _expert_linear(hidden, experts.down, experts.down_bias, expert)
+        out.index_add_(0, tokens, y * weights[tokens, choices, None])
+    return out.to(x.dtype)
+
+
+def _expert_linear(x: Tensor, weights: Tensor, biases: Tensor | None, expert: int) -> Tensor:
+    return F.linear(x, weights[expert], None if biases is None else biases[expert])
