@@ -4,7 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import checkpoints
+pytest.register_assert_rewrite("tests.support")  # so that a helper's failure shows the values
+
+from tests.support import checkpoints  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

@@ -1,6 +1,7 @@
 """Mamba2 and a hybrid through real daemons. Each token must be applied to a state exactly once."""
 
 import signal
+from functools import cache
 
 import httpx
 import pytest
@@ -16,14 +17,25 @@ from tests.support.traffic import InFlight, catalogue
 EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 47, 48, 49, 64, 65, 96, 97, 300]
 
 
-@pytest.fixture(scope="module", params=["mamba2", "granitemoehybrid"])
-def model(request, tmp_path_factory):
-    return checkpoints.make(request.param, tmp_path_factory.mktemp(request.param))
+FAMILIES = "mamba2", "granitemoehybrid"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {family: checkpoints.make(family, tmp_path_factory.mktemp(family)) for family in FAMILIES}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def model(request, models):
+    return models[request.param]
+
+
+_cached_catalogue = cache(catalogue)  # pytest switches between the models several times
 
 
 @pytest.fixture(scope="module")
 def cases(model, allowed, decode):
-    return catalogue(model, allowed, decode)
+    return _cached_catalogue(model, allowed, decode)
 
 
 @pytest.fixture(scope="module", params=PATHS)

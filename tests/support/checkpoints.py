@@ -170,6 +170,11 @@ def reference(model):
 
 
 def greedy(model, prompt, max_tokens, ignore_eos=False):
+    return list(_greedy(model, tuple(prompt), max_tokens, ignore_eos))
+
+
+@cache
+def _greedy(model, prompt, max_tokens, ignore_eos):
     ids = torch.tensor([prompt])
     options = {"eos_token_id": []} if ignore_eos else {}
     output = reference(model).generate(

@@ -9,6 +9,7 @@ sliding window's copy of the latest ones.
 import itertools
 import random
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -86,8 +87,13 @@ def next_token(kv, choice_index, allowed=range(VOCAB)):
     return allowed[hash((*kv, choice_index)) % len(allowed)]
 
 
+@lru_cache(4096)
+def _probabilities(seed):
+    return np.random.default_rng(seed).dirichlet([0.3] * VOCAB)
+
+
 def next_logprobs(kv, allowed=range(VOCAB)):
-    probabilities = np.random.default_rng(abs(hash(tuple(kv)))).dirichlet([0.3] * VOCAB)
+    probabilities = _probabilities(abs(hash(tuple(kv))))
     logprobs = np.full(VOCAB, -np.inf, np.float32)
     logprobs[allowed] = np.log(probabilities, dtype=np.float32)[allowed]
     return logprobs

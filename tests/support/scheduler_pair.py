@@ -74,6 +74,12 @@ class Pair:
                 if self._rng.random() < 0.5:
                     self._advance_transfer(transfer_id, commands)
 
+    def run_until_idle(self, max_steps):
+        for _ in range(max_steps // 20):
+            self.run(20)
+            if self.prefill.scheduler.stats().is_idle and self.decode.scheduler.stats().is_idle:
+                return
+
     def assert_idle(self):
         for scheduler in self.prefill.scheduler, self.decode.scheduler:
             stats = scheduler.stats()

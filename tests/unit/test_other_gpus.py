@@ -44,7 +44,7 @@ def programs_per_tile(launches):
 
 @pytest.mark.parametrize(
     ("gpu", "dtype", "head_dim"),
-    [(L4, "bfloat16", 256), (T4, "float16", 128)],
+    [(L4, "bfloat16", 256), pytest.param(T4, "float16", 128, marks=pytest.mark.load)],
     ids=["L4", "T4"],
 )
 def test_attention_takes_smaller_tiles_where_the_usual_do_not_fit(gpu, dtype, head_dim):

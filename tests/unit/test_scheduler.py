@@ -70,7 +70,7 @@ def test_random_traffic_with_cancels_and_full_pools_gives_each_answer_and_frees_
                 cancelled.add(request.id)
                 for worker in prefill, decode:
                     worker.scheduler.cancel(request.id)
-        pair.run(1200)
+        pair.run_until_idle(1200)
         for request in requests:
             if request.id not in cancelled:
                 assert pair.answer(request) == expected_tokens(request), f"seed {seed}: {request}"

@@ -6,7 +6,8 @@ from collections import Counter
 
 from msgspec import structs
 
-from p2pkv.protocol.requests import Failure, Output, Request
+from p2pkv.protocol.requests import ChoiceState, Failure, Output, Request
+from p2pkv.scheduling.transfers import OfferKV, SendHandoff
 from tests.support.fake_model import VOCAB, expected_tokens, random_request, scheduler_config
 from tests.support.scheduler_pair import FakeWorker, Pair
 
@@ -58,12 +59,51 @@ def test_long_prompts_in_the_smallest_pools_all_end_with_their_answers():
         for request in rng.sample(requests, len(requests)):
             prefill.scheduler.submit(request, "decode")
             pair.run(rng.randint(0, 30))
-        pair.run(2500)
+        pair.run_until_idle(2500)
         assert [pair.answer(request) for request in requests] == list(map(expected_tokens, requests)), seed
         pair.assert_idle()
         seen.update(cached=prefill.scheduler.counters.cached_tokens, copies=decode.runner.num_block_copies)
     assert seen["cached"] > 500
     assert seen["copies"] > 50
+
+
+def test_samples_and_beams_that_the_pool_of_the_windows_preempts_all_end_with_their_answers():
+    num_preemptions = 0
+    for seed in range(30):
+        rng = random.Random(seed)
+        worker = FakeWorker(1000, 2, seqs=30, budget=16, window=rng.choice([8, 13]), window_blocks=36)
+        pair = Pair(worker, FakeWorker(1), seed)
+        requests = [random_request(rng, str(number), 3, max_tokens=40) for number in range(12)]
+        for request in requests:
+            worker.scheduler.submit(request)
+        pair.run_until_idle(5000)
+        assert [pair.answer(request) for request in requests] == list(map(expected_tokens, requests)), seed
+        pair.assert_idle()
+        num_preemptions += worker.scheduler.counters.preemptions
+    assert num_preemptions > 30
+
+
+def test_samples_that_resume_with_long_outputs_fork_from_the_window_at_the_prompts_end():
+    worker = FakeWorker(1000, block_size=2, budget=64, window=3, window_blocks=200)
+    request = Request("r", tokens_of(20, seed=0), max_tokens=40, n=2, ignore_eos=True)
+    expected = expected_tokens(request)
+    worker.scheduler.submit(request, resume=[ChoiceState(tokens=tokens[:30]) for tokens in expected])
+    pair = Pair(worker, FakeWorker(1), seed=0)
+    pair.run_until_idle(200)
+    assert [tokens[-10:] for tokens in pair.answer(request)] == [tokens[-10:] for tokens in expected]
+
+
+def test_short_prompts_never_take_the_blocks_that_a_long_one_needs_to_reach_its_end():
+    """No decode worker takes anything here, so every prompt that is admitted keeps its last window."""
+    for num_blocks in range(32, 52):
+        worker = FakeWorker(1000, block_size=2, seqs=16, budget=8, window=5, window_blocks=num_blocks)
+        for number, length in enumerate([4] * 13 + [100, 4, 4]):
+            request = Request(str(number), tokens_of(length, number), max_tokens=5)
+            worker.scheduler.submit(request, decode_worker="decode")
+        for _ in range(100):
+            worker.step()
+        kinds = Counter(type(action) for action in worker.scheduler.take_actions())
+        assert kinds[OfferKV] == kinds[SendHandoff] >= 3, num_blocks
 
 
 def test_conversations_keep_their_windows_while_long_prompts_pass():
@@ -83,7 +123,10 @@ def test_a_hit_ends_where_a_whole_window_is_held_and_a_branch_is_then_kept():
     hits = []
     for seed in range(1, 4):
         hits.append(take_turn(worker, system_prompt + tokens_of(100, seed))[1])
+        for other in range(5):  # their windows evict most of what was cached only in passing
+            take_turn(worker, tokens_of(22, 10 * seed + other), max_tokens=1)
     assert hits[0] == 0
+    assert hits[1] < 120
     assert hits[2] == 120
 
 
