@@ -1,6 +1,8 @@
 """Reads a checkpoint's config: the settings that all models have, and its family's list of layers."""
 
+import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,6 +49,17 @@ class ModelConfig:
 
 
 def read_config(folder: Path, hf_overrides: str | None = None) -> ModelConfig:
+    config = _read_config(folder, hf_overrides)
+    overrides = parse_overrides(hf_overrides)
+    for key in overrides:
+        others = {other: value for other, value in overrides.items() if other != key}
+        with suppress(SetupError):  # then the model needs this override
+            if _read_config(folder, json.dumps(others)) == config:
+                log.warning("%r in --hf-overrides changes nothing; another setting may outrank it", key)
+    return config
+
+
+def _read_config(folder: Path, hf_overrides: str | None) -> ModelConfig:
     raw_config = read_supported(folder, hf_overrides)
     family = find_family(raw_config)
     try:

@@ -1,13 +1,18 @@
 """`--hf-overrides`, which edits `config.json` before anything reads it."""
 
 import json
-from typing import Any
+from typing import Any, TypeGuard
 
 from p2pkv.protocol.errors import SetupError
 
 # transformers has moved these from the top level into `rope_parameters`. An override may name either place.
 _MOVED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 ROPE_KEYS = ("rope_scaling", "rope_parameters", *_MOVED_ROPE_KEYS)
+_SCALING_KEYS = {
+    *("rope_type", "type", "factor", "original_max_position_embeddings", *_MOVED_ROPE_KEYS),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),  # YaRN's
+    *("low_freq_factor", "high_freq_factor"),  # Llama 3's
+}
 
 
 def parse_overrides(hf_overrides: str | None) -> dict[str, Any]:
@@ -32,17 +37,42 @@ def apply_overrides(raw_config: dict[str, Any], hf_overrides: str | None) -> dic
 
 
 def _override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Spell the RoPE settings in the old way first. Otherwise a new scaling would take the base with it."""
+    """New RoPE scaling must not take the checkpoint's base with it, wherever the checkpoint keeps that."""
+    if overrides.keys().isdisjoint(ROPE_KEYS):
+        return config | overrides
+    _check_scaling(overrides.get("rope_scaling"))
+    _check_scaling(overrides.get("rope_parameters"))
     config = dict(config)
-    rope = config.get("rope_parameters")
-    is_one_for_all_layers = isinstance(rope, dict) and not any(
-        isinstance(each, dict) for each in rope.values()
-    )
-    if is_one_for_all_layers and not overrides.keys().isdisjoint(ROPE_KEYS):
-        rope = config.pop("rope_parameters")
-        config |= {key: value for key, value in rope.items() if key in _MOVED_ROPE_KEYS}
-        scaling = {key: value for key, value in rope.items() if key not in _MOVED_ROPE_KEYS}
+    old = config.get("rope_parameters")
+    new = overrides.get("rope_parameters")
+    if _is_by_layer_type(old) and _is_by_layer_type(new):
+        merged = {kind: _base_of(old.get(kind)) | settings for kind, settings in new.items()}
+        overrides = overrides | {"rope_parameters": old | merged}
+    elif isinstance(old, dict) and not _is_by_layer_type(old):  # spell it in the older way
+        del config["rope_parameters"]
+        config |= _base_of(old)
+        scaling = {key: value for key, value in old.items() if key not in _MOVED_ROPE_KEYS}
         config["rope_scaling"] = config.get("rope_scaling") or scaling
     if "rope_parameters" in overrides:
         config.pop("rope_scaling", None)  # transformers would prefer it
     return config | overrides
+
+
+def _is_by_layer_type(rope: Any) -> TypeGuard[dict[str, dict[str, Any]]]:
+    return isinstance(rope, dict) and bool(rope) and all(isinstance(each, dict) for each in rope.values())
+
+
+def _base_of(rope: dict[str, Any] | None) -> dict[str, Any]:
+    return {key: value for key, value in (rope or {}).items() if key in _MOVED_ROPE_KEYS}
+
+
+def _check_scaling(rope: Any) -> None:
+    """transformers only logs these mistakes, and then runs without the setting."""
+    if _is_by_layer_type(rope):
+        for settings in rope.values():
+            _check_scaling(settings)
+    elif isinstance(rope, dict):
+        if unknown := sorted(rope.keys() - _SCALING_KEYS):
+            raise SetupError(f"--hf-overrides sets {unknown[0]!r}, which is no setting of RoPE")
+        if "factor" in rope and rope.get("rope_type", rope.get("type", "default")) == "default":
+            raise SetupError("--hf-overrides gives RoPE a factor, but no rope_type such as yarn or linear")

@@ -24,7 +24,7 @@ def read_attention(
 ) -> AttentionConfig:
     """Read the heads and the RoPE settings, for attention under its usual names."""
     rope_parameters = dict(config.rope_parameters) if uses_rope else None
-    if config.num_attention_heads % config.num_key_value_heads:
+    if read_count(config, "num_attention_heads") % read_count(config, "num_key_value_heads"):
         raise SetupError("num_attention_heads must be a multiple of num_key_value_heads")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return AttentionConfig(

@@ -88,23 +88,23 @@ def cut_into_pieces(source: StoredTensor, slices: tuple[slice, ...], target: Ten
         yield Piece(source.rows(start, stop), tuple(columns), target[start - rows.start : stop - rows.start])
 
 
-def read_pieces(pieces: Iterable[Piece], device: torch.device) -> Iterator[Piece]:
+def read_pieces(pieces: Iterable[Piece]) -> Iterator[Piece]:
     """Fill each piece's target, and yield the pieces that are done."""
     in_file_order = sorted(pieces, key=lambda piece: (piece.source.path, piece.source.offset))
     buffer_bytes = max(piece.source.num_bytes for piece in in_file_order)
-    is_cuda = device.type == "cuda"
+    is_cuda = in_file_order[0].target.is_cuda
     local = threading.local()
 
     def read(piece: Piece) -> Piece:
         if not hasattr(local, "buffer"):
             if is_cuda:
-                torch.cuda.set_device(device)
+                torch.cuda.set_device(piece.target.device)
             local.buffer = torch.empty(buffer_bytes, dtype=torch.uint8, pin_memory=is_cuda)
         source = piece.source
         raw = local.buffer[: source.num_bytes]
         _read_exactly(source, raw)
         # This waits until the buffer has been copied. The device then picks the columns and converts them.
-        values = raw.to(device).view(source.dtype).view(source.shape)
+        values = raw.to(piece.target.device).view(source.dtype).view(source.shape)
         piece.target.copy_(values[:, *piece.columns])
         return piece
 

@@ -56,7 +56,7 @@ def load_model(
 
     model = Model(config, max_model_len, dtype, device, tp_group, expert_parallel)
     shards = model.weight_shards()
-    filled_tensors = _fill_from_files(shards, stored, device) if folder else _fill_with_dummies(shards)
+    filled_tensors = _fill_from_files(shards, stored) if folder else _fill_with_dummies(shards)
     total_bytes = sum(shard.tensor.nbytes for shard in shards)
     filled_bytes = 0
     logged_at = time.monotonic()
@@ -76,9 +76,7 @@ def _fill_with_dummies(shards: list[WeightShard]) -> Iterator[Tensor]:
         yield shard.tensor
 
 
-def _fill_from_files(
-    shards: list[WeightShard], stored: StoredTensors, device: torch.device
-) -> Iterator[Tensor]:
+def _fill_from_files(shards: list[WeightShard], stored: StoredTensors) -> Iterator[Tensor]:
     needed_names = {name for shard in shards for name in _stored_names(shard, stored)}
     if missing := needed_names - stored.keys():
         raise SetupError(f"the checkpoint lacks weights: {_list_some(missing)}")
@@ -86,7 +84,7 @@ def _fill_from_files(
         # transformers ignores these too. A trainer's value head is one example.
         log.warning("ignoring weights that config.json has no place for: %s", _list_some(unused))
     pieces = [piece for shard in shards for piece in _pieces_of(shard, stored)]
-    return (piece.target for piece in read_pieces(pieces, device))
+    return (piece.target for piece in read_pieces(pieces))
 
 
 def _find_tensors(folder: Path, names: ModuleNames) -> StoredTensors:

@@ -96,7 +96,8 @@ def size_host_tier(model: Model, config: SchedulerConfig, size_gib: float) -> Sc
     weights = [1.0 if each else 0 for each in block_bytes]  # of the groups' shares of the memory
     for index, group in enumerate(config.cache_groups):
         if isinstance(group.spec, SlidingWindowSpec) and block_bytes[0]:
-            weights[index] = MAX_WINDOW_SHARE * block_bytes[index] / block_bytes[0]
+            window_share = _window_share(block_bytes[0], block_bytes[index])
+            weights[index] = window_share * block_bytes[index] / block_bytes[0]
     gib_per_block = [
         each * model.tp_group.size * sum(weights) / weight / GIB if each else 0
         for each, weight in zip(block_bytes, weights, strict=True)
@@ -129,6 +130,11 @@ def _state_counts(given: PoolSizes, num_that_fit: int, max_num_seqs: int) -> tup
     return num_slots, num_snapshots
 
 
+def _window_share(block_bytes: int, window_bytes: int) -> float:
+    """Window blocks for each block of full attention. They never take more memory than that block does."""
+    return min(MAX_WINDOW_SHARE, block_bytes / window_bytes)
+
+
 def _block_counts(
     config: SchedulerConfig, given: PoolSizes, budget: int, block_bytes: int, window_bytes: int
 ) -> tuple[int, int]:
@@ -139,9 +145,9 @@ def _block_counts(
             return given.num_window_blocks
         if not block_bytes:  # the windows are all the KV that there is
             return given.num_blocks or max(1, min(num_blocks, budget // window_bytes))
-        num_for_one_request = config.window_blocks_to_prefill + 2 * config.blocks_per_window
         num_for_windows = (config.max_num_seqs + MAX_CACHED_WINDOWS) * config.blocks_per_window
-        return min(num_blocks, num_for_one_request + min(num_for_windows, int(num_blocks * MAX_WINDOW_SHARE)))
+        share = int(num_blocks * _window_share(block_bytes, window_bytes))
+        return min(num_blocks, config.window_blocks_for_one_request + min(num_for_windows, share))
 
     def num_bytes(num_blocks: int) -> int:
         return num_blocks * block_bytes + window_count(num_blocks) * window_bytes
@@ -150,11 +156,14 @@ def _block_counts(
         return given.num_blocks, window_count(given.num_blocks)
     if budget < 0:
         raise SetupError("--num-state-slots and --num-state-snapshots take more memory than there is")
-    if (given.num_window_blocks or 0) * window_bytes > budget:
-        raise SetupError("--num-window-blocks leaves no memory for the other layers; give --num-blocks too")
     max_useful = config.max_num_seqs * config.blocks_for(config.max_model_len)
     counts = range(1, (max_useful if block_bytes else min(max_useful, MAX_EMPTY_BLOCKS)) + 1)
     num_blocks = max(1, bisect_right(counts, budget, key=num_bytes))
+    if num_blocks < min(given.num_window_blocks or 0, len(counts)):
+        raise SetupError(
+            f"--num-window-blocks {given.num_window_blocks} leaves too little memory for the other layers; "
+            "lower it, or give --num-blocks too"
+        )
     return num_blocks, window_count(num_blocks)
 
 
@@ -184,6 +193,6 @@ def _check_free_memory(pool_bytes: int, gpu_memory_utilization: float) -> None:
     free, _ = torch.cuda.mem_get_info()
     if pool_bytes > free:
         raise SetupError(
-            f"--gpu-memory-utilization {gpu_memory_utilization:g} asks for {pool_bytes / GIB:.1f} GiB of "
-            f"pools, but only {free / GIB:.1f} GiB are free. Lower it if other processes share this GPU."
+            f"the pools take {pool_bytes / GIB:.1f} GiB, but only {free / GIB:.1f} GiB are free. Lower any "
+            f"size that you gave, or --gpu-memory-utilization {gpu_memory_utilization:g} on a shared GPU."
         )

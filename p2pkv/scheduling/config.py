@@ -50,14 +50,17 @@ class SchedulerConfig:
         return self.blocks_per_window + 2 * self.blocks_for(self.max_num_batched_tokens)
 
     @property
-    def max_windowed_seqs(self) -> int:
-        """A request with at most this many sequences fits the pool of the windows, however long it is.
+    def window_blocks_for_one_request(self) -> int:
+        """For one sequence of any length: its prefix hit's window, its last one, and the way between."""
+        return 2 * self.blocks_per_window + self.window_blocks_to_prefill
 
-        Besides the sequences' own windows, it may need one for its prefix hit and the blocks to prefill.
-        """
+    @property
+    def max_windowed_seqs(self) -> int:
+        """A request with at most this many sequences fits the pool of the windows, however long it is."""
         if not self.blocks_per_window:
             return self.max_num_seqs
-        return max(0, (self.num_window_blocks - self.window_blocks_to_prefill) // self.blocks_per_window - 1)
+        num_spare_blocks = self.num_window_blocks - self.window_blocks_for_one_request
+        return max(0, 1 + num_spare_blocks // self.blocks_per_window)
 
     def validation_error(self, request: Request, prefill_only: bool) -> str | None:
         """Why this worker could never run a request.

@@ -39,7 +39,7 @@ class WorkerConfig:
         int | None, "Blocks in the KV pool. Default: what fits the GPU, or 1 GiB on a CPU."
     ] = None
     num_window_blocks: Annotated[
-        int | None, "Blocks in the sliding-window layers' pool. Default: up to about half of --num-blocks."
+        int | None, "Blocks in the sliding-window layers' pool. Default: a share of the KV's memory."
     ] = None
     num_state_slots: Annotated[
         int | None, "Recurrent states for running sequences. Default: --max-num-seqs, or what fits."

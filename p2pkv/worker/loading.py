@@ -44,6 +44,10 @@ def load_runner(
         )
     if config.num_window_blocks and not model_config.has_windows:
         raise SetupError("--num-window-blocks is for models with sliding-window layers")
+    if config.enable_expert_parallel and tp_group.size == 1:
+        log.warning(
+            "--enable-expert-parallel has only one rank to give experts to; see --tensor-parallel-size"
+        )
     eos_ids = _eos_ids(model_name, config, model_config)
     folder = None if config.load_format == "dummy" else locate(model_name, config.revision, weights=True)
     dtype = _dtype(config, model_config, device)
@@ -114,8 +118,12 @@ def _log_pools(model: Model, config: SchedulerConfig) -> None:
         num_window_tokens = config.num_window_blocks * config.block_size
         window_gib = config.num_window_blocks * window_bytes / GIB
         log.info("sliding-window pool: %d tokens in %.2f GiB", num_window_tokens, window_gib)
-        if not config.max_windowed_seqs:
-            num_tokens = min(num_tokens, num_window_tokens)
+        if not config.max_windowed_seqs and num_window_tokens < min(num_tokens, config.max_model_len):
+            log.warning(
+                "the sliding-window pool limits the context to %d tokens; --num-window-blocks %d lifts that",
+                num_window_tokens,
+                config.window_blocks_for_one_request,
+            )
     if state_bytes := model.bytes_per_block(RecurrentStateSpec, config.block_size):
         log.info(
             "state pool: %d slots and %d snapshots in %.2f GiB",
@@ -143,7 +151,10 @@ def _log_host_tier(config: SchedulerConfig) -> None:
             f"{count * config.block_size} tokens of windows" if is_window else f"{count} snapshots"
         )
     log.info("host tier: %s", " and ".join(contents))
-    if has_attention and num_blocks <= config.num_blocks:
+    is_small = num_blocks <= config.num_blocks
+    if not has_attention:
+        is_small = bool(config.num_window_blocks) and other_counts[0] <= config.num_window_blocks
+    if is_small:
         log.warning(
             "the host tier is no larger than the KV pool, whose blocks it copies. It helps only if other "
             "workers' tiers keep some of the prompts; see --kv-offloading-size"

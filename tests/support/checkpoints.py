@@ -1,5 +1,6 @@
 """Small random checkpoints, made by transformers, and transformers' own answers from them."""
 
+import threading
 from copy import deepcopy
 from functools import cache
 
@@ -106,6 +107,9 @@ FAMILIES = {
     },
 }
 
+# While it loads, transformers patches its own classes. Two loads at once can leave weights untied for good.
+_loading_lock = threading.Lock()
+
 
 def tokenizer():
     backend = Tokenizer(models.BPE())
@@ -163,9 +167,14 @@ def make(family, folder, seed=0, **changes):
     return folder
 
 
-@cache
 def reference(model):
     """transformers' model in float32, for a folder or a name on the hub."""
+    with _loading_lock:
+        return _load_reference(model)
+
+
+@cache
+def _load_reference(model):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
 

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from p2pkv.models import stored
+from p2pkv.models.config import read_config
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.requests import Request
 from p2pkv.scheduling.scheduler import Scheduler
@@ -112,12 +113,35 @@ def test_rope_scaling_from_an_override_keeps_the_base_and_extends_the_context(tm
         ("[]", "must be a JSON object"),
         ('{"rope_scalling": null}', "sets 'rope_scalling', which a llama config does not have"),
         ('{"rope_scaling": {"rope_type": "yarn"}}', "factor"),
+        ('{"rope_scaling": {"factor": 4}}', "a factor, but no rope_type"),
+        (
+            '{"rope_scaling": {"type": "yarn", "factor": 4, "beta_fats": 9}}',
+            "'beta_fats', which is no setting",
+        ),
+        ('{"num_key_value_heads": 0}', "num_key_value_heads"),
         ('{"rope_theta": 0}', "RoPE settings are not valid"),
     ],
 )
 def test_an_override_that_makes_no_sense_is_refused(tiny, overrides, cause):
     with pytest.raises(SetupError, match=cause):
         load(tiny, hf_overrides=overrides)
+
+
+def test_an_override_that_changes_nothing_is_reported(tiny, caplog):
+    assert read_config(tiny, '{"eos_token_id": 7, "rms_norm_eps": 0.5}').decoder.norm_eps == 0.5
+    (warning,) = (each.message for each in caplog.records if "--hf-overrides" in each.message)
+    assert warning.startswith("'eos_token_id' in --hf-overrides changes nothing")
+
+
+def test_an_override_of_one_layer_types_rope_keeps_both_bases(tmp_path):
+    checkpoints.make("gemma3_text", tmp_path)
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    for overrides in {"rope_scaling": scaling}, {"rope_parameters": {"full_attention": scaling}}:
+        (windowed, _), (full, _), _ = read_config(tmp_path, json.dumps(overrides)).decoder.layers
+        assert windowed.rope_parameters == {"rope_type": "default", "rope_theta": 100}
+        assert full.rope_parameters == scaling | {"rope_theta": 5000}
+    with pytest.raises(SetupError, match="settings for each layer type"):
+        read_config(tmp_path, json.dumps({"rope_parameters": scaling}))
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss"])

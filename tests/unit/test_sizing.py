@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
+from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner import sizing
 from p2pkv.runner.sizing import PoolSizes
@@ -72,3 +72,27 @@ def test_a_pool_whose_size_is_not_given_takes_what_fits(size_pools, given, setti
 def test_a_size_that_leaves_no_room_for_the_other_pools_is_refused(size_pools, given, cause):
     with pytest.raises(SetupError, match=cause):
         size_pools(given)
+
+
+def size_windows(block_bytes, window_bytes, **given):
+    """A window takes 7 blocks here, and one request of any length 25."""
+    sizes = {FullAttentionSpec: block_bytes, SlidingWindowSpec: window_bytes}
+    model = SimpleNamespace(
+        device=SimpleNamespace(type="cuda"), bytes_per_block=lambda kind, _: sizes.get(kind, 0)
+    )
+    config = replace(scheduler_config(0, 4, 64, 8, window=8), max_model_len=1600)
+    given = PoolSizes(None, None, None)._replace(**given)
+    config = sizing.size_pools(model, config, given, 0.9)
+    return config.num_blocks, config.num_window_blocks
+
+
+@pytest.mark.usefixtures("size_pools")
+def test_the_windows_share_the_budget_and_never_crowd_out_full_attention():
+    assert size_windows(10, 10) == (183, 25 + 91)
+    assert size_windows(2, 10) == (689, 25 + 137)  # five layers in six have a window
+    assert size_windows(0, 10) == (64 * 400, 300)
+    assert size_windows(0, 10, num_blocks=70) == (70, 70)
+    assert size_windows(10, 10, num_blocks=20) == (20, 20)
+    assert size_windows(10, 10, num_window_blocks=40) == (260, 40)
+    with pytest.raises(SetupError, match="leaves too little memory for the other layers"):
+        size_windows(10, 10, num_window_blocks=299)

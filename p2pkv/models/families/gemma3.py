@@ -43,6 +43,11 @@ class Gemma3(Family):
             intermediate_size=config.intermediate_size,
             activation=GELU_TANH,
         )
+        if not all(isinstance(each, dict) for each in config.rope_parameters.values()):
+            raise SetupError(
+                "Gemma 3's rope_parameters must have settings for each layer type. "
+                "To scale the layers of full attention, give rope_scaling."
+            )
         layers = []
         for layer_type, window in zip(config.layer_types, read_windows(config), strict=True):
             rope_parameters = dict(config.rope_parameters[layer_type])
