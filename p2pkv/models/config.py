@@ -80,7 +80,7 @@ def _read_config(folder: Path, hf_overrides: str | None) -> ModelConfig:
         vocab_size=text_config.vocab_size,
         hidden_size=text_config.hidden_size,
         tie_word_embeddings=config.tie_word_embeddings,
-        dtype=str(config.dtype or text_config.dtype or "float32").removeprefix("torch."),
+        dtype=str(config.dtype or text_config.dtype or family.default_dtype).removeprefix("torch."),
         eos_ids=_read_eos_ids(folder, eos_ids, text_config.vocab_size),
     )
 

@@ -62,6 +62,7 @@ class Family(ABC):
     model_type: str  # as in `config.json`
     architecture: str  # the name of transformers' class that generates text
     multimodal_wrapper: MultimodalWrapper | None = None
+    default_dtype = "float32"  # of a checkpoint whose config names none
     has_partial_rope = False  # whether transformers' model obeys `partial_rotary_factor`
 
     def check_supported(self, raw_config: dict[str, Any]) -> None:

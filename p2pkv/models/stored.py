@@ -32,15 +32,20 @@ class StoredTensor(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        if self.element_type not in _FLOAT_TYPES:
-            raise SetupError(
-                f"quantization is not supported, and {self.name} is stored as {self.element_type}"
-            )
         return _FLOAT_TYPES[self.element_type]
 
     @property
     def num_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def check(self, shape: list[int]) -> None:
+        """Call this before using it. The type comes first, since packed values also change the shape."""
+        if self.element_type not in _FLOAT_TYPES:
+            raise SetupError(
+                f"quantization is not supported, and {self.name} is stored as {self.element_type}"
+            )
+        if self.shape != shape:
+            raise SetupError(f"{self.name} has shape {self.shape}, but the config says {shape}")
 
     def select(self, index: int) -> "StoredTensor":
         """As `tensor[index]`."""

@@ -125,7 +125,7 @@ def _stored_names(shard: WeightShard, stored: StoredTensors) -> list[str]:
 
 def _pieces_of(shard: WeightShard, stored: StoredTensors) -> Iterator[Piece]:
     if shard.name in stored:
-        _check_shape(stored[shard.name], shard.full_shape)
+        stored[shard.name].check(shard.full_shape)
         if shard.tensor.numel():
             yield from cut_into_pieces(stored[shard.name], shard.slices, shard.tensor)
         return
@@ -137,13 +137,8 @@ def _pieces_of(shard: WeightShard, stored: StoredTensors) -> Iterator[Piece]:
     slices = slice(first_row, first_row + rows.length), slice(columns.start, columns.stop)
     for expert, target in enumerate(shard.tensor, experts.start):
         source = stored[names[expert * modules_per_expert + module]]
-        _check_shape(source, [module_rows, columns.full_length])
+        source.check([module_rows, columns.full_length])
         yield from cut_into_pieces(source, slices, target)
-
-
-def _check_shape(tensor: StoredTensor, shape: list[int]) -> None:
-    if tensor.shape != shape:
-        raise SetupError(f"{tensor.name} has shape {tensor.shape}, but the config says {shape}")
 
 
 def _list_some(names: Iterable[str]) -> str:

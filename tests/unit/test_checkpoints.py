@@ -136,10 +136,15 @@ def test_a_damaged_weight_file_is_named(folder, damage):
 
 def test_quantized_tensors_are_refused_even_if_the_config_is_silent(tiny, folder):
     weights = dict(checkpoints.reference(tiny).state_dict())
-    weights["lm_head.weight"] = weights["lm_head.weight"].to(torch.int8)
+    weights["lm_head.weight"] = weights["lm_head.weight"][:, ::2].to(torch.int8)
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(SetupError, match=r"lm_head\.weight is stored as I8"):
         load(folder)
+
+
+def test_a_gpt_oss_config_without_a_dtype_means_bf16(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt_oss"}')
+    assert read_config(tmp_path).dtype == "bfloat16"
 
 
 def test_eos_ids_come_from_the_generation_config_or_else_the_config(folder):

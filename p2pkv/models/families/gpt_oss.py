@@ -20,6 +20,7 @@ from p2pkv.ops.activation import Activation
 class GptOss(Family):
     model_type = "gpt_oss"
     architecture = "GptOssForCausalLM"
+    default_dtype = "bfloat16"  # the published configs name none
 
     def check_supported(self, raw_config: dict[str, Any]) -> None:
         require_silu(raw_config.get("hidden_act", "silu"))
