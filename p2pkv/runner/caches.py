@@ -65,14 +65,20 @@ class GroupCache(ABC):
 
     tensor: Tensor  # [layers, blocks, *spec.block_shape]
 
-    def __init__(self, model: Model, config: SchedulerConfig, index: int) -> None:
+    def __init__(self, model: Model, config: SchedulerConfig, index: int, buffer: InputBuffer) -> None:
         self._ops = model.ops
         self._block_size = config.block_size
         self._index = index  # of this group in a chunk's `blocks`
+        self._buffer = buffer
+
+    @staticmethod
+    @abstractmethod
+    def input_sizes(config: SchedulerConfig, index: int) -> dict[str, int]:
+        """The arrays that the group at this index needs in the input buffer, beside the block tables."""
 
     @abstractmethod
     def load(self, chunks: list[Chunk], graph_size: int) -> None:
-        """Upload the chunks' block tables. For a CUDA graph, they are padded to `graph_size` tokens."""
+        """Write the chunks' block tables. For a CUDA graph, they are padded to `graph_size` tokens."""
 
     @abstractmethod
     def metadata(self, shape: BatchShape, positions: Tensor, query_tiles: Tensor) -> CacheMetadata:
@@ -86,37 +92,34 @@ class GroupCache(ABC):
 
 
 class AttentionCache(GroupCache):
-    def __init__(self, model: Model, config: SchedulerConfig, index: int) -> None:
-        super().__init__(model, config, index)
+    def __init__(self, model: Model, config: SchedulerConfig, index: int, buffer: InputBuffer) -> None:
+        super().__init__(model, config, index, buffer)
         group = config.cache_groups[index]
         self._window = group.spec.window if isinstance(group.spec, SlidingWindowSpec) else None
         num_blocks = config.num_window_blocks if self._window else config.num_blocks
         self.tensor = model.new_cache(group, num_blocks, config.block_size)
-        sizes = {
-            "table_starts": max_tokens_per_step(config),
-            "block_tables": config.max_num_seqs * config.blocks_for(config.max_model_len),
-        }
-        self._buffer = InputBuffer(sizes, model.device)
         self._words = PagedPool(self.tensor).words if len(self.tensor) else None
+        (self._table_starts_name,) = self.input_sizes(config, index)
+
+    @staticmethod
+    def input_sizes(config: SchedulerConfig, index: int) -> dict[str, int]:
+        return {f"table_starts {index}": max_tokens_per_step(config)}
 
     def load(self, chunks: list[Chunk], graph_size: int) -> None:
         table_starts: list[int] = []
-        block_tables: list[int] = []
         for chunk in chunks:
-            table_starts += [len(block_tables)] * len(chunk.token_ids)
-            block_tables += chunk.blocks[self._index].block_table
-        host = self._buffer.next_host_arrays()
-        host["table_starts"][: len(table_starts)] = table_starts
-        host["table_starts"][len(table_starts) : graph_size] = 0
-        host["block_tables"][: len(block_tables)] = block_tables
-        self._buffer.upload(len(block_tables))
+            table_start = self._buffer.add_block_table(chunk.blocks[self._index].block_table)
+            table_starts += [table_start] * len(chunk.token_ids)
+        on_host = self._buffer.on_host[self._table_starts_name]
+        on_host[: len(table_starts)] = table_starts
+        on_host[len(table_starts) : graph_size] = 0
 
     def metadata(self, shape: BatchShape, positions: Tensor, query_tiles: Tensor) -> AttentionMetadata:
         on_device = self._buffer.on_device
         return AttentionMetadata(
             positions=positions,
             block_tables=on_device["block_tables"],
-            block_table_starts=on_device["table_starts"][: shape.num_tokens],
+            block_table_starts=on_device[self._table_starts_name][: shape.num_tokens],
             query_tiles=query_tiles,
             num_decodes=shape.num_decodes,
             block_size=self._block_size,
@@ -146,18 +149,21 @@ class AttentionCache(GroupCache):
 class RecurrentStateCache(GroupCache):
     """The state table has a row for each chunk: the slot to copy from, its own slot, and a snapshot."""
 
-    def __init__(self, model: Model, config: SchedulerConfig, index: int) -> None:
-        super().__init__(model, config, index)
+    def __init__(self, model: Model, config: SchedulerConfig, index: int, buffer: InputBuffer) -> None:
+        super().__init__(model, config, index, buffer)
         num_slots = config.num_state_slots + config.num_state_snapshots
         self.tensor = model.new_cache(config.cache_groups[index], num_slots, config.block_size)
-        sizes = {
+        self._state_table = buffer.on_device["state_table"].view(-1, NUM_STATE_COLUMNS)
+        self._words = self.tensor.flatten(2).view(torch.int32)
+
+    @staticmethod
+    def input_sizes(config: SchedulerConfig, index: int) -> dict[str, int]:
+        """A model has at most one recurrent group, so these names need no index."""
+        return {
             "state_table": NUM_STATE_COLUMNS * config.max_num_seqs,
             "chunk_extents": 2 * config.max_num_seqs,
             "tile_seq_indexes": max_tiles_per_step(config),
         }
-        self._buffer = InputBuffer(sizes, model.device)
-        self._state_table = self._buffer.on_device["state_table"].view(-1, NUM_STATE_COLUMNS)
-        self._words = self.tensor.flatten(2).view(torch.int32)
 
     def load(self, chunks: list[Chunk], graph_size: int) -> None:
         state_table: list[int] = []
@@ -174,11 +180,10 @@ class RecurrentStateCache(GroupCache):
             first_token += length
             if length > 1:
                 tile_seq_indexes += [row] * -(-length // QUERY_TILE)
-        host = self._buffer.next_host_arrays()
+        host = self._buffer.on_host
         host["state_table"][: len(state_table)] = state_table
         host["chunk_extents"][: len(chunk_extents)] = chunk_extents
         host["tile_seq_indexes"][: len(tile_seq_indexes)] = tile_seq_indexes
-        self._buffer.upload()
 
     def metadata(self, shape: BatchShape, positions: Tensor, query_tiles: Tensor) -> RecurrentMetadata:
         on_device = self._buffer.on_device

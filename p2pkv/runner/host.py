@@ -21,18 +21,20 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 class InputBuffer:
-    """Named int32 arrays at fixed addresses, so that CUDA graphs can read them. One copy uploads them all.
+    """A step's inputs, as named int32 arrays at fixed addresses, so that CUDA graphs can read them.
 
-    The host has two copies, because a step's inputs are written while the last upload may still be queued.
+    One copy uploads them all. Where workers share a GPU, each further copy can cost a time slice of 2 ms.
+    The host has two buffers, because a step's inputs are written while the last upload may still be queued.
     """
 
-    def __init__(self, sizes: dict[str, int], device: torch.device) -> None:
+    def __init__(self, sizes: dict[str, int], max_table_entries: int, device: torch.device) -> None:
+        """The block tables of all cache groups come last, so that only their used part need be sent."""
         slices = {}
         end = 0
-        for name, size in sizes.items():
+        for name, size in (*sizes.items(), ("block_tables", max_table_entries)):
             slices[name] = slice(end, end + size)
-            self._last_start = end
             end += -(-size // 4) * 4  # Triton compiles again for a pointer that is not 16-byte aligned
+        self._tables_start = slices["block_tables"].start
         self._device_buffer = torch.zeros(end, dtype=torch.int32, device=device)
         self.on_device = {name: self._device_buffer[each] for name, each in slices.items()}
         is_cuda = device.type == "cuda"
@@ -41,19 +43,27 @@ class InputBuffer:
             {name: buffer.numpy()[each] for name, each in slices.items()} for buffer in self._host_buffers
         ]
         self._current = 0
+        self._table_entries: list[int] = []
 
-    def next_host_arrays(self) -> HostArrays:
-        self._current = 1 - self._current
+    @property
+    def on_host(self) -> HostArrays:
+        """The arrays that the next upload will send."""
         return self._host_arrays[self._current]
 
-    def upload(self, last_array_length: int | None = None) -> None:
-        """Launch the copy. Of the last array, only the start need be sent."""
-        host_buffer = self._host_buffers[self._current]
-        if last_array_length is None:
-            self._device_buffer.copy_(host_buffer, non_blocking=True)
-        else:
-            end = self._last_start + last_array_length
-            self._device_buffer[:end].copy_(host_buffer[:end], non_blocking=True)
+    def add_block_table(self, block_table: list[int]) -> int:
+        """Returns where it will start in the array `block_tables`."""
+        start = len(self._table_entries)
+        self._table_entries += block_table
+        return start
+
+    def upload(self) -> None:
+        """Launch the copy, and turn to the other host buffer."""
+        num_entries = len(self._table_entries)
+        self.on_host["block_tables"][:num_entries] = self._table_entries
+        end = self._tables_start + num_entries
+        self._device_buffer[:end].copy_(self._host_buffers[self._current][:end], non_blocking=True)
+        self._table_entries = []
+        self._current = 1 - self._current
 
 
 class Readback:

@@ -27,17 +27,20 @@ def max_tiles_per_step(config: SchedulerConfig) -> int:
 
 
 class TokenInputs:
-    def __init__(self, config: SchedulerConfig, device: torch.device) -> None:
-        sizes = {
+    def __init__(self, buffer: InputBuffer) -> None:
+        self._buffer = buffer
+
+    @staticmethod
+    def input_sizes(config: SchedulerConfig) -> dict[str, int]:
+        return {
             "token_ids": max_tokens_per_step(config),
             "positions": max_tokens_per_step(config),
             "sampled_tokens": config.max_num_seqs,
             "tiles": 2 * max_tiles_per_step(config),
         }
-        self._buffer = InputBuffer(sizes, device)
 
     def load(self, chunks: list[Chunk], graph_size: int) -> BatchShape:
-        """Upload the chunks' inputs. For a CUDA graph, they are padded to `graph_size` tokens."""
+        """Write the chunks' inputs. For a CUDA graph, they are padded to `graph_size` tokens."""
         token_ids: list[int] = []
         positions: list[int] = []
         sampled_tokens: list[int] = []
@@ -54,7 +57,7 @@ class TokenInputs:
             positions += range(chunk.start, chunk.start + length)
             sampled_tokens += [len(token_ids) - 1] * chunk.num_samples
 
-        host = self._buffer.next_host_arrays()
+        host = self._buffer.on_host
         num_tokens = len(token_ids)
         host["token_ids"][:num_tokens] = token_ids
         host["token_ids"][num_tokens:graph_size] = 0
@@ -62,7 +65,6 @@ class TokenInputs:
         host["positions"][num_tokens:graph_size] = -1  # the kernels skip these
         host["sampled_tokens"][: len(sampled_tokens)] = sampled_tokens
         host["tiles"][: len(tiles)] = tiles
-        self._buffer.upload()
         return BatchShape(num_tokens, num_decodes, len(chunks) - num_decodes, len(tiles) // 2)
 
     def token_ids(self, shape: BatchShape, previous_samples: Tensor) -> Tensor:

@@ -9,11 +9,18 @@ from torch import Tensor
 
 from p2pkv.models.model import Model, OnWritten
 from p2pkv.runner.caches import GROUP_CACHES, LaunchedCopy
-from p2pkv.runner.host import Readback
+from p2pkv.runner.host import InputBuffer, Readback
 from p2pkv.runner.inputs import BatchShape, TokenInputs, max_tokens_per_step
 from p2pkv.runner.sampler import Sampler, prompt_logprobs
 from p2pkv.scheduling.config import SchedulerConfig
-from p2pkv.scheduling.runner_io import BEAM_CANDIDATE, Chunk, ForwardInput, RunnerOutput, SamplingInput
+from p2pkv.scheduling.runner_io import (
+    BEAM_CANDIDATE,
+    Chunk,
+    ForwardInput,
+    RunnerOutput,
+    SampleParams,
+    SamplingInput,
+)
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +29,7 @@ log = logging.getLogger(__name__)
 class _LaunchedStep:
     chunk_lengths: list[int] = field(default_factory=list)
     num_logits_rows: int = 0
+    num_samples: int = 0  # with those from saved logits
     copies: list[LaunchedCopy] = field(default_factory=list)
     results: dict[str, Tensor] = field(default_factory=dict)  # on the device
 
@@ -37,12 +45,17 @@ class ModelRunner:
         self.model = model
         self.config = config
         device = model.device
+        cache_types = [GROUP_CACHES[type(group.spec)] for group in config.cache_groups]
+        sizes = TokenInputs.input_sizes(config) | Sampler.input_sizes(config.max_num_seqs)
+        for index, cache_type in enumerate(cache_types):
+            sizes |= cache_type.input_sizes(config, index)
+        max_table_entries = len(cache_types) * config.max_num_seqs * config.blocks_for(config.max_model_len)
+        self._buffer = InputBuffer(sizes, max_table_entries, device)
         self.caches = [
-            GROUP_CACHES[type(group.spec)](model, config, index)
-            for index, group in enumerate(config.cache_groups)
+            cache_type(model, config, index, self._buffer) for index, cache_type in enumerate(cache_types)
         ]
-        self._inputs = TokenInputs(config, device)
-        self._sampler = Sampler(model.ops, config.max_num_seqs, device)
+        self._inputs = TokenInputs(self._buffer)
+        self._sampler = Sampler(model.ops, self._buffer, device)
         self._readback = Readback(device)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by their batch size
 
@@ -50,16 +63,22 @@ class ModelRunner:
             config.max_num_seqs, model.config.vocab_size, dtype=model.dtype, device=device
         )
         self._saved_logits: dict[int, Tensor] = {}
-        self._samples = torch.zeros(config.max_num_seqs, dtype=torch.int32, device=device)
+        # The samples and the probes are neighbours, so that one copy reads both back.
+        self._samples_and_probes = torch.zeros(
+            config.max_num_seqs + max_tokens_per_step(config), dtype=torch.int32, device=device
+        )
+        self._samples = self._samples_and_probes[: config.max_num_seqs]
         # The first element of each token's final hidden state. The norm before it spreads any NaN over the
         # whole row, so this one element shows whether the token overflowed.
-        self._nan_probes = torch.zeros(max_tokens_per_step(config), dtype=torch.float32, device=device)
+        self._nan_probes = self._samples_and_probes[config.max_num_seqs :].view(torch.float32)
 
         self._forwarded = _LaunchedStep()  # the step that `sample` will take
         self._sampled = _LaunchedStep()  # the step that `read_output` will read
 
-    def forward(self, forward_input: ForwardInput, on_written: OnWritten | None = None) -> None:
-        """Launch a step up to its logits.
+    def forward(
+        self, forward_input: ForwardInput, samples: list[SampleParams], on_written: OnWritten | None = None
+    ) -> None:
+        """Launch a step up to its logits. Only rank 0 has `samples`.
 
         `on_written` is called for every cache group at the end, and for single layers before that if the
         step runs without a CUDA graph.
@@ -69,11 +88,11 @@ class ModelRunner:
             [len(chunk.token_ids) for chunk in chunks], sum(chunk.num_samples for chunk in chunks)
         )
         self._forwarded = step
+        graph_size = self._graph_size(chunks)
+        shape = self._load(chunks, samples, graph_size)
         if not chunks:
             return
 
-        graph_size = self._graph_size(chunks)
-        shape = self._load(chunks, graph_size)
         step.copies += filter(None, (cache.copy_before(chunks) for cache in self.caches))
         if graph_size:
             self._graphs[graph_size].replay()
@@ -95,12 +114,13 @@ class ModelRunner:
         self._sampled = step
         self._exchange_saved_logits(sampling, first_free_row=step.num_logits_rows)
         num_rows = len(sampling.rows)
-        token_ids = self._samples[:num_rows]
-        step.results["token_ids"] = token_ids
+        step.num_samples = num_rows
         if num_rows:
             logits = self._logits[:num_rows]
+            token_ids = self._samples[:num_rows]
             step.results |= self._sampler.sample(logits, sampling.rows, sampling.grammar_bitmask, token_ids)
-        step.results["nan_probes"] = self._nan_probes[: sum(step.chunk_lengths)].view(torch.int32)
+        num_probes = sum(step.chunk_lengths)
+        step.results["samples_and_probes"] = self._samples_and_probes[: len(self._samples) + num_probes]
         for index, copy in enumerate(step.copies):
             step.results[f"faults {index}"] = copy.faults.view(torch.int32)
         self._readback.launch(step.results)
@@ -113,12 +133,12 @@ class ModelRunner:
         """Wait for the last sampled step. The output's arrays are valid until the next `sample`."""
         step = self._sampled
         arrays = self._readback.wait()
-        output = RunnerOutput(
-            arrays["token_ids"].tolist(), arrays.get("logprobs"), arrays.get("prompt_logprobs")
-        )
+        token_ids = arrays["samples_and_probes"][: step.num_samples]
+        nan_probes = arrays["samples_and_probes"][len(self._samples) :]
+        output = RunnerOutput(token_ids.tolist(), arrays.get("logprobs"), arrays.get("prompt_logprobs"))
         if "beam_candidates" in arrays:
             output.beam_candidates = arrays["beam_candidates"].view(BEAM_CANDIDATE)[..., 0]
-        is_finite = np.isfinite(arrays["nan_probes"].view(np.float32))
+        is_finite = np.isfinite(nan_probes.view(np.float32))
         if not is_finite.all():
             chunk_of_token = np.repeat(np.arange(len(step.chunk_lengths)), step.chunk_lengths)
             output.not_finite_chunks = set(chunk_of_token[~is_finite].tolist())
@@ -135,7 +155,7 @@ class ModelRunner:
         max_size = self.config.max_num_seqs
         ladder = 1, 2, 4, *range(8, 128, 8), *range(128, max_size, 16)
         sizes = [*(size for size in ladder if size < max_size), max_size]
-        self._load([], graph_size=max_size)
+        self._load([], [], graph_size=max_size)
         # With several ranks, a thread of torch's polls the collectives during the capture.
         error_mode = "thread_local" if self.model.tp_group.size > 1 else "global"
         memory_pool = torch.cuda.graph_pool_handle()
@@ -159,10 +179,13 @@ class ModelRunner:
             return 0
         return min((size for size in self._graphs if size >= len(chunks)), default=0)
 
-    def _load(self, chunks: list[Chunk], graph_size: int) -> BatchShape:
+    def _load(self, chunks: list[Chunk], samples: list[SampleParams], graph_size: int) -> BatchShape:
+        shape = self._inputs.load(chunks, graph_size)
         for cache in self.caches:
             cache.load(chunks, graph_size)
-        return self._inputs.load(chunks, graph_size)
+        self._sampler.load(samples)
+        self._buffer.upload()
+        return shape
 
     def _run_decode(self, batch_size: int) -> None:
         hidden = self._run_model(BatchShape(num_tokens=batch_size, num_decodes=batch_size))

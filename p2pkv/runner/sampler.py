@@ -13,18 +13,40 @@ from p2pkv.ops.backend import Ops
 from p2pkv.ops.metadata import SamplingMetadata
 from p2pkv.ops.noise import sample_key
 from p2pkv.runner.host import InputBuffer, upload
-from p2pkv.scheduling.runner_io import DEAD_END, ForwardInput, SampleRow
+from p2pkv.scheduling.runner_io import DEAD_END, ForwardInput, SampleParams, SampleRow
 
 MIN_TEMPERATURE = 1e-5  # dividing by less can overflow, and the sample would be the greedy token anyway
 PROMPT_LOGITS_ROWS = 256  # for prompt log-probs, this many tokens' logits exist at a time
 
 
 class Sampler:
-    def __init__(self, ops: Ops, max_rows: int, device: torch.device) -> None:
+    def __init__(self, ops: Ops, buffer: InputBuffer, device: torch.device) -> None:
         self._ops = ops
+        self._buffer = buffer
         self._device = device
+
+    @staticmethod
+    def input_sizes(max_rows: int) -> dict[str, int]:
         sizes = dict.fromkeys(("temperature", "top_p", "top_k", "log_min_p"), max_rows)
-        self._buffer = InputBuffer(sizes | {"keys": 2 * max_rows}, device)
+        return sizes | {"noise_keys": 2 * max_rows}
+
+    def load(self, samples: list[SampleParams]) -> None:
+        """Write the rows' parameters, which are uploaded with the inputs of the forward pass."""
+        host = self._buffer.on_host
+        temperature = host["temperature"].view(np.float32)
+        top_p = host["top_p"].view(np.float32)
+        log_min_p = host["log_min_p"].view(np.float32)
+        temperature[: len(samples)] = 0  # greedy rows need nothing else
+        for index, sample in enumerate(samples):
+            sampling = sample.sampling
+            if sampling.temperature >= MIN_TEMPERATURE:
+                temperature[index] = sampling.temperature
+                top_p[index] = sampling.top_p
+                host["top_k"][index] = sampling.top_k
+                log_min_p[index] = math.log(sampling.min_p) if sampling.min_p else -math.inf
+                host["noise_keys"][2 * index : 2 * index + 2] = sample_key(
+                    sampling.seed, sample.choice_index, sample.position
+                )
 
     def sample(
         self, logits: Tensor, rows: list[SampleRow], grammar_bitmask: NDArray[np.int32] | None, out: Tensor
@@ -33,7 +55,7 @@ class Sampler:
 
         This may overwrite `logits`.
         """
-        metadata = self._upload_metadata(rows)
+        metadata = self._metadata(len(rows))
         max_logprobs = max((row.num_logprobs for row in rows if row.num_logprobs is not None), default=None)
         max_candidates = max(row.num_beam_candidates for row in rows)
         needs_logprobs = max_logprobs is not None or max_candidates > 0
@@ -65,32 +87,14 @@ class Sampler:
             results["beam_candidates"] = logits_processors.beam_candidates(scores, logprobs, max_candidates)
         return results
 
-    def _upload_metadata(self, rows: list[SampleRow]) -> SamplingMetadata:
-        host = self._buffer.next_host_arrays()
-        temperature = host["temperature"].view(np.float32)
-        top_p = host["top_p"].view(np.float32)
-        log_min_p = host["log_min_p"].view(np.float32)
-        temperature[: len(rows)] = 0  # greedy rows need nothing else
-        for index, row in enumerate(rows):
-            sampling = row.sampling
-            if sampling.temperature >= MIN_TEMPERATURE:
-                temperature[index] = sampling.temperature
-                top_p[index] = sampling.top_p
-                host["top_k"][index] = sampling.top_k
-                log_min_p[index] = math.log(sampling.min_p) if sampling.min_p else -math.inf
-                host["keys"][2 * index : 2 * index + 2] = sample_key(
-                    sampling.seed, row.choice_index, row.position
-                )
-        self._buffer.upload()
-
+    def _metadata(self, count: int) -> SamplingMetadata:
         on_device = self._buffer.on_device
-        count = len(rows)
         return SamplingMetadata(
             temperature=on_device["temperature"][:count].view(torch.float32),
             top_p=on_device["top_p"][:count].view(torch.float32),
             top_k=on_device["top_k"][:count],
             log_min_p=on_device["log_min_p"][:count].view(torch.float32),
-            noise_keys=on_device["keys"].view(-1, 2)[:count],
+            noise_keys=on_device["noise_keys"].view(-1, 2)[:count],
         )
 
     def _apply_penalties(self, scores: Tensor, rows: list[SampleRow]) -> None:

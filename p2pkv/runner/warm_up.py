@@ -22,6 +22,7 @@ from p2pkv.scheduling.runner_io import (
     ChunkBlocks,
     ForwardInput,
     PenaltyArrays,
+    SampleParams,
     SampleRow,
     SamplingInput,
 )
@@ -116,7 +117,8 @@ def _run_step(runner: ModelRunner, num_tokens: int, num_rows: int, beam_width: i
     last_chunk = chunks[-1]
     last_chunk.num_samples = num_rows
 
-    row = SampleRow(Sampling(), choice_index=0, position=1)
+    samples = [SampleParams(Sampling(), choice_index=0, position=1)] * num_rows
+    row = SampleRow()
     grammar_bitmask = None
     if beam_width:
         last_chunk.blocks = [ChunkBlocks(block_table, (0, 0), (0, 0))] * len(config.cache_groups)
@@ -128,10 +130,10 @@ def _run_step(runner: ModelRunner, num_tokens: int, num_rows: int, beam_width: i
 
     # The logits are saved and restored as if every mask were late, so that their memory is counted too.
     rows = [row] * num_rows
-    runner.forward(ForwardInput(chunks, MAX_TOP_LOGPROBS))
+    runner.forward(ForwardInput(chunks, MAX_TOP_LOGPROBS), samples)
     runner.sample(SamplingInput(rows, grammar_bitmask, logits_to_save={0: range(num_rows)}))
     runner.read_output()
-    runner.forward(ForwardInput([]))
+    runner.forward(ForwardInput([]), [])
     runner.sample(SamplingInput([], logits_to_restore=[0]))
     runner.read_output()
     for cache in runner.caches:

@@ -58,13 +58,18 @@ class PenaltyArrays(NamedTuple):
     values: "array[float]"  # for each token: a bias, a repetition penalty and a shift
 
 
-class SampleRow(Struct, gc=False):
-    """How to sample one row of logits."""
+class SampleParams(Struct, gc=False):
+    """What is known of a sample when its step is scheduled. Rank 0 uploads it with the step's tokens."""
 
     sampling: Sampling
     # With the seed, these two fix the row's random noise.
     choice_index: int
     position: int
+
+
+class SampleRow(Struct, gc=False):
+    """What else is done to one row of logits. The penalties must wait for the previous step's tokens."""
+
     num_logprobs: int | None = None  # how many top tokens to give, or None for no log-probs at all
     num_beam_candidates: int = 0
     penalties: PenaltyArrays | None = None

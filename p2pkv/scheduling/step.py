@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from p2pkv.scheduling.choice import Choice, Matcher
 from p2pkv.scheduling.request import WorkerRequest
-from p2pkv.scheduling.runner_io import Chunk, ForwardInput, PenaltyArrays, SampleRow
+from p2pkv.scheduling.runner_io import Chunk, ForwardInput, PenaltyArrays, SampleParams, SampleRow
 from p2pkv.scheduling.sequence import Sequence
 
 
@@ -55,6 +55,13 @@ class Step:
                     num_prompt_logprobs = max(num_prompt_logprobs, scheduled.request.params.logprobs or 0)
         return ForwardInput(chunks, num_prompt_logprobs)
 
+    def sample_params(self) -> list[SampleParams]:
+        return [
+            SampleParams(scheduled.request.params.sampling, choice.index, scheduled.position)
+            for scheduled in self.scheduled
+            for choice in scheduled.choices
+        ]
+
     def chunk_lengths(self) -> list[int]:
         return [len(each.chunk.token_ids) for each in self.scheduled if each.chunk]
 
@@ -72,13 +79,7 @@ class Step:
         for scheduled in self.scheduled:
             params = scheduled.request.params
             for choice in scheduled.choices:
-                row = SampleRow(
-                    params.sampling,
-                    choice.index,
-                    scheduled.position,
-                    params.logprobs,
-                    choice.options.num_beam_candidates,
-                )
+                row = SampleRow(params.logprobs, choice.options.num_beam_candidates)
                 if choice.penalties and choice.penalties.token_ids:
                     row.penalties = PenaltyArrays(choice.penalties.token_ids, choice.penalties.values)
                 rows.append(row)

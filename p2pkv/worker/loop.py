@@ -26,7 +26,7 @@ from p2pkv.protocol.requests import Failure, Migrated, Output
 from p2pkv.scheduling.actions import CompileGrammar, ReleaseGrammar
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.reuse.transfers import Outcome
-from p2pkv.scheduling.runner_io import ForwardInput, RunnerOutput, SamplingInput
+from p2pkv.scheduling.runner_io import ForwardInput, RunnerOutput, SampleParams, SamplingInput
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.step import Step
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator, TransferEnded, TransferWithdrawn
@@ -73,7 +73,9 @@ def with_hashes(event: ControlEvent, config: SchedulerConfig) -> Event:
 class Runner(Protocol):
     """What the loop needs of `ModelRunner`. The simulator has one without a model."""
 
-    def forward(self, forward_input: ForwardInput, on_written: OnWritten | None = None) -> None: ...
+    def forward(
+        self, forward_input: ForwardInput, samples: list[SampleParams], on_written: OnWritten | None = None
+    ) -> None: ...
 
     def sample(self, sampling: SamplingInput) -> None: ...
 
@@ -162,7 +164,7 @@ class StepLoop:
         forward_input = step.forward_input()
         self._broadcast(forward_input)
         on_written = self._coordinator.stream_callback(forward_input.chunks) if self._coordinator else None
-        self._runner.forward(forward_input, on_written)
+        self._runner.forward(forward_input, step.sample_params(), on_written)
 
     def _sample(self, step: Step) -> None:
         """Masks and penalties need the previous step's tokens. The device runs the forward pass meanwhile."""

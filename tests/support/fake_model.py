@@ -240,11 +240,13 @@ class FakeRunner:
         self._rng = rng
         self._num_launched = 0
         self._num_read = 0
+        self._sample_params = []
         self._samples = []
         self._logits = []  # for each row, the KV that its sample depends on
         self._saved_logits = {}
 
-    def forward(self, forward_input, on_written=None):
+    def forward(self, forward_input, samples, on_written=None):
+        self._sample_params = samples
         self._num_launched += 1
         # As on the device, every copy reads its source before any chunk writes.
         inputs = [self._read_inputs(chunk) for chunk in forward_input.chunks]
@@ -266,12 +268,13 @@ class FakeRunner:
 
         self._samples = []
         candidates = np.zeros((len(sampling.rows), VOCAB), BEAM_CANDIDATE)
-        for index, (row, kv) in enumerate(zip(sampling.rows, self._logits, strict=True)):
-            assert row.position == len(kv)
+        rows = zip(self._sample_params, sampling.rows, self._logits, strict=True)
+        for index, (params, row, kv) in enumerate(rows):
+            assert params.position == len(kv)
             allowed = range(VOCAB)
             if sampling.grammar_bitmask is not None:
                 allowed = [token for token in allowed if sampling.grammar_bitmask[index, 0] >> token & 1]
-            self._samples.append(next_token(kv, row.choice_index, allowed))
+            self._samples.append(next_token(kv, params.choice_index, allowed))
             if row.num_beam_candidates:
                 logprobs = next_logprobs(kv, allowed)
                 best_first = np.argsort(-logprobs)

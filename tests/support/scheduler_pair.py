@@ -40,7 +40,7 @@ class FakeWorker:
             self._read_launched_step()
         step = self.scheduler.schedule()
         if step:
-            self.runner.forward(step.forward_input())
+            self.runner.forward(step.forward_input(), step.sample_params())
         self._read_launched_step()
         if step:
             self.runner.sample(self.scheduler.sampling_input(step, set()))

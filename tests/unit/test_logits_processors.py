@@ -7,9 +7,10 @@ import torch
 from p2pkv.ops import logits_processors
 from p2pkv.ops.backend import ops_for
 from p2pkv.protocol.requests import BAN, Bias, Penalties, Request, Sampling
+from p2pkv.runner.host import InputBuffer
 from p2pkv.runner.sampler import Sampler
 from p2pkv.scheduling.choice import Choice, ChoiceOptions
-from p2pkv.scheduling.runner_io import DEAD_END, NOT_FINITE, PenaltyArrays, SampleRow
+from p2pkv.scheduling.runner_io import DEAD_END, NOT_FINITE, PenaltyArrays, SampleParams, SampleRow
 
 VOCAB = 128_001
 EOS = 7
@@ -30,11 +31,14 @@ def sample(logits, bitmask, temperature, **options):
     num_rows = len(logits)
     request = Request(id="r", prompt=[1], max_tokens=9, logprobs=2, **options)
     penalties = Choice.empty(ChoiceOptions(request, frozenset([EOS]))).penalties
-    row = SampleRow(Sampling(temperature, top_p=0.9), choice_index=0, position=1, num_logprobs=2)
+    row = SampleRow(num_logprobs=2)
     if penalties:
         row.penalties = PenaltyArrays(penalties.token_ids, penalties.values)
     tokens = torch.zeros(num_rows, dtype=torch.int32, device=DEVICE)
-    sampler = Sampler(ops_for(DEVICE), num_rows, DEVICE)
+    buffer = InputBuffer(Sampler.input_sizes(num_rows), 0, DEVICE)
+    sampler = Sampler(ops_for(DEVICE), buffer, DEVICE)
+    sampler.load([SampleParams(Sampling(temperature, top_p=0.9), choice_index=0, position=1)] * num_rows)
+    buffer.upload()
     results = sampler.sample(logits.to(DEVICE), [row] * num_rows, bitmask, tokens)
     return tokens.tolist(), results["logprobs"][..., 1].view(torch.float32)
 

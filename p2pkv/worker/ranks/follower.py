@@ -48,7 +48,7 @@ class Follower:
             while True:
                 message = self._next_message(rank)
                 if isinstance(message, ForwardInput):
-                    runner.forward(message, transfers.stream_callback(message.chunks))
+                    runner.forward(message, samples=[], on_written=transfers.stream_callback(message.chunks))
                 else:
                     transfers.run(message)
         except SetupError as error:
