@@ -113,7 +113,8 @@ def _grouped_product(
     row_mask = places < tl.sum(tl.where(experts == expert, all_counts, 0))
     numbers = tl.load(assignments + expert * num_tokens + places, row_mask, 0).to(tl.int64)
 
-    # Rows and outputs beyond the end repeat real ones, so that the loop needs no mask for them.
+    # Outputs beyond the end repeat real ones, so that the loop needs no mask for them. Rows do need one.
+    # If every program read the same row in place of its missing ones, they would all queue for that memory.
     outputs = (output_tile * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)) % NUM_OUTPUTS
     inputs = tl.arange(0, INPUT_TILE)
     x_ptrs = x + (numbers // ASSIGNMENTS_PER_ROW)[:, None] * NUM_INPUTS + inputs[None, :]
@@ -123,10 +124,10 @@ def _grouped_product(
     for start in range(0, NUM_INPUTS, INPUT_TILE):
         if NUM_INPUTS % INPUT_TILE:
             input_mask = inputs < NUM_INPUTS - start
-            x_tile = tl.load(x_ptrs, input_mask[None, :], 0.0)
+            x_tile = tl.load(x_ptrs, row_mask[:, None] & input_mask[None, :], 0.0)
             weight_tile = tl.load(weight_ptrs, input_mask[:, None], 0.0)
         else:
-            x_tile = tl.load(x_ptrs)
+            x_tile = tl.load(x_ptrs, row_mask[:, None], 0.0)
             weight_tile = tl.load(weight_ptrs)
         acc = tl.dot(x_tile, weight_tile, acc, input_precision="ieee")
         x_ptrs += INPUT_TILE
@@ -168,12 +169,13 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-# The fastest tiling on an H100, by the most assignments that an expert gets on average. With few, a product
-# only reads weights, and small tiles spread that over the whole GPU. With many, it is bound by arithmetic.
+# The fastest tiling for Qwen3-30B-A3B on an H200, by the most assignments that an expert gets on average.
+# With few, a product only reads weights. With many, it is bound by arithmetic.
 TILINGS = {
-    0.25: Tiling(16, 32, 256, 4, 4),
-    8: Tiling(16, 64, 128, 4, 4),
-    32: Tiling(64, 128, 64, 4, 4),
+    0.125: Tiling(16, 128, 128, 8, 4),
+    8: Tiling(16, 128, 128, 4, 3),
+    24: Tiling(32, 128, 128, 4, 3),
+    96: Tiling(64, 256, 64, 8, 4),
     float("inf"): Tiling(128, 256, 64, 8, 4),
 }
 _SMALLER_TILINGS = [Tiling(64, 64, 64, 4, 3), Tiling(16, 32, 32, 4, 2)]  # for less shared memory
