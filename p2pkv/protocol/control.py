@@ -94,7 +94,7 @@ class LinkStatus(Message):
     sent_bytes: Count = 0
     busy_seconds: float = 0  # the time during which it was sending
     breaks: Count = 0
-    bytes_per_s: float = 0  # the rate of its recent large pieces, or 0 if there have been none lately
+    bytes_per_s: float = 0  # the rate of its best recent long burst, or 0 if there has been none lately
 
 
 PULL_OUTCOMES = "complete", "short", "failed", "late", "cancelled"  # `WorkerStats` counts each

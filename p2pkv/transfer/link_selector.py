@@ -14,26 +14,25 @@ log = logging.getLogger(__name__)
 
 RETRY_S = 5  # after every transport has failed
 
-MIN_RATED_BYTES = 1 << 20  # a smaller piece's time is mostly latency
-RATE_HALF_LIFE_S = 5
+# A burst is a run of pieces between which the link is never idle. A short one says nothing of the link's
+# rate, because a receiver whose GPU is busy can take tens of milliseconds to land even the smallest piece.
+MIN_RATED_BYTES = 256 << 20
+MIN_RATED_S = 1
 RATE_EXPIRY_S = 30
 
 
-class _RecentRate(NamedTuple):
-    """The bytes and the seconds of a link's large pieces, in which older pieces count for less."""
+class _Rate(NamedTuple):
+    """The rate of the link's best recent burst. A delay at either end can only make a burst look slower."""
 
-    nbytes: float = 0
-    seconds: float = 0
-    updated_at: float = 0
+    bytes_per_s: float = 0
+    measured_at: float = 0
 
-    def with_piece(self, nbytes: int, seconds: float, now: float) -> "_RecentRate":
-        weight = 0.5 ** (max(0, now - self.updated_at) / RATE_HALF_LIFE_S)
-        return _RecentRate(weight * self.nbytes + nbytes, weight * self.seconds + seconds, now)
+    def with_burst(self, bytes_per_s: float, now: float) -> "_Rate":
+        is_old = now - self.measured_at > RATE_EXPIRY_S / 2
+        return _Rate(bytes_per_s, now) if is_old or bytes_per_s > self.bytes_per_s else self
 
-    def bytes_per_s(self, now: float) -> float:
-        if not self.seconds or now - self.updated_at > RATE_EXPIRY_S:
-            return 0
-        return self.nbytes / self.seconds
+    def at(self, now: float) -> float:
+        return self.bytes_per_s if now - self.measured_at <= RATE_EXPIRY_S else 0
 
 
 class LinkSelector:
@@ -52,7 +51,9 @@ class LinkSelector:
         self._num_breaks = 0
         self._busy_s = 0.0
         self._busy_since = 0.0
-        self._rate = _RecentRate()
+        self._burst_bytes = 0
+        self._burst_s = 0.0
+        self._rate = _Rate()
 
     @property
     def has_untried_transports(self) -> bool:
@@ -67,7 +68,7 @@ class LinkSelector:
             sent_bytes=self._sent_bytes,
             busy_seconds=self._busy_s,
             breaks=self._num_breaks,
-            bytes_per_s=self._rate.bytes_per_s(now),
+            bytes_per_s=self._rate.at(now),
         )
 
     def request(self) -> None:
@@ -117,14 +118,22 @@ class LinkSelector:
     def on_busy(self, now: float) -> None:
         """The link had no piece in flight, and now it has one."""
         self._busy_since = now
+        self._begin_burst()
 
     def on_landed(self, nbytes: int, now: float) -> None:
         seconds = max(0, now - self._busy_since)
         self._sent_bytes += nbytes
         self._busy_s += seconds
         self._busy_since = now
-        if nbytes >= MIN_RATED_BYTES:
-            self._rate = self._rate.with_piece(nbytes, seconds, now)
+        self._burst_bytes += nbytes
+        self._burst_s += seconds
+        if self._burst_s and (self._burst_bytes >= MIN_RATED_BYTES or self._burst_s >= MIN_RATED_S):
+            self._rate = self._rate.with_burst(self._burst_bytes / self._burst_s, now)
+            self._begin_burst()
+
+    def _begin_burst(self) -> None:
+        self._burst_bytes = 0
+        self._burst_s = 0.0
 
     def _set_status(
         self, state: LinkState, reason: str, level: int, transport: Transport | None = None

@@ -9,7 +9,7 @@ import pytest
 from p2pkv.protocol.prefixes import PrefixHashes, PrefixSource, PullAnswer, PullRequest, Reuse, TokenRun
 from p2pkv.protocol.requests import Output, Request
 from p2pkv.scheduling.reuse.commands import CopyBlocks, PullPrefix, ServePrefix
-from p2pkv.scheduling.reuse.server import MAX_SERVED_PULLS
+from p2pkv.scheduling.reuse.server import MAX_SERVED_PULLS, PIN_TIMEOUTS
 from p2pkv.scheduling.reuse.transfers import LET_GO_S, Outcome
 from p2pkv.scheduling.transfers import CancelKV
 from tests.support.fake_model import NUM_LAYERS, VOCAB, FakePool, expected_tokens
@@ -318,7 +318,7 @@ def test_served_pulls_are_bounded_and_expire():
     pulls = [begin_pull(Worker(12), prompt, 20)[1] for _ in range(MAX_SERVED_PULLS + 1)]
     answers = [source.answer(pull) for pull in pulls]
     assert [served.stop for served in answers] == [20] * MAX_SERVED_PULLS + [0]
-    source.scheduler.prefixes.set_time(TIMEOUT_S)
+    source.scheduler.prefixes.set_time(PIN_TIMEOUTS * TIMEOUT_S)
     source.run(1)
     assert len(source.commands[CancelKV]) == len(pulls)
 

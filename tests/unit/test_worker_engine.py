@@ -160,20 +160,23 @@ def test_a_block_major_pool_sends_the_blocks_that_it_names(verify, row_words, pa
     assert torch.equal(target[:, 0, 1:11], expected)
 
 
-def test_a_links_rate_follows_its_recent_large_pieces_and_then_expires():
+def test_a_links_rate_is_that_of_its_best_recent_long_burst():
     selector = LinkSelector("b")
     selector.request()
 
-    def rate_after(nbytes, started_at, seconds):
+    def rate_after(started_at, num_pieces, piece_mib, piece_s):
         selector.on_busy(started_at)
-        selector.on_landed(nbytes, started_at + seconds)
-        return selector.status_with_totals(started_at + seconds).bytes_per_s
+        for number in range(1, num_pieces + 1):
+            selector.on_landed(piece_mib * MIB, started_at + number * piece_s)
+        return selector.status_with_totals(started_at + num_pieces * piece_s).bytes_per_s / MIB
 
-    assert rate_after(MIB - 1, 100, seconds=1) == 0
-    assert rate_after(100 * MIB, 101, seconds=1) == 100 * MIB
-    assert rate_after(16, 102, seconds=1) == 100 * MIB
-    assert 10 * MIB < rate_after(10 * MIB, 122, seconds=1) < 20 * MIB
-    assert selector.status_with_totals(160).bytes_per_s == 0
+    # Answers that a busy receiver lands late must not make the link look too slow for a whole history.
+    for turn in range(100):
+        assert rate_after(100 + turn / 10, num_pieces=1, piece_mib=12, piece_s=0.05) == 0
+    assert rate_after(110, num_pieces=16, piece_mib=16, piece_s=1 / 64) == 1024
+    assert rate_after(111, num_pieces=1, piece_mib=12, piece_s=2) == 1024
+    assert rate_after(130, num_pieces=2, piece_mib=5, piece_s=0.5) == 10
+    assert selector.status_with_totals(162).bytes_per_s == 0
 
 
 def test_both_ends_recognize_a_checksum_error(monkeypatch):

@@ -143,8 +143,10 @@ def _sizes_for(device: torch.device) -> _Sizes:
 
 async def _measure(port: int, load: _Load) -> _Result:
     before = await figures.settled_workers(port)
+    skipped_before = await figures.skipped_pulls(port)
     result = await _converse(port, load)
-    return _Result(result, figures.increase(before, await figures.settled_workers(port)))
+    counts = figures.increase(before, await figures.settled_workers(port))
+    return _Result(result, counts + (await figures.skipped_pulls(port) - skipped_before))
 
 
 async def _converse(port: int, load: _Load) -> LoadResult:

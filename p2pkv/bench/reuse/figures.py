@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from p2pkv.bench import daemons
 from p2pkv.bench.report import Row
 from p2pkv.protocol.control import PULL_OUTCOMES
@@ -21,6 +23,10 @@ _COUNTERS = (
     "tokens_recomputed",
     *(f"pulls_{outcome}" for outcome in PULL_OUTCOMES),
 )
+_SKIPPED_PULLS = {
+    "pulls_skipped_no_link": "pulls skipped for want of a link",
+    "pulls_skipped_slower": "pulls skipped as slower than computing",
+}
 
 WorkerStatus = dict[str, Any]
 
@@ -48,6 +54,13 @@ async def settled_workers(port: int) -> list[WorkerStatus]:
     return await workers(port)
 
 
+async def skipped_pulls(port: int) -> Counter[str]:
+    """The proxy's counts of the pulls that it did not ask for."""
+    _, page = await asyncio.to_thread(daemons.get, port, "/metrics")
+    families = {family.name: family for family in text_string_to_metric_families(page.decode())}
+    return Counter({name: int(families[f"p2pkv_{name}"].samples[0].value) for name in _SKIPPED_PULLS})
+
+
 def increase(before: list[WorkerStatus], after: Iterable[WorkerStatus]) -> Counter[str]:
     """How much the counters have grown, summed over the workers in `after`."""
     earlier_by_pid = {worker["pid"]: worker for worker in before}
@@ -67,4 +80,7 @@ def fetch_rows(name: str, counts: Counter[str]) -> list[Row]:
     for outcome in PULL_OUTCOMES:
         if num_pulls := counts[f"pulls_{outcome}"]:
             rows.append(figure(f"{name}: {outcome} pulls", num_pulls, "pulls"))
+    for counter, description in _SKIPPED_PULLS.items():
+        if counts[counter]:
+            rows.append(figure(f"{name}: {description}", counts[counter], "pulls"))
     return rows

@@ -12,6 +12,8 @@ from p2pkv.scheduling.reuse.commands import HeldRun, ServePrefix
 from p2pkv.scheduling.reuse.transfers import Outcome, PrefixTransfer, PrefixTransfers
 
 MAX_SERVED_PULLS = 64  # at once; any further one is answered as a miss
+# The puller decides when a pull is late, and it looks only between its steps. So the source waits longer.
+PIN_TIMEOUTS = 2
 
 
 class PrefixServer:
@@ -25,7 +27,7 @@ class PrefixServer:
     def serve(self, peer: str, request: PullRequest) -> None:
         if request.transfer_id in self._transfers:
             return
-        transfer = PrefixTransfer("serve", peer=peer, timeout_s=request.timeout_s)
+        transfer = PrefixTransfer("serve", peer=peer, timeout_s=PIN_TIMEOUTS * request.timeout_s)
         stop = 0
         runs = []
         if self._can_serve(request):
