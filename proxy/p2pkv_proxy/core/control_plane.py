@@ -81,9 +81,12 @@ class ControlPlane:
             self.lose_worker(worker, "sent reports that were lost", now, Fault.LOST_MESSAGES)
             self._register(heartbeat, now)
         else:
-            peers_change = (
-                heartbeat.drain != worker.heartbeat.drain or heartbeat.info.role != worker.info.role
-            )
+            role_changes = heartbeat.info.role != worker.info.role
+            if role_changes:
+                log.info(
+                    "%r changed its role from %s to %s", worker.id, worker.info.role, heartbeat.info.role
+                )
+            peers_change = role_changes or heartbeat.drain != worker.heartbeat.drain
             self.fleet.update(worker, heartbeat, now)
             if peers_change:
                 self._send_peer_lists(now)
