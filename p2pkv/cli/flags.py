@@ -5,6 +5,7 @@ Each field is declared as `name: Annotated[type, "help text"] = default`.
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import Field, fields
 from typing import Annotated, Any, TypeVar, get_args
@@ -18,6 +19,8 @@ Command = Callable[..., None]
 # `serve` passes all values of a repeatable flag to its children in one variable, joined by this control
 # character. No API key or model name contains it, so a variable that a user sets is always a single value.
 _SEPARATOR = "\x1f"
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
 
 
 def option(name: str, help_text: str, from_environment: bool = True, **settings: Any) -> Any:
@@ -89,6 +92,36 @@ def _variable_name(name: str) -> str:
     return f"P2PKV_{name.upper()}"
 
 
+def _parse_size(value: str | int) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768. Only the decimal suffixes may follow a fraction."""
+    text = str(value).strip()
+    match = _SIZE.fullmatch(text)
+    try:
+        if match is None:
+            return int(text)
+        number, suffix = match.groups()
+        power = "kmgt".index(suffix.lower()) + 1
+        if suffix.islower():
+            return int(float(number) * 1000**power)
+        return int(number) << (10 * power)
+    except (ValueError, OverflowError):
+        raise typer.BadParameter(
+            f"{text!r} is no whole number, nor a size such as 25.6k (25,600) or 32K (32,768)"
+        ) from None
+
+
+def _parse_context_length(value: str) -> int | None:
+    """vLLM's `auto` asks for the longest context that fits, which is what a worker serves by default."""
+    return None if value.strip().lower() in ("auto", "-1") else _parse_size(value)
+
+
+_SIZE_PARSERS = {
+    "max_model_len": _parse_context_length,
+    "max_num_batched_tokens": _parse_size,
+    "local_prefill_tokens": _parse_size,
+}
+
+
 def _as_parameter(field: Field[Any], help_panel: str, from_environment: bool) -> inspect.Parameter:
     value_type, help_text = get_args(field.type)
     is_repeatable = value_type == list[str] | None
@@ -98,6 +131,8 @@ def _as_parameter(field: Field[Any], help_panel: str, from_environment: bool) ->
         from_environment,
         rich_help_panel=help_panel,
         callback=_keep_spaces if is_repeatable else None,
+        parser=_SIZE_PARSERS.get(field.name),
+        metavar="TOKENS" if field.name in _SIZE_PARSERS else None,
     )
     annotation = Annotated[value_type, flag]  # type: ignore[valid-type]
     return inspect.Parameter(

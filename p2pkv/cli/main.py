@@ -8,6 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from p2pkv.cli import bench, doctor, logs, operate, process, streams
+from p2pkv.cli.daemon_command import DaemonCommand, FileConfig
 from p2pkv.cli.flags import build_config, option, with_flags
 from p2pkv.cli.logs import LogConfig
 from p2pkv.protocol.control import Role
@@ -25,7 +26,7 @@ Model = Annotated[
 
 app = typer.Typer(
     help="Serve language models with prefill and decode in separate daemons. "
-    "Each flag of a daemon can also be set as an environment variable: "
+    "Each flag of a daemon but --config can also be set as an environment variable: "
     "--max-model-len is P2PKV_MAX_MODEL_LEN.",
     no_args_is_help=True,
     add_completion=False,
@@ -56,7 +57,8 @@ def _global_flags(
     """Declares the flags that come before a command."""
 
 
-@app.command()
+@app.command(cls=DaemonCommand)
+@with_flags(FileConfig, from_environment=False)
 @with_flags(ProxyConfig, WorkerConfig, LogConfig)
 def serve(
     model: Model = DEFAULT_MODEL,
@@ -81,7 +83,6 @@ def serve(
 ) -> None:
     """Start a proxy and its workers on this machine."""
     log_config = build_config(LogConfig, flags)
-    process.set_up_daemon("serve", log_config)
     from p2pkv.cli.serve import Deployment, default_control_port
 
     is_colocated_only = colocated and not prefill and not decode
@@ -98,24 +99,27 @@ def serve(
     process.exit_now(0)
 
 
-@app.command()
+@app.command(cls=DaemonCommand)
+@with_flags(FileConfig, from_environment=False)
 @with_flags(ProxyConfig, LogConfig)
 def proxy(model: Model, **flags: Any) -> None:
     """Serve OpenAI's API, and route requests to the workers that register with this proxy."""
-    process.set_up_daemon("proxy", build_config(LogConfig, flags))
     config = build_config(ProxyConfig, flags)
     config.check_exposure()
     from p2pkv.models.checkpoint import locate, locate_tokenizer
     from p2pkv.models.families import describe_shape
     from p2pkv_proxy.app.server import run_proxy
 
-    shape = describe_shape(locate(model, config.revision, weights=False), config.hf_overrides)
-    run_proxy(model, shape, locate_tokenizer(model, config.revision, config.tokenizer), config)
+    model_folder = locate(model, config.revision, weights=False, download_dir=config.download_dir)
+    shape = describe_shape(model_folder, config.hf_overrides)
+    tokenizer_folder = locate_tokenizer(model, config.revision, config.tokenizer, config.download_dir)
+    run_proxy(model, shape, model_folder, tokenizer_folder, config)
     process.exit_now(0)
 
 
 def _add_worker_command(role: Role, help_text: str) -> None:
-    @app.command(role, help=help_text)
+    @app.command(role, help=help_text, cls=DaemonCommand)
+    @with_flags(FileConfig, from_environment=False)
     @with_flags(WorkerConfig, LogConfig)
     def worker(
         model: Model,
@@ -124,7 +128,6 @@ def _add_worker_command(role: Role, help_text: str) -> None:
         ] = operate.DEFAULT_PROXIES,
         **flags: Any,
     ) -> None:
-        process.set_up_daemon(role, build_config(LogConfig, flags))
         config = build_config(WorkerConfig, flags)
         from p2pkv.worker.daemon import Worker
 

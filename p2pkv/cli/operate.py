@@ -46,14 +46,15 @@ WorkerId = Annotated[str, typer.Argument(help="The worker's id, as `p2pkv status
 Heartbeats = dict[str, Heartbeat]  # by worker id
 
 
-class _ControlClient:
+class ControlClient:
     """Sends commands to the first proxy that answers, and tries that proxy first from then on.
 
     It is for one thread.
     """
 
-    def __init__(self, proxies: list[str]) -> None:
+    def __init__(self, proxies: list[str], timeout_s: float = ANSWER_TIMEOUT_S) -> None:
         self._proxies = list(proxies)
+        self._timeout_s = timeout_s
         self.drained_workers: list[str] = []  # those that left after a whole drain, as of the last answer
 
     def send(self, command: Command) -> Heartbeats:
@@ -61,7 +62,7 @@ class _ControlClient:
         for proxy in self._proxies:
             with sockets.connect(zmq.DEALER, proxy, keys.derive(keys.cluster_key())) as socket:
                 sockets.send(socket, command)
-                for _, answer in sockets.Reader(socket, decode_to_operator).drain(ANSWER_TIMEOUT_S):
+                for _, answer in sockets.Reader(socket, decode_to_operator).drain(self._timeout_s):
                     if isinstance(answer, WrongVersion):
                         raise SetupError(str(answer))
                     if not isinstance(answer, FleetStatus):
@@ -109,7 +110,7 @@ def status(
     ] = False,
 ) -> None:
     """List the fleet's workers."""
-    client = _ControlClient(proxy)
+    client = ControlClient(proxy)
     console = Console()
     if not console.is_terminal:
         console.width = 200
@@ -125,7 +126,7 @@ def status(
 @app.command()
 def drain(worker: WorkerId, proxy: Proxies = DEFAULT_PROXIES) -> None:
     """Migrate a worker's requests to its peers, and wait until it has left the fleet."""
-    client = _ControlClient(proxy)
+    client = ControlClient(proxy)
     client.drain(worker, new_role=None, is_done=lambda _: False)
     if worker not in client.drained_workers:
         raise SetupError(f"the proxy lost {worker} in mid-drain; its process may still be there")
@@ -143,12 +144,12 @@ def role(
     def has_new_role(heartbeat: Heartbeat) -> bool:
         return heartbeat.info.role == role and not heartbeat.drain
 
-    if _ControlClient(proxy).drain(worker, role, has_new_role) is None:
+    if ControlClient(proxy).drain(worker, role, has_new_role) is None:
         raise SetupError(f"{worker} has left the fleet")
     print(f"{worker} is a {role} worker")
 
 
-def _watch(client: _ControlClient, heartbeats: Heartbeats, as_json: bool, console: Console) -> None:
+def _watch(client: ControlClient, heartbeats: Heartbeats, as_json: bool, console: Console) -> None:
     """Redraw the table in place on a terminal. Anywhere else, print each update below the last."""
     screen = Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else None
     with suppress(KeyboardInterrupt), screen or nullcontext():
@@ -163,7 +164,7 @@ def _watch(client: _ControlClient, heartbeats: Heartbeats, as_json: bool, consol
 
 
 def _updates(
-    client: _ControlClient, heartbeats: Heartbeats, as_json: bool, console: Console
+    client: ControlClient, heartbeats: Heartbeats, as_json: bool, console: Console
 ) -> Iterator[RenderableType]:
     """Yield an update every second, without end. While no proxy answers, the update is that error."""
     history = deque([(time.monotonic(), heartbeats)], maxlen=RATE_WINDOW)

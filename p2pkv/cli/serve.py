@@ -1,14 +1,14 @@
 """`p2pkv serve`: runs a proxy and its workers as child processes, which exit when it does."""
 
-import http.client
 import json
 import logging
 import os
 import shlex
 import signal
+import ssl
 import time
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,21 +17,24 @@ import torch
 from p2pkv.cli.children import Child, stop_children
 from p2pkv.cli.flags import as_environment
 from p2pkv.cli.logs import LogConfig
+from p2pkv.cli.operate import ControlClient
 from p2pkv.cli.process import GRACE_S
 from p2pkv.models.checkpoint import locate
 from p2pkv.models.families import read_supported
 from p2pkv.net.addresses import LOOPBACK, free_ports, is_wildcard, join_address, listen
-from p2pkv.protocol.control import Role
+from p2pkv.protocol.control import Command, Role
 from p2pkv.protocol.errors import SetupError
 from p2pkv.transfer.transports.nccl import SHARED_GPU_BUFFERS
 from p2pkv.transfer.transports.nccl_conf import without_user_settings
 from p2pkv.worker.config import WorkerConfig, check_host_memory
 from p2pkv.worker.devices import choose_devices, spread
 from p2pkv_proxy.app.config import ProxyConfig
+from p2pkv_proxy.app.tls import load_tls_context
 
 log = logging.getLogger(__name__)
 
 POLL_S = 0.2
+STATUS_TIMEOUT_S = 1  # signals and exits go unnoticed for this long while the proxy starts
 
 
 def default_control_port() -> int:
@@ -141,6 +144,8 @@ class Deployment:
         self._proxy_config.check_exposure()
         if worker_config.advertise_host is None or worker_config.host == LOOPBACK:
             worker_config = replace(worker_config, host=worker_config.advertise_host or LOOPBACK)
+        control_host = _connectable(proxy_config.control_host or LOOPBACK)
+        self._control_address = join_address(control_host, proxy_config.control_port)
         self._model = model
         self._worker_counts = worker_counts
         self._worker_config = worker_config
@@ -164,8 +169,9 @@ class Deployment:
         """Report once the errors that every child would meet, and download the weights once for all."""
         config = self._worker_config
         listen(self._proxy_config.host, self._proxy_config.port, "HTTP (--port)").close()
+        load_tls_context(self._proxy_config)
         check_host_memory(config.kv_offloading_size or 0, len(self._plans))
-        folder = locate(self._model, config.revision, weights=False)
+        folder = locate(self._model, config.revision, weights=False, download_dir=config.download_dir)
         read_supported(folder, config.hf_overrides)
         # These checks import transformers, which takes seconds.
         if config.tensor_parallel_size > 1 or config.enable_expert_parallel or config.hf_overrides:
@@ -174,7 +180,8 @@ class Deployment:
 
             model_config = read_config(folder, config.hf_overrides)
             check_split(model_config, config.tensor_parallel_size, config.enable_expert_parallel)
-        locate(self._model, config.revision, weights=config.load_format != "dummy")
+        needs_weights = config.load_format != "dummy"
+        locate(self._model, config.revision, needs_weights, config.download_dir)
 
     def _record_signals(self) -> None:
         numbers = [signal.SIGINT, signal.SIGTERM]
@@ -185,13 +192,12 @@ class Deployment:
 
     def _start_children(self) -> None:
         config = self._proxy_config
-        control_address = join_address(_connectable(config.control_host or LOOPBACK), config.control_port)
         self._children.append(
             Child("proxy", ["proxy", self._model], as_environment(config, self._log_config))
         )
         for plan in self._plans:
             log.info("starting %s on %s", plan.name, plan.config.device)
-            arguments = [plan.role, self._model, "--proxy", control_address]
+            arguments = [plan.role, self._model, "--proxy", self._control_address]
             environment = as_environment(plan.config, self._log_config)
             environment |= without_user_settings(plan.environment)
             self._children.append(Child(plan.name, arguments, environment))
@@ -220,28 +226,37 @@ class Deployment:
         return all(have_links) and all(worker.process.pid in registered_pids for worker in workers)
 
     def _fetch_worker_statuses(self) -> list[dict[str, Any]]:
-        """The workers in the proxy's /status, or none while the proxy is not listening yet."""
-        config = self._proxy_config
-        host = _connectable(config.host)
-        headers = {"Authorization": f"Bearer {config.api_key[0]}".encode()} if config.api_key else {}
+        """The proxy's workers, or none while it does not answer yet.
+
+        This asks at the control port, because the HTTP API may want a client certificate that we lack.
+        """
         try:
-            with closing(http.client.HTTPConnection(host, config.port, timeout=2)) as connection:
-                connection.request("GET", "/status", headers=headers)
-                return list(json.load(connection.getresponse())["workers"])
-        except OSError:
+            heartbeats = ControlClient([self._control_address], STATUS_TIMEOUT_S).send(Command())
+        except SetupError:
             return []
+        return [heartbeat.describe() for heartbeat in heartbeats.values()]
 
     def _banner(self) -> str:
         config = self._proxy_config
-        url = f"http://{join_address(_connectable(config.host), config.port)}"
+        url = f"{config.scheme}://{join_address(_connectable(config.host), config.port)}"
         body = {"model": config.model_names(self._model)[0], "prompt": "The capital of France is"}
-        key_header = ' -H "Authorization: Bearer $P2PKV_API_KEY"' if config.api_key else ""
-        hint = "With your key in P2PKV_API_KEY, try" if config.api_key else "Try"
+        curl = [f"curl {url}/v1/completions -H 'Content-Type: application/json'"]
+        needs = []
+        if config.api_key:
+            curl.append('-H "Authorization: Bearer $P2PKV_API_KEY"')
+            needs.append("your key in P2PKV_API_KEY")
+        if config.ssl_cert_reqs == ssl.CERT_REQUIRED:
+            curl.append('--cert "$CLIENT_CERT" --key "$CLIENT_KEY"')
+            needs.append("a client's PEM files named in CLIENT_CERT and CLIENT_KEY")
+        hint = f"With {' and '.join(needs)}, try" if needs else "Try"
+        if config.ssl_certfile:
+            curl.append("-k")
+            hint += " this, where -k allows for a certificate that does not name this address"
+        curl.append(f"-d {shlex.quote(json.dumps(body))}")
         workers = ", ".join(f"{count} {role}" for role, count in self._worker_counts.items() if count)
         return (
             f"\np2pkv is ready at {url} with {workers} (control port {config.control_port}). {hint}:\n\n"
-            f"  curl {url}/v1/completions -H 'Content-Type: application/json'{key_header} "
-            f"-d {shlex.quote(json.dumps(body))}\n"
+            f"  {' '.join(curl)}\n"
         )
 
     def _stop_children(self) -> None:

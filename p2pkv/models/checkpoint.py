@@ -22,35 +22,50 @@ _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 
 
-def locate(model: str, revision: str | None, weights: bool) -> Path:
+def locate(model: str, revision: str | None, weights: bool, download_dir: str | None = None) -> Path:
     """The checkpoint's folder. What it lacks is downloaded first, and the weights only if asked for."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
             raise SetupError(f"--revision is for models on the hub, and {model} is a folder")
         return folder
-    folder = _download(model, revision, _SMALL_FILES)
+    folder = _download(model, revision, download_dir, _SMALL_FILES)
     if not weights:
         return folder
     # A repository may hold several copies of the weights, so only those that will be read are downloaded.
     if _weights_named_in_config(folder) is None:
-        _download(model, revision, [_SINGLE_FILE])  # transformers prefers the single file to an index
+        _download(
+            model, revision, download_dir, [_SINGLE_FILE]
+        )  # transformers prefers the single file to an index
     names = [path.relative_to(folder).as_posix() for path in weight_files(folder)]
-    return _download(model, revision, [glob.escape(name) for name in names])
+    return _download(model, revision, download_dir, [glob.escape(name) for name in names])
 
 
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(model: str, revision: str | None, download_dir: str | None, patterns: list[str]) -> Path:
+    cache_dir = Path(download_dir).expanduser() if download_dir else None
+    if cache_dir:
+        try:
+            cache_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(
+                f"cannot make the folder {cache_dir} (--download-dir): {error.strerror}"
+            ) from error
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(model, revision=revision, cache_dir=cache_dir, allow_patterns=patterns))
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
         raise SetupError(
             f"{model} is no folder, and the Hugging Face hub did not give it: {error}"
         ) from error
 
 
-def locate_tokenizer(model: str, revision: str | None, tokenizer: str | None) -> Path:
+def locate_tokenizer(
+    model: str, revision: str | None, tokenizer: str | None, download_dir: str | None = None
+) -> Path:
     """The folder of the tokenizer that `--tokenizer` names, or else of the model's own."""
-    folder = locate(tokenizer, None, weights=False) if tokenizer else locate(model, revision, weights=False)
+    if tokenizer:
+        folder = locate(tokenizer, None, weights=False, download_dir=download_dir)
+    else:
+        folder = locate(model, revision, weights=False, download_dir=download_dir)
     if has_tokenizer(folder):
         _check_tokenizer_settings(folder)
     return folder

@@ -15,20 +15,24 @@ from p2pkv.protocol.peers import TransportChoice
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
     revision: Annotated[str | None, "Branch, tag or commit of a model on the hub."] = None
+    download_dir: Annotated[str | None, "Folder for downloads from the hub. Default: the hub's cache."] = None
     tokenizer: Annotated[str | None, "Hub name or folder of the tokenizer, if not the model's."] = None
     hf_overrides: Annotated[str | None, "A JSON object whose keys replace those in config.json."] = None
     device: Annotated[str, "auto (a GPU if there is one), cpu, cuda or cuda:N."] = "auto"
-    tensor_parallel_size: Annotated[int, "Ranks that split the model, on the GPUs from --device on."] = 1
+    tensor_parallel_size: Annotated[
+        int, "Ranks that split the model, on the GPUs from --device on. Also -tp."
+    ] = 1
     enable_expert_parallel: Annotated[bool, "Give each rank some whole experts, and not a part of each."] = (
         False
     )
     dtype: Annotated[
-        Literal["auto", "bfloat16", "float16", "float32"],
-        "auto is the checkpoint's on a GPU, float32 on a CPU.",
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        "auto is the checkpoint's on a GPU, float32 on a CPU. half is float16, and float is float32.",
     ] = "auto"
-    load_format: Annotated[Literal["auto", "dummy"], "dummy makes up weights and needs only config.json."] = (
-        "auto"
-    )
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"],
+        "auto is safetensors. dummy makes up weights and needs only config.json.",
+    ] = "auto"
     max_model_len: Annotated[int | None, "Longest prompt plus output. Default: the model's, or 32768."] = None
     max_num_seqs: Annotated[int, "Maximum number of sequences in a step."] = 256
     max_num_batched_tokens: Annotated[

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,13 +29,19 @@ from p2pkv.worker.config import WorkerConfig
 log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 32768  # of a model that states none
-DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
 
 
 def load_runner(
     model_name: str, config: WorkerConfig, device: torch.device, tp_group: TensorParallelGroup = SINGLE_RANK
 ) -> ModelRunner:
-    model_config = read_config(locate(model_name, config.revision, weights=False), config.hf_overrides)
+    model_config = read_config(_locate(model_name, config, weights=False), config.hf_overrides)
     check_split(model_config, tp_group.size, config.enable_expert_parallel)
     max_model_len = _max_model_len(config, model_config)
     if (config.num_state_slots or config.num_state_snapshots) and not model_config.has_recurrent_layers:
@@ -49,7 +56,7 @@ def load_runner(
             "--enable-expert-parallel has only one rank to give experts to; see --tensor-parallel-size"
         )
     eos_ids = _eos_ids(model_name, config, model_config)
-    folder = None if config.load_format == "dummy" else locate(model_name, config.revision, weights=True)
+    folder = None if config.load_format == "dummy" else _locate(model_name, config, weights=True)
     dtype = _dtype(config, model_config, device)
     try:
         model = load_model(
@@ -85,6 +92,10 @@ def load_runner(
             f"--gpu-memory-utilization. {error}"
         ) from error
     return runner
+
+
+def _locate(model_name: str, config: WorkerConfig, weights: bool) -> Path:
+    return locate(model_name, config.revision, weights, config.download_dir)
 
 
 def _max_model_len(config: WorkerConfig, model_config: ModelConfig) -> int:
@@ -163,11 +174,11 @@ def _log_host_tier(config: SchedulerConfig) -> None:
 
 def load_tokenizer(model_name: str, config: WorkerConfig) -> Any | None:
     """A worker can do without one, so a folder with nothing but a config gives None."""
-    folder = locate_tokenizer(model_name, config.revision, config.tokenizer)
+    folder = locate_tokenizer(model_name, config.revision, config.tokenizer, config.download_dir)
     if not config.tokenizer and not has_tokenizer(folder):
         return None
     try:
-        return AutoTokenizer.from_pretrained(folder)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many types
         raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from error
 
@@ -188,7 +199,7 @@ def identity(
     """What all workers of a fleet must have in common. The proxy refuses one that differs."""
     model = runner.model
     fields = {
-        "model": describe_shape(locate(model_name, config.revision, weights=False), config.hf_overrides),
+        "model": describe_shape(_locate(model_name, config, weights=False), config.hf_overrides),
         "dtype": str(model.dtype).removeprefix("torch."),
         "config": fingerprint(asdict(replace(model.config, dtype=""))),
         "weights": model.fingerprint,

@@ -77,7 +77,7 @@ def hub(folder, tmp_path, monkeypatch):
     """Stands in for a hub whose one repository is `folder`. Returns the cache that it downloads into."""
     cache = tmp_path / "cache"
 
-    def download(_name, revision, allow_patterns):
+    def download(_name, revision, cache_dir, allow_patterns):
         files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
         for name in filter_repo_objects(files, allow_patterns=allow_patterns):
             (cache / name).parent.mkdir(parents=True, exist_ok=True)

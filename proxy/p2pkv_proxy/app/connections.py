@@ -5,8 +5,10 @@ let one client's idle connections lock all others out.
 """
 
 import asyncio
+import socket
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -160,6 +162,17 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
         self._update_waiting()
 
+    def shutdown(self) -> None:
+        """Closing TLS waits for the client to close too, which an idle one never does.
+
+        Ending the socket's input stops that wait. Unlike an abort, it still lets the unsent bytes out.
+        """
+        tls_socket = self.transport.get_extra_info("socket") if self.scheme == "https" else None
+        super().shutdown()
+        if tls_socket and self.transport.is_closing():
+            with suppress(OSError), tls_socket.dup() as duplicate:  # uvloop's own has no `shutdown`
+                duplicate.shutdown(socket.SHUT_RD)
+
     # The limits.
 
     def _parse(self, data: bytes) -> None:
@@ -233,7 +246,8 @@ class Connection(HttpToolsProtocol):
         if is_this_request:  # its task is still reading the body
             cycle.disconnected = True
             cycle.message_event.set()
-        self.transport.write_eof()
+        if self.transport.can_write_eof():  # TLS cannot, so there only `connection: close` tells the client
+            self.transport.write_eof()
         self.flow.resume_reading()
         self._timer = self.loop.call_later(LINGER_S, self.transport.abort)
 

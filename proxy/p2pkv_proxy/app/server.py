@@ -1,10 +1,12 @@
 """Puts the proxy together and serves it."""
 
+import asyncio
 import gc
 import logging
 import math
 import resource
 import signal
+import socket
 import sys
 import time
 from functools import partial
@@ -12,6 +14,8 @@ from pathlib import Path
 from types import FrameType
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from p2pkv.net import keys
 from p2pkv.net.addresses import join_address, listen, raise_descriptor_limit
@@ -22,6 +26,7 @@ from p2pkv_proxy.app.connections import Connection, Connections
 from p2pkv_proxy.app.generate import PromptHandler
 from p2pkv_proxy.app.intake import Intake
 from p2pkv_proxy.app.routes import create_app
+from p2pkv_proxy.app.tls import TlsListener, load_tls_context
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.dispatch.dispatcher import Dispatcher
 from p2pkv_proxy.text.tokenizer import Tokenizer
@@ -29,6 +34,7 @@ from p2pkv_proxy.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 SPARE_CONNECTIONS = 8192  # beyond --max-requests, for clients' idle connections and for probes
+BACKLOG = 4096
 
 
 class _Server(uvicorn.Server):
@@ -38,12 +44,34 @@ class _Server(uvicorn.Server):
     streams finish. The signal handler only writes `_shutdown_began_at`, and `on_tick` acts on it.
     """
 
-    def __init__(self, settings: uvicorn.Config, dispatcher: Dispatcher, config: ProxyConfig) -> None:
+    def __init__(
+        self,
+        settings: uvicorn.Config,
+        dispatcher: Dispatcher,
+        config: ProxyConfig,
+        tls_listener: TlsListener | None,
+    ) -> None:
         super().__init__(settings)
+        self._tls_listener = tls_listener
         self._dispatcher = dispatcher
         self._shutdown_delay_s = config.shutdown_delay
         self._drain_timeout_s = config.drain_timeout
         self._shutdown_began_at = math.inf
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self._tls_listener:
+            self._tls_listener.start(self._make_connection)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._tls_listener:
+            await self._tls_listener.close()
+        await super().shutdown(sockets)
+
+    def _make_connection(self) -> asyncio.Protocol:
+        return self.config.http_protocol_class(  # type: ignore[call-arg]
+            config=self.config, server_state=self.server_state, app_state=self.lifespan.state
+        )
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGTERM:
@@ -74,7 +102,7 @@ class _Server(uvicorn.Server):
 
 def _connection_limit(config: ProxyConfig) -> int:
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = descriptors - descriptors // 4  # the rest are for workers and for the trials of grammars
+    allowed = descriptors - descriptors // 4  # the rest are for workers, TLS handshakes and grammars' trials
     if config.max_connections is None:
         if allowed < config.max_requests:
             log.warning("`ulimit -n` is %d, which allows only %d HTTP connections", descriptors, allowed)
@@ -84,7 +112,23 @@ def _connection_limit(config: ProxyConfig) -> int:
     return config.max_connections
 
 
-def run_proxy(model: str, shape: str, tokenizer_folder: Path, config: ProxyConfig) -> None:
+def with_cors(app: ASGIApp, origins: list[str]) -> ASGIApp:
+    """Preflights are answered here, before the routes' guards, because browsers send them without a key."""
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After", "X-Request-Id"],
+    )
+
+
+def run_proxy(
+    model: str, shape: str, model_folder: Path, tokenizer_folder: Path, config: ProxyConfig
+) -> None:
+    tls_context = load_tls_context(config)
     tokenizer = Tokenizer(tokenizer_folder)
     identity = {"model": shape, "tokenizer": tokenizer.fingerprint}
     control_host = config.control_host or config.host
@@ -104,16 +148,20 @@ def run_proxy(model: str, shape: str, tokenizer_folder: Path, config: ProxyConfi
     gc.set_threshold(50_000)
     access = Access(config.api_key or [], keys.cluster_key(), config.insecure)
     settings = uvicorn.Config(
-        create_app(handler, dispatcher, intake, access),
+        with_cors(create_app(handler, dispatcher, intake, access), config.origins()),
         loop="uvloop",
         http=partial(Connection, connections),  # type: ignore[arg-type]
         ws="none",
-        backlog=4096,
+        backlog=BACKLOG,
         log_config=None,
         access_log=False,
         proxy_headers=False,
         timeout_keep_alive=120,  # above clients' idle timeouts, so that we never close one as it is reused
         timeout_graceful_shutdown=5,
     )
-    log.info("listening on http://%s", join_address(config.host, config.port))
-    _Server(settings, dispatcher, config).run([listener])
+    log.info("listening on %s://%s", config.scheme, join_address(config.host, config.port))
+    if tls_context:
+        tls_listener = TlsListener(listener, tls_context, BACKLOG, config.read_timeout)
+        _Server(settings, dispatcher, config, tls_listener).run([])
+    else:
+        _Server(settings, dispatcher, config, None).run([listener])
