@@ -9,7 +9,7 @@ EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 TORCH := $(if $(filter cuda12,$(EXTRA)),,torch==2.13.0)
 comma := ,
 
-.PHONY: serve test lint load-test chaos-test granite-test deploy-test vllm-test
+.PHONY: serve test lint load-test chaos-test granite-test agents-test deploy-test vllm-test
 
 serve: .venv/.serve
 	$(BIN)/p2pkv serve $(ARGS)
@@ -32,7 +32,11 @@ chaos-test: .venv/.dev
 	$(BIN)/pytest -m load -s tests/integration $(ARGS)
 
 granite-test: .venv/.dev
-	$(BIN)/pytest -m real_weights tests/integration $(ARGS)
+	$(BIN)/pytest -m real_weights tests/integration/test_families.py $(ARGS)
+
+agents-test: .venv/.dev
+	$(BIN)/pip install $(TORCH) -e ".[agents]"
+	$(BIN)/pytest -m real_weights tests/integration/test_frameworks.py $(ARGS)
 
 deploy-test: .venv/.dev
 	$(BIN)/pytest -m deploy tests/deploy $(ARGS)

@@ -93,7 +93,6 @@ VLLM_FLAGS = {
     ),
     **_valued("--cpu-offload-gb", "all weights stay on the device", "0"),
     # Execution.
-    **_switches("--enforce-eager", "a worker on a GPU always captures CUDA graphs", OFF),
     **_valued(
         "--compilation-config --optimization-level --cuda-graph-sizes --cudagraph-capture-sizes "
         "--max-cudagraph-capture-size --max-seq-len-to-capture",

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Generic, TypeVar, dataclass_transform
 
 from msgspec import DecodeError, Meta, Raw, Struct, field, msgpack
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 MAX_FRAME_BYTES = 64 << 20
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]

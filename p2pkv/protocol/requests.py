@@ -59,6 +59,7 @@ class Request(Message):
     n: NumSeqs = 1
     sampling: Sampling = Sampling()
     penalties: Penalties | None = None
+    allowed_tokens: Annotated[list[TokenId], Meta(min_length=1)] | None = None  # all others are banned
     beams: Beams | None = None
     grammar: str | None = None  # in the form that llguidance compiles
     ignore_eos: bool = False

@@ -60,7 +60,8 @@ class Sampler:
         max_candidates = max(row.num_beam_candidates for row in rows)
         needs_logprobs = max_logprobs is not None or max_candidates > 0
         has_penalties = any(row.penalties for row in rows)
-        may_ban_all = has_penalties or grammar_bitmask is not None
+        bitmask = _with_allowed_tokens(grammar_bitmask, rows, vocab_size=logits.shape[1])
+        may_ban_all = has_penalties or bitmask is not None
         if not needs_logprobs and not may_ban_all:
             self._ops.sample(logits, metadata, out)
             return {}
@@ -73,8 +74,8 @@ class Sampler:
             scores = torch.where(is_beam[:, None], logprobs, scores)
         if has_penalties:
             self._apply_penalties(scores, rows)
-        if grammar_bitmask is not None:
-            logits_processors.apply_bitmask(scores, upload(grammar_bitmask, self._device))
+        if bitmask is not None:
+            logits_processors.apply_bitmask(scores, upload(bitmask, self._device))
         dead_ends = logits_processors.reset_dead_ends(scores) if may_ban_all else None
         self._ops.sample(scores, metadata, out)
         if dead_ends is not None:
@@ -110,6 +111,22 @@ class Sampler:
             upload(np.concatenate(flat_indexes), self._device),
             upload(np.concatenate(values).reshape(-1, 3), self._device),
         )
+
+
+def _with_allowed_tokens(
+    grammar_bitmask: NDArray[np.int32] | None, rows: list[SampleRow], vocab_size: int
+) -> NDArray[np.int32] | None:
+    masks = {index: row.allowed_mask for index, row in enumerate(rows) if row.allowed_mask is not None}
+    if not masks:
+        return grammar_bitmask
+    if grammar_bitmask is None:
+        bitmask = np.full((len(rows), -(-vocab_size // 32)), -1, np.int32)
+    else:
+        bitmask = grammar_bitmask.copy()
+    for index, mask in masks.items():
+        bitmask[index, : len(mask)] &= mask
+        bitmask[index, len(mask) :] = 0
+    return bitmask
 
 
 def prompt_logprobs(model: Model, hidden: Tensor, forward_input: ForwardInput) -> Tensor:

@@ -30,15 +30,16 @@ from p2pkv.scheduling.runner_io import (
 log = logging.getLogger(__name__)
 
 
-def warm_up(runner: ModelRunner) -> None:
+def warm_up(runner: ModelRunner, captures_graphs: bool) -> None:
     if runner.model.device.type == "cpu":
         return
-    log.info("warming kernels and capturing CUDA graphs")
+    log.info("warming kernels and capturing CUDA graphs" if captures_graphs else "warming kernels")
     run_largest_step(runner)  # first, so that the memory it leaves in torch's allocator serves the rest
     run_smaller_steps(runner)
     run_state_copies(runner)
     run_experts(runner)
-    runner.capture_graphs()
+    if captures_graphs:
+        runner.capture_graphs()
     run_every_size(runner)
     torch.cuda.synchronize()
 

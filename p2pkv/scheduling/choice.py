@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from p2pkv.protocol.requests import ChoiceState, FinishReason, Penalties, Request
 from p2pkv.scheduling.penalties import PenaltyTable
 
@@ -23,6 +26,12 @@ class Matcher(Protocol):
     def error(self) -> str: ...
 
 
+def _as_bitmask(token_ids: list[int]) -> NDArray[np.int32]:
+    is_set = np.zeros((max(token_ids) // 32 + 1) * 32, np.bool_)
+    is_set[token_ids] = True
+    return np.packbits(is_set, bitorder="little").view(np.int32)
+
+
 class ChoiceOptions:
     """A request's options, prepared once for all of its choices."""
 
@@ -40,6 +49,9 @@ class ChoiceOptions:
         # Special tokens have no text, unless a stop string names them.
         special_texts = params.stop_special_texts or {}
         self._special_bytes = {token: text.encode() for token, text in special_texts.items()}
+
+        # A bit for each token up to the highest that is allowed, as in a grammar's mask.
+        self.allowed_mask = _as_bitmask(params.allowed_tokens) if params.allowed_tokens else None
 
         # The search looks at twice as many candidates as it has beams, besides those that would finish.
         self.num_beam_candidates = 2 * params.num_seqs + len(self.end_token_ids) if params.beams else 0

@@ -80,7 +80,7 @@ class SchedulerConfig:
             return f"{request.num_seqs} sequences of {num_tokens} tokens can never fit on this worker"
         if request.num_seqs > self.max_num_seqs:
             return f"{request.num_seqs} sequences exceed this worker's --max-num-seqs"
-        highest_token = max([max(request.prompt), *request.biased_tokens, *(request.stop_tokens or [])])
-        if highest_token >= self.vocab_size:
+        token_lists = request.prompt, request.biased_tokens, request.stop_tokens, request.allowed_tokens
+        if max(max(tokens) for tokens in token_lists if tokens) >= self.vocab_size:
             return "the request holds a token beyond the vocabulary"
         return None

@@ -72,6 +72,7 @@ class SampleRow(Struct, gc=False):
 
     num_logprobs: int | None = None  # how many top tokens to give, or None for no log-probs at all
     num_beam_candidates: int = 0
+    allowed_mask: NDArray[np.int32] | None = None  # a bit for each token; those beyond its end are banned
     penalties: PenaltyArrays | None = None
 
 

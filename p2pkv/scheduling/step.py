@@ -79,7 +79,9 @@ class Step:
         for scheduled in self.scheduled:
             params = scheduled.request.params
             for choice in scheduled.choices:
-                row = SampleRow(params.logprobs, choice.options.num_beam_candidates)
+                row = SampleRow(
+                    params.logprobs, choice.options.num_beam_candidates, choice.options.allowed_mask
+                )
                 if choice.penalties and choice.penalties.token_ids:
                     row.penalties = PenaltyArrays(choice.penalties.token_ids, choice.penalties.values)
                 rows.append(row)

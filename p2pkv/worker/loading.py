@@ -80,7 +80,7 @@ def load_runner(
         )
         runner = ModelRunner(model, size_pools(model, unsized_config, sizes, config.gpu_memory_utilization))
         _log_pools(model, runner.config)
-        warm_up(runner)
+        warm_up(runner, captures_graphs=not config.enforce_eager)
     except RuntimeError as error:
         if "allocate" not in str(error):  # on a CPU, torch has no error type for this
             raise

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from p2pkv_proxy.api.bodies import ChatBody, CompletionBody
+from p2pkv_proxy.api.completions.bodies import ChatBody, CompletionBody
 from tests.support.checkpoints import CONTEXT, greedy, random_prompt
 from tests.support.cluster import Cluster, wait_for
 

@@ -6,6 +6,7 @@ import resource
 import signal
 import threading
 import time
+from array import array
 from contextlib import suppress
 
 import torch
@@ -14,13 +15,16 @@ from msgspec import structs
 from p2pkv.protocol import codec
 from p2pkv.protocol.membership import Membership
 from p2pkv.runner.runner import ModelRunner
-from p2pkv.scheduling.runner_io import ChunkBlocks
+from p2pkv.scheduling.runner_io import ChunkBlocks, PenaltyArrays
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.step import Step
 from p2pkv.transfer.copier import Copier
 from p2pkv.transfer.link import PROBE_NUMBER, PROBE_REGION, ReceiveLink
 from p2pkv.worker.kv_transfer import host_copier
 from p2pkv_proxy.core.control_plane import ControlPlane
+
+SCRIPT_MARK = "script:"
+SCRIPT_OFFSET = 0x100  # each token is one character, from this code point on
 
 
 def _before(owner, name, hook):
@@ -89,6 +93,30 @@ def slow_and_failing_host_copies():
             threading.Timer(0.05, submit, (self, command, on_done)).start()
 
     host_copier.HostCopier.submit = submit_badly
+
+
+def scripted():
+    """A request that has a script in its salt samples those tokens, as far as its grammar lets it."""
+    sample_rows = Step.sample_rows
+
+    def with_scripts(step):
+        rows = sample_rows(step)
+        for each in step.scheduled:
+            params = each.request.params
+            script = params.cache_salt.partition(SCRIPT_MARK)[2]
+            index = each.position - len(params.prompt)
+            for row in rows[each.first_row : each.first_row + len(each.choices)]:
+                if index < len(script):
+                    token = ord(script[index]) - SCRIPT_OFFSET
+                    row.penalties = PenaltyArrays(array("i", [token]), array("f", [1000, 1, 0]))
+        return rows
+
+    Step.sample_rows = with_scripts
+
+
+def script_salt(token_ids):
+    """The `cache_salt` that makes workers with the fault `scripted` sample these tokens."""
+    return SCRIPT_MARK + "".join(chr(SCRIPT_OFFSET + token) for token in token_ids)
 
 
 def slow_steps():

@@ -6,11 +6,14 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from p2pkv.protocol.requests import Output, Request
-from p2pkv_proxy.api.bodies import CompletionBody
-from p2pkv_proxy.api.replies import ReplyBuilder
+from p2pkv_proxy.api.adapter import ReplyContext
+from p2pkv_proxy.api.completions.bodies import CompletionBody
+from p2pkv_proxy.api.completions.reply import CompletionReply
 from p2pkv_proxy.app.answer import Answer
 from p2pkv_proxy.app.choices import ChoiceWriter
+from p2pkv_proxy.app.preparation import PreparedBody
 from p2pkv_proxy.dispatch.collector import Collector, Delta
+from p2pkv_proxy.generation.request import GenerationRequest
 from p2pkv_proxy.text.detokenizer import Detokenizer, Vocabulary
 
 
@@ -80,9 +83,19 @@ class StreamingClient:
         self.collector = Collector()
         self.is_reading = asyncio.Event()
         self.bodies = []
-        writer = ChoiceWriter(Detokenizer(Vocabulary(tokenizer)), Request("r", [1], 500), echo=None)
-        reply = ReplyBuilder(CompletionBody(prompt="", stream=True), "r", "model", 1, describe=None)
-        answer = Answer(self.collector, [writer], reply, release=lambda: None, threads=None, keep_alive_s=60)
+        request = GenerationRequest(input=[[1]], template=Request("r", [1], 500))
+        context = ReplyContext(reply_id="r", model="model", describe=None)
+        prepared = PreparedBody(
+            id="r",
+            request=request,
+            prompts=[[1]],
+            writers=[ChoiceWriter(0, Detokenizer(Vocabulary(tokenizer)), request)],
+            reply=CompletionReply(CompletionBody(prompt="", stream=True), context),
+            is_stream=True,
+            client_request_id=None,
+            num_ignored_fields=0,
+        )
+        answer = Answer(self.collector, prepared, release=lambda: None, threads=None, keep_alive_s=60)
         never_hangs_up = asyncio.Event().wait
         self.task = asyncio.create_task(answer({}, never_hangs_up, self._send))
 

@@ -8,13 +8,15 @@ from hypothesis import strategies as st
 
 from p2pkv.protocol.logprobs import PAIR
 from p2pkv.protocol.requests import Request
-from p2pkv_proxy.api.logprobs import ScoredTokens, completion_logprobs
+from p2pkv_proxy.api.completions.logprobs import completion_logprobs
 from p2pkv_proxy.app.choices import ChoiceWriter, Echo
 from p2pkv_proxy.dispatch.collector import Delta
+from p2pkv_proxy.generation.events import ScoredTokens
+from p2pkv_proxy.generation.request import GenerationRequest
 from p2pkv_proxy.text.tokenizer import Tokenizer
 from tests.support.tokenizer_styles import STYLES
 
-WITH_LOGPROBS = Request("r", [0], 1, logprobs=0)
+WITH_LOGPROBS = GenerationRequest(input=[], template=Request("r", [0], 1, logprobs=0), num_logprobs=0)
 WORDS = ["The", " ", " blue", "\n", "é", "世界", "天空", "😀", "\ufffd", " .", "s", "<|start|>"]
 
 
@@ -37,13 +39,13 @@ class Written(NamedTuple):
 
 def write(tokenizer, prompt, groups, echo=None):
     (detokenizer,) = tokenizer.detokenizers(prompt, 1, echoed=bool(echo))
-    writer = ChoiceWriter(detokenizer, WITH_LOGPROBS, echo)
+    writer = ChoiceWriter(0, detokenizer, WITH_LOGPROBS, echo)
     pieces = []
     offsets = []
     for count, group in enumerate(groups, 1):
-        text, scored = writer.write(Delta(group, "length" if count == len(groups) else None), [])
-        pieces.append(text)
-        offsets += scored.offsets
+        update = writer.write(Delta(group, "length" if count == len(groups) else None), [])
+        pieces += [event.text for event in update.events]
+        offsets += update.logprobs.offsets
     return Written(pieces, offsets)
 
 

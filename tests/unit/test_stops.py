@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, decoders, models
 from p2pkv.protocol.requests import Request
 from p2pkv.protocol.token_bytes import TokenBytes
 from p2pkv.scheduling.choice import Choice, ChoiceOptions
-from p2pkv_proxy.api.bodies import CompletionBody
-from p2pkv_proxy.api.options import read_options
 from p2pkv_proxy.app.choices import ChoiceWriter
+from p2pkv_proxy.app.preparation import special_tokens_in
 from p2pkv_proxy.dispatch.collector import Delta
+from p2pkv_proxy.generation.request import GenerationRequest
 from p2pkv_proxy.text.detokenizer import Detokenizer, Vocabulary
 from p2pkv_proxy.text.stops import StopFilter
 from tests.support import checkpoints
@@ -75,15 +75,15 @@ def test_the_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, st
 def test_a_stop_string_may_name_special_tokens(written, stops, text, stop):
     vocabulary = Vocabulary(BYTE_LEVEL)
     tokens = BYTE_LEVEL.encode(written).ids
-    body = CompletionBody(prompt="a", stop=stops, max_tokens=len(tokens))
-    request = read_options(body, vocabulary.special_texts).template
+    special_texts = special_tokens_in(stops, vocabulary.special_texts)
+    request = Request("r", [1], len(tokens), stop_strings=stops, stop_special_texts=special_texts)
     choice = Choice.empty(ChoiceOptions(request, frozenset(), BYTES_OF))
-    writer = ChoiceWriter(Detokenizer(vocabulary), request, None)
+    writer = ChoiceWriter(0, Detokenizer(vocabulary), GenerationRequest(input=[], template=request))
     given_out = ""
     for token in tokens:
         choice.append(token, None)
-        piece, _ = writer.write(Delta([token], choice.finish_reason, stop=choice.stop_reason), [])
-        given_out += piece
+        (event,) = writer.write(Delta([token], choice.finish_reason, stop=choice.stop_reason), []).events
+        given_out += event.text
         if choice.finish_reason:
             break
     assert (given_out, choice.stop_reason) == (text, stop)

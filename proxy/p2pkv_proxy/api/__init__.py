@@ -1,1 +1,1 @@
-"""The shapes of OpenAI's requests and responses."""
+"""The HTTP APIs. Each translates its bodies to the neutral request, and the neutral events to its replies."""

@@ -23,7 +23,7 @@ class Access:
         self._insecure = insecure
 
     async def require_client(self, request: Request) -> None:
-        if self._api_keys and not _bears_one_of(request, self._api_keys):
+        if self._api_keys and not _has_api_key(request, self._api_keys):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def require_operator(self, request: Request) -> None:
@@ -43,9 +43,18 @@ class Access:
             raise ApiError(403, message, code="operators_only")
 
 
+def _has_api_key(request: Request, api_keys: list[str]) -> bool:
+    """Anthropic's clients have a header of their own for it."""
+    return _bears_one_of(request, api_keys) or _header_is_one_of(request, "x-api-key", api_keys)
+
+
 def _bears_one_of(request: Request, tokens: list[str]) -> bool:
-    given = request.headers.get("authorization", "").encode("latin-1")
-    return any(secrets.compare_digest(given, os.fsencode(f"Bearer {token}")) for token in tokens)
+    return _header_is_one_of(request, "authorization", [f"Bearer {token}" for token in tokens])
+
+
+def _header_is_one_of(request: Request, name: str, values: list[str]) -> bool:
+    given = request.headers.get(name, "").encode("latin-1")
+    return any(secrets.compare_digest(given, os.fsencode(value)) for value in values)
 
 
 def _is_direct_from_loopback(request: Request) -> bool:

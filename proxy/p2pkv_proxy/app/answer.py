@@ -5,18 +5,19 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import suppress
 
-from msgspec import structs
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from p2pkv_proxy.api.errors import error_response
 from p2pkv_proxy.api.json_pieces import json_pieces
-from p2pkv_proxy.api.replies import Json, ReplyBuilder, error_body, error_response
-from p2pkv_proxy.app.choices import ChoiceWriter
 from p2pkv_proxy.app.intake import wait_for_hang_up
+from p2pkv_proxy.app.preparation import PreparedBody
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.dispatch.collector import Collector, Delta
+from p2pkv_proxy.generation.events import ChoiceUpdate, Usage
+from p2pkv_proxy.generation.request import Json
 
 # A delta with more tokens and alternatives than this is written on a thread, or it would stall every stream.
 MAX_INLINE_ENTRIES = 1024
@@ -24,7 +25,6 @@ MAX_INLINE_ENTRIES = 1024
 BATCH_BYTES = 256 << 10
 
 _KEEP_ALIVE_COMMENT = b": waiting\n\n"
-_DONE = b"data: [DONE]\n\n"
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -33,8 +33,12 @@ _STREAM_HEADERS = [
 ]
 
 
+def _event_start(content: Json) -> bytes:
+    return b"event: %b\ndata: " % content["type"].encode() if "type" in content else b"data: "
+
+
 def _event(content: Json) -> bytes:
-    return b"data: " + to_json(content) + b"\n\n"
+    return _event_start(content) + to_json(content) + b"\n\n"
 
 
 def _next_batch(pieces: Iterator[bytes]) -> bytes:
@@ -48,7 +52,7 @@ def _next_batch(pieces: Iterator[bytes]) -> bytes:
 
 
 class Answer(Response):
-    """The response to one HTTP request. It owns the choice writers and the reply builder.
+    """The response to one HTTP request. It owns the choice writers, the reply and the usage.
 
     It runs on the event loop. For a large delta it lends those to a thread, and waits for that thread. It
     calls `release` however it ends, so a client that hangs up frees its workers.
@@ -57,32 +61,34 @@ class Answer(Response):
     def __init__(
         self,
         collector: Collector,
-        writers: list[ChoiceWriter],
-        reply: ReplyBuilder,
+        prepared: PreparedBody,
         release: Callable[[], None],
         threads: Executor,
         keep_alive_s: float,
-        prompt_only: bool = False,
     ) -> None:
         super().__init__()
         self._collector = collector
-        self._writers = writers
-        self._reply = reply
+        self._writers = prepared.writers
+        self._reply = prepared.reply
+        self._is_stream = prepared.is_stream
+        # With `max_tokens: 0`, a worker still samples one token.
+        self._prompt_only = prepared.request.template.prompt_only
+        self._usage = Usage(prompt_tokens=sum(map(len, prepared.prompts)))
+        self._id_header = b"x-request-id", prepared.id.encode()
         self._release = release
         self._threads = threads
         self._keep_alive_s = keep_alive_s
-        self._prompt_only = prompt_only  # with `max_tokens: 0`, a worker still samples one token
-        self._num_generated = 0
+        self._num_writes = 0
+        self._keep_alive_is_due = False
         self._hung_up = False
-        self._id_header = b"x-request-id", reply.request_id.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tasks = [asyncio.create_task(self._watch_for_hang_up(receive))]
-        if self._reply.is_stream:
+        if self._is_stream:
             tasks.append(asyncio.create_task(self._keep_alive()))
         try:
             with suppress(ClientDisconnect):
-                if self._reply.is_stream:
+                if self._is_stream:
                     await self._send_stream(send)
                 else:
                     await self._send_whole(scope, receive, send)
@@ -97,11 +103,12 @@ class Answer(Response):
         self._collector.fail(ClientDisconnect())
 
     async def _keep_alive(self) -> None:
-        """Load balancers close silent streams, and a stream is silent while it queues or fails over."""
+        """Load balancers close silent streams, and ours is silent in a queue, a failover or a long call."""
         while True:
-            before = self._num_generated
+            before = self._num_writes
             await asyncio.sleep(self._keep_alive_s / 2)
-            if self._num_generated == before:
+            if self._num_writes == before:
+                self._keep_alive_is_due = True
                 self._collector.request_keep_alive()
 
     # Without a stream.
@@ -110,7 +117,7 @@ class Answer(Response):
         try:
             deltas = await self._collector.get(until_finished=True)
         except ApiError as error:
-            response = error_response(error)
+            response = error_response(error, scope["path"])
             response.raw_headers.append(self._id_header)
             await response(scope, receive, send)
             return
@@ -135,8 +142,9 @@ class Answer(Response):
         await send({"type": "http.response.body", "body": body})
 
     def _whole_reply(self, deltas: dict[int, Delta]) -> Json:
-        choices = [self._choice(index, deltas[index]) for index in sorted(deltas)]
-        return self._reply.with_usage(choices, self._num_generated, sum(self._collector.cached_tokens))
+        self._usage.cached_tokens = sum(self._collector.cached_tokens)
+        choices = [self._write(index, deltas[index]) for index in sorted(deltas)]
+        return self._reply.whole(choices, self._usage)
 
     def _whole_pieces(self, deltas: dict[int, Delta]) -> Iterator[bytes]:
         """A generator, so that the reply is built on the thread that reads the pieces."""
@@ -157,48 +165,54 @@ class Answer(Response):
                         await send({"type": "http.response.body", "body": batch, "more_body": True})
                     body = b""
                 else:
-                    body = b"".join(map(_event, self._events(deltas))) or _KEEP_ALIVE_COMMENT
+                    body = b"".join(map(_event, self._events(deltas)))
                 if is_finished:
                     break
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-            final_events = self._reply.final_events(self._num_generated, sum(collector.cached_tokens))
-            body += b"".join(map(_event, final_events))
+                if body or self._keep_alive_is_due:
+                    self._num_writes += bool(body)
+                    self._keep_alive_is_due = False
+                    body = body or _KEEP_ALIVE_COMMENT
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            body += b"".join(map(_event, self._reply.final_events(self._usage)))
         except ApiError as error:
-            body = _event(error_body(error))
-        await send({"type": "http.response.body", "body": body + _DONE})
+            body = b"".join(map(_event, self._reply.error_events(error)))
+        if last_data := self._reply.last_stream_data:
+            body += b"data: %b\n\n" % last_data
+        await send({"type": "http.response.body", "body": body})
 
     def _events(self, deltas: dict[int, Delta]) -> Iterator[Json]:
-        num_cached = sum(self._collector.cached_tokens)
+        self._usage.cached_tokens = sum(self._collector.cached_tokens)
         for index, delta in deltas.items():
-            choice = self._choice(index, delta)
-            yield self._reply.event(choice, self._num_generated, num_cached)
+            yield from self._reply.events(self._write(index, delta), self._usage)
 
     def _event_pieces(self, deltas: dict[int, Delta]) -> Iterator[bytes]:
         for event in self._events(deltas):
-            yield b"data: "
+            yield _event_start(event)
             yield from json_pieces(event)
             yield b"\n\n"
 
     # For both.
 
-    def _choice(self, index: int, delta: Delta) -> Json:
+    def _write(self, index: int, delta: Delta) -> ChoiceUpdate:
         if self._prompt_only:
             delta = Delta([], "length")
-        self._num_generated += len(delta.tokens)
-        collector = self._collector
-        prompt_logprobs = collector.prompt_logprobs[index // collector.n]
-        text, scored = self._writers[index].write(delta, prompt_logprobs)
-        choice = self._reply.choice(index, text, delta.tokens, scored, delta.finish_reason)
-        if delta.stop is not None:
-            choice["stop_reason"] = delta.stop
-        if delta.scores:
-            choice |= structs.asdict(delta.scores)
-        return choice
+        writer = self._writers[index]
+        usage = self._usage
+        num_counted = writer.num_reasoning_tokens
+        update = writer.write(delta, self._prompt_logprobs(index))
+        usage.output_tokens += len(delta.tokens)
+        if num_counted is not None:
+            num_new = (writer.num_reasoning_tokens or 0) - num_counted
+            usage.reasoning_tokens = (usage.reasoning_tokens or 0) + num_new
+        return update
+
+    def _prompt_logprobs(self, index: int) -> list[bytes]:
+        return self._collector.prompt_logprobs[index // self._collector.n]
 
     def _is_large(self, deltas: dict[int, Delta]) -> bool:
         num_entries = 0
         for index, delta in deltas.items():
-            num_entries += self._writers[index].count_entries(delta)
+            num_entries += self._writers[index].count_entries(delta, self._prompt_logprobs(index))
         return num_entries > MAX_INLINE_ENTRIES
 
     async def _in_batches(self, pieces: Iterator[bytes]) -> AsyncIterator[bytes]:

@@ -15,8 +15,8 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from p2pkv_proxy.api.errors import error_response
 from p2pkv_proxy.api.json_limits import MAX_BODY_BYTES
-from p2pkv_proxy.api.replies import error_response
 from p2pkv_proxy.core.errors import ApiError
 
 MAX_HEAD_BYTES = 64 << 10  # the request line and the headers

@@ -25,8 +25,12 @@ from p2pkv_proxy.app.config import ProxyConfig
 from p2pkv_proxy.app.connections import Connection, Connections
 from p2pkv_proxy.app.generate import PromptHandler
 from p2pkv_proxy.app.intake import Intake
+from p2pkv_proxy.app.preparation import Preparer
 from p2pkv_proxy.app.routes import create_app
+from p2pkv_proxy.app.sampling_defaults import read_sampling_defaults
 from p2pkv_proxy.app.tls import TlsListener, load_tls_context
+from p2pkv_proxy.chat.template import ChatTemplate
+from p2pkv_proxy.chat.template_file import replace_chat_template
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.dispatch.dispatcher import Dispatcher
 from p2pkv_proxy.text.tokenizer import Tokenizer
@@ -125,16 +129,30 @@ def with_cors(app: ASGIApp, origins: list[str]) -> ASGIApp:
     )
 
 
+def _make_preparer(model: str, model_folder: Path, tokenizer_folder: Path, config: ProxyConfig) -> Preparer:
+    defaults = read_sampling_defaults(
+        model_folder, config.generation_config, config.override_generation_config
+    )
+    tokenizer = Tokenizer(tokenizer_folder)
+    if config.chat_template is not None:
+        replace_chat_template(tokenizer.pretrained, config.chat_template)
+    chat = ChatTemplate(
+        tokenizer.pretrained, config.tool_call_parser, config.reasoning_parser, config.enable_auto_tool_choice
+    )
+    log.info("%s", chat.describe())
+    return Preparer(config.model_names(model), tokenizer, chat, defaults)
+
+
 def run_proxy(
     model: str, shape: str, model_folder: Path, tokenizer_folder: Path, config: ProxyConfig
 ) -> None:
     tls_context = load_tls_context(config)
-    tokenizer = Tokenizer(tokenizer_folder)
-    identity = {"model": shape, "tokenizer": tokenizer.fingerprint}
+    preparer = _make_preparer(model, model_folder, tokenizer_folder, config)
+    identity = {"model": shape, "tokenizer": preparer.tokenizer.fingerprint}
     control_host = config.control_host or config.host
     dispatcher = Dispatcher(control_host, config.control_port, identity, config.policy(), config.max_requests)
     intake = Intake()
-    handler = PromptHandler(config.model_names(model), tokenizer, dispatcher, intake, config.keep_alive)
+    handler = PromptHandler(preparer, dispatcher, intake, config.keep_alive)
     listener = listen(config.host, config.port, "HTTP (--port)")
     raise_descriptor_limit()
     connections = Connections(

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, wraps
-from typing import ParamSpec
+from typing import NamedTuple, ParamSpec
+from urllib.parse import quote
 
 import zmq
 
@@ -60,6 +61,18 @@ def _exit_on_exception(method: Callable[P, None]) -> Callable[P, None]:
     return guarded
 
 
+class Origin(NamedTuple):
+    """What is known of a request before its body is read."""
+
+    arrived_at: float
+    client_request_id: str | None  # it is only logged, since two clients may send the same one
+
+
+def loggable(text: str) -> str:
+    """A client's text, in a form that cannot pass for another field or line of the log."""
+    return quote(text[:256], safe="/:@")
+
+
 @dataclass(slots=True)
 class _InFlight:
     """Where one request's output goes, and what its metrics and its log line need."""
@@ -67,7 +80,7 @@ class _InFlight:
     collector: Collector
     prompt_index: int  # among the prompts of its HTTP request
     num_prompt_tokens: int
-    arrived_at: float
+    origin: Origin
     first_token_at: float | None = None
     last_token_at: float = 0
     num_output_tokens: int = 0
@@ -126,14 +139,14 @@ class Dispatcher:
         may_shorten: bool,
         collector: Collector,
         prompt_index: int,
-        arrived_at: float,
+        origin: Origin,
     ) -> None:
         # A request that cannot be encoded must fail here. In `_poll` it would end the whole proxy.
         encode(request)
-        self._in_flight[request.id] = _InFlight(collector, prompt_index, len(request.prompt), arrived_at)
+        self._in_flight[request.id] = _InFlight(collector, prompt_index, len(request.prompt), origin)
         self.metrics.prompt_tokens.inc(len(request.prompt))
         self._control_plane.tracker.open(request, placement, may_shorten)
-        self.metrics.tokenize.observe(time.monotonic() - arrived_at)
+        self.metrics.tokenize.observe(time.monotonic() - origin.arrived_at)
         self._poll()
 
     @_exit_on_exception
@@ -245,7 +258,7 @@ class Dispatcher:
         in_flight.num_output_tokens += len(output.tokens)
         metrics.generated_tokens.inc(len(output.tokens))
         if in_flight.first_token_at is None:
-            metrics.first_token.observe(now - in_flight.arrived_at)
+            metrics.first_token.observe(now - in_flight.origin.arrived_at)
             metrics.cached_tokens.inc(output.cached_tokens)
             in_flight.first_token_at = now
             in_flight.last_token_at = now
@@ -253,7 +266,7 @@ class Dispatcher:
             metrics.next_token.observe(now - in_flight.last_token_at)
             in_flight.last_token_at = now
         if output.last:
-            metrics.duration.observe(now - in_flight.arrived_at)
+            metrics.duration.observe(now - in_flight.origin.arrived_at)
             self._finish(request_id, str(output.finish_reason), now)
 
     def _fail(self, request_id: str, error: ApiError, now: float) -> None:
@@ -273,9 +286,13 @@ class Dispatcher:
             "prompt_tokens": in_flight.num_prompt_tokens,
             "output_tokens": in_flight.num_output_tokens,
         }
+        if client_request_id := in_flight.origin.client_request_id:
+            fields["client_request"] = loggable(client_request_id)
         if in_flight.first_token_at is not None:
-            fields["first_token_ms"] = round(1000 * (in_flight.first_token_at - in_flight.arrived_at), 1)
-        fields["total_ms"] = round(1000 * (now - in_flight.arrived_at), 1)
+            fields["first_token_ms"] = round(
+                1000 * (in_flight.first_token_at - in_flight.origin.arrived_at), 1
+            )
+        fields["total_ms"] = round(1000 * (now - in_flight.origin.arrived_at), 1)
         log.info("ended", extra={"fields": fields})
 
 

@@ -84,6 +84,7 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of routed requests.")
         self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens found in prefill's cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens that workers returned.")
+        self.ignored_fields = counter("ignored_fields", "Unknown fields in bodies of Responses and Messages.")
         self.bad_frames = counter("bad_frames", "Control frames that were dropped as malformed.")
         # A series must exist before its first event, or rates and alerts miss that event.
         for outcome in _OUTCOMES:

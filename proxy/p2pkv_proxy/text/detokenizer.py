@@ -1,7 +1,7 @@
 """Converts token ids to text, one token at a time."""
 
 import codecs
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from enum import Enum, auto
 from functools import cache
 from typing import Any
@@ -68,9 +68,9 @@ class Detokenizer:
     One thread at a time may call it.
     """
 
-    def __init__(self, vocabulary: Vocabulary, keep_special: bool = False) -> None:
+    def __init__(self, vocabulary: Vocabulary, shown_special_tokens: Container[int] = ()) -> None:
         self._vocabulary = vocabulary
-        self._keep_special = keep_special
+        self.shown_special_tokens = shown_special_tokens
         self._previous: int | None = None  # the token that the next one is decoded after
         self._utf8 = _Utf8Decoder("replace")
         self._fallback_run: list[int] = []
@@ -84,7 +84,9 @@ class Detokenizer:
         vocabulary = self._vocabulary
         kind = vocabulary.kind(token)
         self.offset = self.length + self._num_run_characters
-        if kind is TokenKind.UNKNOWN or (kind is TokenKind.SPECIAL and not self._keep_special):
+        if kind is TokenKind.UNKNOWN or (
+            kind is TokenKind.SPECIAL and token not in self.shown_special_tokens
+        ):
             return ""
         if kind is TokenKind.FALLBACK_BYTE:
             self._fallback_run.append(token)

@@ -14,7 +14,7 @@ import threading
 from contextlib import suppress
 from enum import Enum, auto
 from multiprocessing.connection import Connection, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
@@ -60,14 +60,23 @@ _OUTCOME_BY_EXIT_CODE = {
 
 
 def translate(kind: str, text: str) -> str:
-    """Convert a JSON schema, a regex, a choice or a grammar to llguidance's form."""
-    if kind == "json":
-        grammar = {"json_schema": make_enforceable(json.loads(text))}
-    elif kind == "regex":
-        grammar = json.loads(grammar_from("regex", text))["grammars"][0]
+    """Convert a constraint to llguidance's form. A reply's Lark refers to its other parts by their names."""
+    if kind == "reply":
+        reply = json.loads(text)
+        grammars = [{"lark_grammar": reply["lark"]}]
+        grammars += [{"name": name, **_translate_part(*part)} for name, part in reply["parts"].items()]
     else:
-        grammar = {"lark_grammar": grammar_from("choice" if kind == "choice" else "grammar", text)}
-    return json.dumps({"grammars": [grammar, _ALLOW_ANY_TOKENIZATION]})
+        grammars = [_translate_part(kind, text)]
+    return json.dumps({"grammars": [*grammars, _ALLOW_ANY_TOKENIZATION]})
+
+
+def _translate_part(kind: str, text: str) -> dict[str, Any]:
+    if kind == "json":
+        return {"json_schema": make_enforceable(json.loads(text))}
+    if kind == "regex":
+        (grammar,) = json.loads(grammar_from("regex", text))["grammars"]
+        return {key: value for key, value in grammar.items() if key != "name"}
+    return {"lark_grammar": grammar_from("choice" if kind == "choice" else "grammar", text)}
 
 
 def _compile(tokenizer: LLTokenizer, trial: Trial) -> Result:

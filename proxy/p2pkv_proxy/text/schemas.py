@@ -16,6 +16,10 @@ Schema = dict[str, Any]
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 # pydantic 2.12 allows a Decimal as a number, or as a string whose pattern starts with this lookahead.
 _DECIMAL_PATTERN = r"^(?!^[-+.]*$)"
+DATE_PATTERN = (
+    "[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    "|[1-9][0-9](0[48]|[2468][048]|[13579][26])-02-29|2000-02-29"
+)
 
 
 def _uuid(version: str, variant: str) -> str:
@@ -40,11 +44,7 @@ _FORMATS: dict[str, Schema] = {
 # llguidance constrains the keys of an object only by a pattern, so these formats need one as keys.
 _KEY_FORMATS: dict[str, Schema] = {
     "uuid": {"pattern": _uuid("[0-9a-f]", "[0-9a-f]")},
-    "date": {
-        "pattern": "^[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])"
-        "|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)$"
-        "|^[1-9][0-9](0[48]|[2468][048]|[13579][26])-02-29$|^2000-02-29$"
-    },
+    "date": {"pattern": f"^({DATE_PATTERN})$"},
 }
 
 

@@ -32,13 +32,13 @@ class StopFilter:
                 return self._take(start)
         return self._take(len(held))
 
-    def end(self, stop: str | None) -> str:
+    def end(self, stop: str | None, includes_stop: bool = False) -> str:
         """The rest of the text, up to the stop string that the latest token completed, if there is one."""
         if stop is not None:
             earliest_start = max(0, self._latest_start - len(stop) + 1)
             stop_start = self._held.find(stop, earliest_start)
             if stop_start >= 0:
-                return self._take(stop_start)
+                return self._take(stop_start + len(stop) if includes_stop else stop_start)
         return self._take(len(self._held))
 
     def _begins_a_stop(self, text: str) -> bool:

@@ -1,16 +1,14 @@
-"""Converts prompts and conversations to token ids, exactly as transformers does."""
+"""Converts prompts to token ids, exactly as transformers does."""
 
-import inspect
+from collections.abc import Container
 from functools import cache
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any
 
 from transformers import AutoTokenizer
 
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
-from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.text.detokenizer import Detokenizer, TokenKind, Vocabulary
 from p2pkv_proxy.text.grammars import GrammarChecker
 
@@ -22,31 +20,32 @@ TOKENS_PER_CUT = 64  # a slice's edge may cut a word or a special token in two, 
 
 
 class Tokenizer:
-    """Owns the model's tokenizer. Any thread may call it, but only the event loop may use `grammars`."""
+    """Owns the model's tokenizer. Any thread may call it, but only the event loop may use `grammars`.
+
+    `pretrained` is transformers' tokenizer, which also holds the chat template.
+    """
 
     def __init__(self, folder: Path) -> None:
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder)
-            self._backend = self._tokenizer.backend_tokenizer
+            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # transformers raises many types
             raise SetupError(f"cannot load the tokenizer in {folder} (see --tokenizer): {error}") from error
-        vocab = self._tokenizer.get_vocab()
+        vocab = self.pretrained.get_vocab()
         # Where the files are missing, transformers makes up a tokenizer with little but added tokens.
-        if len(vocab.keys() - self._tokenizer.get_added_vocab().keys()) <= 1:
+        if len(vocab.keys() - self.pretrained.get_added_vocab().keys()) <= 1:
             raise SetupError(f"{folder} holds no tokenizer vocabulary; name a tokenizer with --tokenizer")
         self.fingerprint = fingerprint(vocab)
         self._max_token_len = max(map(len, vocab))
-        self.grammars = GrammarChecker(self._tokenizer)
+        self.grammars = GrammarChecker(self.pretrained)
         self.describe = cache(self._describe)
         self._vocabulary = Vocabulary(self._backend)
         self.special_texts = self._vocabulary.special_texts
-        template_parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        self._reserved_variables = {"messages", *template_parameters}
         # The first call changes the backend's settings, which must not happen on two threads at once.
         self.encode("", add_special_tokens=False)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        tokens: list[int] = self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return tokens
 
     def is_far_too_long(self, text: str, context_len: int, token_limit: int) -> bool:
@@ -67,32 +66,18 @@ class Tokenizer:
                 return True
         return False
 
-    def render(
-        self, messages: list[dict[str, Any]], options: dict[str, bool], variables: dict[str, Any]
-    ) -> str:
-        """Apply the chat template. A client's `variables` may not replace the template or its options."""
-        template = self._tokenizer.chat_template
-        if not template:
-            raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
-        if reserved := sorted(variables.keys() & self._reserved_variables):
-            raise ApiError(400, f"chat_template_kwargs may not set {reserved[0]}", "chat_template_kwargs")
-        if "developer" not in str(template):  # OpenAI's newer name for the system role
-            messages = [
-                each | {"role": "system"} if each["role"] == "developer" else each for each in messages
-            ]
-        try:
-            text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **options, **variables)
-        except Exception as error:  # a template is a program, and may raise anything
-            message = f"the chat template refused the messages: {str(error)[:500]}"
-            raise ApiError(400, message, "messages") from error
-        return text
+    def decode(self, tokens: list[int]) -> str:
+        (text,) = self._backend.decode_batch([tokens], skip_special_tokens=False)  # this releases the GIL
+        return str(text)
 
-    def detokenizers(self, prompt: list[int], count: int, echoed: bool) -> list[Detokenizer]:
+    def detokenizers(
+        self, prompt: list[int], count: int, echoed: bool, shown_special_tokens: Container[int] = ()
+    ) -> list[Detokenizer]:
         """A detokenizer for each of a prompt's choices, ready to continue the prompt's text."""
         unprinted = TokenKind.SPECIAL, TokenKind.UNKNOWN
         printed = (token for token in reversed(prompt) if self._vocabulary.kind(token) not in unprinted)
         last_tokens = list(islice(printed, MAX_TOKENS_PER_CHARACTER))
-        detokenizers = [Detokenizer(self._vocabulary) for _ in range(count)]
+        detokenizers = [Detokenizer(self._vocabulary, shown_special_tokens) for _ in range(count)]
         for detokenizer in detokenizers:
             for token in reversed(last_tokens):
                 detokenizer.add(token)
@@ -106,7 +91,7 @@ class Tokenizer:
             (encoding,) = self._backend.encode_batch([prompt], add_special_tokens=add_special_tokens)
             starts = (start for start, _ in encoding.offsets)
             return prompt, list(accumulate(starts, max))  # a token that the tokenizer added has the offset 0
-        detokenizer = Detokenizer(self._vocabulary, keep_special=True)
+        detokenizer = Detokenizer(self._vocabulary, self.special_texts)
         pieces = []
         offsets = []
         for token in prompt:

@@ -1,19 +1,11 @@
 """Formats log-probs for the two routes. The long lists are iterators, which are built as they are written."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from p2pkv.protocol.logprobs import PAIR, unpack
-
-DescribeToken = Callable[[int], tuple[str, bytes]]  # gives a token's name and its token bytes
-
-
-class ScoredTokens(NamedTuple):
-    """Consecutive tokens with their log-prob records. A prompt's first token has no record."""
-
-    tokens: list[int]
-    records: Sequence[bytes | None]
-    offsets: list[int]  # where each starts in the choice's text
+from p2pkv_proxy.api.adapter import DescribeToken
+from p2pkv_proxy.generation.events import ScoredTokens
 
 
 def completion_logprobs(scored: ScoredTokens, describe: DescribeToken) -> dict[str, Any]:
@@ -60,3 +52,19 @@ def chat_logprobs(scored: ScoredTokens, describe: DescribeToken) -> dict[str, An
                 yield entry(*own) | {"top_logprobs": [entry(*each) for each in likeliest]}
 
     return {"content": entries()}
+
+
+def prompt_logprobs(records: list[bytes], describe: DescribeToken) -> Iterator[dict[str, Any] | None]:
+    """vLLM's form. Workers do not rank a token that is not among the likeliest, so its rank is null."""
+
+    def entry(token: int, logprob: float, rank: int | None) -> dict[str, Any]:
+        name, _ = describe(token)
+        return {str(token): {"logprob": logprob, "rank": rank, "decoded_token": name}}
+
+    yield None
+    for record in records:
+        own, *likeliest = unpack(record)
+        entries = entry(*own, rank=None)
+        for rank, (token, logprob) in enumerate(likeliest, 1):
+            entries |= entry(token, logprob, rank)
+        yield entries
