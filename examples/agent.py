@@ -7,6 +7,7 @@ Serve a model that can call tools, and then run this:
 """
 
 import json
+import os
 import sys
 
 from openai import OpenAI
@@ -28,7 +29,7 @@ def get_weather(city: str) -> str:
 
 
 url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:10001"
-client = OpenAI(base_url=f"{url}/v1", api_key="unused")
+client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("P2PKV_API_KEY", "none"))
 model = client.models.list().data[0].id
 messages = [{"role": "user", "content": "What is the weather in Paris?"}]
 

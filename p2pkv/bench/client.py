@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -72,17 +73,14 @@ class _Recorder(asyncio.Protocol):
 
 async def stream(port: int, prompt: int | list[int], max_tokens: int) -> Stream:
     """Stream a greedy completion. `prompt` is a list of token ids, or the length of a random prompt."""
-    body = json.dumps(
-        {
-            "prompt": fresh_prompt(prompt) if isinstance(prompt, int) else prompt,
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "return_token_ids": True,
-        }
-    )
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: p2pkv\r\nConnection: close\r\nContent-Length: {len(body)}"
+    tokens = fresh_prompt(prompt) if isinstance(prompt, int) else prompt
+    return await stream_from(port, "/v1/completions", {"prompt": tokens}, max_tokens)
+
+
+async def stream_from(port: int, route: str, fields: Mapping[str, object], max_tokens: int) -> Stream:
+    options = {"temperature": 0, "ignore_eos": True, "stream": True, "return_token_ids": True}
+    body = json.dumps({**fields, "max_tokens": max_tokens, **options})
+    head = f"POST {route} HTTP/1.1\r\nHost: p2pkv\r\nConnection: close\r\nContent-Length: {len(body)}"
     connection, recorder = await asyncio.get_running_loop().create_connection(_Recorder, "127.0.0.1", port)
     sent_at = time.monotonic()
     connection.write(f"{head}\r\n\r\n{body}".encode())

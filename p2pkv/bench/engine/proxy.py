@@ -11,7 +11,7 @@ import multiprocessing
 import os
 import queue
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -41,7 +41,7 @@ class Rate(NamedTuple):
 def measure() -> list[Row]:
     raise_descriptor_limit()
     (port,) = free_ports(1)
-    with _run_in_process(_bare_server, port) as server:
+    with run_in_process(_bare_server, port) as server:
         while server.is_alive() and not daemons.answers(port, "/ready"):
             time.sleep(0.1)
         bare_rate = _measure_rate(port).tokens_per_s
@@ -50,7 +50,7 @@ def measure() -> list[Row]:
         (control_port,) = free_ports(1)
         with (
             models.dummy_model(**models.TINY) as model,
-            _run_in_process(partial(_mock_worker, step_s), control_port),
+            run_in_process(partial(mock_worker, step_s, range(NUM_TOKENS)), control_port),
             daemons.running("proxy", model, control_port=control_port) as port,
         ):
             rate = _measure_rate(port)
@@ -62,22 +62,21 @@ def measure() -> list[Row]:
 
 def _measure_rate(port: int) -> Rate:
     """The median of three runs."""
-    num_tokens = NUM_STREAMS * NUM_TOKENS
-    runs = []
-    for _ in range(3):
-        results = uvloop.run(client.streams(port, [8] * NUM_STREAMS, NUM_TOKENS))
-        events = [event for result in results for event in result.events()]
-        started_at = min(result.sent_at for result in results)
-        ended_at = max(arrived_at for arrived_at, _ in events)
-        runs.append(Rate(num_tokens / (ended_at - started_at), num_tokens / len(events)))
-    _, median, _ = sorted(runs)
+    _, median, _ = sorted(rate_of(client.streams(port, [8] * NUM_STREAMS, NUM_TOKENS)) for _ in range(3))
     return median
 
 
+def rate_of(send_all: Coroutine[None, None, list[client.Stream]]) -> Rate:
+    results = uvloop.run(send_all)
+    num_tokens = NUM_STREAMS * NUM_TOKENS
+    events = [event for result in results for event in result.events()]
+    started_at = min(result.sent_at for result in results)
+    ended_at = max(arrived_at for arrived_at, _ in events)
+    return Rate(num_tokens / (ended_at - started_at), num_tokens / len(events))
+
+
 @contextmanager
-def _run_in_process(
-    target: Callable[[int], None], port: int
-) -> Iterator[multiprocessing.process.BaseProcess]:
+def run_in_process(target: Callable[[int], None], port: int) -> Iterator[multiprocessing.process.BaseProcess]:
     process = multiprocessing.get_context("spawn").Process(target=target, args=(port,), daemon=True)
     process.start()
     try:
@@ -87,7 +86,7 @@ def _run_in_process(
         process.join()
 
 
-def _mock_worker(step_s: float, control_port: int) -> None:
+def mock_worker(step_s: float, tokens: Sequence[int], control_port: int) -> None:
     """A colocated worker without a model. Each step sends one report, with a token for every request."""
     info = WorkerInfo(
         id="mock",
@@ -123,7 +122,7 @@ def _mock_worker(step_s: float, control_port: int) -> None:
                 Output(
                     request_id,
                     position,
-                    [position],
+                    [tokens[position]],
                     finish_reason="length" if is_last else None,
                     last=is_last,
                 )

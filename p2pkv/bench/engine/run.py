@@ -8,7 +8,19 @@ from typing import TypeVar
 
 import torch
 
-from p2pkv.bench.engine import cpu, experts, hybrid, loading, memory, proxy, routing, served, steps, windows
+from p2pkv.bench.engine import (
+    agents,
+    cpu,
+    experts,
+    hybrid,
+    loading,
+    memory,
+    proxy,
+    routing,
+    served,
+    steps,
+    windows,
+)
 from p2pkv.bench.report import Row
 from p2pkv.protocol.errors import SetupError
 
@@ -17,7 +29,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 GPU_PARTS = ("steps", "http", "hybrid", "experts")
-PARTS = (*GPU_PARTS, "windows", "loading", "proxy", "routing", "cpu", "memory")
+PARTS = (*GPU_PARTS, "windows", "loading", "proxy", "agents", "routing", "cpu", "memory")
 
 
 def in_subprocess(measure: Callable[[torch.device], T], device: torch.device) -> T:
@@ -31,7 +43,7 @@ def run(device: torch.device, parts: list[str]) -> list[Row]:
     on_gpu = device.type == "cuda"
     if not parts:
         device_parts = ("steps", "http", "hybrid", "windows") if on_gpu else ("cpu",)
-        parts = [*device_parts, "proxy", "routing", "memory"]
+        parts = [*device_parts, "proxy", "agents", "routing", "memory"]
     for part in parts:
         if part not in PARTS:
             raise SetupError(f"--only must be one of {', '.join(PARTS)}, not {part!r}")
@@ -49,6 +61,7 @@ def run(device: torch.device, parts: list[str]) -> list[Row]:
         "windows": lambda: windows.measure(device),
         "loading": lambda: in_subprocess(loading.measure, device),
         "proxy": proxy.measure,
+        "agents": agents.measure,
         "routing": routing.measure,
         "cpu": cpu.measure,
         "memory": lambda: memory.measure(device),
