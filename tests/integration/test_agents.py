@@ -212,7 +212,7 @@ def test_a_response_that_is_cut_short_or_needs_stored_state(cluster, script):
     assert "send the whole history" in error["message"]
 
 
-def test_messages_and_their_usage(messages, script):
+def test_messages_and_their_usage(cluster, messages, script):
     def system(number):
         header = {"type": "text", "text": f"x-anthropic-billing-header: cch={number};"}
         return [header, {"type": "text", "text": "Be brief. " * 40, "cache_control": {"type": "ephemeral"}}]
@@ -221,6 +221,7 @@ def test_messages_and_their_usage(messages, script):
     fields["thinking"] = {"type": "enabled", "budget_tokens": 1024}
     num_tokens = messages.count_tokens(**fields, system=system(0)).input_tokens
     fields |= {"max_tokens": 64000, "extra_body": script(REPLY)}
+    cluster.http.post("/reset_prefix_cache").raise_for_status()
     whole = messages.create(**fields, system=system(1))
     with messages.stream(**fields, system=system(2)) as stream:
         first_usage = next(iter(stream)).message.usage.model_copy()

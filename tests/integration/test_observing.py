@@ -72,12 +72,27 @@ def test_every_daemon_logs_a_request_under_the_id_that_its_client_got(cluster, s
 
 def test_no_log_holds_a_client_s_text(cluster):
     dead_end = {"structured_outputs": {"regex": SECRET}, "min_tokens": 30, "max_tokens": 30}
-    for fields in dead_end, {"structured_outputs": {"regex": f"({SECRET}"}}, {SECRET: 1}, {"model": SECRET}:
+    for fields in dead_end, {"structured_outputs": {"regex": f"({SECRET}"}}, {"x": SECRET}, {"model": SECRET}:
         response = cluster.http.post("/v1/completions", json=cluster.body(SECRET, **fields))
         assert response.status_code in (400, 404)
     cluster.idle()
     assert '"outcome": "rejected"' in cluster.proxy.log
     assert not any(SECRET in daemon.log for daemon in cluster.daemons)
+
+
+def test_the_log_has_a_refused_field_and_the_clients_own_id(cluster):
+    headers = {"X-Request-Id": 'mine "1"'}
+    refused = cluster.http.post(
+        "/v1/completions", json=cluster.body("a", **{"new\nfield": 1}), headers=headers
+    )
+    served = cluster.http.post("/v1/completions", json=cluster.body("a", max_tokens=2), headers=headers)
+    assert (refused.status_code, served.status_code) == (400, 200)
+    cluster.idle()
+    lines = [json.loads(line) for line in cluster.proxy.log.splitlines() if "client_request" in line]
+    assert [line["client_request"] for line in lines] == ["mine%20%221%22"] * 2
+    refusal, ending = lines
+    assert (refusal["route"], refusal["field"]) == ("/v1/completions", "new%0Afield")
+    assert ending["request"] == served.headers["x-request-id"]
 
 
 def test_the_metrics_count_each_stage_and_link_and_have_all_that_is_queried(cluster):
