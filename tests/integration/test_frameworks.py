@@ -121,9 +121,8 @@ def test_instructor():
 
     messages = [{"role": "user", "content": "Extract: Jason is 25 years old."}]
     client = instructor.from_openai(openai.OpenAI())
-    assert client.create(model=MODEL, messages=messages, response_model=Person) == Person(
-        name="Jason", age=25
-    )
+    person = client.create(model=MODEL, messages=messages, response_model=Person)
+    assert (person.name, person.age) == ("Jason", 25)
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
