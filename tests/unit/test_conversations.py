@@ -104,6 +104,28 @@ def test_late_system_messages_stay_in_place_so_that_each_prompt_continues_the_la
         messages += history(ARGUMENTS, "")[2:]
 
 
+ALTERNATING = """{# [TOOL_CALLS] #}{{ tools }}
+{%- for m in messages %}
+{%- if m.role == 'user' and not loop.first and loop.previtem.role != 'assistant' and loop.index > 2 %}
+{{- raise_exception('roles must alternate') }}
+{%- endif %}
+{{- ' ' + m.role + ':' + m.content }}
+{%- for call in m.tool_calls or [] %}{{ ' ' + call.function.arguments }}{% endfor %}
+{%- endfor %}"""
+
+
+def test_a_strict_template_gets_encoded_arguments_and_no_user_after_a_result():
+    messages = [*history(ARGUMENTS, ""), {"role": "user", "content": "Thanks."}]
+    prompt = Exchange(preparer(source=ALTERNATING), messages=messages).prompt
+    assert prompt.endswith(f" assistant:Well. {ARGUMENTS} {{}} tool:Sun tool:Noon\n\nThanks.")
+
+
+def test_a_plain_chat_that_the_template_takes_is_not_changed():
+    messages = [QUESTION, {"role": "system", "content": "Late."}]
+    prompt = Exchange(preparer(source=ALTERNATING), messages=messages, tools=[]).prompt
+    assert prompt.endswith(" user:Weather? system:Late.")
+
+
 def test_a_template_for_one_call_a_turn_gets_each_call_before_its_result():
     prompt = Exchange(preparer("llama3_json"), messages=history(ARGUMENTS, "")).prompt
     turns = prompt.split("<|start|>")[3:-1]
@@ -135,6 +157,20 @@ def test_documents_and_the_settings_of_reasoning_are_template_variables():
 def test_a_final_assistant_message_begins_anthropics_reply():
     messages = [QUESTION, {"role": "assistant", "content": "It is"}]
     assert Exchange(preparer("hermes"), MESSAGES, messages=messages).prompt.endswith("assistant\nIt is")
+    with pytest.raises(ApiError, match="cannot go with an output format"):
+        Exchange(
+            preparer("hermes"),
+            MESSAGES,
+            messages=messages,
+            output_format={"type": "json_schema", "schema": {}},
+        )
+
+
+def test_a_namespace_cannot_multiply_its_description():
+    members = [{"type": "function", "name": f"f{number}"} for number in range(1000)]
+    namespace = {"type": "namespace", "name": "n", "description": "x" * 5000, "tools": members}
+    with pytest.raises(ApiError, match="come to 5000000 characters"):
+        Exchange(preparer("hermes"), RESPONSES, input="Hello", tools=[namespace])
 
 
 @pytest.mark.parametrize(
@@ -185,6 +221,7 @@ def test_a_template_file_as_people_save_it(tmp_path):
         return tokenizer.apply_chat_template([QUESTION], tokenize=False)
 
     assert render(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode()) == "Weather?\né"
+    assert render(b"{% if true %}a{% endif %} \n\n\n") == "a"
     for content, words in [
         (text.encode("utf-16"), "as UTF-8"),
         (json.dumps({"chat_template": text}).encode(), "not JSON"),

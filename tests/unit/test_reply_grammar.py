@@ -7,6 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 
+from p2pkv_proxy.core.errors import ApiError
 from tests.support.chat_formats import CLOCK, EOS, SAMPLES, TWO_CALLS, WEATHER, Exchange, preparer
 
 NAMED = {"type": "function", "function": {"name": "get_weather"}}
@@ -76,6 +77,7 @@ def test_a_constraint_begins_after_reasoning_that_is_split_off(constraint):
     assert split.allows("12")
     assert split.allows("<think>a</think>\n\n12")
     assert not split.allows("<think>a</think>b")
+    assert not split.allows("\n12")
     opened = exchange(reasoning_effort="low", chat_template_kwargs={"ending": "<think>\n"})
     assert opened.allows("</think>12")
     assert not opened.allows("12")
@@ -140,6 +142,97 @@ def test_a_string_without_quotes_is_free_text():
         reply = SAMPLES[name].calls.replace("Zürich", city)
         assert exchange.allows(reply)
         assert exchange.parse(reply).calls == [("get_weather", {"city": city, "days": 2}), TWO_CALLS[1]]
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_with_tools_and_a_response_format_the_model_may_call_or_answer(name):
+    for key in "answer", "name":
+        schema = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
+        exchange = Exchange(preparer(name), structured_outputs={"json": schema})
+        assert exchange.allows(SAMPLES[name].calls)
+        for text in f'{{"{key}": "get it"}}', f'{{"{key}":"x"}}', f'{{\n  "{key}": "x"\n}}':
+            assert exchange.allows(answer(name, text)), text
+            assert exchange.parse(answer(name, text)) == ("", text, [])
+
+
+def required_call(name, parameters):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    return Exchange(preparer(name), tools=tools, tool_choice="required")
+
+
+def xml_call(**texts):
+    tags = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    return f"<tool_call>\n<function=f>\n{tags}</function>\n</tool_call>"
+
+
+def only_a(schema):
+    return {"properties": {"a": schema}, "required": ["a"], "$defs": {"Count": INTEGER}}
+
+
+STRING = {"type": "string"}
+INTEGER = {"type": "integer"}
+TEXTS = [
+    "", "banana", "null", "0", "3", "9", "299", "[1, 2]", '["x"]', '{"y": 1}', '{"x": 1}', "https://", "https://a.b",
+    "1.2.3.4", "x</parameter><parameter=b>\nbanana",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("parameters", "usual_text"),
+    [
+        (only_a(STRING), "x</parameter><parameter=b>\nbanana"),
+        (only_a(STRING | {"pattern": "^https?://"}), "https://a.b"),
+        (only_a(STRING | {"pattern": r"\S"}), "banana"),
+        (only_a(STRING | {"format": "ipvanyaddress"}), "1.2.3.4"),
+        (only_a({"allOf": [INTEGER, {"minimum": 1}]}), "3"),
+        (only_a(INTEGER | {"anyOf": [{"minimum": 5}, {"maximum": 1}]}), "9"),
+        (only_a({"$ref": "#/$defs/Count", "maximum": 3}), "3"),
+        (only_a({"anyOf": [STRING, {"type": "array", "items": STRING}]}), '["x"]'),
+        (only_a({"anyOf": [STRING, {"type": "object", "required": ["x"]}]}), '{"x": 1}'),
+        (only_a({"anyOf": [STRING, INTEGER | {"maximum": 3}]}), "9"),
+        (only_a({"anyOf": [STRING | {"minLength": 5}, {"type": "null"}]}), "null"),
+        (only_a({"oneOf": [{"const": str(number), "title": "A"} for number in range(300)]}), "299"),
+        ({"allOf": [only_a(INTEGER), {"properties": {"a": {"minimum": 1}, "b": STRING}}]}, "3"),
+        ({"properties": {"a": INTEGER}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "3"),
+        (only_a(INTEGER) | {"allOf": [{"$ref": "#/$defs/Any"}], "$defs": {"Any": {}}}, "3"),
+    ],
+)
+def test_arguments_in_tags_satisfy_the_schema_once_they_are_parsed(parameters, usual_text):
+    exchange = required_call("qwen3_xml", parameters)
+    assert exchange.allows(xml_call(a=usual_text))
+    for reply in xml_call(), *(xml_call(a=text) for text in TEXTS):
+        if exchange.allows(reply):
+            ((_, arguments),) = exchange.parse(reply).calls
+            jsonschema.validate(arguments, parameters, format_checker=jsonschema.FormatChecker())
+
+
+def test_a_large_schema_fits_in_tags_as_it_does_in_json():
+    model = {"type": "object", "properties": {f"p{n}": STRING | {"description": "x" * 99} for n in range(50)}}
+    field = {"type": "array", "items": {"$ref": "#/$defs/Model"}}
+    properties = {f"a{n}": field | {"description": f"Field {n}."} for n in range(500)}
+    exchange = required_call("qwen3_xml", {"properties": properties, "$defs": {"Model": model}})
+    assert exchange.allows(xml_call(a7='[{"p1": "x"}]'))
+
+
+def large_array(length):
+    return {"type": "array", "maxItems": length, "items": {"$ref": "#"}}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "words"),
+    [
+        ({"minProperties": 1}, "cannot enforce the schema of 'f', as it has minProperties"),
+        (only_a(STRING | {"format": "color"}), "unknown format 'color'"),
+        (only_a({"oneOf": [STRING, STRING | {"minLength": 2}]}), "oneOf of strings"),
+        (only_a({"$ref": "#/$defs/None"}), "lacks the reference"),
+        (only_a(False), "allows no arguments"),
+        ({"allOf": [{"anyOf": [{}, {}]}] * 40}, "too many alternatives"),
+        ({"properties": {f"a{n}": large_array(n) for n in range(1000)}}, "exceeds the limit"),
+    ],
+)
+def test_what_cannot_be_enforced_in_tags_is_refused(parameters, words):
+    with pytest.raises(ApiError, match=words):
+        required_call("glm45", parameters)
 
 
 def test_tools_alone_need_no_grammar():

@@ -102,9 +102,9 @@ def test_text_and_calls_keep_their_order_and_a_call_leaves_as_soon_as_it_is_whol
     assert updates[len(exchange.tokens(HERMES_CALL)) - 1].events[0].name == "get"
 
 
-def test_a_lone_surrogate_stays_an_escape():
+def test_a_lone_surrogate_is_replaced():
     (update,) = Exchange(preparer("hermes")).updates(HERMES_CALL.replace("{}", r'{"a": "\ud800é"}'))
-    assert update.events[0].arguments == r'{"a": "\ud800é"}'
+    assert update.events[0].arguments == '{"a": "\ufffdé"}'
 
 
 def test_tool_choice_and_parallel_tool_calls_without_a_grammar():
@@ -159,6 +159,23 @@ def test_the_schema_decides_the_type_of_an_argument_without_quotes():
 )
 def test_the_end_of_the_prompt_says_where_the_reasoning_stands(ending, reply, reasoning, text):
     assert parse("hermes", reply, chat_template_kwargs={"ending": ending}) == (reasoning, text, [])
+
+
+def test_deepseeks_tags_say_which_arguments_are_strings():
+    parameters = {
+        "properties": {"city": {"type": ["string", "integer"]}, "days": {"type": ["string", "integer"]}}
+    }
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": parameters}}]
+    first, _ = parse("deepseek_v32", SAMPLES["deepseek_v32"].calls.replace("Zürich", "1"), tools=tools).calls
+    assert first == ("get_weather", {"city": "1", "days": 2})
+
+
+@pytest.mark.parametrize("name", ["llama3_json", "hermes"])
+def test_what_looks_like_a_call_within_a_constrained_answer_is_none(name):
+    calls = SAMPLES[name].calls
+    fields = {"structured_outputs": {"regex": "(?s:.*)"}}
+    assert parse(name, f'{{"step": {calls}}}', **fields) == ("", f'{{"step": {calls}}}', [])
+    assert parse(name, calls, **fields).calls == TWO_CALLS[: SAMPLES[name].num_calls]
 
 
 def test_a_continued_message_may_leave_the_reasoning_open():

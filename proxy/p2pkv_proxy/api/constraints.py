@@ -5,8 +5,6 @@ from pydantic_core import to_json
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.generation.request import MAX_GRAMMAR_CHARACTERS, Constraint, ConstraintKind
 
-ANY_OBJECT = {"type": "object"}
-
 Candidate = tuple[str, ConstraintKind, object]  # a field, what it holds, and its value or None
 
 

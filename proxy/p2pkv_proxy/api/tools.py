@@ -9,20 +9,18 @@ from pydantic_core import from_json
 
 from p2pkv_proxy.api.json_limits import check_value_counts
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.generation.request import TOOL_NAME_PATTERN, Json, Tool, ToolChoice
+from p2pkv_proxy.generation.request import NO_PARAMETERS, TOOL_NAME_PATTERN, Json, Tool, ToolChoice
 
 MAX_TOOLS = 1024
 
 ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME_PATTERN}$")]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_NO_PARAMETERS = {"type": "object", "properties": {}}
-
 
 def tool_of(definition: Json) -> Tool:
     """Takes a valid definition in the form of chat completions."""
     function = definition["function"]
-    parameters = function.get("parameters") or _NO_PARAMETERS
+    parameters = function.get("parameters") or NO_PARAMETERS
     return Tool(function["name"], parameters, bool(function.get("strict")), definition)
 
 
@@ -37,9 +35,13 @@ def make_tool(name: str, description: str | None, parameters: Json | None, is_st
     return tool_of({"type": "function", "function": given})
 
 
+def check_num_tools(count: int) -> None:
+    if count > MAX_TOOLS:
+        raise ApiError(400, f"there are {count} tools, and the limit is {MAX_TOOLS}", "tools")
+
+
 def check_tools(tools: list[Tool], choice: ToolChoice) -> None:
-    if len(tools) > MAX_TOOLS:
-        raise ApiError(400, f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", "tools")
+    check_num_tools(len(tools))
     names = Counter(tool.name for tool in tools)
     for tool in tools:
         if names[tool.name] > 1:

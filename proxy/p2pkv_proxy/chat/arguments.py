@@ -1,13 +1,18 @@
 """The types of a tool's arguments, for the formats that write a string without quotes."""
 
 import json
+import operator
 from typing import Any
 
 from p2pkv_proxy.generation.request import Json
 
-MAX_ALTERNATIVES = 256  # the most subschemas that are visited for one argument
-
 JSON_DECODER = json.JSONDecoder(strict=False)  # models write newlines in strings as they are
+# An alternative has this keyword if it comes from a `oneOf`, and so must not overlap the others.
+EXCLUSIVE = "p2pkv-exclusive"
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+
+_COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
+_SECTIONS = {"$defs", "definitions"}
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Jinja renders them
 _JSON_TYPES = {
     type(None): "null",
@@ -18,34 +23,141 @@ _JSON_TYPES = {
     list: "array",
     dict: "object",
 }
+_BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda value, factor: factor > 0 and value % factor == 0,
+}
 
 
-def alternatives(schema: Any, root: Json) -> list[Json]:
-    """Follow references and unions. Each value of the schema satisfies one of those returned."""
-    found: list[Json] = []
-    pending = [schema]
-    for _ in range(MAX_ALTERNATIVES):
-        if not pending:
-            break
-        node = pending.pop()
-        if not isinstance(node, dict):
-            found.append({})
-        elif "$ref" in node:
-            pending.append(_resolve(str(node["$ref"]), root))
-        elif isinstance(all_of := node.get("allOf"), list) and len(all_of) == 1:
-            pending += all_of
-        elif "properties" not in node and isinstance(branches := node.get("anyOf", node.get("oneOf")), list):
-            pending += reversed(branches)
-        else:
-            found.append(node)
-    return found
+class Unenforceable(ValueError):
+    """A schema cannot be applied to arguments in tags. The message says which part."""
 
 
-def _resolve(reference: str, root: Json) -> Any:
-    node: Any = root
-    for name in reference.split("/")[1:]:
-        node = node.get(name) if isinstance(node, dict) else None
-    return node
+class ParameterSchema:
+    """One tool's schema. It owns the alternatives found so far, and a budget of work that suits its size."""
+
+    def __init__(self, root: Json) -> None:
+        self.root = root
+        self._budget = 1000 + 2 * len(json.dumps(root))
+        # By the id of a subschema. The subschema is kept too, so that its id is not used again.
+        self._found: dict[int, tuple[Json, list[Json]]] = {}
+
+    def alternatives(self, schema: Any) -> list[Json]:
+        """Schemas that together mean the same, each with no reference, union or intersection at its top."""
+        if not isinstance(schema, dict):
+            return [] if schema is False else [{}]
+        if id(schema) not in self._found:
+            self._found[id(schema)] = schema, []  # a reference back to it adds nothing
+            try:
+                self._found[id(schema)] = schema, self._expand(schema)
+            except RecursionError:
+                raise Unenforceable("its references are nested too deeply") from None
+        _, found = self._found[id(schema)]
+        self._spend(len(found))
+        return found
+
+    def typed_value(self, text: str, key: str, is_string: bool | None) -> Any:
+        """An argument's value. It stays a string unless it is JSON of another type that the schema allows.
+
+        `is_string` is what the argument's tag says, in a format whose tags do.
+        """
+        try:
+            objects = self.alternatives(self.root)
+            schemas = [properties_of(each)[key] for each in objects if key in properties_of(each)]
+            schemas = schemas or [each.get("additionalProperties") or {} for each in objects]
+            branches = [branch for schema in schemas for branch in self.alternatives(schema)]
+        except Unenforceable:
+            branches = [{}]
+        strings = [each for each in branches if "string" in types_of(each)]
+        is_listed = any(text in (constants(each) or ()) for each in strings)
+        if strings and (is_listed if is_string is None else is_string):
+            return text
+        stripped = text.strip()
+        try:
+            value = JSON_DECODER.decode(_PYTHON_CONSTANTS.get(stripped, stripped))
+            json.dumps(value, allow_nan=False)
+        except ValueError:
+            return text
+        is_other_type = not isinstance(value, str) and any(_allows(each, value) for each in branches)
+        return value if is_other_type or not strings else text
+
+    def _expand(self, schema: Json) -> list[Json]:
+        own_keywords = schema.keys() - _COMBINATORS - _SECTIONS - ANNOTATIONS
+        found = [{keyword: schema[keyword] for keyword in own_keywords}]
+        conditions = [self.alternatives(each) for each in list_at(schema, "allOf")]
+        if "$ref" in schema:
+            conditions.append(self.alternatives(self._resolve(str(schema["$ref"]))))
+        for keyword, mark in ("anyOf", {}), ("oneOf", {EXCLUSIVE: True}):
+            if branches := list_at(schema, keyword):
+                conditions.append([each | mark for branch in branches for each in self.alternatives(branch)])
+        for condition in conditions:
+            merged = [self._intersection(first, second) for first in found for second in condition]
+            found = [each for each in merged if types_of(each)]
+        return found
+
+    def _intersection(self, first: Json, second: Json) -> Json:
+        self._spend(1 + sum(len(each) + len(properties_of(each)) for each in (first, second)))
+        merged = first | second
+        for keyword in first.keys() & second.keys() - {"properties"}:
+            if first[keyword] == second[keyword]:
+                continue
+            if keyword == "type":
+                merged["type"] = sorted(types_of(first) & types_of(second))
+            elif keyword == "required":
+                merged["required"] = list_at(first, "required") + list_at(second, "required")
+                self._spend(len(merged["required"]))
+            elif keyword.startswith(("min", "max")) and all(
+                _is_number(each[keyword]) for each in (first, second)
+            ):
+                stricter = max if keyword.startswith("min") else min
+                merged[keyword] = stricter(first[keyword], second[keyword])
+            elif keyword in ("items", "additionalProperties"):
+                merged[keyword] = {"allOf": [first[keyword], second[keyword]]}
+            else:
+                raise Unenforceable(f"it has two values of {keyword[:64]} for one argument")
+        if "properties" in merged:
+            names = properties_of(first) | properties_of(second)
+            merged["properties"] = {name: _property_of_both(name, first, second) for name in names}
+        return merged
+
+    def _resolve(self, reference: str) -> Any:
+        document, *path = reference.split("/")
+        node: Any = self.root if document == "#" else None
+        for name in path:
+            node = node.get(name) if isinstance(node, dict) else None
+        if node is None:
+            raise Unenforceable(f"it lacks the reference {reference[:128]!r}")
+        return node
+
+    def _spend(self, work: int) -> None:
+        self._budget -= work
+        if self._budget < 0:
+            raise Unenforceable("its unions multiply into too many alternatives")
+
+
+def _property_of_both(name: str, first: Json, second: Json) -> Any:
+    schemas = [
+        properties_of(each).get(name, each.get("additionalProperties", True)) for each in (first, second)
+    ]
+    limiting = [schema for schema in schemas if schema is not True]
+    return limiting[0] if len(limiting) == 1 else {"allOf": limiting}
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _allows(schema: Json, value: Any) -> bool:
+    """This does not look inside an array or an object."""
+    if _JSON_TYPES[type(value)] not in types_of(schema):
+        return False
+    if (values := constants(schema)) is not None:
+        return value in values
+    bounds = [keyword for keyword in _BOUNDS if _is_number(value) and _is_number(schema.get(keyword))]
+    return all(_BOUNDS[keyword](value, schema[keyword]) for keyword in bounds)
 
 
 def constants(schema: Json) -> list[Any] | None:
@@ -55,11 +167,15 @@ def constants(schema: Json) -> list[Any] | None:
 
 
 def types_of(schema: Json) -> set[str]:
-    if (values := constants(schema)) is not None:
-        return {_JSON_TYPES[type(value)] for value in values}
     declared = schema.get("type", list(_JSON_TYPES.values()))
     types = set(map(str, declared)) if isinstance(declared, list) else {str(declared)}
-    return types | {"null"} if schema.get("nullable") else types
+    if "number" in types:
+        types.add("integer")
+    if schema.get("nullable"):
+        types.add("null")
+    if (values := constants(schema)) is not None:
+        types &= {_JSON_TYPES[type(value)] for value in values}
+    return types
 
 
 def properties_of(schema: Json) -> Json:
@@ -67,24 +183,6 @@ def properties_of(schema: Json) -> Json:
     return properties if isinstance(properties, dict) else {}
 
 
-def typed_value(text: str, key: str, parameters: Json) -> Any:
-    """An argument's value. It stays a string unless it is JSON of another type that the schema allows."""
-    objects = alternatives(parameters, parameters)
-    schemas = [properties_of(each)[key] for each in objects if key in properties_of(each)]
-    if not schemas:
-        schemas = [each.get("additionalProperties") for each in objects]
-    branches = [branch for schema in schemas for branch in alternatives(schema, parameters)]
-    types = set[str]().union(*map(types_of, branches))
-    if types == {"string"} or any(text in (constants(branch) or ()) for branch in branches):
-        return text
-    stripped = text.strip()
-    try:
-        value = JSON_DECODER.decode(_PYTHON_CONSTANTS.get(stripped, stripped))
-        json.dumps(value, allow_nan=False)
-    except ValueError:
-        return text
-    if "number" in types:
-        types.add("integer")
-    if "string" in types and (isinstance(value, str) or _JSON_TYPES[type(value)] not in types):
-        return text
-    return value
+def list_at(schema: Json, keyword: str) -> list[Any]:
+    value = schema.get(keyword)
+    return value if isinstance(value, list) else []

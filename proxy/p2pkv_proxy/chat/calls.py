@@ -8,11 +8,12 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from p2pkv_proxy.chat.arguments import JSON_DECODER, typed_value
+from p2pkv_proxy.chat.arguments import JSON_DECODER, ParameterSchema
 from p2pkv_proxy.chat.formats import Tags, ToolFormat
 from p2pkv_proxy.generation.request import TOOL_NAME_PATTERN, Json
 
 _SPACE = re.compile(r"\s*")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Call(NamedTuple):
@@ -30,27 +31,48 @@ def _loosely(text: str) -> str:
     return "".join(rf"\s*{re.escape(word)}" for word in words)
 
 
-class _TagPatterns:
-    def __init__(self, tags: Tags, call_end: str) -> None:
-        key_ends = "|".join(map(_loosely, filter(None, (tags.key_end, tags.json_key_end))))
+class _TagReader:
+    """Reads arguments that each have their own tags."""
+
+    def __init__(self, tags: Tags, call_end: str, has_grammar: bool) -> None:
+        self._tags_tell_strings = tags.json_key_end is not None
+        key_ends = f"(?P<string>{_loosely(tags.key_end)})"
+        if tags.json_key_end:
+            key_ends += f"|{_loosely(tags.json_key_end)}"
         # Where a value has lines of its own, the newline on each side of it belongs to the tags.
         newline = r"\n?" if tags.key_end.endswith("\n") else ""
-        self.key = re.compile(rf"{_loosely(tags.key_begin)}([^<>\n]+?)(?:{key_ends}){newline}")
-        # A closing tag that is followed by anything else is part of the value.
+        self._key = re.compile(rf"{_loosely(tags.key_begin)}(?P<name>[^<>\n]+?)(?:{key_ends}){newline}")
+        # Without a grammar the whitespace varies, and a closing tag counts only if another tag follows it.
         follower = f"{_loosely(tags.key_begin)}|{_loosely(call_end.split()[0])}"
-        self.value_end = re.compile(rf"{newline}{re.escape(tags.value_end.strip())}(?={follower})")
+        loose_end = rf"{newline}{re.escape(tags.value_end.strip())}(?={follower})"
+        self._value_end = re.compile(re.escape(tags.value_end) if has_grammar else loose_end)
+
+    def read(self, text: str, position: int, parameters: Json) -> tuple[Json, int]:
+        schema = ParameterSchema(parameters)
+        arguments = {}
+        while key := self._key.match(text, position):
+            value_end = self._value_end.search(text, key.end())
+            if value_end is None:
+                raise _Malformed
+            name = key["name"].strip()
+            is_string = key["string"] is not None if self._tags_tell_strings else None
+            arguments[name] = schema.typed_value(text[key.end() : value_end.start()], name, is_string)
+            position = value_end.end()
+        return arguments, position
 
 
 class CallReader:
     """A format's compiled patterns. Any thread may use it."""
 
-    def __init__(self, tool_format: ToolFormat) -> None:
+    def __init__(self, tool_format: ToolFormat, has_grammar: bool) -> None:
         self._format = tool_format
         markers = "|".join(map(re.escape, tool_format.markers))
         self._begin = re.compile(tool_format.begin_pattern or f"(?:{markers}){_loosely(tool_format.begin)}")
         name_end = tool_format.name_end_pattern or _loosely(tool_format.name_end or "")
         self._name = re.compile(rf"\s*({TOOL_NAME_PATTERN}){name_end}")
-        self._tags = _TagPatterns(tool_format.tags, tool_format.call_end) if tool_format.tags else None
+        self._tags = None
+        if tool_format.tags:
+            self._tags = _TagReader(tool_format.tags, tool_format.call_end, has_grammar)
         self._call_end = re.compile(_loosely(tool_format.call_end))
         self._separator = re.compile(_loosely(tool_format.separator or ""))
         self._end = re.compile(_loosely(tool_format.end))
@@ -87,7 +109,7 @@ class CallReader:
         elif named := self._name.match(text, start):
             name = named[1]
             if self._tags:
-                arguments, position = _read_tags(self._tags, text, named.end(), schemas.get(name, {}))
+                arguments, position = self._tags.read(text, named.end(), schemas.get(name, {}))
             else:
                 arguments, position = _read_object(text, named.end())
         else:
@@ -96,10 +118,11 @@ class CallReader:
             isinstance(name, str) and re.fullmatch(TOOL_NAME_PATTERN, name) and isinstance(arguments, dict)
         ):
             raise _Malformed
-        if "" in self._format.markers and name not in schemas:  # without a marker, it may be any JSON answer
+        if self._format.may_lack_marker and name not in schemas:  # it may then be any JSON answer
             raise _Malformed
         # A whole JSON object at the reply's end is complete without its closing tag.
-        if self._tags or not is_final or _skip(_SPACE, text, position) < len(text):
+        ends_reply = is_final and not self._tags and _skip(_SPACE, text, position) == len(text)
+        if not ends_reply:
             position = _skip(self._call_end, text, position)
         return Call(name, _encode(arguments)), position
 
@@ -118,18 +141,6 @@ def _read_object(text: str, start: int) -> tuple[Json, int]:
     return value, position
 
 
-def _read_tags(patterns: _TagPatterns, text: str, position: int, parameters: Json) -> tuple[Json, int]:
-    arguments = {}
-    while key := patterns.key.match(text, position):
-        value_end = patterns.value_end.search(text, key.end())
-        if value_end is None:
-            raise _Malformed
-        name = key[1].strip()
-        arguments[name] = typed_value(text[key.end() : value_end.start()], name, parameters)
-        position = value_end.end()
-    return arguments, position
-
-
 def _encode(arguments: dict[str, Any]) -> str:
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    return text.encode(errors="backslashreplace").decode()  # a lone surrogate stays an escape
+    """A lone surrogate becomes U+FFFD, because no reply could be written with it."""
+    return _SURROGATE.sub("\ufffd", json.dumps(arguments, ensure_ascii=False, allow_nan=False))

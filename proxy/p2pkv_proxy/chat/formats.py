@@ -47,6 +47,10 @@ class ToolFormat:
     has_short_ids: bool = False  # the template takes only ids of nine letters and digits
 
     @property
+    def may_lack_marker(self) -> bool:
+        return "" in self.markers
+
+    @property
     def strings(self) -> list[str]:
         parts = self.begin, self.name_end, self.call_end, self.separator, self.end, *(self.tags or ())
         return [*self.markers, *filter(None, parts), *self.other_tokens]

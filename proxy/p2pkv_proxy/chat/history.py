@@ -4,8 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from itertools import takewhile
-from typing import Literal
+from itertools import groupby, takewhile
 
 from p2pkv_proxy.chat.formats import ReasoningFormat, ToolFormat
 from p2pkv_proxy.chat.parser import SHORT_ID_LENGTH
@@ -20,8 +19,8 @@ class TemplateTraits:
     """What a template does, as found by rendering small conversations with it."""
 
     knows_developer_role: bool
-    # What becomes of a system message that is not the first message. To be moved includes to be dropped.
-    late_system: Literal["kept", "moved", "refused"]
+    keeps_late_system: bool  # it renders a system message that is not the first message, and in its place
+    needs_encoded_arguments: bool  # it fails unless a call's arguments are a string
     allows_user_after_tool: bool
     lists_tools: bool
     needs_whole_definitions: bool  # it fails on a tool without a description or parameters
@@ -33,11 +32,13 @@ def fit_messages(
     tool_format: ToolFormat | None,
     reasoning_format: ReasoningFormat | None,
 ) -> list[Json]:
-    messages = conversation.messages
-    if not traits.knows_developer_role:  # OpenAI's newer name for the system role
-        messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-    if traits.late_system == "refused" or (traits.late_system == "moved" and not conversation.is_plain_chat):
-        messages = _with_one_system_message(messages, traits.allows_user_after_tool)
+    messages = with_known_roles(conversation.messages, traits)
+    if not traits.keeps_late_system:
+        messages = _with_one_system_message(messages)
+    if not traits.allows_user_after_tool:
+        messages = _with_no_user_after_tool(messages)
+    if traits.needs_encoded_arguments:
+        messages = list(map(_with_encoded_arguments, messages))
     if reasoning_format and reasoning_format.history_key != "reasoning_content":
         messages = [_with_reasoning_as(reasoning_format.history_key, each) for each in messages]
     if tool_format and tool_format.has_short_ids:
@@ -49,33 +50,63 @@ def fit_messages(
     return messages
 
 
+def with_known_roles(messages: list[Json], traits: TemplateTraits) -> list[Json]:
+    """`developer` is OpenAI's newer name for the system role."""
+    if traits.knows_developer_role:
+        return messages
+    return [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+
+
 def _calls_of(message: Json) -> list[Json]:
     calls = message.get("tool_calls")
     return calls if isinstance(calls, list) and all(isinstance(call, dict) for call in calls) else []
+
+
+def _is_system(message: Json) -> bool:
+    return message["role"] in SYSTEM_ROLES
 
 
 def _joined(messages: list[Json], role: str) -> Json:
     return messages[0] | {"role": role, "content": "\n\n".join(each["content"] for each in messages)}
 
 
-def _with_one_system_message(messages: list[Json], allows_user_after_tool: bool) -> list[Json]:
-    """A late system message becomes user text where it stands. At the top, it would change the prefix."""
-    leading = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
-    groups = [leading] if leading else []  # each becomes one message
-    roles = [leading[0]["role"]] if leading else []
-    joining_roles = ("user",) if allows_user_after_tool else ("user", "tool")
-    for message in messages[len(leading) :]:
-        if message["role"] in SYSTEM_ROLES:
-            joins_last = bool(roles) and roles[-1] in joining_roles
-        else:  # some templates require that users and assistants alternate
-            follows_system = bool(groups) and groups[-1][-1]["role"] in SYSTEM_ROLES
-            joins_last = follows_system and message["role"] == roles[-1] == "user"
-        if joins_last:
+def _with_one_system_message(messages: list[Json]) -> list[Json]:
+    """A late system message becomes user text where it stands. At the top, it would change the prefix.
+
+    It joins the user messages beside it, because some templates require that users and assistants alternate.
+    """
+    leading = list(takewhile(_is_system, messages))
+    fitted = [_joined(leading, leading[0]["role"])] if leading else []
+    for _, group in groupby(
+        messages[len(leading) :], lambda each: _is_system(each) or each["role"] == "user"
+    ):
+        run = list(group)
+        fitted += [_joined(run, "user")] if any(map(_is_system, run)) else run
+    return fitted
+
+
+def _with_no_user_after_tool(messages: list[Json]) -> list[Json]:
+    """User text that follows a tool's result joins that result."""
+    groups: list[list[Json]] = []
+    for message in messages:
+        if message["role"] == "user" and groups and groups[-1][0]["role"] == "tool":
             groups[-1].append(message)
         else:
             groups.append([message])
-            roles.append("user" if message["role"] in SYSTEM_ROLES else message["role"])
-    return list(map(_joined, groups, roles))
+    return [_joined(group, group[0]["role"]) for group in groups]
+
+
+def _with_encoded_arguments(message: Json) -> Json:
+    def encoded(call: Json) -> Json:
+        function = call.get("function")
+        if not isinstance(function, dict) or not isinstance(function.get("arguments"), dict):
+            return call
+        return call | {
+            "function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+        }
+
+    calls = _calls_of(message)
+    return message | {"tool_calls": list(map(encoded, calls))} if calls else message
 
 
 def _with_reasoning_as(key: str, message: Json) -> Json:
@@ -114,7 +145,8 @@ def _with_one_call_per_turn(messages: list[Json]) -> list[Json]:
             place_unanswered()
         elif turn := unanswered.pop(str(message.get("tool_call_id")), None):
             fitted.append(turn)
-        if len({str(call.get("id")) for call in calls}) == len(calls) > 1:
+        has_distinct_ids = len({str(call.get("id")) for call in calls}) == len(calls)
+        if len(calls) > 1 and has_distinct_ids:
             for index, call in enumerate(calls):
                 texts = message if index == 0 else {"role": "assistant", "content": ""}
                 unanswered[str(call.get("id"))] = texts | {"tool_calls": [call]}
@@ -130,7 +162,7 @@ def _with_tools_listed(messages: list[Json], tools: list[Tool], tool_format: Too
     listing = f"You may call these tools:\n\n{definitions}\n\nWrite a call exactly like this:\n\n"
     system = {"role": "system", "content": listing + _example_call(tool_format)}
     first, *others = messages
-    if first["role"] in SYSTEM_ROLES:
+    if _is_system(first):
         return [_joined([first, system], first["role"]), *others]
     return [system, *messages]
 

@@ -17,9 +17,10 @@ from p2pkv_proxy.generation.events import Event, Reasoning, Text, ToolCall
 from p2pkv_proxy.generation.request import Json
 
 SHORT_ID_LENGTH = 9
-# These two keep the time linear in the output. A call is read again only once its text has grown by this
-# factor, unless it is short. After this many openers that began no call, the rest of a reply is text.
+# These keep the time linear in the output. An incomplete call is read again only once its text has grown by
+# this factor, less the slack. After this many openers that began no call, the rest of a reply is text.
 REREAD_GROWTH = 1.1
+REREAD_SLACK = 256  # so a call of up to 2,560 characters is read whenever it may be complete
 MAX_FALSE_OPENERS = 16
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
@@ -45,13 +46,16 @@ class ReasoningSyntax:
 
 
 class CallSyntax:
-    def __init__(self, tool_format: ToolFormat) -> None:
+    def __init__(self, tool_format: ToolFormat, has_grammar: bool, constrains_answer: bool) -> None:
         self.format = tool_format
+        # A grammar does not reach into the reasoning, so under one, a call in there would escape it.
+        self.allows_calls_in_reasoning = not has_grammar
         first_characters = "".join(marker[:1] or "{" for marker in tool_format.markers)
-        self.template = RegionTemplate(
-            {"calls": {"open_pattern": f"(?={tool_format.opener})"}}, first_characters
-        )
-        self.reader = CallReader(tool_format)
+        # A constrained answer is never followed by calls, and what looks like one inside it is none.
+        anchor = r"\A\s*" if constrains_answer else ""
+        opener = f"{anchor}(?={tool_format.opener})"
+        self.template = RegionTemplate({"calls": {"open_pattern": opener}}, first_characters)
+        self.reader = CallReader(tool_format, has_grammar)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +67,6 @@ class ReplySyntax:
     calls: CallSyntax | None  # None if no tool may be called
     schemas: dict[str, Json]  # of each tool's parameters
     allows_several_calls: bool
-    # A grammar does not reach into the reasoning, so under one, a call in there would escape it.
-    allows_calls_in_reasoning: bool
 
 
 class _CallSplitter:
@@ -90,7 +92,7 @@ class _CallSplitter:
         last_character = self._syntax.reader.last_character
         if last_character and last_character in text and self._held_length > self._reread_length:
             calls, rest = self._syntax.reader.read("".join(self._held), self._schemas, is_final=False)
-            self._reread_length = REREAD_GROWTH * self._held_length - 256
+            self._reread_length = REREAD_GROWTH * self._held_length - REREAD_SLACK
             if calls:
                 self._start_over()
                 parts += [*calls, *self._split(rest)]
@@ -107,6 +109,7 @@ class _CallSplitter:
                 return parts
             calls, rest = self._syntax.reader.read(text, self._schemas, is_final=True)
             if not calls:
+                # The first character goes out as text, so that the search moves past this opener.
                 self._num_false_openers += 1
                 parts.append(text[0])
                 rest = text[1:]
@@ -187,6 +190,7 @@ class ReplyParser:
             if text:
                 self._add_to_region(text)
                 continue
+            # A piece without text marks the start of another region.
             self._flush_calls()
             self._end_event()
             self._whitespace = ""
@@ -196,7 +200,8 @@ class ReplyParser:
                 self.num_reasoning_tokens = self._num_tokens
 
     def _add_to_region(self, text: str) -> None:
-        may_call = self._kind is Text or self._syntax.allows_calls_in_reasoning
+        syntax = self._syntax.calls
+        may_call = syntax and (self._kind is Text or syntax.allows_calls_in_reasoning)
         if self._calls and may_call and not self._calls.passes(text):
             self._add_parts(self._calls.feed(text))
         else:

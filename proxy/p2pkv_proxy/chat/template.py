@@ -1,18 +1,21 @@
 """Renders a conversation as transformers does, and says how the reply to it will be written."""
 
 import inspect
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cache
+from typing import Any
 
 from p2pkv_proxy.chat import formats
 from p2pkv_proxy.chat.grammar import constrains_calls, reply_constraint
-from p2pkv_proxy.chat.history import TemplateTraits, fit_messages
+from p2pkv_proxy.chat.history import TemplateTraits, fit_messages, with_known_roles
 from p2pkv_proxy.chat.parser import CallSyntax, ReasoningState, ReasoningSyntax, ReplySyntax
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.generation.request import Constraint, Conversation, Json
+from p2pkv_proxy.generation.request import NO_PARAMETERS, Constraint, Conversation, Json
 
-_NO_PARAMETERS = {"type": "object", "properties": {}}
-_PROBE_FUNCTION = {"name": "probe_tool", "description": "A tool.", "parameters": _NO_PARAMETERS}
+_PROBE_FUNCTION = {"name": "probe_tool", "description": "A tool.", "parameters": NO_PARAMETERS}
+
+_compile_call_syntax = cache(CallSyntax)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +55,6 @@ class ChatTemplate:
         self._reasoning_format = formats.choose(
             formats.REASONING_FORMATS, source, "--reasoning-parser", reasoning_parser
         )
-        self._calls = CallSyntax(self._tool_format) if self._tool_format else None
         self._reasoning = ReasoningSyntax(self._reasoning_format) if self._reasoning_format else None
         self._added_tokens: dict[str, int] = tokenizer.get_added_vocab()
         self._call_tokens = self._tokens_in(self._tool_format.strings if self._tool_format else [])
@@ -80,7 +82,13 @@ class ChatTemplate:
         if variables.get("documents") and not self._has_documents:
             message = "this model's chat template has no place for documents"
             raise ApiError(400, message, "documents", "unsupported_parameter")
+        if conversation.is_plain_chat:  # its client gets what transformers gives, unless that is an error
+            with suppress(ApiError):
+                return self._apply(with_known_roles(conversation.messages, self._traits), variables, field)
         messages = fit_messages(conversation, self._traits, self._tool_format, self._reasoning_format)
+        return self._apply(messages, variables, field)
+
+    def _apply(self, messages: list[Json], variables: Json, field: str) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **variables)
         except Exception as error:  # a template is a program, and may raise anything
@@ -91,7 +99,7 @@ class ChatTemplate:
 
     def plan_reply(self, conversation: Conversation, prompt: str, answer: Constraint | None) -> ReplyPlan:
         """`prompt` is the rendered conversation, and `answer` is the client's constraint."""
-        calls = self._call_syntax(conversation)
+        calls = self._call_syntax(conversation, constrains_answer=answer is not None)
         reasoning = self._reasoning
         if reasoning and conversation.is_plain_chat:
             reasoning = reasoning if self._splits_plain_chats or reasoning.format.frames_answer else None
@@ -103,7 +111,6 @@ class ChatTemplate:
             calls=calls,
             schemas={tool.name: tool.parameters for tool in conversation.tools},
             allows_several_calls=conversation.tool_choice.allows_several_calls,
-            allows_calls_in_reasoning=answer is None and not constrains_calls(conversation),
         )
         marker_tokens = (self._call_tokens if calls else {}) | (self._reasoning_tokens if reasoning else {})
         return ReplyPlan(
@@ -113,16 +120,17 @@ class ChatTemplate:
             stop_token=self._added_tokens.get(calls.format.stop_token or "") if calls else None,
         )
 
-    def _call_syntax(self, conversation: Conversation) -> CallSyntax | None:
+    def _call_syntax(self, conversation: Conversation, constrains_answer: bool) -> CallSyntax | None:
         if not conversation.callable_tools:
             return None
-        if self._calls is None:
+        if self._tool_format is None:
             message = "the chat template's format of tool calls is unknown; --tool-call-parser names one"
             raise ApiError(400, message, "tools", "unsupported_parameter")
         if conversation.tool_choice.mode == "auto" and not self._allows_auto_tool_choice:
             message = "tool_choice cannot be auto, because this server has --no-enable-auto-tool-choice"
             raise ApiError(400, message, "tool_choice")
-        return self._calls
+        has_grammar = constrains_answer or constrains_calls(conversation)
+        return _compile_call_syntax(self._tool_format, has_grammar, constrains_answer)
 
     def _variables(self, conversation: Conversation) -> Json:
         variables: Json = {
@@ -149,7 +157,7 @@ class ChatTemplate:
             return definition
         function = dict(definition["function"])
         function.setdefault("description", "")
-        function.setdefault("parameters", _NO_PARAMETERS)
+        function.setdefault("parameters", NO_PARAMETERS)
         return definition | {"function": function}
 
     def _reasoning_state(self, conversation: Conversation, prompt: str) -> ReasoningState:
@@ -183,22 +191,21 @@ class ChatTemplate:
 
         user = message("user")
         turns = [message("system"), user, message("assistant", "EARLIER"), message("system", "LATER"), user]
-        with_late_system = self._try_to_render(turns)
-        late_system: Literal["kept", "moved", "refused"] = "refused"
-        if with_late_system is not None:
-            is_kept = with_late_system.find("LATER") > with_late_system.find("EARLIER")
-            late_system = "kept" if is_kept else "moved"
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
-        turns = [
-            user,
-            message("assistant", "") | {"tool_calls": [call]},
-            message("tool") | {"tool_call_id": call["id"]},
-            user,
-        ]
+        with_late_system = self._try_to_render(turns) or ""
+
+        def renders_call(arguments: Json | str, *later_messages: Json) -> bool:
+            function = {"name": "probe_tool", "arguments": arguments}
+            call = {"id": "a" * 9, "type": "function", "function": function}
+            result = message("tool") | {"tool_call_id": call["id"]}
+            turns = [user, message("assistant", "") | {"tool_calls": [call]}, result, *later_messages]
+            return self._try_to_render(turns, tools(_PROBE_FUNCTION)) is not None
+
+        needs_encoded_arguments = not renders_call({}) and renders_call("{}")
         return TemplateTraits(
             knows_developer_role="developer" in source,
-            late_system=late_system,
-            allows_user_after_tool=self._try_to_render(turns, tools(_PROBE_FUNCTION)) is not None,
+            keeps_late_system=with_late_system.find("LATER") > with_late_system.find("EARLIER"),
+            needs_encoded_arguments=needs_encoded_arguments,
+            allows_user_after_tool=renders_call("{}" if needs_encoded_arguments else {}, user),
             lists_tools="probe_tool" in (self._try_to_render([user], tools(_PROBE_FUNCTION)) or ""),
             needs_whole_definitions=self._try_to_render([user], tools({"name": "probe_tool"})) is None,
         )

@@ -22,6 +22,8 @@ def replace_chat_template(tokenizer: Any, value: str) -> None:
             template = Path(value).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise SetupError(f"cannot read {source} as UTF-8 text: {error}") from error
+        if template.rstrip().endswith(("%}", "#}")):  # blank lines after the last tag would end every prompt
+            template = template.rstrip()
     if _JSON_OBJECT.match(template) or not _JINJA_TAG.search(template):
         raise SetupError(f"{source} must be a Jinja template, and not JSON or plain text")
     tokenizer.chat_template = template

@@ -11,6 +11,8 @@ Prompt = str | list[int]
 # A "reply" is a whole reply's grammar, which `chat.grammar` builds around constraints of the other kinds.
 ConstraintKind = Literal["json", "regex", "choice", "grammar", "reply"]
 MAX_GRAMMAR_CHARACTERS = 1 << 18
+ANY_OBJECT: Json = {"type": "object"}
+NO_PARAMETERS: Json = {"type": "object", "properties": {}}
 TOOL_NAME_PATTERN = r"[A-Za-z0-9_.:/-]{1,128}"
 
 

@@ -32,7 +32,7 @@ def _base64(digit: str) -> str:
 
 
 # Formats that llguidance does not know, each with a schema that it can enforce.
-_FORMATS: dict[str, Schema] = {
+FORMAT_REWRITES: dict[str, Schema] = {
     **{name: {} for name in ("binary", "password", "path", "file-path", "directory-path")},
     **{f"uuid{version}": {"pattern": _uuid(version, "[89ab]")} for version in "1345678"},
     "base64": {"pattern": _base64("[A-Za-z0-9+/]")},
@@ -175,7 +175,7 @@ class _Rewriter:
             return self._key_constraints(self._resolve(keys["$ref"]))
         if keys.pop("type", "string") != "string":
             return None
-        replacement = (_FORMATS | _KEY_FORMATS).get(str(keys.get("format")))
+        replacement = (FORMAT_REWRITES | _KEY_FORMATS).get(str(keys.get("format")))
         if replacement is None:
             return keys
         del keys["format"]
@@ -184,7 +184,7 @@ class _Rewriter:
         return keys | replacement
 
     def _rewrite_format(self, node: Schema) -> bool:
-        replacement = _FORMATS.get(str(node.get("format")))
+        replacement = FORMAT_REWRITES.get(str(node.get("format")))
         if replacement is None:
             return False
         del node["format"]

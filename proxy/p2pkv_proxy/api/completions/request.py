@@ -15,11 +15,12 @@ from p2pkv_proxy.api.completions.bodies import (
     NamedChoice,
     ResponseFormat,
 )
-from p2pkv_proxy.api.constraints import ANY_OBJECT, one_constraint
+from p2pkv_proxy.api.constraints import one_constraint
 from p2pkv_proxy.api.sampling import read_sampling
 from p2pkv_proxy.api.tools import check_tools, decode_arguments, tool_of
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.generation.request import (
+    ANY_OBJECT,
     Constraint,
     Conversation,
     GenerationRequest,

@@ -49,6 +49,9 @@ def read_messages(body: MessagesBody) -> GenerationRequest:
             ("output_format", "json", _schema_of(body.output_format)),
         ]
     )
+    if is_prefilled and (constraint or conversation.tool_choice.mode == "required"):
+        reason = "messages: a final assistant message cannot go with an output format or a forced call"
+        raise ApiError(400, reason, "messages")
     return GenerationRequest(
         input=conversation,
         template=read_sampling(body, body.stop_sequences, "stop_sequences"),

@@ -1,6 +1,6 @@
 """Translates a body to the neutral request."""
 
-from p2pkv_proxy.api.constraints import ANY_OBJECT, one_constraint
+from p2pkv_proxy.api.constraints import one_constraint
 from p2pkv_proxy.api.responses.bodies import (
     NO_STORED_STATE,
     CallOutputItem,
@@ -18,7 +18,7 @@ from p2pkv_proxy.api.sampling import read_sampling
 from p2pkv_proxy.api.tools import check_tools, decode_arguments, history_call
 from p2pkv_proxy.api.turns import Turn, current_turn
 from p2pkv_proxy.core.errors import ApiError
-from p2pkv_proxy.generation.request import Conversation, GenerationRequest, Json, ToolChoice
+from p2pkv_proxy.generation.request import ANY_OBJECT, Conversation, GenerationRequest, Json, ToolChoice
 
 # A history from another server may have records of hosted tools. They are left out, as those tools are.
 _HOSTED_ITEMS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
@@ -84,7 +84,7 @@ def _tool_choice(body: ResponsesBody, toolbox: Toolbox) -> ToolChoice:
     if isinstance(choice, str):
         return ToolChoice(mode=choice, allows_several_calls=body.parallel_tool_calls)
     is_list = choice.type == "allowed_tools"
-    references = choice.tools or [] if is_list else [choice]
+    references = (choice.tools or []) if is_list else [choice]
     names = frozenset(
         toolbox.function_name(each.namespace, each.name or "")
         for each in references

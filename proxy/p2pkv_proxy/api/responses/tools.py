@@ -4,11 +4,12 @@ from collections import Counter
 from typing import NamedTuple
 
 from p2pkv_proxy.api.responses.bodies import ResponsesTool
-from p2pkv_proxy.api.tools import make_tool
+from p2pkv_proxy.api.tools import check_num_tools, make_tool
 from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.generation.request import Tool
 
 INPUT_KEY = "input"  # the one argument of a custom tool
+MAX_REPEATED_CHARACTERS = 1 << 22
 
 _CUSTOM_PARAMETERS = {
     "type": "object",
@@ -41,6 +42,7 @@ class Toolbox:
             else:
                 members.append((None, tool))
         members = [(namespace, tool) for namespace, tool in members if tool.type in ("function", "custom")]
+        _check_size(members)
         num_uses = Counter(tool.name for _, tool in members)
 
         self.functions: list[Tool] = []
@@ -63,6 +65,18 @@ class Toolbox:
     def client_tool(self, function_name: str) -> ClientTool:
         """The model may also have made up the name."""
         return self._client_tools.get(function_name, ClientTool(None, function_name))
+
+
+def _check_size(members: list[tuple[ResponsesTool | None, ResponsesTool]]) -> None:
+    """A namespace's description is repeated in each of its tools, so a small body could multiply."""
+    check_num_tools(len(members))
+    size = sum(len(namespace.description or "") for namespace, _ in members if namespace)
+    if size > MAX_REPEATED_CHARACTERS:
+        message = (
+            f"tools: the namespaces' descriptions come to {size} characters over all their tools, "
+            f"and the limit is {MAX_REPEATED_CHARACTERS}"
+        )
+        raise ApiError(400, message, "tools")
 
 
 def _as_function(name: str, tool: ResponsesTool, namespace: ResponsesTool | None) -> Tool:
