@@ -35,6 +35,7 @@ def warm_up(runner: ModelRunner, captures_graphs: bool) -> None:
         return
     log.info("warming kernels and capturing CUDA graphs" if captures_graphs else "warming kernels")
     run_largest_step(runner)  # first, so that the memory it leaves in torch's allocator serves the rest
+    run_most_chunks(runner)
     run_smaller_steps(runner)
     run_state_copies(runner)
     run_experts(runner)
@@ -46,7 +47,10 @@ def warm_up(runner: ModelRunner, captures_graphs: bool) -> None:
 
 def run_largest_step(runner: ModelRunner) -> None:
     config = runner.config
-    _run_step(runner, config.max_num_batched_tokens, config.max_num_seqs, beam_width=MAX_SEQS_PER_REQUEST)
+    num_tokens = config.max_num_batched_tokens
+    max_length = config.max_model_len
+    lengths = [min(max_length, num_tokens - start) for start in range(0, num_tokens, max_length)]
+    _run_step(runner, lengths[: config.max_num_seqs], config.max_num_seqs, beam_width=MAX_SEQS_PER_REQUEST)
 
 
 def run_smaller_steps(runner: ModelRunner) -> None:
@@ -54,9 +58,22 @@ def run_smaller_steps(runner: ModelRunner) -> None:
     config = runner.config
     for num_rows in 1, 8, 64:
         for beam_width in 1, 16, 64:
-            _run_step(runner, 1, min(num_rows, config.max_num_seqs), beam_width)
-    for num_tokens in min(2, config.max_num_batched_tokens), 1:
-        _run_step(runner, num_tokens, num_rows=1, beam_width=None)
+            _run_step(runner, [1], min(num_rows, config.max_num_seqs), beam_width)
+    for num_tokens in min(2, config.max_num_batched_tokens, config.max_model_len), 1:
+        _run_step(runner, [num_tokens], num_rows=1, beam_width=None)
+
+
+def run_most_chunks(runner: ModelRunner) -> None:
+    """Prefill attention is compiled for few query tiles and for many. Short chunks make the most tiles."""
+    config = runner.config
+    num_chunks = min(config.max_num_seqs, config.max_num_batched_tokens // 2)
+    num_spare_tokens = config.max_num_batched_tokens - 2 * num_chunks
+    lengths = []
+    for _ in range(num_chunks):
+        lengths.append(min(2 + num_spare_tokens, config.max_model_len))
+        num_spare_tokens -= lengths[-1] - 2
+    if lengths:
+        _run_step(runner, lengths, num_rows=1, beam_width=None)
 
 
 def run_state_copies(runner: ModelRunner) -> None:
@@ -107,14 +124,12 @@ def run_every_size(runner: ModelRunner) -> None:
         upload(np.zeros(1 << power, np.uint8), model.device)
 
 
-def _run_step(runner: ModelRunner, num_tokens: int, num_rows: int, beam_width: int | None) -> None:
-    """Run a step in block 0 of each cache group. With a beam width, it uses every option that there is."""
+def _run_step(runner: ModelRunner, lengths: list[int], num_rows: int, beam_width: int | None) -> None:
+    """Run chunks of these lengths in block 0 of each cache group. A beam width turns every option on."""
     config = runner.config
-    max_length = min(num_tokens, config.max_model_len)
-    lengths = [min(max_length, num_tokens - start) for start in range(0, num_tokens, max_length)]
-    block_table = [0] * config.blocks_for(max_length)
+    block_table = [0] * config.blocks_for(max(lengths))
     blocks = [ChunkBlocks(block_table)] * len(config.cache_groups)
-    chunks = [Chunk(0, [0] * length, blocks) for length in sorted(lengths[: config.max_num_seqs])]
+    chunks = [Chunk(0, [0] * length, blocks) for length in sorted(lengths)]
     last_chunk = chunks[-1]
     last_chunk.num_samples = num_rows
 

@@ -45,7 +45,8 @@ def edge_prompts():
 def test_other_attention_families(tmp_path, family, path):
     device, transport = path
     model = checkpoints.make(family, tmp_path)
-    with Cluster(model, device=device, transport=transport, max_num_batched_tokens=96) as cluster:
+    flags = {"max_num_batched_tokens": 96, "enforce_eager": family == "qwen2"}
+    with Cluster(model, device=device, transport=transport, **flags) as cluster:
         cluster.start().assert_parity(edge_prompts(), 20)
 
 

@@ -69,7 +69,7 @@ def test_every_kernel_fits_at_the_largest_sizes_of_real_models(gpu, dtype):
         ("attention", 256),
         ("long_attention", 128),
         ("windowed_attention", 256),
-        *(("experts", num_tokens) for num_tokens in (1, 32, 128, 1024)),
+        *(("experts", num_tokens) for num_tokens in (1, 32, 128, 256, 1024)),
         ("mamba", 128),
         ("mamba", 256),
         ("layers", 16384),

@@ -185,7 +185,8 @@ def _tilings(has_tensor_cores: bool, assignments_per_expert: float) -> list[Tili
     if not has_tensor_cores:
         return [Tiling(32, 64, 32, 4, 1)]
     fastest = next(tiling for most, tiling in TILINGS.items() if assignments_per_expert <= most)
-    return [fastest, *_SMALLER_TILINGS]
+    same_rows = [each for each in TILINGS.values() if each.row_tile == fastest.row_tile and each != fastest]
+    return [fastest, *same_rows, *_SMALLER_TILINGS]
 
 
 class _Lists(NamedTuple):
