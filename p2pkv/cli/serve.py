@@ -28,6 +28,7 @@ from p2pkv.transfer.transports.nccl import SHARED_GPU_BUFFERS
 from p2pkv.transfer.transports.nccl_conf import without_user_settings
 from p2pkv.worker.config import WorkerConfig, check_host_memory
 from p2pkv.worker.devices import choose_devices, spread
+from p2pkv_proxy.app.chat_flags import check_chat_flags
 from p2pkv_proxy.app.config import ProxyConfig
 from p2pkv_proxy.app.tls import load_tls_context
 
@@ -170,6 +171,7 @@ class Deployment:
         config = self._worker_config
         listen(self._proxy_config.host, self._proxy_config.port, "HTTP (--port)").close()
         load_tls_context(self._proxy_config)
+        check_chat_flags(self._proxy_config)
         check_host_memory(config.kv_offloading_size or 0, len(self._plans))
         folder = locate(self._model, config.revision, weights=False, download_dir=config.download_dir)
         read_supported(folder, config.hf_overrides)

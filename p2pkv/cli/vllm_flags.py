@@ -75,6 +75,7 @@ VLLM_FLAGS = {
         "replicas are workers, which `p2pkv serve` counts with --prefill, --decode and --colocated",
         "1",
     ),
+    **_switches("--disable-custom-all-reduce", "ranks always use torch's own collectives", ON, OFF),
     **_valued("--distributed-executor-backend", "a worker's ranks are processes on one machine", "mp"),
     **_valued(
         "--api-server-count", "each `p2pkv proxy` is one API server, and a fleet may have several", "1"

@@ -255,6 +255,38 @@ def test_a_stop_sequence_and_anthropics_errors(cluster, messages, script):
     assert "only text parts" in post(cluster, "/v1/messages", 400, messages=[image])["error"]["message"]
 
 
+def test_anthropics_tool_runner_sends_its_whole_history_since_threads_are_refused(cluster, script):
+    @anthropic.beta_tool
+    def get_weather(city: str, days: int) -> str:
+        """The weather."""
+        return "Sun"
+
+    call = SAMPLES["hermes"].calls.partition("\n<tool_call>")[0]
+    runner = anthropic.Anthropic(base_url=cluster.url, api_key=KEY).beta.messages.tool_runner(
+        model="org/model",
+        messages=[QUESTION],
+        tools=[get_weather],
+        max_tokens=200,
+        max_iterations=2,
+        extra_body=script(call),
+    )
+    first, second = (each.usage.input_tokens + each.usage.cache_read_input_tokens for each in runner)
+    assert second > first
+    refusal = post(cluster, "/v1/messages", 400, messages=[QUESTION], thread={"type": "create"})
+    assert "send the whole history" in refusal["error"]["message"]
+
+
+def test_only_hosted_tools_are_left_out_and_a_document_of_text_is_text(cluster):
+    def count(status=200, **fields):
+        return post(cluster, "/v1/messages/count_tokens", status, **{"messages": [QUESTION]} | fields)
+
+    assert count(tools=[{"type": "web_search_20250305", "name": "web_search"}]) == count()
+    for tool in TOOLS[0], {"type": "bash_20250124", "name": "bash"}:
+        assert f"the type {tool['type']!r}" in count(400, tools=[tool])["error"]["message"]
+    document = {"type": "document", "source": {"type": "text", "data": QUESTION["content"]}}
+    assert count(messages=[{"role": "user", "content": [document]}]) == count()
+
+
 def test_the_small_routes(cluster, client, tokenizer):
     assert client.models.retrieve("org/model").max_model_len == checkpoints.CONTEXT
     with pytest.raises(openai.NotFoundError):
@@ -262,6 +294,7 @@ def test_the_small_routes(cluster, client, tokenizer):
     text = "<|start|>é <think>"
     assert post(cluster, "/detokenize", tokens=tokenizer.encode(text)) == {"prompt": text}
     post(cluster, "/detokenize", 400, tokens=[-1])
+    assert "/v1/v1/messages is no route" in post(cluster, "/v1/v1/messages", 404)["error"]["message"]
     assert cluster.http.get("/version").json()["version"]
     document = cluster.http.get("/openapi.json").json()
     body = document["paths"]["/v1/messages"]["post"]["requestBody"]["content"]["application/json"]["schema"]

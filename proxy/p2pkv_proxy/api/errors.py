@@ -6,6 +6,8 @@ from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.generation.request import Json
 
 MESSAGES_PATH = "/v1/messages"
+# At this code, Anthropic's clients try again without a thread, and with the whole history.
+NO_THREADS = "thread_unsupported_request"
 
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {
@@ -27,10 +29,10 @@ def anthropic_error(error: ApiError) -> Json:
     message = error.message
     if error.code == "context_length_exceeded":  # agents compact their history when they read these words
         message = f"prompt is too long: {message}"
-    return {
-        "type": "error",
-        "error": {"type": _ANTHROPIC_TYPES.get(error.status, usual_type), "message": message},
-    }
+    fields: Json = {"type": _ANTHROPIC_TYPES.get(error.status, usual_type), "message": message}
+    if error.code == NO_THREADS:
+        fields["details"] = {"error_code": NO_THREADS}
+    return {"type": "error", "error": fields}
 
 
 def error_response(error: ApiError, path: str = "") -> JSONResponse:

@@ -181,6 +181,10 @@ def create_app(handler: PromptHandler, dispatcher: Dispatcher, intake: Intake, a
     async def refuse(request: Request, cause: Exception) -> Response:
         if isinstance(cause, ApiError):
             error = cause
+        elif isinstance(cause, HTTPException) and cause.status_code == 404:
+            error = ApiError(
+                404, f"Not Found: {request.scope['path'][:256]} is no route; /openapi.json lists them"
+            )
         elif isinstance(cause, HTTPException):
             error = ApiError(cause.status_code, cause.detail)
         else:

@@ -32,7 +32,7 @@ class SamplingDefaults:
 
 def read_sampling_defaults(model_folder: Path, source: str, overrides: str | None) -> SamplingDefaults:
     """`source` is "vllm" for the API's own defaults, "auto" for the checkpoint's, or a folder."""
-    given = _parse_overrides(overrides) if overrides else {}
+    given = parse_overrides(overrides) if overrides else {}
     path = (model_folder if source in ("auto", "vllm") else Path(source).expanduser()) / FILE_NAME
     if source == "vllm":
         _log_recommendation(path, given)
@@ -48,7 +48,7 @@ def read_sampling_defaults(model_folder: Path, source: str, overrides: str | Non
     return SamplingDefaults(given, max_output_tokens)
 
 
-def _parse_overrides(text: str) -> Json:
+def parse_overrides(text: str) -> Json:
     try:
         overrides = json.loads(text)
     except ValueError as error:

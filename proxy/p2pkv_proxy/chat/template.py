@@ -64,8 +64,10 @@ class ChatTemplate:
 
     def describe(self) -> str:
         """For the log."""
-        calls = self._tool_format.names[0] if self._tool_format and self._takes_tools else "none"
+        calls = self._tool_format.names[0] if self._tool_format else "unknown"
         reasoning = self._reasoning_format.names[0] if self._reasoning_format else "none"
+        if not self._takes_tools:
+            return f"the chat template has no place for tools, and the format of reasoning is {reasoning}"
         return f"the format of tool calls is {calls}, and that of reasoning is {reasoning}"
 
     def render(self, conversation: Conversation) -> str:

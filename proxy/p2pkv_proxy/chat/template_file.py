@@ -12,12 +12,15 @@ _JINJA_TAG = re.compile(r"\{[{%]")
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 
 
-def replace_chat_template(tokenizer: Any, value: str) -> None:
-    """`value` is a file's path, or the template itself. Takes one of transformers' tokenizers."""
+def _describe(value: str) -> str:
+    return "--chat-template" if _JINJA_TAG.search(value) else f"the chat template {value}"
+
+
+def read_chat_template(value: str) -> str:
+    """`value` is a file's path, or the template itself."""
     template = value
-    source = "--chat-template"
+    source = _describe(value)
     if not _JINJA_TAG.search(value):
-        source = f"the chat template {value}"
         try:
             template = Path(value).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
@@ -26,10 +29,16 @@ def replace_chat_template(tokenizer: Any, value: str) -> None:
             template = template.rstrip()
     if _JSON_OBJECT.match(template) or not _JINJA_TAG.search(template):
         raise SetupError(f"{source} must be a Jinja template, and not JSON or plain text")
-    tokenizer.chat_template = template
+    return template
+
+
+def replace_chat_template(tokenizer: Any, value: str) -> None:
+    """Takes one of transformers' tokenizers."""
+    tokenizer.chat_template = read_chat_template(value)
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
     except TemplateSyntaxError as error:
-        raise SetupError(f"{source} is not valid Jinja, at line {error.lineno}: {error.message}") from error
+        message = f"{_describe(value)} is not valid Jinja, at line {error.lineno}: {error.message}"
+        raise SetupError(message) from error
     except Exception:  # it compiles, and may well need other messages or tools
         return

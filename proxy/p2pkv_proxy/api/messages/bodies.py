@@ -10,9 +10,16 @@ from p2pkv_proxy.api.validation import MAX_MESSAGES, JsonObject, OpenModel, text
 
 
 def _only(*block_types: str) -> BeforeValidator:
+    """A document of plain text and a reference to a tool count as text."""
+
     def check(block: object) -> object:
-        if isinstance(block, dict) and block.get("type") not in block_types:
-            raise unsupported_part(block.get("type"))
+        match block:
+            case {"type": "document", "source": {"type": "text", "data": text}}:
+                return {"type": "text", "text": text}
+            case {"type": "tool_reference", "tool_name": name}:
+                return {"type": "text", "text": name}
+            case dict() if block.get("type") not in block_types:
+                raise unsupported_part(block.get("type"))
         return block
 
     return BeforeValidator(check)
@@ -89,6 +96,7 @@ class MessagesBody(SamplingBody):
     ignores_unknown_fields: ClassVar[bool] = True
     unsupported_fields: ClassVar[dict[str, tuple[object, ...]]] = {"mcp_servers": ([],), "container": ()}
 
+    thread: object = None  # it is refused
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Texts = Field(default=[])
     max_tokens: PositiveLength | None = None

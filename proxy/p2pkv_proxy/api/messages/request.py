@@ -1,6 +1,7 @@
 """Translates a body to the neutral request."""
 
 from p2pkv_proxy.api.constraints import one_constraint
+from p2pkv_proxy.api.errors import NO_THREADS
 from p2pkv_proxy.api.messages.bodies import (
     Message,
     MessagesBody,
@@ -21,9 +22,14 @@ from p2pkv_proxy.generation.request import Conversation, GenerationRequest, Json
 # A coding agent begins its system prompt with such a line. Its value changes with every request, so in the
 # prompt it would defeat the prefix cache.
 BILLING_HEADER = "x-anthropic-billing-header:"
+# The start of the types of the tools that Anthropic's servers run. They are left out.
+_HOSTED_TOOLS = "web_search", "web_fetch", "code_execution", "tool_search", "advisor"
 
 
 def read_messages(body: MessagesBody) -> GenerationRequest:
+    if body.thread is not None:
+        reason = "thread: this server stores nothing, so send the whole history in messages"
+        raise ApiError(400, reason, "thread", NO_THREADS)
     turns: list[Turn] = []
     _add_system(turns, body.system)
     for index, message in enumerate(body.messages):
@@ -34,7 +40,7 @@ def read_messages(body: MessagesBody) -> GenerationRequest:
     is_prefilled = turns[-1].role == "assistant" and any(turns[-1].texts) and not turns[-1].calls
     conversation = Conversation(
         messages=[turn.as_message() for turn in turns],
-        tools=[_tool(each) for each in body.tools if each.type in (None, "custom")],
+        tools=[_tool(each) for each in body.tools if not (each.type or "").startswith(_HOSTED_TOOLS)],
         tool_choice=_tool_choice(body.tool_choice),
         reasoning_effort=body.output_config.effort,
         enable_thinking=body.thinking.type != "disabled",
@@ -100,6 +106,9 @@ def _tool_turn(block: ToolResultBlock) -> Turn:
 
 
 def _tool(definition: ToolDefinition) -> Tool:
+    if definition.type not in (None, "custom"):
+        reason = f"tools: the type {definition.type!r:.64} is not supported; give a name and an input_schema"
+        raise ApiError(400, reason, "tools")
     if definition.name is None or definition.input_schema is None:
         raise ApiError(400, "tools: a tool needs a name and an input_schema", "tools")
     return make_tool(definition.name, definition.description, definition.input_schema, definition.strict)
