@@ -102,7 +102,6 @@ VLLM_FLAGS = {
     **_valued("--attention-backend", "there is one set of attention kernels"),
     **_switches("--enable-chunked-prefill", "prompts are always chunked to --max-num-batched-tokens", ON),
     **_switches("--async-scheduling", "a worker on a GPU always plans a step while the last one runs", ON),
-    **_valued("--scheduling-policy", "requests have no priorities", "fcfs"),
     **_valued(
         "--speculative-config --speculative-model --num-speculative-tokens",
         "there is no speculative decoding",

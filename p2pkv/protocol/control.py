@@ -76,6 +76,7 @@ class WorkerInfo(Message):
     window_blocks_total: Count = 0
     # A request with more sequences than this must fit the pool of the windows as if they never moved.
     max_windowed_seqs: Count = 0
+    takes_priorities: bool = False  # otherwise it is given only requests of priority 0
 
     @property
     def kv_addresses(self) -> list[str]:

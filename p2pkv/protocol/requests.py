@@ -71,6 +71,7 @@ class Request(Message):
     score_prompt: bool = False  # return log-probs for the prompt too
     prompt_only: bool = False  # the proxy drops the one token that is sampled, so that token needs no room
     cache_salt: str = ""
+    priority: int = 0  # a lower number goes first
 
     @property
     def num_seqs(self) -> int:

@@ -1,12 +1,18 @@
-"""The scheduling policy: who is admitted next, with what demand, and who gives up blocks.
+"""The scheduling policy: who is admitted next, with what demand, who overtakes, and who gives up blocks.
 
-These functions only read.
+These functions only read. Every queue is in the order of priority, where a lower number goes first.
 """
+
+import heapq
 
 from p2pkv.scheduling.kv_cache.group import Demand
 from p2pkv.scheduling.queues import RequestQueues
 from p2pkv.scheduling.request import WorkerRequest
+from p2pkv.scheduling.sequence import Sequence
 from p2pkv.scheduling.status import Status
+
+# Each one that waits costs the step loop a look at the prefix cache.
+MAX_OVERTAKERS_PER_STEP = 32
 
 # The requests that count against `max_num_seqs`. One that is withdrawing may run after all, and one that is
 # preempted may already be in the step that is being scheduled.
@@ -26,12 +32,47 @@ def num_admitted_seqs(queues: RequestQueues) -> int:
 
 
 def next_to_admit(queues: RequestQueues) -> WorkerRequest | None:
-    """A resuming request comes first, then the oldest request that can start, and then a reservation."""
+    """A request that can start comes before any reservation.
+
+    At equal priority, a resuming request comes first, and then the oldest.
+    """
     waiting = queues.first(Status.WAITING)
     offered = queues.first(Status.WAITING_FOR_BLOCKS)
-    if waiting and offered and not waiting.is_resuming and offered.arrival_index < waiting.arrival_index:
-        return offered
+    if waiting and offered:
+        return min(
+            waiting, offered, key=lambda each: (each.priority, not each.is_resuming, each.arrival_index)
+        )
     return waiting or offered or queues.first(Status.WAITING_FOR_PREFILL)
+
+
+def may_overtake(
+    request: WorkerRequest, num_tokens: int, long: WorkerRequest, long_sequence: Sequence
+) -> bool:
+    """Whether a request with this many tokens left to compute may share the steps of a long prompt.
+
+    With half of each step, it ends sooner than the long prompt would have only if it has under half as many
+    tokens left. Prompts of about one length therefore run one after another, which is best for their TTFT.
+    """
+    return (request.priority, 2 * num_tokens) < (long.priority, long_sequence.num_uncomputed_tokens)
+
+
+def choose_overtakers(
+    queues: RequestQueues, long: WorkerRequest, long_sequence: Sequence
+) -> list[tuple[WorkerRequest, Sequence]]:
+    """The running and waiting prompts that may share a long prompt's step, by priority and shortest first."""
+    ranks: dict[tuple[WorkerRequest, Sequence], tuple[int, int]] = {}
+
+    def consider(request: WorkerRequest, sequence: Sequence, num_tokens: int) -> None:
+        if may_overtake(request, num_tokens, long, long_sequence):
+            ranks[request, sequence] = request.priority, num_tokens
+
+    for request in queues.with_status(Status.RUNNING):
+        for sequence in request.sequences:
+            if sequence.num_uncomputed_tokens > 1:
+                consider(request, sequence, sequence.num_uncomputed_tokens)
+    for request in queues.with_status(Status.WAITING):
+        consider(request, request.sequences[0], request.num_tokens_to_compute)
+    return heapq.nsmallest(MAX_OVERTAKERS_PER_STEP, ranks, key=ranks.__getitem__)
 
 
 def is_reclaiming_blocks(queues: RequestQueues) -> bool:
@@ -41,12 +82,12 @@ def is_reclaiming_blocks(queues: RequestQueues) -> bool:
 
 def may_accept_migration(queues: RequestQueues) -> bool:
     """A migration must not take the room that one of this worker's own streams is waiting for."""
-    waiting = queues.first(Status.WAITING)
-    return not is_reclaiming_blocks(queues) and not (waiting and waiting.is_resuming)
+    has_paused_stream = any(request.is_resuming for request in queues.with_status(Status.WAITING))
+    return not is_reclaiming_blocks(queues) and not has_paused_stream
 
 
 def choose_victim(queues: RequestQueues, statuses: tuple[Status, ...]) -> WorkerRequest | None:
-    """The request that should give up its blocks. Try `statuses` in order, and in each the newest first.
+    """The request that should give up its blocks: the newest of the lowest priority. Try `statuses` in order.
 
     There is none while other blocks are about to be freed. A prefill worker's requests are never chosen,
     since they do not grow and their transfers have pinned their blocks.

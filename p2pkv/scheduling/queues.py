@@ -1,7 +1,8 @@
 """A worker's requests, in one queue for each status."""
 
-from collections import OrderedDict
+from bisect import insort_left, insort_right
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 from p2pkv.protocol.stages import WorkerStage
 from p2pkv.scheduling.request import WorkerRequest
@@ -10,26 +11,29 @@ from p2pkv.scheduling.status import Status, is_legal
 # Takes a request's id and its new stage. The stage is None once the request has finished.
 StageListener = Callable[[str, WorkerStage | None], None]
 
+_PRIORITY = attrgetter("priority")
+
 
 class RequestQueues:
     """Owns each request's `status`, and allows only the transitions that the table lists.
 
+    A queue is sorted by priority. Within one priority, it is in the order in which its requests joined it.
     Only the step loop may change it. Any thread may call `all`.
     """
 
     def __init__(self, on_stage: StageListener) -> None:
         self._by_id: dict[str, WorkerRequest] = {}
-        self._queues = {status: OrderedDict[WorkerRequest, None]() for status in Status}
+        self._queues: dict[Status, list[WorkerRequest]] = {status: [] for status in Status}
         self._on_stage = on_stage
         self._reported_stages: dict[WorkerRequest, WorkerStage] = {}
 
     def add(self, request: WorkerRequest) -> None:
         self._by_id[request.id] = request
-        self._queues[request.status][request] = None
+        insort_right(self._queues[request.status], request, key=_PRIORITY)
 
     def remove(self, request: WorkerRequest) -> None:
         del self._by_id[request.id]
-        del self._queues[Status.FINISHED][request]
+        self._queues[Status.FINISHED].remove(request)
 
     def get(self, request_id: str) -> WorkerRequest | None:
         return self._by_id.get(request_id)
@@ -48,12 +52,10 @@ class RequestQueues:
 
     def set_status(self, request: WorkerRequest, status: Status, *, at_front: bool = False) -> None:
         assert is_legal(request.status, status), f"{request.id}: {request.status.name} to {status.name}"
-        del self._queues[request.status][request]
+        self._queues[request.status].remove(request)
         request.status = status
-        queue = self._queues[status]
-        queue[request] = None
-        if at_front:
-            queue.move_to_end(request, last=False)
+        insert = insort_left if at_front else insort_right
+        insert(self._queues[status], request, key=_PRIORITY)
         self.report_stage(request)
 
     def report_stage(self, request: WorkerRequest) -> None:

@@ -13,7 +13,7 @@ NO_HINTS = Reuse()
 
 
 class WorkerRequest:
-    """`RequestQueues` writes `status`. The scheduler and its output processor write the other fields.
+    """`RequestQueues` writes `status`. The scheduler and its parts write the other fields.
 
     Only the first sequence computes or receives the prompt. The others fork from it afterwards.
     """
@@ -34,12 +34,15 @@ class WorkerRequest:
         self.params = params
         self.id = params.id
         self.num_seqs = params.num_seqs
+        self.priority = params.priority
         self.arrival_index = arrival_index
         self.sender = sender  # the worker that its KV comes from, if that is not computed here
         self.is_migrating_in = is_migrating_in  # whether that worker is draining, and not a prefill worker
         self.decode_worker = decode_worker  # the worker that it goes to after its prompt, if any
         self.resume = resume  # after a failover, the tokens that the client already has
         self.reuse = reuse
+        # Its likely prefix hit. The router's hint stands until the prefix cache has been asked.
+        self.num_expected_tokens = reuse.num_expected_tokens
         self.fleet_block_size = max(block_size, reuse.fleet_block_size)
 
         self.status = Status.WAITING_FOR_GRAMMAR
@@ -86,6 +89,16 @@ class WorkerRequest:
         if self.num_seqs > 1:
             return len(self.params.prompt)
         return len(self.params.prompt) + self.params.max_tokens
+
+    @property
+    def num_tokens_to_compute(self) -> int:
+        """While it waits, an estimate of what it must compute before its next sample."""
+        return max(1, self.sequences[0].num_tokens - self.num_expected_tokens)
+
+    def is_about_to_cache(self, block_hash: bytes, index: int) -> bool:
+        """Whether it is still computing its prompt, and that block is part of the prompt."""
+        has_block = (index + 1) * self._block_size <= len(self.params.prompt)
+        return self.stage == "prefill" and has_block and self.block_hash(index) == block_hash
 
     def block_hash(self, index: int) -> bytes:
         if index >= len(self._block_hashes):

@@ -7,43 +7,36 @@ may schedule the next step while one is still on the device.
 
 import itertools
 from collections import deque
-from dataclasses import dataclass
 
 from p2pkv.protocol.control import Migrate, WorkerStats, owner_of
 from p2pkv.protocol.prefixes import PrefixHashes, Reuse
 from p2pkv.protocol.requests import ChoiceState, Failure, Handoff, Migrated, Request
 from p2pkv.scheduling import policy
 from p2pkv.scheduling.actions import Action, CompileGrammar, ReleaseGrammar
+from p2pkv.scheduling.admission import Admission
+from p2pkv.scheduling.batch import Batch
 from p2pkv.scheduling.choice import BytesOfToken, Choice, ChoiceOptions, Matcher
 from p2pkv.scheduling.config import SchedulerConfig
-from p2pkv.scheduling.kv_cache.group import Demand, PrefixHit
 from p2pkv.scheduling.kv_cache.manager import KVCacheManager
+from p2pkv.scheduling.late_masks import LateMasks
 from p2pkv.scheduling.output_processor import OutputProcessor
 from p2pkv.scheduling.queues import RequestQueues, StageListener
 from p2pkv.scheduling.request import NO_HINTS, WorkerRequest
 from p2pkv.scheduling.reuse.prefix_mover import PrefixMover
-from p2pkv.scheduling.runner_io import Chunk, RunnerOutput, SamplingInput
-from p2pkv.scheduling.sequence import DeferredSample, Sequence
+from p2pkv.scheduling.runner_io import RunnerOutput, SamplingInput
+from p2pkv.scheduling.sequence import Sequence
 from p2pkv.scheduling.stats import Counters, worker_stats
 from p2pkv.scheduling.status import Status
 from p2pkv.scheduling.step import Step
 from p2pkv.scheduling.transfers import KVTransfers, SequenceKV
 
 
-@dataclass(slots=True)
-class _Selection:
-    """A sequence that has its blocks for the step that is being scheduled."""
-
-    request: WorkerRequest
-    sequence: Sequence
-    num_tokens: int
-
-
 class Scheduler:
     """Owns the order in which requests run, and takes each one through its statuses.
 
-    It leaves blocks to the KV cache manager, their pins to the transfers, and the host tier and pulls to the
-    prefix mover. Only the step loop may call it, except for `stats`.
+    It leaves blocks to the KV cache manager, their pins to the transfers, a waiting request's first blocks to
+    `Admission`, and the host tier and pulls to the prefix mover. Only the step loop may call it, except for
+    `stats`.
     """
 
     def __init__(
@@ -62,10 +55,10 @@ class Scheduler:
         self._actions: list[Action] = []
         self._arrival_indexes = itertools.count()
         self._launched_steps = deque[Step]()
-        # For requests whose grammar masks were late.
-        self._logits_ids = itertools.count()
-        self._masks_ready: dict[WorkerRequest, None] = {}
-        self._logits_to_drop: list[int] = []
+        self._admission = Admission(
+            config, self._queues, self.kv_cache, self.transfers, self.prefixes.fetcher, self.counters
+        )
+        self._late_masks = LateMasks()
 
     def stats(self) -> WorkerStats:
         return worker_stats(self.config, self._queues.all(), self.counters, self.kv_cache.usage())
@@ -155,7 +148,7 @@ class Scheduler:
 
     def on_masks_ready(self, request_id: str) -> None:
         if request := self._queues.get(request_id):
-            self._masks_ready[request] = None
+            self._late_masks.on_ready(request)
 
     def on_grammar_failed(self, request_id: str, reason: str, refused: bool, unrelated: bool) -> None:
         if request := self._queues.get(request_id):
@@ -173,8 +166,10 @@ class Scheduler:
             self._queues.set_status(request, Status.WAITING_FOR_BLOCKS)
         elif request.status is Status.RESERVED:
             self._queues.set_status(request, Status.RECEIVING)
-        elif request.status is Status.WAITING_FOR_MIGRATION:
-            self._admit_migration(request, lengths)
+        elif request.status is Status.WAITING_FOR_MIGRATION and (
+            error := self._admission.admit_migration(request, lengths)
+        ):
+            self._finish(request, error)
 
     def on_transfer_withdrawn(self, transfer_id: str) -> None:
         """A reservation's blocks are no longer open to the sender, so it can free them and wait again."""
@@ -216,18 +211,17 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """Choose the next step's sequences and allocate their blocks. Returns None if nothing can run."""
         self.prefixes.expire()
-        selections = self._select_running()
+        batch = Batch(self.kv_cache, self.config.max_num_batched_tokens)
+        self._select_running(batch)
         self._requeue_fetched()
         # Reservations are admitted only now. Any earlier, and one that has given up its blocks for a
         # running stream could take them back before that stream does.
-        self._admit_incoming()
-        token_budget = self.config.max_num_batched_tokens - sum(each.num_tokens for each in selections)
-        selections += self._admit_waiting(token_budget)
+        self._admission.admit_incoming()
+        self._admission.admit_waiting(batch)
+        self._let_short_prompts_overtake(batch)
 
-        step = Step()
-        for selection in sorted(selections, key=lambda each: each.num_tokens > 1):
-            self._add_chunk(step, selection)
-        self._add_deferred_samples(step)
+        step = batch.to_step(self.counters)
+        self._late_masks.add_ready_samples(step)
         if not step.scheduled:
             return None
         self._launched_steps.append(step)
@@ -244,140 +238,40 @@ class Scheduler:
             for each in step.scheduled
         )
 
-    def _select_running(self) -> list[_Selection]:
+    def _select_running(self, batch: Batch) -> None:
         """Decodes go before prompt chunks, so that a long prompt slows the streams but never stops them."""
-        decodes: list[_Selection] = []
-        prefills: list[_Selection] = []
+        decodes: list[tuple[WorkerRequest, Sequence]] = []
+        prefills: list[tuple[WorkerRequest, Sequence]] = []
         for request in self._queues.with_status(Status.RUNNING):
             for sequence in request.sequences:
                 num_tokens = sequence.num_uncomputed_tokens
                 if num_tokens == 1:
-                    decodes.append(_Selection(request, sequence, num_tokens))
+                    decodes.append((request, sequence))
                 elif num_tokens:
-                    prefills.append(_Selection(request, sequence, num_tokens))
+                    prefills.append((request, sequence))
 
-        selections = []
-        token_budget = self.config.max_num_batched_tokens
-        for selection in decodes + prefills:
-            request = selection.request
-            sequence = selection.sequence
-            if not token_budget or request.status is not Status.RUNNING:  # it may just have been preempted
+        for request, sequence in decodes + prefills:
+            # The request may just have been preempted.
+            if request.status is not Status.RUNNING or batch.add(request, sequence):
                 continue
-            start = sequence.num_computed_tokens
-            stop = self.kv_cache.max_chunk_stop(
-                request, sequence, start + min(selection.num_tokens, token_budget)
-            )
-            if stop > start and self._extend_or_preempt(request, sequence, stop):
-                selection.num_tokens = stop - start
-                selections.append(selection)
-                request.num_launched_chunks += 1
-                token_budget -= selection.num_tokens
-        return selections
+            self._reclaim_blocks()
+            # The blocks may not be free at once. The sequence then sits this step out.
+            if request.status is Status.RUNNING:
+                batch.add(request, sequence)
 
-    def _extend_or_preempt(self, request: WorkerRequest, sequence: Sequence, stop: int) -> bool:
-        """If the pool is full, take blocks from a pull or a reservation, or else preempt a running request.
-
-        They may not be free at once. The sequence then sits this step out.
-        """
-        if self.kv_cache.extend(request, sequence, stop):
-            return True
-        if not self.prefixes.yield_blocks():
-            self._reclaim_blocks(Status.RESERVED, Status.RUNNING)
-        return request.status is Status.RUNNING and self.kv_cache.extend(request, sequence, stop)
-
-    def _reclaim_blocks(self, *statuses: Status) -> None:
-        victim = policy.choose_victim(self._queues, statuses)
+    def _reclaim_blocks(self) -> None:
+        """Take blocks from a pull or a reservation, or else preempt a running request."""
+        if self.prefixes.yield_blocks():
+            return
+        victim = policy.choose_victim(self._queues, (Status.RESERVED, Status.RUNNING))
         if victim is None:
             return
         if victim.status is Status.RESERVED:
-            self._queues.set_status(victim, Status.WITHDRAWING)
-            self.transfers.withdraw(victim.transfer_id)
+            self._admission.withdraw(victim)
         else:
             self.counters.preemptions += 1
             self._queues.set_status(victim, Status.PREEMPTED)
             self._free_if_unused(victim)
-
-    def _add_chunk(self, step: Step, selection: _Selection) -> None:
-        request = selection.request
-        sequence = selection.sequence
-        start = sequence.num_computed_tokens
-        stop = start + selection.num_tokens
-        if sequence.num_pending_samples:
-            token_ids = [~sequence.sample_row]  # the token is still on the device; see `Chunk.token_ids`
-        else:
-            token_ids = sequence.token_ids(start, stop)
-        chunk = Chunk(start, token_ids, self.kv_cache.start_chunk(request, sequence, stop))
-
-        choices = []
-        if selection.num_tokens == sequence.num_uncomputed_tokens and request.samples_after_prompt:
-            choices = [sequence.choice]
-            if stop == len(sequence.prompt) and request.generation.samples:
-                choices = request.generation.samples  # all take their first token from the same logits
-            chunk.num_samples = len(choices)
-            sequence.num_pending_samples += 1
-            sequence.sample_row = step.num_sample_rows
-        if request.generation.needs_prompt_logprobs:
-            chunk.logprob_targets = sequence.prompt[start + 1 : stop + 1]
-        if request.decode_worker:
-            chunk.transfer_id = request.transfer_id
-        sequence.num_computed_tokens = stop
-        step.add(request, sequence, chunk, choices)
-
-        first_new = min(max(start, sequence.recompute_stop), stop)
-        self.counters.tokens_recomputed += first_new - start
-        self.counters.prompt_tokens_computed += max(0, min(stop, len(sequence.prompt)) - first_new)
-
-    def _add_deferred_samples(self, step: Step) -> None:
-        """Sample the saved logits whose masks have come. A migrating request needs this before it leaves."""
-        for request in self._masks_ready:
-            if request.status not in (Status.RUNNING, Status.MIGRATING):
-                continue
-            for sequence in request.sequences:
-                if deferred := sequence.deferred_sample:
-                    sequence.deferred_sample = None
-                    sequence.num_pending_samples += 1
-                    sequence.sample_row = step.num_sample_rows
-                    request.num_launched_chunks += 1
-                    step.add(request, sequence, None, deferred.choices)
-                    step.logits_to_restore.append(deferred.logits_id)
-        self._masks_ready.clear()
-
-    # Admission.
-
-    def _admit_waiting(self, token_budget: int) -> list[_Selection]:
-        """Admit the requests that are computed here. On a prefill worker, each one's transfer starts now.
-
-        A fetch takes no tokens from the budget, so it can run beside a step that is already full.
-        """
-        selections = []
-        while (request := policy.next_to_admit(self._queues)) and request.status is Status.WAITING:
-            num_other_seqs = policy.num_admitted_seqs(self._queues)
-            demand = policy.demand_to_compute(request, num_other_seqs)
-            hit = self._find_room(request, demand, num_other_seqs)
-            if hit and self.prefixes.fetcher.start(request, demand, hit):
-                self._queues.set_status(request, Status.FETCHING)
-                continue
-            if not hit or not token_budget:
-                break
-            self.kv_cache.admit(request, demand, hit)
-            self.prefixes.fetcher.on_admitted(request, hit)
-            self._queues.set_status(request, Status.RUNNING)
-            sequence = request.sequences[0]
-            start = sequence.num_computed_tokens
-            if not request.is_resuming:
-                request.generation.num_cached_tokens = start
-                self.counters.cached_tokens += start
-            if request.decode_worker:
-                prompt_kv = SequenceKV(sequence.block_tables, 0, sequence.num_tokens)
-                self.transfers.offer(request.transfer_id, request.decode_worker, [prompt_kv], start)
-            stop = start + min(sequence.num_uncomputed_tokens, token_budget)
-            stop = self.kv_cache.max_chunk_stop(request, sequence, stop)
-            has_blocks = self.kv_cache.extend(request, sequence, stop)
-            assert has_blocks, "admission leaves room for the first chunk"
-            selections.append(_Selection(request, sequence, stop - start))
-            request.num_launched_chunks += 1
-            token_budget -= stop - start
-        return selections
 
     def _requeue_fetched(self) -> None:
         """A request whose fetch has ended is admitted next, before anyone can evict what it has fetched."""
@@ -387,60 +281,23 @@ class Scheduler:
             else:
                 self._queues.set_status(request, Status.WAITING, at_front=True)
 
-    def _admit_incoming(self) -> None:
-        """Admit the requests whose prompts come from a prefill worker."""
-        while not policy.is_reclaiming_blocks(self._queues):
-            request = policy.next_to_admit(self._queues)
-            if request is None or request.status is Status.WAITING:
-                return
-            lengths = [len(request.params.prompt)]
-            if not self._allocate_to_receive(request, lengths):
-                return
-            is_offered = request.status is Status.WAITING_FOR_BLOCKS
-            self._queues.set_status(request, Status.RECEIVING if is_offered else Status.RESERVED)
-
-    def _admit_migration(self, request: WorkerRequest, lengths: list[int]) -> None:
-        """Admit a migrating request now or refuse it, because its stream is paused until it runs again."""
-        shortest = len(request.params.prompt)
-        too_long = shortest + request.params.max_tokens - 1
-        if not 0 < len(lengths) <= request.num_seqs or not all(shortest <= n < too_long for n in lengths):
-            self._finish(request, "the offer is not for the request that was reserved")
-        elif policy.may_accept_migration(self._queues) and self._allocate_to_receive(request, lengths):
-            self._queues.set_status(request, Status.RECEIVING)
-        else:
-            self._finish(request, "there is no room for the request")
-
-    def _allocate_to_receive(self, request: WorkerRequest, lengths: list[int]) -> bool:
-        """Allocate blocks for sequences of these lengths, and accept the tokens that are not cached here."""
-        num_other_seqs = policy.num_admitted_seqs(self._queues)
-        demand = policy.demand_to_receive(request, num_other_seqs, lengths)
-        hit = self._find_room(request, demand, num_other_seqs)
-        if hit is None:
-            return False
-        self.kv_cache.admit(request, demand, hit)
-        first = request.sequences[0]
-        accepted = [SequenceKV(first.block_tables, first.num_computed_tokens, lengths[0])]
-        if request.is_migrating_in:
-            request.sequences = [first]
-        for length in lengths[1:]:
-            fork = request.new_sequence(first.choice)
-            request.sequences.append(fork)
-            num_shared_tokens = self.kv_cache.fork_to_receive(request, fork, length + 1)
-            accepted.append(SequenceKV(fork.block_tables, num_shared_tokens, length))
-        self.transfers.accept(request.transfer_id, accepted)
-        return True
-
-    def _find_room(self, request: WorkerRequest, demand: Demand, num_other_seqs: int) -> PrefixHit | None:
-        """The request's prefix hit, if there is room to admit it."""
-        if num_other_seqs + request.num_seqs <= self.config.max_num_seqs:
-            hit = self.kv_cache.find_prefix_hit(request, demand)
-            if self.kv_cache.can_admit(request, demand, hit):
-                return hit
-        # A reservation must give way to a request that can start. Otherwise two workers that meet the same
-        # requests in opposite orders would each hold room for the one that the other cannot start.
-        if request.status is not Status.WAITING_FOR_PREFILL:
-            self._reclaim_blocks(Status.RESERVED)
-        return None
+    def _let_short_prompts_overtake(self, batch: Batch) -> None:
+        """A prompt that takes several steps lends up to half of its chunk, so it never starves."""
+        long = batch.largest_unfinished_chunk()
+        if long is None:
+            return
+        overtakers = policy.choose_overtakers(self._queues, long.request, long.sequence)
+        if not overtakers:
+            return
+        batch.halve(long)
+        for request, sequence in overtakers:
+            if not batch.token_budget:
+                break
+            if request.status is Status.RUNNING:
+                batch.add(request, sequence)
+            else:
+                self._admission.admit_out_of_turn(request, long, batch)
+        batch.add(long.request, long.sequence)  # it takes back what they have left
 
     # Sampling a step.
 
@@ -450,24 +307,7 @@ class Scheduler:
         The late requests have no grammar masks yet. Their tokens are computed all the same, and their
         logits are saved for the first step after `on_masks_ready`.
         """
-        sampling = SamplingInput(
-            step.sample_rows(), logits_to_restore=step.logits_to_restore, logits_to_drop=self._logits_to_drop
-        )
-        self._logits_to_drop = []
-        if not late_request_ids:
-            return sampling
-        for each in step.scheduled:
-            if (
-                each.request.id in late_request_ids
-                and each.choices
-                and not each.sequence.choice.finish_reason
-            ):
-                logits_id = next(self._logits_ids)
-                sampling.logits_to_save[logits_id] = range(each.first_row, each.first_row + len(each.choices))
-                each.is_deferred = True
-                each.sequence.num_pending_samples -= 1
-                each.sequence.deferred_sample = DeferredSample(each.choices, logits_id)
-        return sampling
+        return self._late_masks.sampling_input(step, late_request_ids)
 
     def precompute_block_hashes(self, step: Step) -> None:
         """Hash the blocks that a step completes while the device runs it, so that no token waits for that."""
@@ -639,6 +479,5 @@ class Scheduler:
             self.prefixes.write_back(request, is_preempted=request.status is Status.PREEMPTED)
         self.kv_cache.free(request)
         for sequence in request.sequences:
-            if sequence.deferred_sample:
-                self._logits_to_drop.append(sequence.deferred_sample.logits_id)
+            self._late_masks.drop(sequence)
             sequence.reset()

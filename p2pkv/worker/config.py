@@ -38,6 +38,9 @@ class WorkerConfig:
     max_num_batched_tokens: Annotated[
         int | None, "Maximum number of tokens in a step. Default: 8192 on a GPU, else 512."
     ] = None
+    scheduling_policy: Annotated[
+        Literal["fcfs", "priority"], "With priority, a request's `priority` decides its turn, lowest first."
+    ] = "fcfs"
     block_size: Annotated[int, "Tokens in a KV block: a power of two from 8."] = 16
     num_blocks: Annotated[
         int | None, "Blocks in the KV pool. Default: what fits the GPU, or 1 GiB on a CPU."

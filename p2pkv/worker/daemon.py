@@ -104,6 +104,7 @@ class Worker:
             other_groups=describe_other_groups(scheduler_config, runner.model.bytes_per_block, tp_size),
             window_blocks_total=scheduler_config.num_window_blocks,
             max_windowed_seqs=scheduler_config.max_windowed_seqs,
+            takes_priorities=config.scheduling_policy == "priority",
         )
         monitoring.registry.register(WorkerMetrics(self._heartbeat, membership))
         log.info("%s is up for %s on %s after %.1f s", worker_id, role, device, time.monotonic() - started_at)

@@ -76,6 +76,8 @@ class Scenario:
             )
             if number % 3 == 0:
                 request = structs.replace(request, grammar="any")
+            if number % 5 < 2:
+                request = structs.replace(request, priority=number % 7 - 3)
             if number % 4 == 1:
                 request = structs.replace(request, stop_strings=["abc", "ee"])
             self.world.after(rng.random() ** 2 * (FAULTS_S - 1), partial(self._submit, request))

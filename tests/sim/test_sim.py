@@ -13,7 +13,7 @@ from tests.sim.run import run
 
 
 def test_each_request_ends_once_with_the_right_tokens_and_everything_is_freed():
-    seen = run(range(180))
+    seen = run(range(220))
     assert seen["answers"] > 3000
     assert seen["failovers"] > 500
     assert min(seen["moves"], seen["preemptions"]) > 50

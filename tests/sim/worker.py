@@ -218,6 +218,7 @@ class Worker(Process):
             block_size=block_size,
             blocks_total=config.num_blocks,
             kv_address=self.address,
+            takes_priorities=True,
             follower_addresses=tuple(rank.engine.address for rank in self.ranks[1:]),
             host_blocks_total=max(config.num_host_blocks, default=0),
             other_groups=describe_other_groups(config, lambda *_: 0, tp_size),

@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from dataclasses import replace
 
 from p2pkv.protocol.cache_specs import STATE_ROWS
 from p2pkv.protocol.requests import Failure, Output
@@ -21,10 +22,12 @@ class FakeWorker:
         host_blocks=0,
         window=None,
         window_blocks=0,
+        max_model_len=None,
     ):
-        self.scheduler = Scheduler(
-            scheduler_config(blocks, block_size, seqs, budget, snapshots, host_blocks, window, window_blocks)
+        config = scheduler_config(
+            blocks, block_size, seqs, budget, snapshots, host_blocks, window, window_blocks
         )
+        self.scheduler = Scheduler(replace(config, max_model_len=max_model_len or config.max_model_len))
         kv_pool = FakePool(block_size)
         state_pool = None if snapshots is None else FakePool(STATE_ROWS)
         window_pools = [FakePool(block_size)] if window else []

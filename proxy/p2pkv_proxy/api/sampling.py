@@ -39,6 +39,7 @@ class SamplingBody(Body):
     ignore_eos: bool = False
     stop_token_ids: list[TokenId] = Field(default=[], max_length=256)
     cache_salt: str = Field(default="", max_length=1024)
+    priority: int = Field(default=0, ge=-(1 << 63), lt=1 << 63)
     stream: bool = False
     request_id: RequestId | None = None
 
@@ -65,6 +66,7 @@ def read_sampling(body: SamplingBody, stop_strings: list[str], stop_field: str) 
         stop_strings=stop_strings or None,
         stop_tokens=body.stop_token_ids or None,
         cache_salt=body.cache_salt,
+        priority=body.priority,
     )
 
 

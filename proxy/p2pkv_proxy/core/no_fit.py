@@ -16,6 +16,14 @@ def explain_no_fit(topology: Topology, request: Request) -> ApiError:
             message += ", which is at most their --num-state-slots"
         return ApiError(400, message, "n")
 
+    def takes_priorities(capacity: Capacity) -> bool:
+        return capacity.takes_priorities
+
+    if request.priority and not topology.where(takes_priorities, takes_priorities):
+        return ApiError(
+            400, "a priority other than 0 needs workers with --scheduling-policy priority", "priority"
+        )
+
     def supports(capacity: Capacity) -> bool:
         return capacity.supports(request)
 

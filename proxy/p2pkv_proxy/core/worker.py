@@ -21,6 +21,7 @@ class Capacity(NamedTuple):
     block_size: int
     num_blocks: int
     has_tokenizer: bool
+    takes_priorities: bool
     # With sliding windows, a request that has more sequences than this gets fewer blocks.
     max_windowed_seqs: int
     num_blocks_beyond: int
@@ -35,13 +36,14 @@ class Capacity(NamedTuple):
             block_size=info.block_size,
             num_blocks=info.blocks_total,
             has_tokenizer="tokenizer" in info.identity,
+            takes_priorities=info.takes_priorities,
             max_windowed_seqs=info.max_windowed_seqs,
             num_blocks_beyond=num_blocks_beyond,
         )
 
     def supports(self, request: Request) -> bool:
         """Whether the worker could run the request if its length did not matter."""
-        if request.num_seqs > self.max_num_seqs:
+        if request.num_seqs > self.max_num_seqs or (request.priority and not self.takes_priorities):
             return False
         return self.has_tokenizer or not (request.stop_strings or request.grammar)
 

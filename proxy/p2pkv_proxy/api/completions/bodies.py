@@ -74,7 +74,6 @@ class BaseBody(SamplingBody):
     """The fields that completions and chat completions share."""
 
     unsupported_fields: ClassVar[dict[str, tuple[object, ...]]] = {
-        "priority": (0,),
         "top_logprobs": (0,),
         "echo": (False,),
         "store": (False,),

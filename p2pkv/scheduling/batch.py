@@ -1,0 +1,104 @@
+"""Divides one step's token budget among sequences, and then makes their chunks."""
+
+from dataclasses import dataclass
+
+from p2pkv.scheduling.kv_cache.manager import KVCacheManager
+from p2pkv.scheduling.request import WorkerRequest
+from p2pkv.scheduling.runner_io import Chunk
+from p2pkv.scheduling.sequence import Sequence
+from p2pkv.scheduling.stats import Counters
+from p2pkv.scheduling.step import Step
+
+
+@dataclass(slots=True)
+class Selection:
+    """A sequence that has its blocks for this many tokens of the step."""
+
+    request: WorkerRequest
+    sequence: Sequence
+    num_tokens: int
+
+
+class Batch:
+    """Owns one step's selections and its budget. No sequence advances until `to_step`."""
+
+    def __init__(self, kv_cache: KVCacheManager, token_budget: int) -> None:
+        self.token_budget = token_budget
+        self._kv_cache = kv_cache
+        self._selections: dict[Sequence, Selection] = {}
+
+    def add(self, request: WorkerRequest, sequence: Sequence) -> bool:
+        """Give a sequence as many tokens as the budget allows. Returns False if the pool lacks the room.
+
+        A sequence that is in the batch already gets more.
+        """
+        selection = self._selections.get(sequence)
+        num_selected = selection.num_tokens if selection else 0
+        num_tokens = self._chunk_length(
+            request, sequence, min(sequence.num_uncomputed_tokens, num_selected + self.token_budget)
+        )
+        if num_tokens <= num_selected:
+            return True
+        if not self._kv_cache.extend(request, sequence, sequence.num_computed_tokens + num_tokens):
+            return False
+        if selection is None:
+            request.num_launched_chunks += 1
+        self._selections[sequence] = Selection(request, sequence, num_tokens)
+        self.token_budget -= num_tokens - num_selected
+        return True
+
+    def largest_unfinished_chunk(self) -> Selection | None:
+        """The largest chunk after which its sequence still has tokens to compute."""
+        unfinished = [
+            each
+            for each in self._selections.values()
+            if each.num_tokens < each.sequence.num_uncomputed_tokens
+        ]
+        return max(unfinished, key=lambda each: each.num_tokens, default=None)
+
+    def halve(self, selection: Selection) -> None:
+        """Return half of a chunk's tokens to the budget. The sequence keeps the blocks for a later step."""
+        num_kept = selection.num_tokens - selection.num_tokens // 2
+        num_kept = self._chunk_length(selection.request, selection.sequence, num_kept)
+        self.token_budget += selection.num_tokens - num_kept
+        selection.num_tokens = num_kept
+
+    def to_step(self, counters: Counters) -> Step:
+        step = Step()
+        for selection in sorted(self._selections.values(), key=lambda each: each.num_tokens > 1):
+            self._add_chunk(step, selection, counters)
+        return step
+
+    def _chunk_length(self, request: WorkerRequest, sequence: Sequence, max_tokens: int) -> int:
+        start = sequence.num_computed_tokens
+        return self._kv_cache.max_chunk_stop(request, sequence, start + max_tokens) - start
+
+    def _add_chunk(self, step: Step, selection: Selection, counters: Counters) -> None:
+        request = selection.request
+        sequence = selection.sequence
+        start = sequence.num_computed_tokens
+        stop = start + selection.num_tokens
+        if sequence.num_pending_samples:
+            token_ids = [~sequence.sample_row]  # the token is still on the device; see `Chunk.token_ids`
+        else:
+            token_ids = sequence.token_ids(start, stop)
+        chunk = Chunk(start, token_ids, self._kv_cache.start_chunk(request, sequence, stop))
+
+        choices = []
+        if selection.num_tokens == sequence.num_uncomputed_tokens and request.samples_after_prompt:
+            choices = [sequence.choice]
+            if stop == len(sequence.prompt) and request.generation.samples:
+                choices = request.generation.samples  # all take their first token from the same logits
+            chunk.num_samples = len(choices)
+            sequence.num_pending_samples += 1
+            sequence.sample_row = step.num_sample_rows
+        if request.generation.needs_prompt_logprobs:
+            chunk.logprob_targets = sequence.prompt[start + 1 : stop + 1]
+        if request.decode_worker:
+            chunk.transfer_id = request.transfer_id
+        sequence.num_computed_tokens = stop
+        step.add(request, sequence, chunk, choices)
+
+        first_new = min(max(start, sequence.recompute_stop), stop)
+        counters.tokens_recomputed += first_new - start
+        counters.prompt_tokens_computed += max(0, min(stop, len(sequence.prompt)) - first_new)
