@@ -101,6 +101,10 @@ VLLM_FLAGS = {
     ),
     **_valued("--attention-backend", "there is one set of attention kernels"),
     **_switches("--enable-chunked-prefill", "prompts are always chunked to --max-num-batched-tokens", ON),
+    **_valued(
+        "--long-prefill-token-threshold --max-num-partial-prefills --max-long-partial-prefills",
+        "short prompts always get up to half of a long prompt's steps",
+    ),
     **_switches("--async-scheduling", "a worker on a GPU always plans a step while the last one runs", ON),
     **_valued(
         "--speculative-config --speculative-model --num-speculative-tokens",

@@ -102,8 +102,8 @@ class GrammarMatcher:
 
     # For the step loop. None of these calls llguidance.
 
-    def advance(self, token: int) -> None:
-        self.pending_tokens.append(token)
+    def advance(self, tokens: list[int]) -> None:
+        self.pending_tokens.extend(tokens)
 
     def fork(self) -> "GrammarMatcher":
         child = GrammarMatcher(self.grammar, self.eos_ids, self._state)

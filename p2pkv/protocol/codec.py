@@ -3,16 +3,23 @@
 A message is validated when it is decoded. Constructing one validates nothing, and so is very cheap.
 """
 
-from typing import Annotated, Any, Generic, TypeVar, dataclass_transform
+from array import array
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar, dataclass_transform
 
 from msgspec import DecodeError, Meta, Raw, Struct, field, msgpack
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 MAX_FRAME_BYTES = 64 << 20
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Positive = Annotated[int, Meta(ge=1, lt=1 << 62)]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
+
+# An array("i"). It travels as its bytes, so that it costs a copy and not a loop over its items.
+if TYPE_CHECKING:
+    IntArray = array[int]
+else:
+    IntArray = array  # Python 3.11 cannot subscript it
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
@@ -32,7 +39,13 @@ class WrongVersion(BadFrame):
         super().__init__(f"protocol differs: {PROTOCOL_VERSION} here, {version} at the peer")
 
 
-_encode = msgpack.Encoder().encode
+def _array_from_bytes(_: type, data: bytes) -> IntArray:
+    values = array("i")
+    values.frombytes(data)
+    return values
+
+
+_encode = msgpack.Encoder(enc_hook=array.tobytes).encode
 # This leaves the message undecoded, so that a frame of another version is reported as that.
 _split_frame = msgpack.Decoder(tuple[int, Raw]).decode
 
@@ -48,7 +61,7 @@ class Decoder(Generic[T]):
     """Decodes the messages that one kind of socket may carry, and nothing else."""
 
     def __init__(self, message_types: Any) -> None:
-        self._decode = msgpack.Decoder(message_types).decode
+        self._decode = msgpack.Decoder(message_types, dec_hook=_array_from_bytes).decode
 
     def __call__(self, frame: bytes) -> T:
         try:

@@ -7,6 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from p2pkv.scheduling.runner_io import BlockTable, new_block_table
+
 HostArrays = dict[str, NDArray[np.int32]]
 
 
@@ -43,14 +45,14 @@ class InputBuffer:
             {name: buffer.numpy()[each] for name, each in slices.items()} for buffer in self._host_buffers
         ]
         self._current = 0
-        self._table_entries: list[int] = []
+        self._table_entries = new_block_table([])
 
     @property
     def on_host(self) -> HostArrays:
         """The arrays that the next upload will send."""
         return self._host_arrays[self._current]
 
-    def add_block_table(self, block_table: list[int]) -> int:
+    def add_block_table(self, block_table: BlockTable) -> int:
         """Returns where it will start in the array `block_tables`."""
         start = len(self._table_entries)
         self._table_entries += block_table
@@ -59,10 +61,10 @@ class InputBuffer:
     def upload(self) -> None:
         """Launch the copy, and turn to the other host buffer."""
         num_entries = len(self._table_entries)
-        self.on_host["block_tables"][:num_entries] = self._table_entries
+        self.on_host["block_tables"][:num_entries] = np.frombuffer(self._table_entries, np.int32)
         end = self._tables_start + num_entries
         self._device_buffer[:end].copy_(self._host_buffers[self._current][:end], non_blocking=True)
-        self._table_entries = []
+        self._table_entries = new_block_table([])
         self._current = 1 - self._current
 
 

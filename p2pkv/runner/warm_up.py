@@ -25,6 +25,7 @@ from p2pkv.scheduling.runner_io import (
     SampleParams,
     SampleRow,
     SamplingInput,
+    new_block_table,
 )
 
 log = logging.getLogger(__name__)
@@ -127,7 +128,7 @@ def run_every_size(runner: ModelRunner) -> None:
 def _run_step(runner: ModelRunner, lengths: list[int], num_rows: int, beam_width: int | None) -> None:
     """Run chunks of these lengths in block 0 of each cache group. A beam width turns every option on."""
     config = runner.config
-    block_table = [0] * config.blocks_for(max(lengths))
+    block_table = new_block_table([0] * config.blocks_for(max(lengths)))
     blocks = [ChunkBlocks(block_table)] * len(config.cache_groups)
     chunks = [Chunk(0, [0] * length, blocks) for length in sorted(lengths)]
     last_chunk = chunks[-1]

@@ -19,7 +19,7 @@ class Matcher(Protocol):
 
     eos_ids: frozenset[int]  # the tokens that it allows once the grammar is complete
 
-    def advance(self, token: int) -> None: ...
+    def advance(self, tokens: list[int]) -> None: ...
 
     def fork(self) -> Self: ...
 
@@ -63,7 +63,7 @@ class ChoiceOptions:
 
 @dataclass(slots=True, eq=False)
 class Choice:
-    """Owns its tokens. The penalties, the grammar and the stop matching all advance in `append`."""
+    """Owns its tokens. The penalties, the grammar's position and the stop matching follow from them."""
 
     options: ChoiceOptions
     index: int
@@ -101,18 +101,11 @@ class Choice:
         )
 
     def append(self, token: int, logprobs: bytes | None) -> None:
-        """Add a token. Every token passes through here, whichever worker sampled it."""
+        """Add a token, and find out whether it finishes the choice."""
         options = self.options
-        self.tokens.append(token)
+        self._take_in([token])
         if logprobs:
             self.logprobs.append(logprobs)
-        if self.matcher:
-            self.matcher.advance(token)
-        if self.penalties:
-            self.penalties.add_output_token(token)
-            if len(self.tokens) == options.params.min_tokens:
-                self.penalties.stop_suppressing()
-
         if token in options.end_token_ids:
             self.finish_reason = "stop"
             self.stop_reason = token if token in options.stop_token_ids else None
@@ -135,17 +128,34 @@ class Choice:
         )
 
     def replay(self, index: int, state: ChoiceState) -> "Choice":
-        """Fork this empty choice, and append the state's tokens to the fork until it finishes."""
+        """Fork this empty choice, and bring the fork to where the state's tokens lead.
+
+        Only the last token can have finished it, so the others are taken in at once.
+        """
         choice = self.fork(index)
-        for token in state.tokens:
-            if choice.finish_reason:
+        earlier_tokens = state.tokens[:-1]
+        choice._take_in(earlier_tokens)
+        for token in reversed(earlier_tokens):
+            if len(choice.text_tail) >= self.options.longest_stop_string:
                 break
-            choice.append(token, None)
+            choice.text_tail = self.options.bytes_of(token) + choice.text_tail
+        choice.append(state.tokens[-1], None)
         choice.num_delivered = state.delivered
         choice.logprobs = list(state.logprobs or ())
         choice.score = state.score
         choice.cumulative_logprob = state.cumulative_logprob
         return choice
+
+    def _take_in(self, tokens: list[int]) -> None:
+        """Every token passes through here, whichever worker sampled it."""
+        num_before = len(self.tokens)
+        self.tokens += tokens
+        if self.matcher:
+            self.matcher.advance(tokens)
+        if self.penalties:
+            self.penalties.add_output_tokens(tokens)
+            if num_before < self.options.params.min_tokens <= len(self.tokens):
+                self.penalties.stop_suppressing()
 
     def _extend_text(self, added: bytes) -> bytes | None:
         """Add to the text. Returns the stop string that starts first, of those that this completes."""

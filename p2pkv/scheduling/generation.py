@@ -127,7 +127,7 @@ class Generation:
     def restore(self, handoff: Handoff, vocab_size: int) -> str | None:
         """Continue from a handoff. Returns a validation error if it does not fit this request.
 
-        The tokens are appended again, so the code that built the penalties, the grammar's position and the
+        The tokens are taken in again, so the code that built the penalties, the grammar's position and the
         finish reasons on the sender also builds them here.
         """
         states = handoff.choices + (handoff.finished_beams or [])
@@ -136,7 +136,9 @@ class Generation:
         empty = self.unfinished_choices[0]
         choices = [empty.replay(index, state) for index, state in enumerate(states)]
         for choice, state in zip(choices, states, strict=True):
-            if choice.tokens != state.tokens or choice.finish_reason != state.finish_reason:
+            is_too_long = len(state.tokens) > self._params.max_tokens
+            has_ended_earlier = not choice.options.end_token_ids.isdisjoint(state.tokens[:-1])
+            if is_too_long or has_ended_earlier or choice.finish_reason != state.finish_reason:
                 return "the handoff's finish reasons do not follow from its tokens"
 
         self.num_cached_tokens = handoff.cached_tokens

@@ -33,11 +33,13 @@ class PenaltyTable:
         for token in suppressed:
             self._set(token, _BIAS, -math.inf)
 
-    def add_output_token(self, token: int) -> None:
+    def add_output_tokens(self, tokens: list[int]) -> None:
         penalties = self._penalties
-        self._output_counts[token] += 1
-        self._set(token, _REPETITION, penalties.repetition)
-        self._set(token, _SHIFT, -penalties.presence - penalties.frequency * self._output_counts[token])
+        for token in tokens:
+            self._output_counts[token] += 1
+        for token in dict.fromkeys(tokens):
+            self._set(token, _REPETITION, penalties.repetition)
+            self._set(token, _SHIFT, -penalties.presence - penalties.frequency * self._output_counts[token])
 
     def stop_suppressing(self) -> None:
         for token in self._suppressed:

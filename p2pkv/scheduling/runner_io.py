@@ -5,6 +5,7 @@ input every rank gets, and the sampling, which only rank 0 does.
 """
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from p2pkv.protocol.codec import Message
+from p2pkv.protocol.codec import IntArray, Message
 from p2pkv.protocol.requests import Sampling
 
 # The sampler gives one of these in place of a token.
@@ -22,12 +23,18 @@ DEAD_END = -2  # a grammar and the biases have ruled out every token
 BEAM_CANDIDATE = np.dtype([("token", "<i4"), ("score", "<f4"), ("logprob", "<f4")])
 
 BlockCopy = tuple[int, int]  # the source block and the target block
+# Every step gives the runner whole tables. For 256 contexts of 16,384 tokens, lists would cost it 7 ms.
+BlockTable = IntArray
+
+
+def new_block_table(blocks: Iterable[int]) -> BlockTable:
+    return array("i", blocks)
 
 
 class ChunkBlocks(Struct, array_like=True, gc=False):
     """A chunk's blocks in one cache group."""
 
-    block_table: list[int]
+    block_table: BlockTable
     copy_before: BlockCopy | None = None  # a shared block is copied before the chunk writes to it
     copy_after: BlockCopy | None = None  # a snapshot for the prefix cache
 
@@ -54,7 +61,7 @@ class ForwardInput(Message, tag=True):
 
 
 class PenaltyArrays(NamedTuple):
-    token_ids: "array[int]"
+    token_ids: IntArray
     values: "array[float]"  # for each token: a bias, a repetition penalty and a shift
 
 

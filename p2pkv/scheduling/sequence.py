@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from p2pkv.scheduling.beams import BeamCandidates
 from p2pkv.scheduling.choice import Choice
+from p2pkv.scheduling.runner_io import BlockTable
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,7 @@ class Sequence:
     max_output_tokens: int  # it stops running on this worker when its choice has this many
 
     # One for each cache group, or none while the sequence has no blocks.
-    block_tables: list[list[int]] = field(default_factory=list)
+    block_tables: list[BlockTable] = field(default_factory=list)
     # Tokens whose KV is written, or will be by a step that has been launched.
     num_computed_tokens: int = 0
     # The tokens before this position have been computed once already, here or on another worker.

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from p2pkv.protocol.codec import Message
 from p2pkv.protocol.requests import Handoff
 from p2pkv.scheduling.kv_cache.manager import KVCacheManager
+from p2pkv.scheduling.runner_io import BlockTable
 
 
 class SequenceKV(NamedTuple):
     """The tokens from `start` to `stop` of the sequence that has these block tables."""
 
-    block_tables: list[list[int]]  # one for each cache group
+    block_tables: list[BlockTable]  # one for each cache group
     start: int
     stop: int
 

@@ -190,6 +190,7 @@ def test_fields_that_are_empty_or_at_their_default_are_accepted(cluster):
             400,
             "messages.0.content.0.type: only text parts are supported, and this one is 'image_url'",
         ),
+        ({"priority": 1}, 400, "needs workers with --scheduling-policy priority"),
         ({"messages": [{"role": "user", "content": 5}]}, 400, "messages.0.content: it must be a string or"),
         (
             {"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}},

@@ -117,8 +117,8 @@ class FakeMatcher:
     output: tuple = ()
     eos_ids: frozenset = frozenset()
 
-    def advance(self, token):
-        self.output += (token,)
+    def advance(self, tokens):
+        self.output += tuple(tokens)
 
     def fork(self):
         return replace(self)

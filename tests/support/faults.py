@@ -15,7 +15,7 @@ from msgspec import structs
 from p2pkv.protocol import codec
 from p2pkv.protocol.membership import Membership
 from p2pkv.runner.runner import ModelRunner
-from p2pkv.scheduling.runner_io import ChunkBlocks, PenaltyArrays
+from p2pkv.scheduling.runner_io import ChunkBlocks, PenaltyArrays, new_block_table
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.step import Step
 from p2pkv.transfer.copier import Copier
@@ -174,7 +174,7 @@ def wrong_slot():
                     source = 99999
                 else:
                     own = 99999
-                wrong = ChunkBlocks([own], (source, own), state_blocks.copy_after)
+                wrong = ChunkBlocks(new_block_table([own]), (source, own), state_blocks.copy_after)
                 result.chunks[index] = structs.replace(chunk, blocks=[kv_blocks, wrong])
         return result
 

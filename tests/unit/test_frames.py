@@ -1,5 +1,6 @@
 """The frames that daemons and transfer engines exchange: their format, and what a damaged one does."""
 
+from array import array
 from contextlib import suppress
 from typing import get_args
 
@@ -93,6 +94,8 @@ def example(info):
             return "é"
         case inspect.BytesType():
             return b"\xff" * (info.min_length or 8)
+        case inspect.CustomType() if info.cls is array:
+            return array("i", [-1, 2**31 - 1])
         case inspect.NoneType():
             return None
     raise NotImplementedError(f"add an example of {info}")
@@ -123,7 +126,7 @@ def test_the_msgpack_package_reads_and_writes_every_kind_of_frame(decode, kind):
     message = example(inspect.type_info(kind))
     version, body = msgpack.unpackb(encode(message), strict_map_key=False)  # some maps have token ids as keys
     assert version == PROTOCOL_VERSION
-    assert body == with_lists_for_tuples(msgspec.to_builtins(message, builtin_types=[bytes]))
+    assert body == with_lists_for_tuples(msgspec.to_builtins(message, builtin_types=[bytes], enc_hook=bytes))
     assert decode(msgpack.packb([version, body])) == message
 
 

@@ -57,7 +57,7 @@ class Client:
                 return event
 
     def step(self, token):
-        self.matcher.advance(token)
+        self.matcher.advance([token])
         return self.masks([self.matcher])
 
 
@@ -114,7 +114,7 @@ def test_after_any_forks_and_tokens_each_mask_is_that_of_a_fresh_parser(grammars
         for matcher, tokens in histories.items():
             for _ in range(rng.randint(0, 3)):
                 tokens.append(rng.choice(allowed_after(tokens)))
-                matcher.advance(tokens[-1])
+                matcher.advance([tokens[-1]])
         asked = [matcher for matcher in histories if rng.random() < 0.7] or list(histories)
         for matcher, mask in zip(asked, client.masks(asked), strict=True):
             assert allowed_by(mask) == allowed_after(histories[matcher])
@@ -129,7 +129,7 @@ def test_an_ambiguous_grammar_runs_out_of_budget_while_another_request_is_served
     event = None
     while not isinstance(event, GrammarFailed):
         for matcher in samples:
-            matcher.advance(LONG_TOKEN)
+            matcher.advance([LONG_TOKEN])
         late = slow.ask(samples).late
         assert LETTER in allowed_by(ordinary.step(LETTER)[0])
         event = slow.next_event() if late else None
@@ -160,7 +160,7 @@ def test_calls_that_never_return_fail_their_requests_and_give_up_their_threads(g
     clients = [Client(grammars, str(number), LETTERS + " " * number) for number in range(10)]
     for client in clients:
         stuck[client.matcher] = None
-        client.matcher.advance(LETTER)
+        client.matcher.advance([LETTER])
         assert client.ask([client.matcher]).late == {client.request_id}
     for client in clients:
         assert "too slow to follow" in client.next_event().reason
@@ -176,7 +176,7 @@ def test_a_request_that_waits_behind_a_stuck_call_on_its_grammar_fails_over(gram
     bystander = Client(grammars, "bystander", LETTERS)
     stuck[culprit.matcher] = None
     for client in culprit, bystander:
-        client.matcher.advance(LETTER)
+        client.matcher.advance([LETTER])
         assert client.ask([client.matcher]).late == {client.request_id}
         wait_for(lambda: stuck[culprit.matcher], "the culprit's mask to begin")
     assert culprit.next_event().refused
@@ -194,7 +194,7 @@ def test_slow_requests_share_one_thread_and_a_released_one_is_dropped(grammars, 
             client.step(LONG_TOKEN)
     for client in first, second:
         stuck[client.matcher] = None
-        client.matcher.advance(LETTER)
+        client.matcher.advance([LETTER])
         assert client.ask([client.matcher]).late
         wait_for(lambda: stuck[first.matcher], "the first mask to begin")
 
@@ -210,7 +210,7 @@ def test_a_late_request_is_told_when_its_masks_are_ready(grammars, monkeypatch):
     monkeypatch.setattr(masks, "MAX_WAIT_S", -1)
     client = Client(grammars, "r", LETTERS)
     for _ in range(2000):  # as when a request is restored
-        client.matcher.advance(LETTER)
+        client.matcher.advance([LETTER])
     assert client.ask([client.matcher]) == (None, {"r"})
     assert client.next_event() == MasksReady("r")
     assert LETTER in allowed_by(client.ask([client.matcher]).bits[0])
@@ -225,7 +225,7 @@ def test_a_restored_request_and_a_full_batch_of_others_each_get_their_own_mask(g
     matchers = [client.matcher.fork() for _ in lengths]
     for matcher, length in zip(matchers, lengths, strict=True):
         for position in range(length):
-            matcher.advance(cycle[position % 4])
+            matcher.advance([cycle[position % 4]])
     for mask, length in zip(client.masks(matchers), lengths, strict=True):
         assert {LETTER, other_letter} & set(allowed_by(mask)) == {cycle[length % 4]}
 

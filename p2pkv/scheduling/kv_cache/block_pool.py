@@ -1,7 +1,7 @@
 """Reference counts, the free lists and the prefix cache of one pool of blocks."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # A block table's entry for tokens that have no block. Taking or dropping a reference to it does nothing.
 NULL_BLOCK = -1
@@ -89,14 +89,14 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def acquire(self, blocks: list[int]) -> None:
+    def acquire(self, blocks: Sequence[int]) -> None:
         """Add a reference to blocks that are in use or cached."""
         for block in _without_nulls(blocks):
             if not self._ref_counts[block]:
                 del self._evictable[block]
             self._ref_counts[block] += 1
 
-    def release(self, blocks: list[int], evict_first: bool = False) -> None:
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         """Drop a reference to each block. This is the only place where a block becomes free."""
         # The last block goes first, so that a prefix is evicted after the blocks that continue it.
         for block in reversed(_without_nulls(blocks)):
@@ -111,13 +111,13 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def pin(self, blocks: list[int]) -> None:
+    def pin(self, blocks: Sequence[int]) -> None:
         """Add a transfer's reference. Unlike a sequence's, it does not make a block count as shared."""
         self.acquire(blocks)
         for block in _without_nulls(blocks):
             self._pin_counts[block] += 1
 
-    def unpin(self, blocks: list[int]) -> None:
+    def unpin(self, blocks: Sequence[int]) -> None:
         for block in _without_nulls(blocks):
             self._pin_counts[block] -= 1
         self.release(blocks)
@@ -156,5 +156,5 @@ class BlockPool:
         self._changes[block_hash] = False
 
 
-def _without_nulls(blocks: list[int]) -> list[int]:
+def _without_nulls(blocks: Sequence[int]) -> Sequence[int]:
     return [block for block in blocks if block != NULL_BLOCK] if NULL_BLOCK in blocks else blocks

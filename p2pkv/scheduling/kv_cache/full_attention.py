@@ -7,7 +7,7 @@ from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.kv_cache.block_pool import NULL_BLOCK, BlockPool
 from p2pkv.scheduling.kv_cache.group import Demand, GroupManager, PrefixHit
 from p2pkv.scheduling.request import WorkerRequest
-from p2pkv.scheduling.runner_io import BlockCopy, ChunkBlocks
+from p2pkv.scheduling.runner_io import BlockCopy, BlockTable, ChunkBlocks
 from p2pkv.scheduling.sequence import Sequence
 
 
@@ -56,7 +56,7 @@ class FullAttentionManager(GroupManager):
         shared_blocks = self._share(request, len(request.params.prompt) // self._block_size)
         return shared_blocks + self.pool.allocate(self._config.blocks_for(num_tokens) - len(shared_blocks))
 
-    def replace_tables(self, old_tables: list[list[int]], new_tables: list[list[int]]) -> None:
+    def replace_tables(self, old_tables: list[BlockTable], new_tables: list[BlockTable]) -> None:
         # Beams share all but their last few blocks. While the number of beams stays the same, so do the
         # reference counts of the blocks that all of them share, and those can be skipped.
         first_table = old_tables[0]
@@ -83,7 +83,7 @@ class FullAttentionManager(GroupManager):
             self.pool.release([source])  # another sequence of this request keeps it alive for the copy
             self._pending_copies[sequence] = source, target
         if num_missing := self._num_missing_blocks(sequence, stop):
-            block_table += self.pool.allocate(num_missing)
+            block_table.extend(self.pool.allocate(num_missing))
 
     def start_chunk(self, request: WorkerRequest, sequence: Sequence, stop: int) -> ChunkBlocks:
         return ChunkBlocks(sequence.block_tables[self._index], self._pending_copies.pop(sequence, None))
@@ -100,7 +100,7 @@ class FullAttentionManager(GroupManager):
                 self.pool.cache_block(block, request.block_hash(index))
         self._num_cached_blocks[request] = max(num_cached_blocks, num_full_blocks)
 
-    def free_table(self, block_table: list[int]) -> None:
+    def free_table(self, block_table: BlockTable) -> None:
         self.pool.release(block_table)
 
     def free_request(self, request: WorkerRequest) -> None:
@@ -117,7 +117,7 @@ class FullAttentionManager(GroupManager):
         return self.pool.lookup(request.block_hashes(max_blocks))
 
     def _share(self, request: WorkerRequest, num_blocks: int) -> list[int]:
-        blocks = request.sequences[0].block_tables[self._index][:num_blocks]
+        blocks = request.sequences[0].block_tables[self._index][:num_blocks].tolist()
         self.pool.acquire(blocks)
         return blocks
 

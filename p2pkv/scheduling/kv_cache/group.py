@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.kv_cache.block_pool import BlockPool
 from p2pkv.scheduling.request import WorkerRequest
-from p2pkv.scheduling.runner_io import ChunkBlocks
+from p2pkv.scheduling.runner_io import BlockTable, ChunkBlocks
 from p2pkv.scheduling.sequence import Sequence
 
 
@@ -101,7 +101,7 @@ class GroupManager(ABC):
         """Share the prompt's full blocks, and allocate the rest for a transfer to fill."""
 
     @abstractmethod
-    def replace_tables(self, old_tables: list[list[int]], new_tables: list[list[int]]) -> None:
+    def replace_tables(self, old_tables: list[BlockTable], new_tables: list[BlockTable]) -> None:
         """Move the references from a search's old beams to its new ones, which copy old tables."""
 
     # Steps.
@@ -129,14 +129,14 @@ class GroupManager(ABC):
 
     # Transfers.
 
-    def table_to_transfer(self, block_table: list[int], stop: int) -> list[int]:
+    def table_to_transfer(self, block_table: BlockTable, stop: int) -> BlockTable:
         """A copy of the table, with the blocks that a transfer of the tokens before `stop` must pin."""
         return block_table[:]
 
     # Freeing.
 
     @abstractmethod
-    def free_table(self, block_table: list[int]) -> None: ...
+    def free_table(self, block_table: BlockTable) -> None: ...
 
     @abstractmethod
     def free_request(self, request: WorkerRequest) -> None:

@@ -11,7 +11,7 @@ from p2pkv.scheduling.kv_cache.group import Demand, GroupManager, PrefixHit
 from p2pkv.scheduling.kv_cache.recurrent import RecurrentStateManager
 from p2pkv.scheduling.kv_cache.sliding_window import SlidingWindowManager
 from p2pkv.scheduling.request import WorkerRequest
-from p2pkv.scheduling.runner_io import Chunk, ChunkBlocks
+from p2pkv.scheduling.runner_io import BlockTable, Chunk, ChunkBlocks, new_block_table
 from p2pkv.scheduling.sequence import Sequence
 
 GROUP_MANAGERS: dict[type[CacheSpec], type[GroupManager]] = {
@@ -103,7 +103,7 @@ class KVCacheManager:
     def admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> None:
         """Give a request's first sequence its blocks. Its hit counts as computed."""
         sequence = request.sequences[0]
-        sequence.block_tables = [group.admit(request, demand, hit) for group in self.groups]
+        sequence.block_tables = [new_block_table(group.admit(request, demand, hit)) for group in self.groups]
         sequence.num_computed_tokens = hit.num_blocks * self._config.block_size
 
     def find_prefix_hit(self, request: WorkerRequest, demand: Demand) -> PrefixHit:
@@ -127,7 +127,7 @@ class KVCacheManager:
         """Let each sequence that has no blocks share the first sequence's prompt, which is complete."""
         for sequence in request.sequences[1:]:
             if not sequence.block_tables:
-                sequence.block_tables = [group.fork_prompt(request) for group in self.groups]
+                sequence.block_tables = [new_block_table(group.fork_prompt(request)) for group in self.groups]
                 sequence.num_computed_tokens = len(sequence.prompt)
 
     def fork_to_receive(self, request: WorkerRequest, sequence: Sequence, num_tokens: int) -> int:
@@ -135,7 +135,9 @@ class KVCacheManager:
 
         Returns how many tokens it shares with the first sequence. The transfer need not send those twice.
         """
-        sequence.block_tables = [group.fork_to_receive(request, num_tokens) for group in self.groups]
+        sequence.block_tables = [
+            new_block_table(group.fork_to_receive(request, num_tokens)) for group in self.groups
+        ]
         block_size = self._config.block_size
         return len(sequence.prompt) // block_size * block_size
 
@@ -180,18 +182,18 @@ class KVCacheManager:
 
     # Transfers.
 
-    def tables_to_transfer(self, block_tables: list[list[int]], stop: int) -> list[list[int]]:
+    def tables_to_transfer(self, block_tables: list[BlockTable], stop: int) -> list[BlockTable]:
         """Copies for a transfer to keep, because a sequence's own tables change as it runs."""
         return [
             group.table_to_transfer(table, stop)
             for group, table in zip(self.groups, block_tables, strict=True)
         ]
 
-    def pin(self, block_tables: list[list[int]]) -> None:
+    def pin(self, block_tables: list[BlockTable]) -> None:
         for group, block_table in zip(self.groups, block_tables, strict=True):
             group.pool.pin(block_table)
 
-    def unpin(self, block_tables: list[list[int]]) -> None:
+    def unpin(self, block_tables: list[BlockTable]) -> None:
         for group, block_table in zip(self.groups, block_tables, strict=True):
             group.pool.unpin(block_table)
 

@@ -12,7 +12,7 @@ from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.kv_cache.block_pool import BlockPool
 from p2pkv.scheduling.kv_cache.group import Demand, GroupManager, PrefixHit
 from p2pkv.scheduling.request import WorkerRequest
-from p2pkv.scheduling.runner_io import ChunkBlocks
+from p2pkv.scheduling.runner_io import BlockTable, ChunkBlocks
 from p2pkv.scheduling.sequence import Sequence
 
 
@@ -74,12 +74,12 @@ class RecurrentStateManager(GroupManager):
         return [record.slots[0]]
 
     def fork_prompt(self, request: WorkerRequest) -> list[int]:
-        return request.sequences[0].block_tables[self._index][:]
+        return request.sequences[0].block_tables[self._index].tolist()
 
     def fork_to_receive(self, request: WorkerRequest, num_tokens: int) -> list[int]:
         return [self._unused_slot(request)]
 
-    def replace_tables(self, old_tables: list[list[int]], new_tables: list[list[int]]) -> None:
+    def replace_tables(self, old_tables: list[BlockTable], new_tables: list[BlockTable]) -> None:
         """The request holds the slots, so it does not matter which of its beams use them."""
 
     def max_chunk_stop(self, request: WorkerRequest, sequence: Sequence, stop: int) -> int:
@@ -114,7 +114,7 @@ class RecurrentStateManager(GroupManager):
             block_table[0] = self._unused_slot(request)
         (slot,) = block_table
 
-        blocks = ChunkBlocks([slot])
+        blocks = ChunkBlocks(block_table[:])
         if source is not None:
             blocks.copy_before = source, slot
         if self._wants_snapshot(request, stop):
@@ -135,7 +135,7 @@ class RecurrentStateManager(GroupManager):
                 self._cache_snapshot(request, snapshot, stop)
             self.cache.release([snapshot])
 
-    def free_table(self, block_table: list[int]) -> None:
+    def free_table(self, block_table: BlockTable) -> None:
         """The request holds the slots, until `free_request`."""
 
     def free_request(self, request: WorkerRequest) -> None:

@@ -14,7 +14,7 @@ from p2pkv.scheduling.kv_cache.block_pool import NULL_BLOCK
 from p2pkv.scheduling.kv_cache.full_attention import FullAttentionManager
 from p2pkv.scheduling.kv_cache.group import Demand, PrefixHit
 from p2pkv.scheduling.request import WorkerRequest
-from p2pkv.scheduling.runner_io import ChunkBlocks
+from p2pkv.scheduling.runner_io import BlockTable, ChunkBlocks, new_block_table
 from p2pkv.scheduling.sequence import Sequence
 
 
@@ -114,7 +114,7 @@ class SlidingWindowManager(FullAttentionManager):
     def fork_to_receive(self, request: WorkerRequest, num_tokens: int) -> list[int]:
         first = self._first_block_needed(num_tokens - 1)
         num_shared = len(request.params.prompt) // self._block_size
-        shared_blocks = request.sequences[0].block_tables[self._index][first:num_shared]
+        shared_blocks = request.sequences[0].block_tables[self._index][first:num_shared].tolist()
         self.pool.acquire(shared_blocks)
         own_blocks = self.pool.allocate(self._config.blocks_for(num_tokens) - max(first, num_shared))
         return [NULL_BLOCK] * first + shared_blocks + own_blocks
@@ -146,9 +146,9 @@ class SlidingWindowManager(FullAttentionManager):
             self.pool.release([block_table[index]], evict_first=not is_valued)
             block_table[index] = NULL_BLOCK
 
-    def table_to_transfer(self, block_table: list[int], stop: int) -> list[int]:
+    def table_to_transfer(self, block_table: BlockTable, stop: int) -> BlockTable:
         first = self._first_block_needed(stop)
-        return [NULL_BLOCK] * first + block_table[first:]
+        return new_block_table([NULL_BLOCK]) * first + block_table[first:]
 
     def free_request(self, request: WorkerRequest) -> None:
         super().free_request(request)

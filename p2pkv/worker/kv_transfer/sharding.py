@@ -1,6 +1,7 @@
 """Which heads go from which rank to which, when two workers have different tensor-parallel sizes."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -82,7 +83,7 @@ class ShardedPool:
         """Register the view that such a peer needs, so that a link which opens later maps it in advance."""
         self._view(self._heads_per_row(peer_tp_size))
 
-    def spans(self, block_table: list[int], rows: range, heads: range, peer_tp_size: int) -> list[Span]:
+    def spans(self, block_table: Sequence[int], rows: range, heads: range, peer_tp_size: int) -> list[Span]:
         """Some rows of one sequence, for some of this rank's heads."""
         heads_per_row = self._heads_per_row(peer_tp_size)
         view = self._view(heads_per_row)
@@ -90,7 +91,7 @@ class ShardedPool:
             return [Span(view, block_table, rows.start, rows.stop)] if heads else []
         # A narrow view has one row in each block, so a block table can pick out any heads of any tokens.
         block_size = self._pool.block_size
-        token_rows = (np.array(block_table)[:, None] * block_size + np.arange(block_size)).ravel()
+        token_rows = (np.array(block_table, np.int64)[:, None] * block_size + np.arange(block_size)).ravel()
         spans = []
         for head in heads[::heads_per_row]:
             head_rows = token_rows * self._local_heads.length + head - self._local_heads.start
@@ -120,7 +121,7 @@ class ShardedHostPool(ShardedPool):
 
     _pool: BlockMajorPool
 
-    def spans(self, block_table: list[int], rows: range, heads: range, peer_tp_size: int) -> list[Span]:
+    def spans(self, block_table: Sequence[int], rows: range, heads: range, peer_tp_size: int) -> list[Span]:
         ids = [block * self.num_layers for block in block_table]
         return super().spans(ids, rows, heads, peer_tp_size)
 
