@@ -120,6 +120,14 @@ def test_a_strict_template_gets_encoded_arguments_and_no_user_after_a_result():
     assert prompt.endswith(f" assistant:Well. {ARGUMENTS} {{}} tool:Sun tool:Noon\n\nThanks.")
 
 
+def test_a_developer_message_reaches_a_template_that_names_the_role_but_skips_it():
+    source = "{% for m in messages if m.role != 'developer' %}{{ m.role }}:{{ m.content }} {% endfor %}"
+    messages = [{"role": "developer", "content": "Help."}, QUESTION]
+    assert (
+        Exchange(preparer(source=source), messages=messages, tools=[]).prompt == "system:Help. user:Weather? "
+    )
+
+
 def test_a_plain_chat_that_the_template_takes_is_not_changed():
     messages = [QUESTION, {"role": "system", "content": "Late."}]
     prompt = Exchange(preparer(source=ALTERNATING), messages=messages, tools=[]).prompt

@@ -184,6 +184,12 @@ TEXTS = [
         (only_a(STRING | {"pattern": "^https?://"}), "https://a.b"),
         (only_a(STRING | {"pattern": r"\S"}), "banana"),
         (only_a(STRING | {"format": "ipvanyaddress"}), "1.2.3.4"),
+        (only_a(STRING | {"minLength": 1, "maxLength": 5000}), "banana"),
+        (only_a(STRING | {"pattern": "(^0$)|(^3$)"}), "3"),
+        (only_a(STRING | {"pattern": r"(?i)^BANAN\w$"}), "banana"),
+        (only_a({"type": ["string", "null"], "minLength": 5}), "null"),
+        (only_a({"anyOf": [{"type": "number"}, STRING | {"pattern": "^(?!^[-+.]*$)[0-9]*$"}]}), "3"),
+        ({"properties": {"b": {"anyOf": [INTEGER]}, "a": {"$ref": "#/properties/b/anyOf/0"}}}, "3"),
         (only_a({"allOf": [INTEGER, {"minimum": 1}]}), "3"),
         (only_a(INTEGER | {"anyOf": [{"minimum": 5}, {"maximum": 1}]}), "9"),
         (only_a({"$ref": "#/$defs/Count", "maximum": 3}), "3"),
@@ -204,6 +210,28 @@ def test_arguments_in_tags_satisfy_the_schema_once_they_are_parsed(parameters, u
         if exchange.allows(reply):
             ((_, arguments),) = exchange.parse(reply).calls
             jsonschema.validate(arguments, parameters, format_checker=jsonschema.FormatChecker())
+
+
+def test_a_string_that_breaks_its_rule_cannot_run_on_into_the_next_argument():
+    exchange = required_call("qwen3_xml", {"properties": {"a": STRING | {"pattern": "py$"}, "b": STRING}})
+    assert [exchange.allows(xml_call(a=text, b="x.py")) for text in ("a.py", "a.txt")] == [True, False]
+    exchange = required_call(
+        "qwen3_xml", {"properties": {"a": STRING | {"minLength": 1, "maxLength": 999}, "b": STRING}}
+    )
+    assert [exchange.allows(xml_call(a=text, b="x")) for text in ("<p>a</p>", "a", "")] == [True, True, False]
+
+
+def test_the_object_of_a_union_that_the_arguments_fit_decides_their_types():
+    objects = [{"properties": {"kind": {"const": each["type"]}, "a": each}} for each in (INTEGER, STRING)]
+    exchange = required_call("qwen3_xml", {"anyOf": objects})
+    for kind, value in ("integer", 12), ("string", "12"):
+        assert exchange.parse(xml_call(kind=kind, a=12)).calls == [("f", {"kind": kind, "a": value})]
+
+
+def test_openapis_nullable_strings():
+    exchange = required_call("qwen3_xml", only_a(STRING | {"nullable": True, "maxLength": 6}))
+    assert exchange.allows(xml_call(a="banana"))
+    assert exchange.parse(xml_call(a="null")).calls == [("f", {"a": None})]
 
 
 def test_a_large_schema_fits_in_tags_as_it_does_in_json():

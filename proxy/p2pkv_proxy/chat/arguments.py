@@ -1,18 +1,24 @@
 """The types of a tool's arguments, for the formats that write a string without quotes."""
 
 import json
+import math
 import operator
-from typing import Any
+from fractions import Fraction
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from p2pkv_proxy.generation.request import Json
 
 JSON_DECODER = json.JSONDecoder(strict=False)  # models write newlines in strings as they are
 # An alternative has this keyword if it comes from a `oneOf`, and so must not overlap the others.
 EXCLUSIVE = "p2pkv-exclusive"
-ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+ANNOTATIONS = {
+    "title", "description", "default", "example", "examples", "deprecated", "readOnly", "writeOnly",
+    "discriminator", "$comment", "$schema", "$id",
+}  # fmt: skip
+SECTIONS = {"$defs", "definitions"}
 
 _COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
-_SECTIONS = {"$defs", "definitions"}
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Jinja renders them
 _JSON_TYPES = {
     type(None): "null",
@@ -28,12 +34,21 @@ _BOUNDS = {
     "maximum": operator.le,
     "exclusiveMinimum": operator.gt,
     "exclusiveMaximum": operator.lt,
-    "multipleOf": lambda value, factor: factor > 0 and value % factor == 0,
+    "multipleOf": lambda value, factor: (
+        0 < factor < math.inf and Fraction(str(value)) % Fraction(str(factor)) == 0
+    ),
 }
 
 
 class Unenforceable(ValueError):
     """A schema cannot be applied to arguments in tags. The message says which part."""
+
+
+class Argument(NamedTuple):
+    """A value as it stands between its tags."""
+
+    text: str
+    is_string: bool | None  # what its tag says, in a format whose tags do
 
 
 class ParameterSchema:
@@ -59,37 +74,43 @@ class ParameterSchema:
         self._spend(len(found))
         return found
 
-    def typed_value(self, text: str, key: str, is_string: bool | None) -> Any:
-        """An argument's value. It stays a string unless it is JSON of another type that the schema allows.
-
-        `is_string` is what the argument's tag says, in a format whose tags do.
-        """
+    def typed_values(self, arguments: dict[str, Argument]) -> Json:
+        """If the schema is a union, the first of its objects that the arguments fit decides their types."""
+        readings = []
         try:
-            objects = self.alternatives(self.root)
-            schemas = [properties_of(each)[key] for each in objects if key in properties_of(each)]
-            schemas = schemas or [each.get("additionalProperties") or {} for each in objects]
-            branches = [branch for schema in schemas for branch in self.alternatives(schema)]
+            for schema in self.alternatives(self.root):
+                values = {}
+                fits = all(str(key) in arguments for key in list_at(schema, "required"))
+                for key, argument in arguments.items():
+                    branches = self.alternatives(_property_of(schema, key))
+                    values[key] = _typed_value(argument, branches or [{}])
+                    fits = fits and any(_allows(each, values[key]) for each in branches)
+                if fits:
+                    return values
+                readings.append(values)
         except Unenforceable:
-            branches = [{}]
-        strings = [each for each in branches if "string" in types_of(each)]
-        is_listed = any(text in (constants(each) or ()) for each in strings)
-        if strings and (is_listed if is_string is None else is_string):
-            return text
-        stripped = text.strip()
-        try:
-            value = JSON_DECODER.decode(_PYTHON_CONSTANTS.get(stripped, stripped))
-            json.dumps(value, allow_nan=False)
-        except ValueError:
-            return text
-        is_other_type = not isinstance(value, str) and any(_allows(each, value) for each in branches)
-        return value if is_other_type or not strings else text
+            pass
+        return readings[0] if readings else {key: _typed_value(each, [{}]) for key, each in arguments.items()}
+
+    def resolve(self, reference: str) -> Any:
+        """Follow a JSON pointer within the schema."""
+        document, *path = unquote(reference).split("/")
+        node: Any = self.root if document == "#" else None
+        for step in path:
+            if isinstance(node, list):
+                node = {str(index): each for index, each in enumerate(node)}
+            name = step.replace("~1", "/").replace("~0", "~")
+            node = node.get(name) if isinstance(node, dict) else None
+        if node is None:
+            raise Unenforceable(f"it lacks the reference {reference[:128]!r}")
+        return node
 
     def _expand(self, schema: Json) -> list[Json]:
-        own_keywords = schema.keys() - _COMBINATORS - _SECTIONS - ANNOTATIONS
-        found = [{keyword: schema[keyword] for keyword in own_keywords}]
+        own_keywords = schema.keys() - _COMBINATORS - SECTIONS - ANNOTATIONS
+        found = [{keyword: schema[keyword] for keyword in own_keywords if not keyword.startswith("x-")}]
         conditions = [self.alternatives(each) for each in list_at(schema, "allOf")]
         if "$ref" in schema:
-            conditions.append(self.alternatives(self._resolve(str(schema["$ref"]))))
+            conditions.append(self.alternatives(self.resolve(str(schema["$ref"]))))
         for keyword, mark in ("anyOf", {}), ("oneOf", {EXCLUSIVE: True}):
             if branches := list_at(schema, keyword):
                 conditions.append([each | mark for branch in branches for each in self.alternatives(branch)])
@@ -114,6 +135,10 @@ class ParameterSchema:
             ):
                 stricter = max if keyword.startswith("min") else min
                 merged[keyword] = stricter(first[keyword], second[keyword])
+            elif keyword == "enum":
+                allowed = set(map(json.dumps, list_at(second, "enum")))
+                merged["enum"] = [each for each in list_at(first, "enum") if json.dumps(each) in allowed]
+                self._spend(len(allowed) + len(list_at(first, "enum")))
             elif keyword in ("items", "additionalProperties"):
                 merged[keyword] = {"allOf": [first[keyword], second[keyword]]}
             else:
@@ -123,25 +148,35 @@ class ParameterSchema:
             merged["properties"] = {name: _property_of_both(name, first, second) for name in names}
         return merged
 
-    def _resolve(self, reference: str) -> Any:
-        document, *path = reference.split("/")
-        node: Any = self.root if document == "#" else None
-        for name in path:
-            node = node.get(name) if isinstance(node, dict) else None
-        if node is None:
-            raise Unenforceable(f"it lacks the reference {reference[:128]!r}")
-        return node
-
     def _spend(self, work: int) -> None:
         self._budget -= work
         if self._budget < 0:
             raise Unenforceable("its unions multiply into too many alternatives")
 
 
+def _typed_value(argument: Argument, branches: list[Json]) -> Any:
+    """It stays a string unless it is JSON of another type that the schema allows."""
+    text, is_string = argument
+    strings = [each for each in branches if "string" in types_of(each)]
+    is_listed = any(text in (constants(each) or ()) for each in strings)
+    if strings and (is_listed if is_string is None else is_string):
+        return text
+    stripped = text.strip()
+    try:
+        value = JSON_DECODER.decode(_PYTHON_CONSTANTS.get(stripped, stripped))
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        return text
+    is_other_type = not isinstance(value, str) and any(_allows(each, value) for each in branches)
+    return value if is_other_type or not strings else text
+
+
+def _property_of(schema: Json, name: str) -> Any:
+    return properties_of(schema).get(name, schema.get("additionalProperties", True))
+
+
 def _property_of_both(name: str, first: Json, second: Json) -> Any:
-    schemas = [
-        properties_of(each).get(name, each.get("additionalProperties", True)) for each in (first, second)
-    ]
+    schemas = _property_of(first, name), _property_of(second, name)
     limiting = [schema for schema in schemas if schema is not True]
     return limiting[0] if len(limiting) == 1 else {"allOf": limiting}
 
@@ -152,6 +187,8 @@ def _is_number(value: Any) -> bool:
 
 def _allows(schema: Json, value: Any) -> bool:
     """This does not look inside an array or an object."""
+    if value is None and schema.get("nullable"):  # OpenAPI's word, which llguidance does not know
+        return True
     if _JSON_TYPES[type(value)] not in types_of(schema):
         return False
     if (values := constants(schema)) is not None:
@@ -171,8 +208,6 @@ def types_of(schema: Json) -> set[str]:
     types = set(map(str, declared)) if isinstance(declared, list) else {str(declared)}
     if "number" in types:
         types.add("integer")
-    if schema.get("nullable"):
-        types.add("null")
     if (values := constants(schema)) is not None:
         types &= {_JSON_TYPES[type(value)] for value in values}
     return types

@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from p2pkv_proxy.chat.arguments import JSON_DECODER, ParameterSchema
+from p2pkv_proxy.chat.arguments import JSON_DECODER, Argument, ParameterSchema
 from p2pkv_proxy.chat.formats import Tags, ToolFormat
 from p2pkv_proxy.generation.request import TOOL_NAME_PATTERN, Json
 
@@ -48,7 +48,6 @@ class _TagReader:
         self._value_end = re.compile(re.escape(tags.value_end) if has_grammar else loose_end)
 
     def read(self, text: str, position: int, parameters: Json) -> tuple[Json, int]:
-        schema = ParameterSchema(parameters)
         arguments = {}
         while key := self._key.match(text, position):
             value_end = self._value_end.search(text, key.end())
@@ -56,9 +55,9 @@ class _TagReader:
                 raise _Malformed
             name = key["name"].strip()
             is_string = key["string"] is not None if self._tags_tell_strings else None
-            arguments[name] = schema.typed_value(text[key.end() : value_end.start()], name, is_string)
+            arguments[name] = Argument(text[key.end() : value_end.start()], is_string)
             position = value_end.end()
-        return arguments, position
+        return ParameterSchema(parameters).typed_values(arguments), position
 
 
 class CallReader:

@@ -11,6 +11,7 @@ from typing import Any
 from p2pkv_proxy.chat.arguments import (
     ANNOTATIONS,
     EXCLUSIVE,
+    SECTIONS,
     ParameterSchema,
     Unenforceable,
     constants,
@@ -21,7 +22,7 @@ from p2pkv_proxy.chat.arguments import (
 from p2pkv_proxy.chat.formats import Tags
 from p2pkv_proxy.chat.lark import ANY_TEXT, LarkWriter, either, regex
 from p2pkv_proxy.generation.request import Json
-from p2pkv_proxy.text.schemas import DATE_PATTERN, FORMAT_REWRITES
+from p2pkv_proxy.text.schemas import DATE_PATTERN, FORMAT_REWRITES, is_decimal_string
 
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
@@ -39,10 +40,12 @@ _FORMATS = {
 }
 _CONDITIONS = {"not", "if", "dependencies", "dependentRequired", "dependentSchemas"}
 _RULES_FOR_KEYS = {"minProperties", "maxProperties", "patternProperties", "propertyNames"}
+_FREE_KEYWORDS = {"type", "minLength", "maxLength", "pattern", "format"}  # these rule only strings
 _FIRST_CHARACTERS = {"array": "[", "object": "{"}
 _SCALARS = {"null": "null", "boolean": "true|false", "integer": "0|-?[1-9][0-9]{0,17}"}
-_REFERENCE = re.compile(r'"\$ref": "#/(\$defs|definitions)/([^"/]+)')
-_ROOT_NAME = "p2pkv-root"
+_KEY = r'/[^<>"\n]{1,128}/'
+_ASCII_CLASSES = {r"\d": "[0-9]", r"\w": "[A-Za-z0-9_]"}  # as JSON Schema means them
+_REFERENCE = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*")')
 
 
 class TaggedArguments:
@@ -80,7 +83,7 @@ class TaggedArguments:
             elif key in required_keys:
                 return None
         if not properties and (value := self._value(other_values)):
-            arguments.append(f"({writer.literal(self._tags.key_begin)} /[A-Za-z0-9_.-]{{1,128}}/ {value})*")
+            arguments.append(f"({writer.literal(self._tags.key_begin)} {_KEY} {value})*")
         return " ".join(arguments) or '""'
 
     def _value(self, schema: Any) -> str | None:
@@ -97,13 +100,18 @@ class TaggedArguments:
         writer = self._writer
         tags = self._tags
         branches = self._schema.alternatives(schema)
+        branches = [each for each in branches if not is_decimal_string(each)] or branches
         strings = _unquoted_strings([each for each in branches if "string" in types_of(each)])
         json_types = {name for each in branches for name in types_of(each)} - {"string"}
         string = either(strings)
+        if ANY_TEXT not in strings:
+            string += _without_closing_tag(branches, tags)
         if strings and not tags.json_key_end:
             # The parser takes a string that reads as JSON for that value. It checks a scalar itself. An array
             # or an object that has rules must be written as JSON, so no string may begin like one.
-            ruled_types = {name for each in branches if each.keys() - {"type"} for name in types_of(each)}
+            ruled_types = {
+                name for each in branches if each.keys() - _FREE_KEYWORDS for name in types_of(each)
+            }
             containers = sorted(ruled_types & _FIRST_CHARACTERS.keys())
             for name in containers:
                 string += " & ~" + regex(rf"\s*\{_FIRST_CHARACTERS[name]}(?s:.*)")
@@ -117,7 +125,7 @@ class TaggedArguments:
             options.append(f"{writer.literal(tags.key_end)} {writer.text_until(tags.value_end, string)}")
         if json_types:
             json_schema = {"allOf": [schema, {"type": sorted(json_types)}]} if strings else schema
-            value = writer.subgrammar("json", _with_definitions(json_schema, self._schema.root))
+            value = writer.subgrammar("json", _with_definitions(json_schema, self._schema))
             key_end = writer.literal(tags.json_key_end or tags.key_end)
             options.append(f"{key_end} {value} {writer.literal(tags.value_end)}")
         return options
@@ -134,6 +142,16 @@ def _unquoted_strings(schemas: list[Json]) -> list[str]:
     if may_overlap and any(EXCLUSIVE in each for each in schemas):
         raise Unenforceable("it has a oneOf of strings; use anyOf")
     return [" & ".join(_string_conditions(each)) or ANY_TEXT for each in schemas]
+
+
+def _without_closing_tag(schemas: list[Json], tags: Tags) -> str:
+    """Without this condition, a string that did not satisfy its rules yet would run on through its tag."""
+    if not any("maxLength" in each for each in schemas):
+        return " & ~" + regex(f"(?s:.*){re.escape(tags.value_end.strip()[:-1])}(?s:.*)")
+    # Beside a `maxLength`, that negation exceeds the limits of llguidance's lexer. This guards `minLength`.
+    min_length = max((each["minLength"] for each in schemas if type(each.get("minLength")) is int), default=0)
+    character = "([^<]|<[^/])"
+    return " & " + regex(f"{character}{{0,{min_length}}}|{character}{{{min_length + 1}}}(?s:.*)")
 
 
 def _string_conditions(schema: Json) -> list[str]:
@@ -164,37 +182,35 @@ def _format_conditions(name: str) -> list[str]:
 
 def _matching_whole(pattern: str) -> str:
     """A schema's pattern may match anywhere in a string, unless it has anchors."""
-    before = "" if pattern.startswith("^") else "(?s:.*)"
+    pattern = re.sub(r"\\.", lambda escape: _ASCII_CLASSES.get(escape[0], escape[0]), pattern)
+    outline = re.sub(r"\\[^Az]|\[\^", "__", pattern)  # here `^` and `$` can hardly be anything but anchors
+    if re.search(r"(?s:.)\^|\$(?s:.)|\\", outline):
+        return pattern  # llguidance takes anchors within it only if nothing is added around it
+    before = "" if outline.startswith("^") else "(?s:.*)"
     inner = pattern.removeprefix("^")
-    num_backslashes = len(inner[:-1]) - len(inner[:-1].rstrip("\\"))
-    if inner.endswith("$") and num_backslashes % 2 == 0:
-        return f"{before}(?:{inner[:-1]})"
-    return f"{before}(?:{inner})(?s:.*)"
+    return f"{before}(?:{inner[:-1]})" if outline.endswith("$") else f"{before}(?:{inner})(?s:.*)"
 
 
-def _with_definitions(schema: Json, root: Json) -> str:
-    """A part of a schema as a schema of its own, with the definitions that it refers to."""
-    sections: dict[str, Json] = {}
-    pending = [schema]
+def _with_definitions(schema: Json, whole: ParameterSchema) -> str:
+    """A part of a schema as a schema of its own, with a copy of each part that it refers to."""
+    names: dict[str, str] = {}  # of the copy, for each reference
+    pending: list[str] = []
+
+    def redirect(match: re.Match[str]) -> str:
+        reference = json.loads(match[1])
+        if reference not in names:
+            names[reference] = f"part{len(names)}"
+            pending.append(reference)
+        return f'"$ref": "#/$defs/{names[reference]}"'
+
+    def copy_of(part: Any) -> Any:
+        if isinstance(part, dict):
+            part = {keyword: value for keyword, value in part.items() if keyword not in (*SECTIONS, "$id")}
+        return json.loads(_REFERENCE.sub(redirect, json.dumps(part)))
+
+    own_schema = copy_of(schema)
+    definitions = {}
     while pending:
-        for section, name in _REFERENCE.findall(_redirected(pending.pop())):
-            if name not in sections.setdefault(section, {}):
-                definition = _definition(root, section, name)
-                sections[section][name] = definition
-                pending.append(definition)
-    return _redirected(schema | sections)
-
-
-def _definition(root: Json, section: str, name: str) -> Any:
-    if name == _ROOT_NAME:
-        return {keyword: value for keyword, value in root.items() if keyword not in ("$defs", "definitions")}
-    definitions = root.get(section)
-    if not isinstance(definitions, dict) or name not in definitions:
-        raise Unenforceable(f"it lacks the definition {name[:128]!r}")
-    return definitions[name]
-
-
-def _redirected(schema: Any) -> str:
-    """Its JSON, in which a reference to the root, or to one of its properties, points at a copy."""
-    text = json.dumps(schema, ensure_ascii=False).replace('"$ref": "#"', f'"$ref": "#/$defs/{_ROOT_NAME}"')
-    return text.replace('"$ref": "#/properties/', f'"$ref": "#/$defs/{_ROOT_NAME}/properties/')
+        reference = pending.pop()
+        definitions[names[reference]] = copy_of(whole.resolve(reference))
+    return json.dumps(own_schema | {"$defs": definitions}, ensure_ascii=False)

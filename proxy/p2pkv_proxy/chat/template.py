@@ -193,6 +193,7 @@ class ChatTemplate:
 
         user = message("user")
         turns = [message("system"), user, message("assistant", "EARLIER"), message("system", "LATER"), user]
+        with_developer = self._try_to_render([message("developer", "RULES"), user]) or ""
         with_late_system = self._try_to_render(turns) or ""
 
         def renders_call(arguments: Json | str, *later_messages: Json) -> bool:
@@ -204,7 +205,7 @@ class ChatTemplate:
 
         needs_encoded_arguments = not renders_call({}) and renders_call("{}")
         return TemplateTraits(
-            knows_developer_role="developer" in source,
+            knows_developer_role="developer" in source and "RULES" in with_developer,
             keeps_late_system=with_late_system.find("LATER") > with_late_system.find("EARLIER"),
             needs_encoded_arguments=needs_encoded_arguments,
             allows_user_after_tool=renders_call("{}" if needs_encoded_arguments else {}, user),

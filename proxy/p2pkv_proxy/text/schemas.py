@@ -197,7 +197,7 @@ class _Rewriter:
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]  # this allows the same values, so it does not count as a change
         branches = _list_at(node, "anyOf")
-        kept = [each for each in branches if not _is_decimal_string(each)]
+        kept = [each for each in branches if not is_decimal_string(each)]
         if not kept or len(kept) == len(branches):
             return False
         node["anyOf"] = kept
@@ -277,7 +277,7 @@ def _constants(node: Schema) -> list[Any]:
     return [node["const"]] if "const" in node else _list_at(node, "enum")
 
 
-def _is_decimal_string(schema: Any) -> bool:
+def is_decimal_string(schema: Any) -> bool:
     return isinstance(schema, dict) and str(schema.get("pattern")).startswith(_DECIMAL_PATTERN)
 
 
