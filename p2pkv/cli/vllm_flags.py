@@ -41,6 +41,7 @@ def _switches(flags: str, reason: str, *honoured: str) -> dict[str, VllmFlag]:
 
 
 _TEXT_ONLY = "only text is served, also of a multimodal model"
+_SHARED_STEPS = "only short prompts take a part of a long prompt's steps, and at most half"
 _NO_LORA = "adapters must be merged into the checkpoint"
 _NO_PROMPT_LOGS = "no log contains a prompt or an output"
 _HF_FORMAT_ONLY = "only checkpoints and tokenizers in the Hugging Face format are read"
@@ -101,10 +102,8 @@ VLLM_FLAGS = {
     ),
     **_valued("--attention-backend", "there is one set of attention kernels"),
     **_switches("--enable-chunked-prefill", "prompts are always chunked to --max-num-batched-tokens", ON),
-    **_valued(
-        "--long-prefill-token-threshold --max-num-partial-prefills --max-long-partial-prefills",
-        "short prompts always get up to half of a long prompt's steps",
-    ),
+    **_valued("--long-prefill-token-threshold", _SHARED_STEPS, "0"),
+    **_valued("--max-num-partial-prefills --max-long-partial-prefills", _SHARED_STEPS),
     **_switches("--async-scheduling", "a worker on a GPU always plans a step while the last one runs", ON),
     **_valued(
         "--speculative-config --speculative-model --num-speculative-tokens",

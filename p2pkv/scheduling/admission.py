@@ -1,7 +1,7 @@
 """Gives waiting requests their first blocks, to compute their prompts here or to receive their KV."""
 
 from p2pkv.scheduling import policy
-from p2pkv.scheduling.batch import Batch, Selection
+from p2pkv.scheduling.batch import Batch
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.kv_cache.group import Demand, PrefixHit
 from p2pkv.scheduling.kv_cache.manager import KVCacheManager
@@ -14,7 +14,7 @@ from p2pkv.scheduling.transfers import KVTransfers, SequenceKV
 
 
 class Admission:
-    """Owns no state. It never preempts a running request, and never ends one. Only the scheduler calls it."""
+    """Owns no state. It never preempts a running request, and never ends one. It runs on the step loop."""
 
     def __init__(
         self,
@@ -37,46 +37,34 @@ class Admission:
     def admit_waiting(self, batch: Batch) -> None:
         """Admit them in their order. A fetch takes no tokens, so it can start beside a batch that is full."""
         while (request := policy.next_to_admit(self._queues)) and request.status is Status.WAITING:
-            demand, hit = self._find_room_to_compute(request)
+            demand, hit = self.find_room_to_compute(request)
             if hit is None:
                 self._displace_a_reservation_for(request)
                 return
-            if self._start_fetch(request, demand, hit):
+            if self.start_fetch(request, demand, hit):
                 continue
+            request.num_likely_cached_tokens = hit.num_blocks * self._config.block_size
             if not batch.token_budget:
                 return
-            self._start_computing(request, demand, hit, batch)
+            self.start_computing(request, demand, hit, batch)
 
-    def admit_out_of_turn(self, request: WorkerRequest, long: Selection, batch: Batch) -> None:
-        """Admit a request that seemed short beside the long prompt, if its prefix hit bears that out."""
-        demand, hit = self._find_room_to_compute(request)
-        if hit is None or self._start_fetch(request, demand, hit):
-            return
-        if not policy.may_overtake(request, request.num_tokens_to_compute, long.request, long.sequence):
-            return
-        if hit.num_known_blocks < self._kv_cache.max_hit_blocks(request, demand) and any(
-            other.is_about_to_cache(request.block_hash(hit.num_known_blocks), hit.num_known_blocks)
-            for other in self._queues.with_status(Status.RUNNING)
-        ):
-            return  # both would compute the same tokens
-        self._start_computing(request, demand, hit, batch)
-
-    def _find_room_to_compute(self, request: WorkerRequest) -> tuple[Demand, PrefixHit | None]:
+    def find_room_to_compute(self, request: WorkerRequest) -> tuple[Demand, PrefixHit | None]:
         num_other_seqs = policy.num_admitted_seqs(self._queues)
         demand = policy.demand_to_compute(request, num_other_seqs)
         return demand, self._find_room(request, demand, num_other_seqs)
 
-    def _start_fetch(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool:
-        if self._fetcher.start(request, demand, hit):
+    def start_fetch(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool:
+        """Returns whether the host tier or a peer has more of the request's prefix."""
+        is_fetching = self._fetcher.start(request, demand, hit)
+        if is_fetching:
             self._queues.set_status(request, Status.FETCHING)
-            return True
-        request.num_expected_tokens = hit.num_blocks * self._config.block_size  # no fetch can add to them
-        return False
+        return is_fetching
 
-    def _start_computing(self, request: WorkerRequest, demand: Demand, hit: PrefixHit, batch: Batch) -> None:
+    def start_computing(self, request: WorkerRequest, demand: Demand, hit: PrefixHit, batch: Batch) -> None:
         """On a prefill worker, the request's transfer starts now too."""
         self._kv_cache.admit(request, demand, hit)
         self._fetcher.on_admitted(request, hit)
+        request.num_free_blocks_that_failed = None
         self._queues.set_status(request, Status.RUNNING)
         sequence = request.sequences[0]
         start = sequence.num_computed_tokens

@@ -28,9 +28,9 @@ class Batch:
         self._selections: dict[Sequence, Selection] = {}
 
     def add(self, request: WorkerRequest, sequence: Sequence) -> bool:
-        """Give a sequence as many tokens as the budget allows. Returns False if the pool lacks the room.
+        """Give a sequence as many more tokens as the budget allows, which may be none.
 
-        A sequence that is in the batch already gets more.
+        Returns False if the pool lacks the room for them.
         """
         selection = self._selections.get(sequence)
         num_selected = selection.num_tokens if selection else 0
@@ -47,14 +47,17 @@ class Batch:
         self.token_budget -= num_tokens - num_selected
         return True
 
-    def largest_unfinished_chunk(self) -> Selection | None:
-        """The largest chunk after which its sequence still has tokens to compute."""
-        unfinished = [
-            each
-            for each in self._selections.values()
-            if each.num_tokens < each.sequence.num_uncomputed_tokens
-        ]
-        return max(unfinished, key=lambda each: each.num_tokens, default=None)
+    def prompt_chunks(self) -> list[Selection]:
+        """The selections that are not decodes."""
+        return [each for each in self._selections.values() if each.sequence.num_uncomputed_tokens > 1]
+
+    def chunk_to_share(self) -> Selection | None:
+        """The largest chunk that does not end its prompt. A full step without one gives its largest."""
+        chunks = [each for each in self._selections.values() if each.num_tokens > 1]
+        unfinished = [each for each in chunks if each.num_tokens < each.sequence.num_uncomputed_tokens]
+        if unfinished or self.token_budget:
+            chunks = unfinished
+        return max(chunks, key=lambda each: each.num_tokens, default=None)
 
     def halve(self, selection: Selection) -> None:
         """Return half of a chunk's tokens to the budget. The sequence keeps the blocks for a later step."""
@@ -65,6 +68,7 @@ class Batch:
 
     def to_step(self, counters: Counters) -> Step:
         step = Step()
+        # The runner takes the chunks of one token first.
         for selection in sorted(self._selections.values(), key=lambda each: each.num_tokens > 1):
             self._add_chunk(step, selection, counters)
         return step

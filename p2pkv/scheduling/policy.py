@@ -1,18 +1,12 @@
-"""The scheduling policy: who is admitted next, with what demand, who overtakes, and who gives up blocks.
+"""The scheduling policy: who is admitted next, with what demand, and who gives up blocks.
 
 These functions only read. Every queue is in the order of priority, where a lower number goes first.
 """
 
-import heapq
-
 from p2pkv.scheduling.kv_cache.group import Demand
 from p2pkv.scheduling.queues import RequestQueues
 from p2pkv.scheduling.request import WorkerRequest
-from p2pkv.scheduling.sequence import Sequence
 from p2pkv.scheduling.status import Status
-
-# Each one that waits costs the step loop a look at the prefix cache.
-MAX_OVERTAKERS_PER_STEP = 32
 
 # The requests that count against `max_num_seqs`. One that is withdrawing may run after all, and one that is
 # preempted may already be in the step that is being scheduled.
@@ -43,36 +37,6 @@ def next_to_admit(queues: RequestQueues) -> WorkerRequest | None:
             waiting, offered, key=lambda each: (each.priority, not each.is_resuming, each.arrival_index)
         )
     return waiting or offered or queues.first(Status.WAITING_FOR_PREFILL)
-
-
-def may_overtake(
-    request: WorkerRequest, num_tokens: int, long: WorkerRequest, long_sequence: Sequence
-) -> bool:
-    """Whether a request with this many tokens left to compute may share the steps of a long prompt.
-
-    With half of each step, it ends sooner than the long prompt would have only if it has under half as many
-    tokens left. Prompts of about one length therefore run one after another, which is best for their TTFT.
-    """
-    return (request.priority, 2 * num_tokens) < (long.priority, long_sequence.num_uncomputed_tokens)
-
-
-def choose_overtakers(
-    queues: RequestQueues, long: WorkerRequest, long_sequence: Sequence
-) -> list[tuple[WorkerRequest, Sequence]]:
-    """The running and waiting prompts that may share a long prompt's step, by priority and shortest first."""
-    ranks: dict[tuple[WorkerRequest, Sequence], tuple[int, int]] = {}
-
-    def consider(request: WorkerRequest, sequence: Sequence, num_tokens: int) -> None:
-        if may_overtake(request, num_tokens, long, long_sequence):
-            ranks[request, sequence] = request.priority, num_tokens
-
-    for request in queues.with_status(Status.RUNNING):
-        for sequence in request.sequences:
-            if sequence.num_uncomputed_tokens > 1:
-                consider(request, sequence, sequence.num_uncomputed_tokens)
-    for request in queues.with_status(Status.WAITING):
-        consider(request, request.sequences[0], request.num_tokens_to_compute)
-    return heapq.nsmallest(MAX_OVERTAKERS_PER_STEP, ranks, key=ranks.__getitem__)
 
 
 def is_reclaiming_blocks(queues: RequestQueues) -> bool:

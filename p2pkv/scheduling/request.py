@@ -1,5 +1,7 @@
 """A request on one worker: where it comes from and goes to, its status, and its sequences."""
 
+import operator
+
 from p2pkv.protocol.control import Migrate
 from p2pkv.protocol.prefixes import PrefixHashes, Reuse
 from p2pkv.protocol.requests import ChoiceState, Handoff, Request
@@ -41,8 +43,9 @@ class WorkerRequest:
         self.decode_worker = decode_worker  # the worker that it goes to after its prompt, if any
         self.resume = resume  # after a failover, the tokens that the client already has
         self.reuse = reuse
-        # Its likely prefix hit. The router's hint stands until the prefix cache has been asked.
-        self.num_expected_tokens = reuse.num_expected_tokens
+        # These two spare a waiting request a look at the prefix cache in every step.
+        self.num_likely_cached_tokens = reuse.num_expected_tokens  # the router's hint, until the first look
+        self.num_free_blocks_that_failed: list[int] | None = None  # in each group, when it last lacked room
         self.fleet_block_size = max(block_size, reuse.fleet_block_size)
 
         self.status = Status.WAITING_FOR_GRAMMAR
@@ -93,12 +96,12 @@ class WorkerRequest:
     @property
     def num_tokens_to_compute(self) -> int:
         """While it waits, an estimate of what it must compute before its next sample."""
-        return max(1, self.sequences[0].num_tokens - self.num_expected_tokens)
+        return max(1, self.sequences[0].num_tokens - self.num_likely_cached_tokens)
 
-    def is_about_to_cache(self, block_hash: bytes, index: int) -> bool:
-        """Whether it is still computing its prompt, and that block is part of the prompt."""
-        has_block = (index + 1) * self._block_size <= len(self.params.prompt)
-        return self.stage == "prefill" and has_block and self.block_hash(index) == block_hash
+    def may_fit_in(self, num_free_blocks: list[int]) -> bool:
+        """False if it has lacked room before, and no cache group has more free blocks now."""
+        failed = self.num_free_blocks_that_failed
+        return failed is None or any(map(operator.gt, num_free_blocks, failed))
 
     def block_hash(self, index: int) -> bytes:
         if index >= len(self._block_hashes):

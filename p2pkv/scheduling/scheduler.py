@@ -20,6 +20,7 @@ from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.kv_cache.manager import KVCacheManager
 from p2pkv.scheduling.late_masks import LateMasks
 from p2pkv.scheduling.output_processor import OutputProcessor
+from p2pkv.scheduling.overtaking import Overtaking
 from p2pkv.scheduling.queues import RequestQueues, StageListener
 from p2pkv.scheduling.request import NO_HINTS, WorkerRequest
 from p2pkv.scheduling.reuse.prefix_mover import PrefixMover
@@ -58,6 +59,7 @@ class Scheduler:
         self._admission = Admission(
             config, self._queues, self.kv_cache, self.transfers, self.prefixes.fetcher, self.counters
         )
+        self._overtaking = Overtaking(config, self._queues, self.kv_cache, self._admission)
         self._late_masks = LateMasks()
 
     def stats(self) -> WorkerStats:
@@ -166,10 +168,10 @@ class Scheduler:
             self._queues.set_status(request, Status.WAITING_FOR_BLOCKS)
         elif request.status is Status.RESERVED:
             self._queues.set_status(request, Status.RECEIVING)
-        elif request.status is Status.WAITING_FOR_MIGRATION and (
-            error := self._admission.admit_migration(request, lengths)
-        ):
-            self._finish(request, error)
+        elif request.status is Status.WAITING_FOR_MIGRATION:
+            error = self._admission.admit_migration(request, lengths)
+            if error:
+                self._finish(request, error)
 
     def on_transfer_withdrawn(self, transfer_id: str) -> None:
         """A reservation's blocks are no longer open to the sender, so it can free them and wait again."""
@@ -218,7 +220,7 @@ class Scheduler:
         # running stream could take them back before that stream does.
         self._admission.admit_incoming()
         self._admission.admit_waiting(batch)
-        self._let_short_prompts_overtake(batch)
+        self._overtaking.share(batch)
 
         step = batch.to_step(self.counters)
         self._late_masks.add_ready_samples(step)
@@ -251,8 +253,10 @@ class Scheduler:
                     prefills.append((request, sequence))
 
         for request, sequence in decodes + prefills:
-            # The request may just have been preempted.
-            if request.status is not Status.RUNNING or batch.add(request, sequence):
+            if request.status is not Status.RUNNING:  # it has just been preempted
+                continue
+            has_room = batch.add(request, sequence)
+            if has_room:
                 continue
             self._reclaim_blocks()
             # The blocks may not be free at once. The sequence then sits this step out.
@@ -274,30 +278,12 @@ class Scheduler:
             self._free_if_unused(victim)
 
     def _requeue_fetched(self) -> None:
-        """A request whose fetch has ended is admitted next, before anyone can evict what it has fetched."""
+        """A request whose fetch has ended goes to the front, so that what it has fetched is still cached."""
         for request, is_corrupt in reversed(self.prefixes.fetcher.take_ended().items()):
             if is_corrupt:
                 self._finish(request, "its pulled prefix failed the checksum", unrelated=True, tainted=True)
             else:
                 self._queues.set_status(request, Status.WAITING, at_front=True)
-
-    def _let_short_prompts_overtake(self, batch: Batch) -> None:
-        """A prompt that takes several steps lends up to half of its chunk, so it never starves."""
-        long = batch.largest_unfinished_chunk()
-        if long is None:
-            return
-        overtakers = policy.choose_overtakers(self._queues, long.request, long.sequence)
-        if not overtakers:
-            return
-        batch.halve(long)
-        for request, sequence in overtakers:
-            if not batch.token_budget:
-                break
-            if request.status is Status.RUNNING:
-                batch.add(request, sequence)
-            else:
-                self._admission.admit_out_of_turn(request, long, batch)
-        batch.add(long.request, long.sequence)  # it takes back what they have left
 
     # Sampling a step.
 

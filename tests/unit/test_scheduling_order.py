@@ -110,6 +110,54 @@ def test_a_short_prompt_waits_for_a_prefix_that_the_long_one_is_computing():
     assert worker.scheduler.counters.prompt_tokens_computed == 403
 
 
+def test_a_question_about_the_long_prompts_document_runs_once_its_part_is_cached():
+    worker = Colocated()
+    document = worker.submit("long", 400)
+    worker.submit("as long", 400)
+    worker.submit("question", 3, prefix=document[:240], reuse=Reuse(num_expected_tokens=240))
+    worker.run(60)
+    assert worker.first_token_steps["question"] <= 240 // BUDGET + 2
+    assert worker.scheduler.counters.prompt_tokens_computed == 803
+
+
+def test_a_short_prompt_does_not_wait_for_a_prefix_that_was_dropped():
+    worker = Colocated()
+    prompt = worker.submit("long", 400)
+    worker.run(5)
+    worker.scheduler.prefixes.drop(None)
+    worker.submit("short", 0, prefix=prompt[:7])
+    worker.run(3)
+    assert worker.first_token_steps == {"short": 6}
+
+
+def test_a_short_prompt_passes_prompts_that_each_fill_one_step():
+    worker = Colocated()
+    for number in range(10):
+        worker.submit(str(number), BUDGET)
+    worker.submit("short", 3)
+    worker.run(2)
+    assert worker.finished == ["short"]
+
+
+def test_requests_without_room_neither_hide_a_short_prompt_nor_cost_each_step_a_look(monkeypatch):
+    worker = Colocated(blocks=130, seqs=8)
+    worker.submit("long", 400)
+    worker.run(1)
+    for number in range(6):
+        worker.submit(f"large {number}", 150, reuse=Reuse(num_expected_tokens=149))
+    worker.run(2)
+    looks = []
+    kv_cache = worker.scheduler.kv_cache
+    find_prefix_hit = kv_cache.find_prefix_hit
+    monkeypatch.setattr(
+        kv_cache, "find_prefix_hit", lambda *args: looks.append(args[0].id) or find_prefix_hit(*args)
+    )
+    worker.submit("short", 3)
+    worker.run(2)
+    assert worker.finished == ["short"]
+    assert set(looks) == {"large 0", "short"}  # the head of the queue is always tried
+
+
 def test_priority_decides_the_order_of_prompts_whatever_their_lengths():
     worker = Colocated()
     worker.submit("long", 160)

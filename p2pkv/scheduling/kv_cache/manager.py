@@ -42,7 +42,14 @@ class KVCacheManager:
         """The pools' figures, by their names in `WorkerStats`."""
         return {name: count for group in self.groups for name, count in group.usage().items()}
 
+    def num_free_blocks(self) -> list[int]:
+        return [group.pool.num_free for group in self.groups]
+
     # The prefix cache as a whole.
+
+    def has_block(self, block_hash: bytes) -> bool:
+        """Whether the device has it for full attention."""
+        return block_hash in self.groups[0].cache
 
     def take_updates(self) -> list[CacheUpdate]:
         """What has entered and left the prefix cache since the last call."""
