@@ -130,21 +130,30 @@ class Choice:
     def replay(self, index: int, state: ChoiceState) -> "Choice":
         """Fork this empty choice, and bring the fork to where the state's tokens lead.
 
-        Only the last token can have finished it, so the others are taken in at once.
+        Only the last token may finish it, so the others are taken in together. If one of them does finish
+        it, the fork does not get the last token.
         """
         choice = self.fork(index)
-        earlier_tokens = state.tokens[:-1]
-        choice._take_in(earlier_tokens)
-        for token in reversed(earlier_tokens):
-            if len(choice.text_tail) >= self.options.longest_stop_string:
-                break
-            choice.text_tail = self.options.bytes_of(token) + choice.text_tail
-        choice.append(state.tokens[-1], None)
+        if choice._extend_unfinished(state.tokens[:-1]):
+            choice.append(state.tokens[-1], None)
         choice.num_delivered = state.delivered
         choice.logprobs = list(state.logprobs or ())
         choice.score = state.score
         choice.cumulative_logprob = state.cumulative_logprob
         return choice
+
+    def _extend_unfinished(self, tokens: list[int]) -> bool:
+        """Add many tokens to an empty choice. Returns False if it would have finished at one of them."""
+        options = self.options
+        if len(tokens) >= options.params.max_tokens or not options.end_token_ids.isdisjoint(tokens):
+            return False
+        # A stop string counts only if it ends after `min_tokens`.
+        min_tokens = options.params.min_tokens
+        for part in tokens[:min_tokens], tokens[min_tokens:]:
+            self._take_in(part)
+            if options.stop_strings and self._extend_text(b"".join(map(options.bytes_of, part))):
+                return False
+        return True
 
     def _take_in(self, tokens: list[int]) -> None:
         """Every token passes through here, whichever worker sampled it."""

@@ -136,9 +136,7 @@ class Generation:
         empty = self.unfinished_choices[0]
         choices = [empty.replay(index, state) for index, state in enumerate(states)]
         for choice, state in zip(choices, states, strict=True):
-            is_too_long = len(state.tokens) > self._params.max_tokens
-            has_ended_earlier = not choice.options.end_token_ids.isdisjoint(state.tokens[:-1])
-            if is_too_long or has_ended_earlier or choice.finish_reason != state.finish_reason:
+            if choice.tokens != state.tokens or choice.finish_reason != state.finish_reason:
                 return "the handoff's finish reasons do not follow from its tokens"
 
         self.num_cached_tokens = handoff.cached_tokens

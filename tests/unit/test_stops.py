@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from p2pkv.protocol.requests import Request
+from p2pkv.protocol.requests import ChoiceState, Request
 from p2pkv.protocol.token_bytes import TokenBytes
 from p2pkv.scheduling.choice import Choice, ChoiceOptions
 from p2pkv_proxy.app.choices import ChoiceWriter
@@ -58,6 +58,29 @@ def test_the_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, st
     starts = [text.find(stop) for stop in stops if stop in text]
     assert given_out == text[: min(starts, default=None)]
     assert choice.finish_reason == ("stop" if starts else "length")
+
+
+@given(
+    pieces=st.lists(WORDS, min_size=1, max_size=8),
+    stops=st.lists(WORDS, max_size=2),
+    eos_token=st.integers(0, 16),
+    min_tokens=st.integers(0, 8),
+    max_tokens=st.integers(1, 10),
+)
+def test_a_replay_ends_as_appending_each_token_does(pieces, stops, eos_token, min_tokens, max_tokens):
+    request = Request("r", [1], max_tokens, min_tokens=min_tokens, stop_strings=stops)
+    empty = Choice.empty(ChoiceOptions(request, frozenset([eos_token]), lambda token: pieces[token].encode()))
+    tokens = list(range(len(pieces)))
+    appended = empty.fork()
+    for token in tokens:
+        if not appended.finish_reason:
+            appended.append(token, None)
+
+    replayed = empty.replay(0, ChoiceState(tokens))
+    assert (replayed.tokens == tokens) == (appended.tokens == tokens)
+    if appended.tokens == tokens:
+        assert replayed.finish_reason == appended.finish_reason
+        assert (replayed.stop_reason, replayed.text_tail) == (appended.stop_reason, appended.text_tail)
 
 
 @pytest.mark.parametrize(
