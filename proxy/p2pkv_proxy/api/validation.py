@@ -1,12 +1,13 @@
 """Parses request bodies, and validates them against their models."""
 
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
 from p2pkv_proxy.api.json_limits import check_value_counts
 from p2pkv_proxy.core.errors import ApiError
+from p2pkv_proxy.generation.request import Json
 
 MAX_FIELDS = 256  # of one object
 MAX_MESSAGES = 1 << 15
@@ -69,12 +70,11 @@ def unsupported_part(part_type: object) -> PydanticCustomError:
     return PydanticCustomError("unsupported_part", message, {"part_type": repr(str(part_type)[:64])})
 
 
-JsonObject = dict[str, Any]
 RequestId = Annotated[str, Field(max_length=256)]
 B = TypeVar("B", bound=Body)
 
 
-def read_fields(raw_body: bytes, context_len: int | None) -> JsonObject:
+def read_fields(raw_body: bytes, context_len: int | None) -> Json:
     """Parse a body's JSON. A field that is null is left out."""
     check_value_counts(raw_body, context_len)
     try:
@@ -86,7 +86,7 @@ def read_fields(raw_body: bytes, context_len: int | None) -> JsonObject:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def validate_body(body_type: type[B], fields: JsonObject) -> tuple[B, int]:
+def validate_body(body_type: type[B], fields: Json) -> tuple[B, int]:
     """Returns the body, and how many unknown fields it ignores. Raises a 400 for the first bad field."""
     known_fields = {}
     num_ignored = 0

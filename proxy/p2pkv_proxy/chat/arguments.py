@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from p2pkv_proxy.generation.request import Json
+from p2pkv_proxy.text.schemas import dict_at, list_at
 
 JSON_DECODER = json.JSONDecoder(strict=False)  # models write newlines in strings as they are
 # An alternative has this keyword if it comes from a `oneOf`, and so must not overlap the others.
@@ -214,10 +215,4 @@ def types_of(schema: Json) -> set[str]:
 
 
 def properties_of(schema: Json) -> Json:
-    properties = schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
-
-
-def list_at(schema: Json, keyword: str) -> list[Any]:
-    value = schema.get(keyword)
-    return value if isinstance(value, list) else []
+    return dict_at(schema, "properties")

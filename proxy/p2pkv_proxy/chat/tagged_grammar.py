@@ -15,14 +15,13 @@ from p2pkv_proxy.chat.arguments import (
     ParameterSchema,
     Unenforceable,
     constants,
-    list_at,
     properties_of,
     types_of,
 )
 from p2pkv_proxy.chat.formats import Tags
 from p2pkv_proxy.chat.lark import ANY_TEXT, LarkWriter, either, regex
 from p2pkv_proxy.generation.request import Json
-from p2pkv_proxy.text.schemas import DATE_PATTERN, FORMAT_REWRITES, is_decimal_string
+from p2pkv_proxy.text.schemas import DATE_PATTERN, FORMAT_REWRITES, is_decimal_string, list_at
 
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"

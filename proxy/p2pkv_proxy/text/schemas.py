@@ -82,7 +82,7 @@ class _Rewriter:
                 if rule(node):
                     self._changed.add(id(node))
         # `oneOf` rejects a value that matches two branches. Narrowing one of them would let it through.
-        branches = [branch for node in nodes for branch in _list_at(node, "oneOf")]
+        branches = [branch for node in nodes for branch in list_at(node, "oneOf")]
         return not any(id(node) in self._changed for node in self._reachable(branches))
 
     def check_optional_properties(self) -> None:
@@ -103,19 +103,19 @@ class _Rewriter:
 
     def _rewrite_tagged_union(self, node: Schema) -> bool:
         """Turn `oneOf` into `anyOf` where a tag tells the branches apart, by requiring that tag."""
-        if not _list_at(node, "oneOf") or "anyOf" in node:
+        if not list_at(node, "oneOf") or "anyOf" in node:
             return False
         branches = [self._alternatives(branch) for branch in node["oneOf"]]
         objects = [each for branch in branches for each in branch]
         if not objects or any(each.get("type") != "object" for each in objects):
             return False
-        declared = _dict_at(node, "discriminator").get("propertyName")
-        names = sorted(_dict_at(objects[0], "properties"), key=lambda name: name != declared)
+        declared = dict_at(node, "discriminator").get("propertyName")
+        names = sorted(dict_at(objects[0], "properties"), key=lambda name: name != declared)
         tag = next((name for name in names if self._tells_apart(name, branches)), None)
         if tag is None:
             return False
         for each in objects:
-            if tag not in _list_at(each, "required"):
+            if tag not in list_at(each, "required"):
                 each["required"] = [*each.get("required", []), tag]
                 self._changed.add(id(each))
         node["anyOf"] = node.pop("oneOf")
@@ -128,7 +128,7 @@ class _Rewriter:
         for branch in branches:
             values: set[object] = set()
             for each in branch:
-                for choice in self._alternatives(_dict_at(each, "properties").get(tag, True)):
+                for choice in self._alternatives(dict_at(each, "properties").get(tag, True)):
                     constants = _constants(choice)
                     if not constants or any(isinstance(value, dict | list) for value in constants):
                         return False
@@ -196,7 +196,7 @@ class _Rewriter:
         """Drop `uniqueItems: false`, and the option of writing a Decimal as a string."""
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]  # this allows the same values, so it does not count as a change
-        branches = _list_at(node, "anyOf")
+        branches = list_at(node, "anyOf")
         kept = [each for each in branches if not is_decimal_string(each)]
         if not kept or len(kept) == len(branches):
             return False
@@ -217,9 +217,9 @@ class _Rewriter:
                 found.append({})
             elif "$ref" in node:
                 pending.append(self._resolve(node["$ref"]))
-            elif len(_list_at(node, "allOf")) == 1:  # how older pydantic puts a default beside a reference
+            elif len(list_at(node, "allOf")) == 1:  # how older pydantic puts a default beside a reference
                 pending += node["allOf"]
-            elif branches := _list_at(node, "oneOf") or _list_at(node, "anyOf"):
+            elif branches := list_at(node, "oneOf") or list_at(node, "anyOf"):
                 pending += branches
             else:
                 found.append(node)
@@ -242,16 +242,16 @@ class _Rewriter:
             for keyword in "items", "additionalItems", "additionalProperties":
                 pending.append(node.get(keyword))
             for keyword in "allOf", "anyOf", "oneOf", "prefixItems", "items":
-                pending += _list_at(node, keyword)
+                pending += list_at(node, keyword)
             for keyword in "properties", "patternProperties":
-                pending += _dict_at(node, keyword).values()
+                pending += dict_at(node, keyword).values()
 
     def _resolve(self, reference: Any) -> Any:
         match str(reference).split("/"):
             case ["#"]:
                 return self.root
             case ["#", "$defs" | "definitions" as section, name] if not {"%", "~"} & set(name):
-                if name in _dict_at(self.root, section):
+                if name in dict_at(self.root, section):
                     return self.root[section][name]
         raise _UnsupportedReference
 
@@ -263,18 +263,18 @@ class _Rewriter:
         return {"$ref": f"#/$defs/{name}"}
 
 
-def _list_at(node: Schema, keyword: str) -> list[Any]:
+def list_at(node: Schema, keyword: str) -> list[Any]:
     value = node.get(keyword)
     return value if isinstance(value, list) else []
 
 
-def _dict_at(node: Schema, keyword: str) -> Schema:
+def dict_at(node: Schema, keyword: str) -> Schema:
     value = node.get(keyword)
     return value if isinstance(value, dict) else {}
 
 
 def _constants(node: Schema) -> list[Any]:
-    return [node["const"]] if "const" in node else _list_at(node, "enum")
+    return [node["const"]] if "const" in node else list_at(node, "enum")
 
 
 def is_decimal_string(schema: Any) -> bool:
@@ -283,9 +283,9 @@ def is_decimal_string(schema: Any) -> bool:
 
 def _optional_runs(node: Schema) -> list[int]:
     """How many optional properties stand before the first required one, and after each."""
-    required = {name for name in _list_at(node, "required") if isinstance(name, str)}
+    required = {name for name in list_at(node, "required") if isinstance(name, str)}
     runs = [0]
-    for name in _dict_at(node, "properties"):
+    for name in dict_at(node, "properties"):
         if name in required:
             runs.append(0)
         else:

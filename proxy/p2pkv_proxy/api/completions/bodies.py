@@ -22,12 +22,12 @@ from p2pkv_proxy.api.tools import MAX_TOOLS, ReasoningEffort, ToolName
 from p2pkv_proxy.api.validation import (
     MAX_MESSAGES,
     Body,
-    JsonObject,
     OpenModel,
     StrictModel,
     text_or_parts,
     unsupported_part,
 )
+from p2pkv_proxy.generation.request import Json
 
 Stop = Annotated[
     Annotated[StopString, Tag("text")] | Annotated[StopStrings, Tag("list")],
@@ -45,7 +45,7 @@ class StreamOptions(StrictModel):
 
 
 class JsonSchema(StrictModel):
-    schema_: JsonObject | None = Field(default=None, alias="schema")
+    schema_: Json | None = Field(default=None, alias="schema")
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # the schema is enforced either way
@@ -57,7 +57,7 @@ class ResponseFormat(StrictModel):
 
 
 class StructuredOutputs(StrictModel):
-    json_: JsonObject | str | None = Field(default=None, alias="json")
+    json_: Json | str | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
     choice: Choices | None = None
@@ -112,7 +112,7 @@ class BaseBody(SamplingBody):
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     # vLLM's older names for the fields of `structured_outputs`.
-    guided_json: JsonObject | str | None = None
+    guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
@@ -129,9 +129,9 @@ class BaseBody(SamplingBody):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
-    cache_control: JsonObject | None = None
+    cache_control: Json | None = None
     guided_decoding_backend: str | None = None
-    metadata: JsonObject | None = None
+    metadata: Json | None = None
 
     @field_validator("early_stopping", mode="before")
     @classmethod
@@ -172,7 +172,7 @@ class CompletionBody(BaseBody):
 class TextPart(StrictModel):
     type: str
     text: str
-    cache_control: JsonObject | None = None  # a hint; every prefix is cached
+    cache_control: Json | None = None  # a hint; every prefix is cached
 
     @field_validator("type")
     @classmethod
@@ -199,14 +199,14 @@ class ChatMessage(StrictModel):
 class Function(OpenModel):
     name: ToolName
     description: str | None = None
-    parameters: JsonObject | None = None
+    parameters: Json | None = None
     strict: bool | None = None
 
 
 class FunctionTool(OpenModel):
     type: Literal["function"]
     function: Function
-    _definition: JsonObject = PrivateAttr()
+    _definition: Json = PrivateAttr()
 
     @model_validator(mode="wrap")
     @classmethod
@@ -218,7 +218,7 @@ class FunctionTool(OpenModel):
         return tool
 
     @property
-    def definition(self) -> JsonObject:
+    def definition(self) -> Json:
         """A template writes it out, so its keys are in the client's order."""
         return self._definition
 
@@ -257,7 +257,7 @@ class ChatBody(BaseBody):
     tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
-    documents: list[JsonObject] = Field(default=[], fail_fast=True)
+    documents: list[Json] = Field(default=[], fail_fast=True)
     reasoning_effort: ReasoningEffort | None = None
     enable_thinking: bool | None = None
     logprobs: bool = False
@@ -265,7 +265,7 @@ class ChatBody(BaseBody):
     add_special_tokens: bool = False  # the template adds its own
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
 
 
 class DetokenizeBody(Body):

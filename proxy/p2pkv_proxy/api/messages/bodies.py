@@ -6,7 +6,8 @@ from pydantic import BeforeValidator, Field
 
 from p2pkv_proxy.api.sampling import PositiveLength, SamplingBody, StopStrings
 from p2pkv_proxy.api.tools import MAX_TOOLS, ReasoningEffort, ToolName
-from p2pkv_proxy.api.validation import MAX_MESSAGES, JsonObject, OpenModel, text_or_parts, unsupported_part
+from p2pkv_proxy.api.validation import MAX_MESSAGES, OpenModel, text_or_parts, unsupported_part
+from p2pkv_proxy.generation.request import Json
 
 
 def _only(*block_types: str) -> BeforeValidator:
@@ -42,7 +43,7 @@ class ToolUseBlock(OpenModel):
     type: Literal["tool_use"]
     id: str
     name: str
-    input: JsonObject
+    input: Json
 
 
 class ToolResultBlock(OpenModel):
@@ -68,7 +69,7 @@ class ToolDefinition(OpenModel):
     type: str | None = None  # any but "custom" is a tool that only Anthropic's servers or models know
     name: ToolName | None = None
     description: str | None = None
-    input_schema: JsonObject | None = None
+    input_schema: Json | None = None
     strict: bool | None = None
 
 
@@ -84,7 +85,7 @@ class Thinking(OpenModel):
 
 class OutputFormat(OpenModel):
     type: Literal["json_schema"]
-    schema_: JsonObject = Field(alias="schema")
+    schema_: Json = Field(alias="schema")
 
 
 class OutputConfig(OpenModel):
@@ -106,8 +107,8 @@ class MessagesBody(SamplingBody):
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
-    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
     # The caller's own records and hints. They have no effect on the reply.
-    metadata: JsonObject | None = None
-    cache_control: JsonObject | None = None
+    metadata: Json | None = None
+    cache_control: Json | None = None
     service_tier: str | None = None

@@ -7,7 +7,8 @@ from pydantic_core import PydanticCustomError
 
 from p2pkv_proxy.api.sampling import PositiveLength, SamplingBody
 from p2pkv_proxy.api.tools import MAX_TOOLS, ReasoningEffort, ToolName
-from p2pkv_proxy.api.validation import MAX_MESSAGES, JsonObject, OpenModel, text_or_parts, unsupported_part
+from p2pkv_proxy.api.validation import MAX_MESSAGES, OpenModel, text_or_parts, unsupported_part
+from p2pkv_proxy.generation.request import Json
 
 NO_STORED_STATE: Final = "this server stores nothing, so send the whole history in input"
 
@@ -104,9 +105,9 @@ class ResponsesTool(OpenModel):
     type: str
     name: ToolName | None = None
     description: str | None = None
-    parameters: JsonObject | None = None
+    parameters: Json | None = None
     strict: bool | None = None
-    format: JsonObject | None = None  # of a custom tool's input
+    format: Json | None = None  # of a custom tool's input
     tools: list["ResponsesTool"] | None = Field(default=None, max_length=MAX_TOOLS, fail_fast=True)
 
 
@@ -125,7 +126,7 @@ class ResponsesToolChoice(ToolReference):
 class TextFormat(OpenModel):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
-    schema_: JsonObject | None = Field(default=None, alias="schema")
+    schema_: Json | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 
@@ -164,9 +165,9 @@ class ResponsesBody(SamplingBody):
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
-    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
     include: list[str] = Field(default=[], max_length=64)
-    metadata: JsonObject = Field(default={})
+    metadata: Json = Field(default={})
     # The caller's own records and hints. They have no effect on the reply, which says that it is not stored.
     store: bool = False
     user: str | None = None
@@ -174,7 +175,7 @@ class ResponsesBody(SamplingBody):
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
     service_tier: str | None = None
-    stream_options: JsonObject | None = None
+    stream_options: Json | None = None
 
     @field_validator("previous_response_id", "conversation")
     @classmethod
