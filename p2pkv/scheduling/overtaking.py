@@ -58,6 +58,7 @@ class Overtaking:
         if not candidates:
             return
         batch.halve(long)
+        prompt_chunks = batch.prompt_chunks()
         num_refusals = 0
         candidates.sort(key=lambda each: (each.request.priority, each.num_tokens))
         for request, sequence, _ in candidates:
@@ -65,8 +66,11 @@ class Overtaking:
                 break
             if request.status is Status.RUNNING:
                 batch.add(request, sequence)
-            elif not self._waits_for_a_prefix(request, batch):
-                num_refusals += not self._admit(request, long, batch)
+            elif self._waits_for_a_prefix(request, prompt_chunks):
+                continue
+            elif not self._admit(request, long, batch):
+                num_refusals += 1
+            prompt_chunks = batch.prompt_chunks()
         batch.add(long.request, long.sequence)  # it takes back what they have left
 
     def _candidates(self, long: Selection) -> Iterator[_Candidate]:
@@ -101,12 +105,12 @@ class Overtaking:
         self._admission.start_computing(request, demand, hit, batch)
         return True
 
-    def _waits_for_a_prefix(self, request: WorkerRequest, batch: Batch) -> bool:
+    def _waits_for_a_prefix(self, request: WorkerRequest, prompt_chunks: list[Selection]) -> bool:
         """Whether a prompt in the batch is about to cache a part of this one. Both would then compute it."""
         if not (self._config.enable_prefix_caching and request.reuse.enabled):
             return False
         block_size = self._config.block_size
-        for other in batch.prompt_chunks():
+        for other in prompt_chunks:
             num_shared = _num_shared_blocks(request, other.request, block_size)
             # The tokens of the step that is still on the device count as computed, but are not cached yet.
             num_read_back = other.sequence.num_computed_tokens - self._config.max_num_batched_tokens
