@@ -34,9 +34,8 @@ def locate(model: str, revision: str | None, weights: bool, download_dir: str | 
         return folder
     # A repository may hold several copies of the weights, so only those that will be read are downloaded.
     if _weights_named_in_config(folder) is None:
-        _download(
-            model, revision, download_dir, [_SINGLE_FILE]
-        )  # transformers prefers the single file to an index
+        # transformers prefers the single file to an index.
+        _download(model, revision, download_dir, [_SINGLE_FILE])
     names = [path.relative_to(folder).as_posix() for path in weight_files(folder)]
     return _download(model, revision, download_dir, [glob.escape(name) for name in names])
 

@@ -162,10 +162,8 @@ class OutputProcessor:
 
     def _fail_at_dead_end(self, request: WorkerRequest, choices: list[Choice]) -> None:
         grammar_errors = (choice.matcher.error() for choice in choices if choice.matcher)
-        cause = next(filter(None, grammar_errors), None)
-        cause = (
-            cause or "logit_bias, allowed_token_ids, min_tokens and any grammar together rule out each one"
-        )
+        other_cause = "logit_bias, allowed_token_ids, min_tokens and any grammar together rule out each one"
+        cause = next(filter(None, grammar_errors), other_cause)
         reason = f"no token is allowed after {len(choices[0].tokens)} of output: {cause}"
         self._fail(request, reason, refused=True)
 

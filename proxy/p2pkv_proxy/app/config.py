@@ -45,7 +45,9 @@ class ProxyConfig:
         str | None, "A JSON object whose keys replace those of --generation-config."
     ] = None
     api_key: Annotated[
-        list[str] | None, "Bearer token for clients. /health, /ready and /metrics need none; repeatable."
+        list[str] | None,
+        "Bearer token for clients; repeatable. /health, /ready, /metrics, /version and /openapi.json "
+        "need none.",
     ] = None
     allowed_origins: Annotated[
         str | None, "A JSON list of the origins whose web pages may call the API (CORS). Default: none."

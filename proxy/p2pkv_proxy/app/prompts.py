@@ -9,9 +9,8 @@ from p2pkv_proxy.text.tokenizer import Tokenizer
 
 MAX_CHOICES = 2048  # prompts times n
 MAX_PROMPT_TOKENS = 1 << 22  # of all the prompts in a list
-MAX_COUNTED_TOKENS = (
-    1 << 19
-)  # a text that is only counted, or is truncated, may exceed the context up to this
+# A text that is only counted, or is truncated, may exceed the context up to this.
+MAX_COUNTED_TOKENS = 1 << 19
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
 """The grammar of arguments that each have their own tags, where a string has no quotes.
 
 llguidance enforces a schema only on JSON. So the top level of the schema and its strings are written out
-here, and every other value goes to llguidance. This may allow fewer calls than the schema, but no more.
+here, and every other value goes to llguidance. This may allow fewer calls than the schema. It allows more in
+one case: a string with both a `pattern` and a `maxLength` can be closed before it matches.
 """
 
 import json
