@@ -19,8 +19,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.load, pytest.mark.timeout(900)]
 TOKENIZER = os.environ.get("LOAD_TEST_TOKENIZER", checkpoints.SMOLLM)
 CANARY = checkpoints.random_prompt(96, seed=0, vocab=128000)  # six blocks
 # The batch's shape changes bf16 results, so a canary may pick a token whose log-prob is close to the best.
-# A token that comes from damaged KV is much further behind.
-MAX_GAP = 1.0
+# A token that comes from damaged KV is much further behind. Qwen3's norms on its queries and keys undo the
+# dummy weights' sharper attention, so both of its gaps are smaller.
+MAX_GAPS = {LLAMA_8B: 1.0, QWEN3_30B_A3B: 0.25}
 LOAD = {"prompt": 1024, "output": 1024, "rate": 1}
 
 
@@ -55,7 +56,7 @@ def assert_only_the_damage_shows(model, canaries, damaged):
     del reference
     torch.cuda.empty_cache()
     print(f"{len(canaries)} canaries, worst log-prob gap {worst:.3f}; with one damaged block {damage:.3f}")
-    assert worst < MAX_GAP < damage
+    assert worst < MAX_GAPS[model] < damage
 
 
 @vllm_client.needs_client

@@ -16,16 +16,18 @@ CLAMPED = Activation(slope=1.702, limit=1.0, up_offset=1)
 GROUPED = Routing(num_experts=12, top_k=3, scoring="sigmoid", scale=2.5, num_groups=4, top_groups=2)
 
 
-def random_experts(num_experts, dtype, device, activation=SILU, has_bias=False, first_id=0):
+def random_experts(
+    num_experts, dtype, device, activation=SILU, has_bias=False, first_id=0, hidden=HIDDEN, width=WIDTH
+):
     def randn(*shape):
         return (torch.randn(shape) * shape[-1] ** -0.5).to(device, dtype)
 
     return Experts(
         first_id=first_id,
-        gate_up=randn(num_experts, 2 * WIDTH, HIDDEN),
-        gate_up_bias=randn(num_experts, 2 * WIDTH) if has_bias else None,
-        down=randn(num_experts, HIDDEN, WIDTH),
-        down_bias=randn(num_experts, HIDDEN) if has_bias else None,
+        gate_up=randn(num_experts, 2 * width, hidden),
+        gate_up_bias=randn(num_experts, 2 * width) if has_bias else None,
+        down=randn(num_experts, hidden, width),
+        down_bias=randn(num_experts, hidden) if has_bias else None,
         activation=activation,
     )
 
@@ -72,7 +74,7 @@ def expected_output(x, logits, routing, bias, experts):
 def check(ops, logits, routing, experts, bias=None):
     device = experts.down.device
     dtype = experts.down.dtype
-    x = torch.randn(len(logits), HIDDEN).to(device, dtype)
+    x = torch.randn(len(logits), experts.down.shape[1]).to(device, dtype)
     logits = logits.to(device, dtype)
     bias = None if bias is None else bias.to(device)
     actual = ops.mixture_of_experts(x, logits, routing, bias, experts)
@@ -122,9 +124,10 @@ def test_a_token_that_has_overflowed_harms_no_other(backend, routing):
 
 
 @pytest.mark.gpu
-def test_every_tiling_gives_the_same_result(monkeypatch):
+@pytest.mark.parametrize(("hidden", "width"), [(HIDDEN, WIDTH), (512, 256)], ids=["masked", "pipelined"])
+def test_every_tiling_gives_the_same_result(monkeypatch, hidden, width):
     module = importlib.import_module("p2pkv.ops.kernels.experts")
-    experts = random_experts(4, torch.bfloat16, "cuda", CLAMPED, has_bias=True)
+    experts = random_experts(4, torch.bfloat16, "cuda", CLAMPED, has_bias=True, hidden=hidden, width=width)
     for tiling in *module.TILINGS.values(), *module._SMALLER_TILINGS:
         monkeypatch.setattr(module, "_tilings", lambda *_, tiling=tiling: [tiling, *module._SMALLER_TILINGS])
         check(module, distinct_logits(300, 4), Routing(num_experts=4, top_k=2), experts)

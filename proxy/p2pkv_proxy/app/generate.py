@@ -138,10 +138,10 @@ class PromptHandler:
             limits = self.model_limits()
         except ApiError:
             # A retry would not help a bad body, so its own error comes before the 503.
-            await self._intake.run(lambda: validate(read_fields(raw_body, context_len=None)), len(raw_body))
+            await self._intake.run(lambda: validate(read_fields(raw_body, context_len=None)), raw_body)
             raise
         return await self._intake.run(
-            lambda: process(read_fields(raw_body, limits.context_len), limits), len(raw_body)
+            lambda: process(read_fields(raw_body, limits.context_len), limits), raw_body
         )
 
     async def _compile_grammar(self, constraint: Constraint | None) -> str | None:
