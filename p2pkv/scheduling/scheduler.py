@@ -442,7 +442,8 @@ class Scheduler:
         if error:
             self._actions.append(Failure(request.id, error, refused, unrelated, tainted))
         self.prefixes.fetcher.forget(request)
-        self.transfers.cancel(request.transfer_id)
+        # The peer's report may reach the proxy before ours, so it must know the cause too.
+        self.transfers.cancel(request.transfer_id, error if tainted else None)
         self._free_if_unused(request)
 
     def _free_if_unused(self, request: WorkerRequest) -> None:

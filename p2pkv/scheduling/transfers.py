@@ -122,9 +122,9 @@ class KVTransfers:
 
     # Either direction.
 
-    def cancel(self, transfer_id: str) -> None:
+    def cancel(self, transfer_id: str, reason: str | None = None) -> None:
         if transfer_id in self._transfers:
-            self._commands.append(CancelKV(transfer_id))
+            self._commands.append(CancelKV(transfer_id, reason) if reason else CancelKV(transfer_id))
 
     # Reports from the transfer engine.
 
