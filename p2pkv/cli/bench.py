@@ -149,9 +149,9 @@ def engine(
     only: Annotated[
         list[str] | None,
         typer.Option(
-            help="Run only this part: steps, http, hybrid, experts, windows, loading, proxy, agents, "
-            "routing, cpu or memory; repeatable. Default: all that suit the device, except experts and "
-            "loading."
+            help="Run only this part: steps, shapes, http, hybrid, experts, windows, loading, proxy, "
+            "agents, routing, cpu or memory; repeatable. Default: all that suit the device, except experts "
+            "and loading."
         ),
     ] = None,
     device: Device = "auto",

@@ -42,11 +42,25 @@ class _NormWeights(NamedTuple):
     output: Tensor | None
 
 
+class Activations(NamedTuple):
+    """Some tokens between two sublayers."""
+
+    normed: Tensor  # the next sublayer's input
+    residual: Tensor
+
+    def select(self, tokens: Tensor | slice) -> "Activations":
+        return Activations(self.normed[tokens], self.residual[tokens])
+
+    def copy_(self, source: "Activations") -> None:
+        self.normed.copy_(source.normed)
+        self.residual.copy_(source.residual)
+
+
 class Model:
     """Owns one rank's share of a model's weights. The caches belong to the runner.
 
     The weights start uninitialized. The loader fills the `weight_shards` and calls `finish_loading`, and
-    nothing changes afterwards. Only the runner's thread calls `forward`.
+    nothing changes afterwards. Only the runner's thread calls `forward` and `finish`.
     """
 
     def __init__(
@@ -91,6 +105,9 @@ class Model:
         self.cache_groups = group_layers([spec for spec in layer_specs if spec])
         group_specs = [group.spec for group in self.cache_groups]
         self._cache_group_indexes = [group_specs.index(spec) if spec else None for spec in layer_specs]
+        # `forward` runs the sublayers before this index, and `finish` runs the rest.
+        self._first_to_finish = 1 + max(index for index, spec in enumerate(layer_specs) if spec)
+        self._residual_dtype = torch.float32 if config.decoder.residual_in_float32 else dtype
 
     def weight_shards(self) -> list[WeightShard]:
         """All of this rank's weights, under the names that checkpoints give them."""
@@ -138,30 +155,53 @@ class Model:
                 total += num_elements * getattr(torch, group.spec.dtype).itemsize
         return total
 
+    def attention_heads(self, group_index: int) -> tuple[int, int]:
+        """This rank's query heads and KV heads, in the layers of an attention group."""
+        sublayer = self._sublayers[self._cache_group_indexes.index(group_index)]
+        assert isinstance(sublayer, Attention)
+        return sublayer.num_local_heads, sublayer.num_local_kv_heads
+
+    def new_activations(self, num_tokens: int) -> Activations:
+        normed = torch.zeros(num_tokens, self.config.hidden_size, dtype=self.dtype, device=self.device)
+        return Activations(normed, torch.zeros_like(normed, dtype=self._residual_dtype))
+
     def forward(
         self,
         token_ids: Tensor,
         caches: list[Tensor],
         metadata: list[CacheMetadata],
         on_written: OnWritten | None = None,
-    ) -> Tensor:
-        """Each token's final hidden state. `caches` and `metadata` have an entry for each cache group."""
-        ops = self.ops
+    ) -> Activations:
+        """Run up to the last sublayer with a cache. `caches` and `metadata` have an entry for each group."""
         decoder = self.config.decoder
-        layer_caches = self._layer_caches(caches, metadata, on_written)
-        # Instead of multiplying each sublayer's output by `residual_multiplier`, we keep the residual divided
-        # by it. Only norms read the residual, and they give the same result once epsilon is scaled to match.
         x = self.vocabulary.embed(token_ids)
         x = _scale_in_place(x, decoder.embedding_multiplier / decoder.residual_multiplier)
+        activations = self._add_and_norm(x, torch.zeros_like(x, dtype=self._residual_dtype), next_index=0)
+        layer_caches = self._layer_caches(caches, metadata, on_written)
+        for index in range(self._first_to_finish):
+            activations = self._run_sublayer(index, activations, layer_caches[index])
+        return activations
+
+    def finish(self, activations: Activations) -> Tensor:
+        """These tokens' final hidden states. No later token depends on them, so only logits need this."""
+        for index in range(self._first_to_finish, len(self._sublayers)):
+            activations = self._run_sublayer(index, activations, None)
+        return _scale_in_place(activations.normed, 1 / self.config.decoder.logits_divisor)
+
+    def _run_sublayer(self, index: int, activations: Activations, cache: LayerCache | None) -> Activations:
+        x = self.tp_group.all_reduce(self._sublayers[index].forward(activations.normed, cache))
+        if (weight := self._norms[index].output) is not None:
+            x = self.ops.add_rms_norm(x, None, weight, self.config.decoder.norm_eps)
+        return self._add_and_norm(x, activations.residual, index + 1)
+
+    def _add_and_norm(self, x: Tensor, residual: Tensor, next_index: int) -> Activations:
+        decoder = self.config.decoder
+        is_final = next_index == len(self._sublayers)
+        weight = self._final_norm_weight if is_final else self._norms[next_index].input
+        # Instead of multiplying each sublayer's output by `residual_multiplier`, we keep the residual divided
+        # by it. Only norms read the residual, and they give the same result once epsilon is scaled to match.
         eps = decoder.norm_eps / decoder.residual_multiplier**2
-        residual = torch.zeros_like(x, dtype=torch.float32 if decoder.residual_in_float32 else None)
-        for sublayer, norms, cache in zip(self._sublayers, self._norms, layer_caches, strict=True):
-            x = ops.add_rms_norm(x, residual, norms.input, eps)
-            x = self.tp_group.all_reduce(sublayer.forward(x, cache))
-            if norms.output is not None:
-                x = ops.add_rms_norm(x, None, norms.output, decoder.norm_eps)
-        x = ops.add_rms_norm(x, residual, self._final_norm_weight, eps)
-        return _scale_in_place(x, 1 / decoder.logits_divisor)
+        return Activations(self.ops.add_rms_norm(x, residual, weight, eps), residual)
 
     def _layer_caches(
         self, caches: list[Tensor], metadata: list[CacheMetadata], on_written: OnWritten | None

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from p2pkv.ops import reference
 from p2pkv.ops.activation import Activation
+from p2pkv.ops.attention_plan import AttentionPlanner
 from p2pkv.ops.metadata import AttentionMetadata, Experts, RecurrentMetadata, SamplingMetadata, ScanParameters
 from p2pkv.ops.routing import Routing
 from p2pkv.ops.rows import Rows
@@ -50,6 +51,11 @@ class Ops(Protocol):
         `qk_norm` is [2, head_dim]: the weights of RMS norms that apply first, to each query and key head.
         `cos_sin` has a column for each dimension that rotates. Those are a head's first ones.
         """
+
+    def attention_planner(
+        self, num_heads: int, num_kv_heads: int, block_size: int, window: int | None, device: torch.device
+    ) -> AttentionPlanner | None:
+        """What makes the plan in `attention`'s metadata, or None if this backend needs no plan."""
 
     def attention(
         self,

@@ -1,7 +1,7 @@
 """The tensors that describe one step to the kernels.
 
 A step's tokens lie in one flat batch. The decodes come first, with one token each, and the longer chunks
-follow. Those are cut into query tiles, which are the kernels' units of work.
+follow. Those are cut into query tiles, which the convolution and the reference attention take one at a time.
 """
 
 from dataclasses import dataclass
@@ -33,6 +33,26 @@ class PaddedBatch(NamedTuple):
     causal_mask: Tensor  # [sequences, tokens, keys]
 
 
+class WorkList(NamedTuple):
+    """Items that a kernel's programs share out. In a CUDA graph, their number varies but the grid cannot."""
+
+    items: Tensor  # [at least `length`, ...]
+    length: Tensor  # [1]
+    grid_size: int  # 0 only if there can be no item
+
+
+@dataclass(kw_only=True)
+class DevicePlan:
+    """An `AttentionPlan`, as the kernels take it."""
+
+    narrow_tasks: WorkList
+    wide_tasks: WorkList
+    merges: WorkList
+    queries: Tensor
+    num_partials: int  # or more
+    tokens_per_wide_task: int
+
+
 @dataclass(kw_only=True)
 class AttentionMetadata:
     """One step, as the attention layers of one cache group see it."""
@@ -40,13 +60,15 @@ class AttentionMetadata:
     positions: Tensor  # [tokens]; -1 marks the padding of a CUDA graph
     block_tables: Tensor  # all sequences' block tables, end to end
     block_table_starts: Tensor  # [tokens], where in `block_tables` each token's sequence begins
-    query_tiles: Tensor  # [tiles, 2], each tile's first token and number of tokens
-    num_decodes: int
     block_size: int
     # How many keys a token sees, including its own. The table's entries before them are never read.
     window: int | None = None
+    plan: DevicePlan | None = None  # for the kernels
 
-    # Only the reference operations use the properties below. They are cached because every layer needs them.
+    # Only the reference operations use the rest. The properties are cached because every layer needs them.
+
+    query_tiles: Tensor  # [tiles, 2], each tile's first token and number of tokens
+    num_decodes: int
 
     @cached_property
     def slot_mapping(self) -> Tensor:
@@ -99,16 +121,14 @@ class AttentionMetadata:
 class RecurrentMetadata:
     """One step, as the recurrent layers of one cache group see it. Sequences are in their tokens' order."""
 
-    positions: Tensor  # [tokens]; -1 marks the padding of a CUDA graph
+    positions: Tensor  # [tokens]
     state_table: Tensor  # [max_num_seqs, NUM_STATE_COLUMNS]; rows past the step's sequences are stale
-    chunk_extents: Tensor  # [sequences, 2], each sequence's first token and number of tokens
-    query_tiles: Tensor  # [tiles, 2], each tile's first token and number of tokens
+    # The items of these two are each sequence's first token and number of tokens. Both have the whole step's,
+    # so the prefills begin after the decodes.
+    decodes: WorkList
+    prefills: WorkList
+    query_tiles: WorkList  # each tile's first token and number of tokens
     tile_seq_indexes: Tensor  # [tiles], the sequence that each query tile belongs to
-    num_decodes: int
-
-    @property
-    def num_prefills(self) -> int:
-        return len(self.chunk_extents) - self.num_decodes
 
 
 CacheMetadata = AttentionMetadata | RecurrentMetadata

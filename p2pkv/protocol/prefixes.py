@@ -51,7 +51,8 @@ class PrefixHashes:
     def of_blocks(self, block_size: int, first_block: int = 0, num_tokens: int | None = None) -> list[bytes]:
         """The names of the full blocks within the first `num_tokens` tokens, or within all of them."""
         stop = len(self._tokens) if num_tokens is None else num_tokens
-        return [self.at(end) for end in range((first_block + 1) * block_size, stop + 1, block_size)]
+        ends = range((first_block + 1) * block_size, stop + 1, block_size)
+        return [self._hashes.get(end) or self.at(end) for end in ends]
 
     def _compute(self, stop: int) -> bytes:
         start = (stop - 1) // CHAIN_TOKENS * CHAIN_TOKENS

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from p2pkv.models.model import Model
+from p2pkv.ops.attention_plan import PlannedChunks
 from p2pkv.ops.metadata import (
     NULL_SLOT,
     NUM_STATE_COLUMNS,
@@ -18,9 +19,11 @@ from p2pkv.ops.metadata import (
     AttentionMetadata,
     CacheMetadata,
     RecurrentMetadata,
+    WorkList,
 )
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
 from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
+from p2pkv.runner.attention_inputs import AttentionPlanInputs
 from p2pkv.runner.host import InputBuffer, upload
 from p2pkv.runner.inputs import BatchShape, max_tiles_per_step, max_tokens_per_step
 from p2pkv.scheduling.config import SchedulerConfig
@@ -71,14 +74,17 @@ class GroupCache(ABC):
         self._index = index  # of this group in a chunk's `blocks`
         self._buffer = buffer
 
-    @staticmethod
-    @abstractmethod
-    def input_sizes(config: SchedulerConfig, index: int) -> dict[str, int]:
-        """The arrays that the group at this index needs in the input buffer, beside the block tables."""
+    @property
+    def fits_decode_graph(self) -> bool:
+        """Whether the decodes that were loaded need only the kernels of a decode graph."""
+        return True
 
     @abstractmethod
-    def load(self, chunks: list[Chunk], graph_size: int) -> None:
-        """Write the chunks' block tables. For a CUDA graph, they are padded to `graph_size` tokens."""
+    def load(self, chunks: list[Chunk], shape: BatchShape) -> None:
+        """Write the chunks' inputs."""
+
+    def pad(self, graph_size: int) -> None:  # noqa: B027
+        """The step that was loaded will run in a CUDA graph of this many tokens."""
 
     @abstractmethod
     def metadata(self, shape: BatchShape, positions: Tensor, query_tiles: Tensor) -> CacheMetadata:
@@ -99,31 +105,42 @@ class AttentionCache(GroupCache):
         num_blocks = config.num_window_blocks if self._window else config.num_blocks
         self.tensor = model.new_cache(group, num_blocks, config.block_size)
         self._words = PagedPool(self.tensor).words if len(self.tensor) else None
-        (self._table_starts_name,) = self.input_sizes(config, index)
+        self._table_starts = buffer.add_array(max_tokens_per_step(config))
+        self._plan = None
+        if group.num_layers:
+            num_heads, num_kv_heads = model.attention_heads(index)
+            planner = model.ops.attention_planner(
+                num_heads, num_kv_heads, config.block_size, self._window, model.device
+            )
+            self._plan = AttentionPlanInputs(planner, config, buffer) if planner else None
 
-    @staticmethod
-    def input_sizes(config: SchedulerConfig, index: int) -> dict[str, int]:
-        return {f"table_starts {index}": max_tokens_per_step(config)}
+    @property
+    def fits_decode_graph(self) -> bool:
+        return not (self._plan and self._plan.has_wide_tasks)
 
-    def load(self, chunks: list[Chunk], graph_size: int) -> None:
-        table_starts: list[int] = []
-        for chunk in chunks:
-            table_start = self._buffer.add_block_table(chunk.blocks[self._index].block_table)
-            table_starts += [table_start] * len(chunk.token_ids)
-        on_host = self._buffer.on_host[self._table_starts_name]
-        on_host[: len(table_starts)] = table_starts
-        on_host[len(table_starts) : graph_size] = 0
+    def load(self, chunks: list[Chunk], shape: BatchShape) -> None:
+        block_tables = [chunk.blocks[self._index].block_table for chunk in chunks]
+        table_starts = list(map(self._buffer.add_block_table, block_tables))
+        lengths = [len(chunk.token_ids) for chunk in chunks]
+        self._table_starts.write(np.array(table_starts, np.int32).repeat(lengths))
+        if self._plan:
+            starts = [chunk.start for chunk in chunks]
+            self._plan.load(PlannedChunks(starts, lengths, block_tables, table_starts))
+
+    def pad(self, graph_size: int) -> None:
+        if self._plan:
+            self._plan.pad(graph_size)
 
     def metadata(self, shape: BatchShape, positions: Tensor, query_tiles: Tensor) -> AttentionMetadata:
-        on_device = self._buffer.on_device
         return AttentionMetadata(
             positions=positions,
-            block_tables=on_device["block_tables"],
-            block_table_starts=on_device[self._table_starts_name][: shape.num_tokens],
-            query_tiles=query_tiles,
-            num_decodes=shape.num_decodes,
+            block_tables=self._buffer.block_tables.on_device,
+            block_table_starts=self._table_starts.on_device[: shape.num_tokens],
             block_size=self._block_size,
             window=self._window,
+            plan=self._plan.on_device(shape) if self._plan else None,
+            query_tiles=query_tiles[: shape.num_tiles],
+            num_decodes=shape.num_decodes,
         )
 
     def copy_before(self, chunks: list[Chunk]) -> LaunchedCopy | None:
@@ -153,47 +170,45 @@ class RecurrentStateCache(GroupCache):
         super().__init__(model, config, index, buffer)
         num_slots = config.num_state_slots + config.num_state_snapshots
         self.tensor = model.new_cache(config.cache_groups[index], num_slots, config.block_size)
-        self._state_table = buffer.on_device["state_table"].view(-1, NUM_STATE_COLUMNS)
         self._words = self.tensor.flatten(2).view(torch.int32)
+        self._state_table = buffer.add_array(config.max_num_seqs, NUM_STATE_COLUMNS)
+        self._chunk_extents = buffer.add_array(config.max_num_seqs, 2)
+        self._tile_seq_indexes = buffer.add_array(max_tiles_per_step(config))
+        self._num_decodes = buffer.add_array(1)
+        self._num_prefills = buffer.add_array(1)
+        self._num_tiles = buffer.add_array(1)
 
-    @staticmethod
-    def input_sizes(config: SchedulerConfig, index: int) -> dict[str, int]:
-        """A model has at most one recurrent group, so these names need no index."""
-        return {
-            "state_table": NUM_STATE_COLUMNS * config.max_num_seqs,
-            "chunk_extents": 2 * config.max_num_seqs,
-            "tile_seq_indexes": max_tiles_per_step(config),
-        }
-
-    def load(self, chunks: list[Chunk], graph_size: int) -> None:
-        state_table: list[int] = []
-        chunk_extents: list[int] = []
+    def load(self, chunks: list[Chunk], shape: BatchShape) -> None:
+        state_table: list[tuple[int, int, int]] = []
+        chunk_extents: list[tuple[int, int]] = []
         tile_seq_indexes: list[int] = []
         first_token = 0
         for row, chunk in enumerate(chunks):
             blocks = chunk.blocks[self._index]
             source = blocks.copy_before[0] if blocks.copy_before else NULL_SLOT
             snapshot = blocks.copy_after[1] if blocks.copy_after else NULL_SLOT
-            state_table += source, blocks.block_table[0], snapshot
+            state_table.append((source, blocks.block_table[0], snapshot))
             length = len(chunk.token_ids)
-            chunk_extents += first_token, length
+            chunk_extents.append((first_token, length))
             first_token += length
             if length > 1:
                 tile_seq_indexes += [row] * -(-length // QUERY_TILE)
-        host = self._buffer.on_host
-        host["state_table"][: len(state_table)] = state_table
-        host["chunk_extents"][: len(chunk_extents)] = chunk_extents
-        host["tile_seq_indexes"][: len(tile_seq_indexes)] = tile_seq_indexes
+        self._state_table.write(state_table)
+        self._chunk_extents.write(chunk_extents)
+        self._tile_seq_indexes.write(tile_seq_indexes)
+        self._num_decodes.on_host[0] = shape.num_decodes
+        self._num_prefills.on_host[0] = shape.num_prefills
+        self._num_tiles.on_host[0] = shape.num_tiles
 
     def metadata(self, shape: BatchShape, positions: Tensor, query_tiles: Tensor) -> RecurrentMetadata:
-        on_device = self._buffer.on_device
+        chunk_extents = self._chunk_extents.on_device
         return RecurrentMetadata(
             positions=positions,
-            state_table=self._state_table,
-            chunk_extents=on_device["chunk_extents"].view(-1, 2)[: shape.num_decodes + shape.num_prefills],
-            query_tiles=query_tiles,
-            tile_seq_indexes=on_device["tile_seq_indexes"],
-            num_decodes=shape.num_decodes,
+            state_table=self._state_table.on_device,
+            decodes=WorkList(chunk_extents, self._num_decodes.on_device, shape.num_decodes),
+            prefills=WorkList(chunk_extents, self._num_prefills.on_device, shape.num_prefills),
+            query_tiles=WorkList(query_tiles, self._num_tiles.on_device, shape.num_tiles),
+            tile_seq_indexes=self._tile_seq_indexes.on_device,
         )
 
     def copy_before(self, chunks: list[Chunk]) -> LaunchedCopy | None:
@@ -211,7 +226,7 @@ class RecurrentStateCache(GroupCache):
         device = self._words.device
         copies = upload(np.array([(row, SOURCE_COLUMN, OWN_COLUMN) for row in rows], np.int32), device)
         faults = torch.zeros(FAULT_WORDS + len(rows), dtype=torch.int64, device=device)
-        self._ops.copy_states(self._words, self._state_table, copies, column_offset, faults)
+        self._ops.copy_states(self._words, self._state_table.on_device, copies, column_offset, faults)
         return _StateCopies(rows, faults)
 
 

@@ -1,5 +1,7 @@
 """Copies between the host and the device that never block the step loop."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,50 +24,73 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return pinned.to(device, non_blocking=True)
 
 
+class InputArray:
+    """One int32 array of an `InputBuffer`. It may be used once that is allocated."""
+
+    def __init__(self, start: int, shape: tuple[int, ...]) -> None:
+        self._place = slice(start, start + math.prod(shape))
+        self._shape = shape
+
+    def bind(self, device_buffer: Tensor, host_buffers: list[Tensor]) -> None:
+        self.on_device = device_buffer[self._place].view(self._shape)
+        # `on_host` is what the next upload will send.
+        self.on_host, self._spare = (each[self._place].view(self._shape).numpy() for each in host_buffers)
+
+    def swap(self) -> None:
+        self.on_host, self._spare = self._spare, self.on_host
+
+    def write(self, rows: Sequence[Any] | NDArray[np.int32]) -> None:
+        """Fill its first rows."""
+        if len(rows):
+            self.on_host[: len(rows)] = rows
+
+
 class InputBuffer:
-    """A step's inputs, as named int32 arrays at fixed addresses, so that CUDA graphs can read them.
+    """A step's inputs, as arrays at fixed addresses, so that CUDA graphs can read them.
 
     One copy uploads them all. Where workers share a GPU, each further copy can cost a time slice of 2 ms.
     The host has two buffers, because a step's inputs are written while the last upload may still be queued.
     """
 
-    def __init__(self, sizes: dict[str, int], max_table_entries: int, device: torch.device) -> None:
-        """The block tables of all cache groups come last, so that only their used part need be sent."""
-        slices = {}
-        end = 0
-        for name, size in (*sizes.items(), ("block_tables", max_table_entries)):
-            slices[name] = slice(end, end + size)
-            end += -(-size // 4) * 4  # Triton compiles again for a pointer that is not 16-byte aligned
-        self._tables_start = slices["block_tables"].start
-        self._device_buffer = torch.zeros(end, dtype=torch.int32, device=device)
-        self.on_device = {name: self._device_buffer[each] for name, each in slices.items()}
-        is_cuda = device.type == "cuda"
-        self._host_buffers = [torch.zeros(end, dtype=torch.int32, pin_memory=is_cuda) for _ in range(2)]
-        self._host_arrays = [
-            {name: buffer.numpy()[each] for name, each in slices.items()} for buffer in self._host_buffers
-        ]
-        self._current = 0
+    def __init__(self) -> None:
+        self._arrays: list[InputArray] = []
+        self._size = 0
         self._table_entries = new_block_table([])
 
-    @property
-    def on_host(self) -> HostArrays:
-        """The arrays that the next upload will send."""
-        return self._host_arrays[self._current]
+    def add_array(self, *shape: int) -> InputArray:
+        array = InputArray(self._size, shape)
+        self._arrays.append(array)
+        # Triton compiles again for a pointer that is not 16-byte aligned.
+        self._size += -(-math.prod(shape) // 4) * 4
+        return array
+
+    def allocate(self, max_table_entries: int, device: torch.device) -> None:
+        """The block tables of all cache groups come last, so that only their used part need be sent."""
+        self._tables_start = self._size
+        self.block_tables = self.add_array(max_table_entries)
+        self._device_buffer = torch.zeros(self._size, dtype=torch.int32, device=device)
+        is_cuda = device.type == "cuda"
+        self._host_buffers = [
+            torch.zeros(self._size, dtype=torch.int32, pin_memory=is_cuda) for _ in range(2)
+        ]
+        for array in self._arrays:
+            array.bind(self._device_buffer, self._host_buffers)
 
     def add_block_table(self, block_table: BlockTable) -> int:
-        """Returns where it will start in the array `block_tables`."""
+        """Returns where it will start in `block_tables`."""
         start = len(self._table_entries)
         self._table_entries += block_table
         return start
 
     def upload(self) -> None:
         """Launch the copy, and turn to the other host buffer."""
-        num_entries = len(self._table_entries)
-        self.on_host["block_tables"][:num_entries] = np.frombuffer(self._table_entries, np.int32)
-        end = self._tables_start + num_entries
-        self._device_buffer[:end].copy_(self._host_buffers[self._current][:end], non_blocking=True)
+        self.block_tables.write(np.frombuffer(self._table_entries, np.int32))
+        end = self._tables_start + len(self._table_entries)
+        self._device_buffer[:end].copy_(self._host_buffers[0][:end], non_blocking=True)
         self._table_entries = new_block_table([])
-        self._current = 1 - self._current
+        self._host_buffers.reverse()
+        for array in self._arrays:
+            array.swap()
 
 
 class Readback:

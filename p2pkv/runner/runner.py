@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from p2pkv.models.model import Model, OnWritten
+from p2pkv.models.model import Activations, Model, OnWritten
 from p2pkv.runner.caches import GROUP_CACHES, LaunchedCopy
+from p2pkv.runner.graphs import GraphCapturer, StepGraphs, decode_sizes, mixed_sizes
 from p2pkv.runner.host import InputBuffer, Readback
 from p2pkv.runner.inputs import BatchShape, TokenInputs, max_tokens_per_step
 from p2pkv.runner.sampler import Sampler, prompt_logprobs
@@ -45,19 +46,21 @@ class ModelRunner:
         self.model = model
         self.config = config
         device = model.device
-        cache_types = [GROUP_CACHES[type(group.spec)] for group in config.cache_groups]
-        sizes = TokenInputs.input_sizes(config) | Sampler.input_sizes(config.max_num_seqs)
-        for index, cache_type in enumerate(cache_types):
-            sizes |= cache_type.input_sizes(config, index)
-        max_table_entries = len(cache_types) * config.max_num_seqs * config.blocks_for(config.max_model_len)
-        self._buffer = InputBuffer(sizes, max_table_entries, device)
+        self._buffer = InputBuffer()
         self.caches = [
-            cache_type(model, config, index, self._buffer) for index, cache_type in enumerate(cache_types)
+            GROUP_CACHES[type(group.spec)](model, config, index, self._buffer)
+            for index, group in enumerate(config.cache_groups)
         ]
-        self._inputs = TokenInputs(self._buffer)
-        self._sampler = Sampler(model.ops, self._buffer, device)
+        self._inputs = TokenInputs(config, self._buffer)
+        self._sampler = Sampler(model.ops, self._buffer, config.max_num_seqs, device)
+        max_table_entries = len(self.caches) * config.max_num_seqs * config.blocks_for(config.max_model_len)
+        self._buffer.allocate(max_table_entries, device)
         self._readback = Readback(device)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by their batch size
+        # A decode graph goes as far as the logits. A mixed graph takes chunks and shared prefixes too, and
+        # leaves its result in `_graph_output`.
+        self._decode_graphs = StepGraphs({})
+        self._mixed_graphs = StepGraphs({})
+        self._graph_output = model.new_activations(0)
 
         self._logits = torch.empty(
             config.max_num_seqs, model.config.vocab_size, dtype=model.dtype, device=device
@@ -68,8 +71,8 @@ class ModelRunner:
             config.max_num_seqs + max_tokens_per_step(config), dtype=torch.int32, device=device
         )
         self._samples = self._samples_and_probes[: config.max_num_seqs]
-        # The first element of each token's final hidden state. The norm before it spreads any NaN over the
-        # whole row, so this one element shows whether the token overflowed.
+        # The first element of each token's activations. The norm before it spreads any NaN over the whole
+        # row, so this one element shows whether the token overflowed.
         self._nan_probes = self._samples_and_probes[config.max_num_seqs :].view(torch.float32)
 
         self._forwarded = _LaunchedStep()  # the step that `sample` will take
@@ -80,29 +83,29 @@ class ModelRunner:
     ) -> None:
         """Launch a step up to its logits. Only rank 0 has `samples`.
 
-        `on_written` is called for every cache group at the end, and for single layers before that if the
-        step runs without a CUDA graph.
+        `on_written` is called for every cache group at the end, and for some of the layers before that.
         """
         chunks = forward_input.chunks
         step = _LaunchedStep(
             [len(chunk.token_ids) for chunk in chunks], sum(chunk.num_samples for chunk in chunks)
         )
         self._forwarded = step
-        graph_size = self._graph_size(chunks)
-        shape = self._load(chunks, samples, graph_size)
+        shape = self._load(chunks, samples)
+        is_plain_decode = self._is_plain_decode(chunks)
+        graphs = self._decode_graphs if is_plain_decode else self._mixed_graphs
+        graph_size = graphs.size_for(shape.num_tokens)
+        self._upload(shape.num_tokens, graph_size)
         if not chunks:
             return
 
         step.copies += filter(None, (cache.copy_before(chunks) for cache in self.caches))
-        if graph_size:
-            self._graphs[graph_size].replay()
+        if not graph_size:
+            self._finish(self._run_model(shape, on_written), forward_input, step)
+        elif is_plain_decode:
+            graphs.replay(graph_size, on_written)
         else:
-            hidden = self._run_model(shape, on_written)
-            if step.num_logits_rows:
-                sampled_hidden = hidden[self._inputs.sampled_tokens(step.num_logits_rows)]
-                self.model.vocabulary.logits(sampled_hidden, out=self._logits[: step.num_logits_rows])
-            if any(chunk.logprob_targets for chunk in chunks):
-                step.results["prompt_logprobs"] = prompt_logprobs(self.model, hidden, forward_input)
+            graphs.replay(graph_size, on_written)
+            self._finish(self._graph_output.select(slice(shape.num_tokens)), forward_input, step)
         step.copies += filter(None, (cache.copy_after(chunks) for cache in self.caches))
         if on_written:
             for index, group in enumerate(self.config.cache_groups):
@@ -150,56 +153,75 @@ class ModelRunner:
             log.error("a copy was refused: %s", error)
         return output
 
-    def capture_graphs(self) -> None:
-        """Capture the decode step at a ladder of batch sizes. Its kernels must have run before."""
-        max_size = self.config.max_num_seqs
-        ladder = 1, 2, 4, *range(8, 128, 8), *range(128, max_size, 16)
-        sizes = [*(size for size in ladder if size < max_size), max_size]
-        self._load([], [], graph_size=max_size)
-        # With several ranks, a thread of torch's polls the collectives during the capture.
-        error_mode = "thread_local" if self.model.tp_group.size > 1 else "global"
-        memory_pool = torch.cuda.graph_pool_handle()
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self._run_decode(max_size)  # cuBLAS allocates a workspace when a stream is first used
-            for size in reversed(sizes):  # the smaller graphs fit in the largest one's memory
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory_pool, capture_error_mode=error_mode)
-                self._run_decode(size)
-                graph.capture_end()
-                self._graphs[size] = graph
-        torch.cuda.current_stream().wait_stream(stream)
-        for graph in self._graphs.values():
-            graph.replay()  # the first replay uploads the graph
+    def run_padding(self) -> None:
+        """Launch a step of nothing but padding. It has every kernel that a real step may need."""
+        self._load_padding()
+        self._run_model(BatchShape.of_mixed_graph(1), None)
 
-    def _graph_size(self, chunks: list[Chunk]) -> int:
-        """The smallest captured graph that can run these chunks, or 0 if none can."""
-        if not all(len(chunk.token_ids) == chunk.num_samples == 1 for chunk in chunks):
-            return 0
-        return min((size for size in self._graphs if size >= len(chunks)), default=0)
+    def capture_graphs(self, capturer: GraphCapturer) -> None:
+        """Their kernels must have run before."""
+        sizes = mixed_sizes(max_tokens_per_step(self.config))
+        self._graph_output = self.model.new_activations(sizes[-1])
+        self._load_padding()
+        num_cached_layers = sum(group.num_layers for group in self.config.cache_groups)
+        self._mixed_graphs = capturer.capture(self._run_mixed_step, sizes, num_cached_layers)
+        self._decode_graphs = capturer.capture(self._run_decode_step, decode_sizes(self.config.max_num_seqs))
 
-    def _load(self, chunks: list[Chunk], samples: list[SampleParams], graph_size: int) -> BatchShape:
-        shape = self._inputs.load(chunks, graph_size)
+    def _load(self, chunks: list[Chunk], samples: list[SampleParams]) -> BatchShape:
+        shape = self._inputs.load(chunks)
         for cache in self.caches:
-            cache.load(chunks, graph_size)
+            cache.load(chunks, shape)
         self._sampler.load(samples)
-        self._buffer.upload()
         return shape
 
-    def _run_decode(self, batch_size: int) -> None:
-        hidden = self._run_model(BatchShape(num_tokens=batch_size, num_decodes=batch_size))
-        self.model.vocabulary.logits(hidden, out=self._logits[:batch_size])
+    def _load_padding(self) -> None:
+        """Inputs that suit a graph of any size."""
+        self._load([], [])
+        self._inputs.pad(0, max_tokens_per_step(self.config))
+        self._buffer.upload()
 
-    def _run_model(self, shape: BatchShape, on_written: OnWritten | None = None) -> Tensor:
+    def _is_plain_decode(self, chunks: list[Chunk]) -> bool:
+        """Whether a decode graph can run the chunks that were loaded."""
+        return all(cache.fits_decode_graph for cache in self.caches) and all(
+            len(chunk.token_ids) == chunk.num_samples == 1 and not chunk.logprob_targets for chunk in chunks
+        )
+
+    def _upload(self, num_tokens: int, graph_size: int | None) -> None:
+        if graph_size:
+            self._inputs.pad(num_tokens, graph_size)
+            for cache in self.caches:
+                cache.pad(graph_size)
+        self._buffer.upload()
+
+    def _run_decode_step(self, size: int, on_written: OnWritten | None) -> None:
+        """It ignores `on_written`, since one token's KV is too little to send a few layers at a time."""
+        hidden = self.model.finish(self._run_model(BatchShape.of_decode_graph(size), None))
+        self.model.vocabulary.logits(hidden, out=self._logits[:size])
+
+    def _run_mixed_step(self, size: int, on_written: OnWritten | None) -> None:
+        activations = self._run_model(BatchShape.of_mixed_graph(size), on_written)
+        self._graph_output.select(slice(size)).copy_(activations)
+
+    def _run_model(self, shape: BatchShape, on_written: OnWritten | None) -> Activations:
         # Only rank 0 has the previous step's samples.
         token_ids = self.model.tp_group.broadcast(self._inputs.token_ids(shape, self._samples))
         positions = self._inputs.positions(shape)
-        tiles = self._inputs.tiles(shape)
-        metadata = [cache.metadata(shape, positions, tiles) for cache in self.caches]
-        hidden = self.model.forward(token_ids, [cache.tensor for cache in self.caches], metadata, on_written)
-        self._nan_probes[: shape.num_tokens].copy_(hidden[:, 0])
-        return hidden
+        metadata = [cache.metadata(shape, positions, self._inputs.tiles()) for cache in self.caches]
+        tensors = [cache.tensor for cache in self.caches]
+        activations = self.model.forward(token_ids, tensors, metadata, on_written)
+        self._nan_probes[: shape.num_tokens].copy_(activations.normed[:, 0])
+        return activations
+
+    def _finish(self, activations: Activations, forward_input: ForwardInput, step: _LaunchedStep) -> None:
+        """Only the tokens that need logits go through the rest of the model."""
+        if step.num_logits_rows:
+            hidden = self.model.finish(activations.select(self._inputs.sampled_tokens(step.num_logits_rows)))
+            self.model.vocabulary.logits(hidden, out=self._logits[: step.num_logits_rows])
+        if any(chunk.logprob_targets for chunk in forward_input.chunks):
+            hidden = self.model.finish(activations)
+            # No sampler sees these logits, so only the probes can tell if they have overflowed.
+            self._nan_probes[: len(hidden)].copy_(hidden[:, 0])
+            step.results["prompt_logprobs"] = prompt_logprobs(self.model, hidden, forward_input)
 
     def _exchange_saved_logits(self, sampling: SamplingInput, first_free_row: int) -> None:
         """Logits are restored before any are saved, since restored ones may be late again."""

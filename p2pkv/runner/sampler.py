@@ -20,31 +20,29 @@ PROMPT_LOGITS_ROWS = 256  # for prompt log-probs, this many tokens' logits exist
 
 
 class Sampler:
-    def __init__(self, ops: Ops, buffer: InputBuffer, device: torch.device) -> None:
+    def __init__(self, ops: Ops, buffer: InputBuffer, max_rows: int, device: torch.device) -> None:
         self._ops = ops
-        self._buffer = buffer
         self._device = device
-
-    @staticmethod
-    def input_sizes(max_rows: int) -> dict[str, int]:
-        sizes = dict.fromkeys(("temperature", "top_p", "top_k", "log_min_p"), max_rows)
-        return sizes | {"noise_keys": 2 * max_rows}
+        self._temperature = buffer.add_array(max_rows)
+        self._top_p = buffer.add_array(max_rows)
+        self._top_k = buffer.add_array(max_rows)
+        self._log_min_p = buffer.add_array(max_rows)
+        self._noise_keys = buffer.add_array(max_rows, 2)
 
     def load(self, samples: list[SampleParams]) -> None:
         """Write the rows' parameters, which are uploaded with the inputs of the forward pass."""
-        host = self._buffer.on_host
-        temperature = host["temperature"].view(np.float32)
-        top_p = host["top_p"].view(np.float32)
-        log_min_p = host["log_min_p"].view(np.float32)
+        temperature = self._temperature.on_host.view(np.float32)
+        top_p = self._top_p.on_host.view(np.float32)
+        log_min_p = self._log_min_p.on_host.view(np.float32)
         temperature[: len(samples)] = 0  # greedy rows need nothing else
         for index, sample in enumerate(samples):
             sampling = sample.sampling
             if sampling.temperature >= MIN_TEMPERATURE:
                 temperature[index] = sampling.temperature
                 top_p[index] = sampling.top_p
-                host["top_k"][index] = sampling.top_k
+                self._top_k.on_host[index] = sampling.top_k
                 log_min_p[index] = math.log(sampling.min_p) if sampling.min_p else -math.inf
-                host["noise_keys"][2 * index : 2 * index + 2] = sample_key(
+                self._noise_keys.on_host[index] = sample_key(
                     sampling.seed, sample.choice_index, sample.position
                 )
 
@@ -89,13 +87,12 @@ class Sampler:
         return results
 
     def _metadata(self, count: int) -> SamplingMetadata:
-        on_device = self._buffer.on_device
         return SamplingMetadata(
-            temperature=on_device["temperature"][:count].view(torch.float32),
-            top_p=on_device["top_p"][:count].view(torch.float32),
-            top_k=on_device["top_k"][:count],
-            log_min_p=on_device["log_min_p"][:count].view(torch.float32),
-            noise_keys=on_device["noise_keys"].view(-1, 2)[:count],
+            temperature=self._temperature.on_device[:count].view(torch.float32),
+            top_p=self._top_p.on_device[:count].view(torch.float32),
+            top_k=self._top_k.on_device[:count],
+            log_min_p=self._log_min_p.on_device[:count].view(torch.float32),
+            noise_keys=self._noise_keys.on_device[:count],
         )
 
     def _apply_penalties(self, scores: Tensor, rows: list[SampleRow]) -> None:

@@ -10,6 +10,7 @@ import torch
 from p2pkv.models.model import Model
 from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 from p2pkv.protocol.errors import SetupError
+from p2pkv.runner.graphs import MAX_GRAPH_TOKENS
 from p2pkv.runner.runner import ModelRunner
 from p2pkv.runner.warm_up import run_largest_step
 from p2pkv.scheduling.config import SchedulerConfig
@@ -170,10 +171,14 @@ def _block_counts(
 def _gpu_budget(model: Model, config: SchedulerConfig, gpu_memory_utilization: float, min_bytes: int) -> int:
     """The bytes that are left for the pools after the weights and the largest step."""
     torch.cuda.empty_cache()
+    weight_bytes = torch.cuda.memory_reserved()
     run_largest_step(
         ModelRunner(model, replace(config, num_blocks=1, num_window_blocks=1, num_state_slots=1))
     )
-    needed = torch.cuda.memory_reserved() + GPU_HEADROOM_BYTES
+    step_bytes = torch.cuda.memory_reserved() - weight_bytes
+    # The graphs keep their activations apart from those of the other steps.
+    graph_bytes = int(step_bytes * min(1, MAX_GRAPH_TOKENS / config.max_num_batched_tokens))
+    needed = weight_bytes + step_bytes + graph_bytes + GPU_HEADROOM_BYTES
     if config.num_host_blocks:
         needed += 2 * HOST_STAGING_BYTES
     torch.cuda.empty_cache()

@@ -13,6 +13,7 @@ import torch
 from p2pkv.ops.rows import FAULT_WORDS
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
 from p2pkv.protocol.requests import MAX_SEQS_PER_REQUEST, Sampling
+from p2pkv.runner.graphs import GraphCapturer
 from p2pkv.runner.host import upload
 from p2pkv.runner.inputs import max_tokens_per_step
 from p2pkv.runner.runner import ModelRunner
@@ -36,12 +37,12 @@ def warm_up(runner: ModelRunner, captures_graphs: bool) -> None:
         return
     log.info("warming kernels and capturing CUDA graphs" if captures_graphs else "warming kernels")
     run_largest_step(runner)  # first, so that the memory it leaves in torch's allocator serves the rest
-    run_most_chunks(runner)
     run_smaller_steps(runner)
     run_state_copies(runner)
     run_experts(runner)
+    runner.run_padding()
     if captures_graphs:
-        runner.capture_graphs()
+        runner.capture_graphs(GraphCapturer(has_several_ranks=runner.model.tp_group.size > 1))
     run_every_size(runner)
     torch.cuda.synchronize()
 
@@ -62,19 +63,6 @@ def run_smaller_steps(runner: ModelRunner) -> None:
             _run_step(runner, [1], min(num_rows, config.max_num_seqs), beam_width)
     for num_tokens in min(2, config.max_num_batched_tokens, config.max_model_len), 1:
         _run_step(runner, [num_tokens], num_rows=1, beam_width=None)
-
-
-def run_most_chunks(runner: ModelRunner) -> None:
-    """Prefill attention is compiled for few query tiles and for many. Short chunks make the most tiles."""
-    config = runner.config
-    num_chunks = min(config.max_num_seqs, config.max_num_batched_tokens // 2)
-    num_spare_tokens = config.max_num_batched_tokens - 2 * num_chunks
-    lengths = []
-    for _ in range(num_chunks):
-        lengths.append(min(2 + num_spare_tokens, config.max_model_len))
-        num_spare_tokens -= lengths[-1] - 2
-    if lengths:
-        _run_step(runner, lengths, num_rows=1, beam_width=None)
 
 
 def run_state_copies(runner: ModelRunner) -> None:
@@ -105,11 +93,12 @@ def run_experts(runner: ModelRunner) -> None:
 def run_every_size(runner: ModelRunner) -> None:
     """cuBLAS picks its kernels by shape, and NCCL its algorithms by size."""
     model = runner.model
-    max_tokens = runner.config.max_num_batched_tokens
+    max_tokens = max_tokens_per_step(runner.config)
+    every_size_up_to = min(max_tokens, max(512, runner.config.max_num_seqs))
     distinct_linears = {(each.weight.shape, each.bias is None): each for each in model.linears}
     for linear in distinct_linears.values():
         x = torch.zeros(max_tokens, linear.weight.shape[1], dtype=linear.weight.dtype, device=model.device)
-        for num_tokens in (*range(1, min(max_tokens, 512)), *range(512, max_tokens, 32)):
+        for num_tokens in (*range(1, every_size_up_to + 1), *range(512, max_tokens, 32)):
             linear(x[:num_tokens])
     embedding = model.vocabulary.embedding
     for power in range(max_tokens.bit_length()):

@@ -54,9 +54,7 @@ class WorkerConfig:
     num_state_snapshots: Annotated[
         int | None, "Recurrent states kept for prefix hits. Default: 256, or what fits."
     ] = None
-    enforce_eager: Annotated[bool, "Capture no CUDA graphs. A worker starts sooner, and decodes slower."] = (
-        False
-    )
+    enforce_eager: Annotated[bool, "Capture no CUDA graphs. A worker starts sooner, and runs slower."] = False
     gpu_memory_utilization: Annotated[float, "Share of the GPU's memory to use."] = 0.9
     enable_prefix_caching: Annotated[bool, "Reuse the KV of a prefix that an earlier prompt had."] = True
     kv_offloading_size: Annotated[

@@ -5,11 +5,20 @@ and the number of new ones. Chunks of one token must come first.
 """
 
 import math
+from itertools import accumulate, chain
 
 import pytest
 import torch
 
-from p2pkv.ops.metadata import NULL_SLOT, QUERY_TILE, AttentionMetadata, RecurrentMetadata
+from p2pkv.ops.attention_plan import PlannedChunks
+from p2pkv.ops.metadata import (
+    NULL_SLOT,
+    QUERY_TILE,
+    AttentionMetadata,
+    DevicePlan,
+    RecurrentMetadata,
+    WorkList,
+)
 
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 
@@ -21,37 +30,61 @@ def assert_close(actual, expected, dtype):
     )
 
 
-def attention_metadata(chunks, block_size, num_blocks, device):
-    """The sequences get random blocks of the pool."""
+def attention_metadata(chunks, block_size, num_blocks, device, planner=None, shared=()):
+    """The sequences get random blocks of the pool.
+
+    Each item of `shared` is some chunks' indexes, and the number of blocks that those have in common.
+    """
     free_blocks = torch.randperm(num_blocks).tolist()
-    block_tables = []
-    block_table_starts = []
-    for num_computed, num_new in chunks:
-        block_table_starts += [len(block_tables)] * num_new
-        block_tables += [free_blocks.pop() for _ in range(math.ceil((num_computed + num_new) / block_size))]
+    tables = [[free_blocks.pop() for _ in range(math.ceil(sum(chunk) / block_size))] for chunk in chunks]
+    for (first, *others), num_shared in shared:
+        for other in others:
+            tables[other][:num_shared] = tables[first][:num_shared]
+    table_starts = list(accumulate(map(len, tables), initial=0))[:-1]
+    starts, lengths = zip(*chunks, strict=True)
     query_tiles, _ = _query_tiles(chunks)
-    return AttentionMetadata(
+    metadata = AttentionMetadata(
         positions=int32(_positions(chunks), device),
-        block_tables=int32(block_tables, device),
-        block_table_starts=int32(block_table_starts, device),
+        block_tables=int32(list(chain(*tables)), device),
+        block_table_starts=int32(table_starts, device).repeat_interleave(int32(lengths, device)),
         query_tiles=int32(query_tiles, device).view(-1, 2),
         num_decodes=_num_decodes(chunks),
         block_size=block_size,
     )
+    if planner:
+        plan = planner.plan(PlannedChunks(starts, lengths, tables, table_starts))
+        metadata.window = planner.window
+        metadata.plan = DevicePlan(
+            narrow_tasks=work_list(plan.narrow_tasks, device),
+            wide_tasks=work_list(plan.wide_tasks, device),
+            merges=work_list(plan.merges, device),
+            queries=int32(plan.queries, device),
+            num_partials=plan.sizes.num_partials,
+            tokens_per_wide_task=planner.tokens_per_wide_task,
+        )
+    return metadata
 
 
 def recurrent_metadata(chunks, num_slots, device):
     """The sequences get random state slots of the pool."""
     state_table = [(NULL_SLOT, slot, NULL_SLOT) for slot in torch.randperm(num_slots).tolist()]
     query_tiles, tile_seq_indexes = _query_tiles(chunks)
+    extents = _chunk_extents(chunks)
+    num_decodes = _num_decodes(chunks)
     return RecurrentMetadata(
         positions=int32(_positions(chunks), device),
         state_table=int32(state_table, device),
-        chunk_extents=int32(_chunk_extents(chunks), device),
-        query_tiles=int32(query_tiles, device).view(-1, 2),
+        decodes=work_list(extents, device, num_decodes),
+        prefills=work_list(extents, device, len(chunks) - num_decodes),
+        query_tiles=work_list(query_tiles, device),
         tile_seq_indexes=int32(tile_seq_indexes, device),
-        num_decodes=_num_decodes(chunks),
     )
+
+
+def work_list(items, device, length=None):
+    """Its grid is too small for a program to take only one item, as a CUDA graph's may be."""
+    length = len(items) if length is None else length
+    return WorkList(int32(items, device), int32([length], device), grid_size=math.ceil(length / 2))
 
 
 def int32(values, device):

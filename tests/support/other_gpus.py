@@ -15,7 +15,6 @@ from triton.runtime.errors import OutOfResources
 
 from p2pkv.ops import kernels
 from p2pkv.ops.activation import GELU_TANH, Activation
-from p2pkv.ops.kernels.attention import FEW_TILES
 from p2pkv.ops.metadata import Experts, SamplingMetadata, ScanParameters
 from p2pkv.ops.routing import Routing
 from p2pkv.ops.rows import FAULT_WORDS, Rows
@@ -46,11 +45,11 @@ def pretend_gpu(name, capability, shared_kib):
     triton.JITFunction.run = compile_only
 
 
-def attention(dtype, head_dim, num_tiles=1, window=None):
-    metadata = attention_metadata([(5, 1), (0, 128 * num_tiles)], block_size=16, num_blocks=256, device="cpu")
+def attention(dtype, head_dim, window=None):
+    planner = kernels.attention_planner(8, 2, 16, window, torch.device("cpu"))
+    metadata = attention_metadata([(500, 1), (0, 128)], 16, num_blocks=256, device="cpu", planner=planner)
     q = torch.zeros(len(metadata.positions), 8, head_dim, dtype=dtype)
     kv_cache = torch.zeros(64, 2, 2, head_dim, dtype=dtype)
-    metadata.window = window
     kernels.attention(q, kv_cache, metadata, 0.1, sinks=q[0, 0, :8] if window else None)
 
 
@@ -72,10 +71,6 @@ def experts(dtype, num_tokens):
     )
     x = torch.zeros(num_tokens, 320, dtype=dtype)
     kernels.mixture_of_experts(x, torch.zeros(num_tokens, 24), routing, torch.zeros(24), weights)
-
-
-def long_attention(dtype, head_dim):
-    attention(dtype, head_dim, FEW_TILES + 1)
 
 
 def mamba(dtype, state_size):

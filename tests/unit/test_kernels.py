@@ -1,6 +1,7 @@
 """Each Triton kernel against its torch reference, on a GPU or else in Triton's interpreter."""
 
 import importlib
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -8,9 +9,10 @@ import torch
 
 from p2pkv.ops import reference
 from p2pkv.ops.activation import GELU_TANH, SILU, Activation
+from p2pkv.ops.attention_plan import KEY_START, KEY_STOP
 from p2pkv.ops.metadata import SamplingMetadata
 from p2pkv.ops.noise import sample_key
-from tests.support.batches import DTYPES, assert_close, attention_metadata, int32
+from tests.support.batches import DTYPES, assert_close, attention_metadata, int32, work_list
 
 kernels = pytest.importorskip("p2pkv.ops.kernels")
 
@@ -90,8 +92,10 @@ def test_attention_reads_only_its_own_tokens(dtype, queries_per_kv, head_dim, bl
 )
 def test_attention_is_the_same_with_the_tiles_of_a_smaller_gpu(monkeypatch, dtype, tiling_index):
     module = importlib.import_module("p2pkv.ops.kernels.attention")  # `kernels.attention` is the function
-    tiling = module._tilings(dtype != torch.float32, 32)[tiling_index]
-    monkeypatch.setattr(module, "_tilings", lambda *_: [tiling])
+    wide = module._wide_tilings(dtype != torch.float32, 32)[tiling_index]
+    narrow = module._narrow_tilings(dtype != torch.float32, 32)[:tiling_index][-1]
+    monkeypatch.setattr(module, "_wide_tilings", lambda *_: [wide])
+    monkeypatch.setattr(module, "_narrow_tilings", lambda *_: [narrow])
     check_attention(dtype, queries_per_kv=1, head_dim=24, block_size=8)
 
 
@@ -102,34 +106,70 @@ def test_attention_with_windows_and_sinks(dtype, window, has_sinks):
     check_attention(dtype, queries_per_kv=2, head_dim=16, block_size=8, window=window, sinks=sinks)
 
 
-def check_attention(dtype, queries_per_kv, head_dim, block_size, window=None, sinks=None):
-    """Every slot that no token may see holds a NaN."""
-    chunks = [(0, 1), (63, 1), (64, 1), (600, 1), (0, 2), (0, 131), (75, 40)]
-    if DEVICE == "cuda":
-        chunks = [(5000, 1), *chunks, (1001, 700)]
-    metadata = attention_metadata(chunks, block_size, num_blocks=1024, device=DEVICE)
-    metadata.window = window
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (None, True), (1030, True)])
+def test_a_short_chunks_long_context_is_cut_and_merged(dtype, window, has_sinks):
+    sinks = randn(NUM_KV_HEADS * 2, dtype=dtype) * 3 if has_sinks else None
+    plan = check_attention(dtype, 2, 16, 8, window, sinks, chunks=[(1100, 70)])
+    assert plan.merges.length == 70
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_decode_may_have_more_partial_results_than_the_merge_reads_at_once(dtype):
+    plan = check_attention(dtype, queries_per_kv=2, head_dim=16, block_size=16, chunks=[(2200, 1)])
+    assert plan.num_partials > 32
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_decodes_read_what_they_share_once(monkeypatch, dtype, has_sinks):
+    """Five share 328 tokens, and two of those share 600. One of the five has just left the shared blocks."""
+    monkeypatch.setattr("p2pkv.ops.shared_prefixes.MIN_KEYS_SAVED", 0)
+    sinks = randn(NUM_KV_HEADS * 40, dtype=dtype) * 3 if has_sinks else None
+    chunks = [(328, 1), (610, 1), (300, 1), (400, 1), (600, 1), (350, 1), (9, 3)]
+    shared = [((0, 1, 3, 4, 5), 41), ((1, 4), 75)]
+    plan = check_attention(dtype, 40, 16, 8, sinks=sinks, chunks=chunks, shared=shared)
+    assert plan.merges.length >= 5
+    assert plan.narrow_tasks.items[:, KEY_STOP].sub(plan.narrow_tasks.items[:, KEY_START]).sum() == 482
+
+
+def check_attention(
+    dtype, queries_per_kv, head_dim, block_size, window=None, sinks=None, chunks=None, shared=()
+):
+    """Every slot that no token may see holds a NaN. Returns the plan."""
+    if chunks is None:
+        chunks = [(0, 1), (63, 1), (64, 1), (600, 1), (0, 2), (0, 131), (75, 40)]
+        if DEVICE == "cuda":
+            chunks = [(5000, 1), *chunks, (1001, 700)]
+    num_heads = NUM_KV_HEADS * queries_per_kv
+    planner = kernels.attention_planner(num_heads, NUM_KV_HEADS, block_size, window, torch.device(DEVICE))
+    planner = replace(planner, narrow_wave=40, wide_wave=12)  # the same plan on every device
+    metadata = attention_metadata(chunks, block_size, 1024, DEVICE, planner, shared)
     kv_cache = poisoned_kv_cache(1024 * block_size, head_dim, dtype)
     for batch in metadata.padded_batches:
         kv_cache[batch.kv_slots] = randn(*batch.kv_slots.shape, NUM_KV_HEADS, 2, head_dim, dtype=dtype)
-    num_heads = NUM_KV_HEADS * queries_per_kv
     qkv = randn(len(metadata.positions), num_heads + 2 * NUM_KV_HEADS, head_dim, dtype=dtype)
     q = qkv[:, :num_heads]
     expected = reference.attention(q.float(), kv_cache.float(), metadata, 0.1, sinks)
     assert expected.isfinite().all()
     assert_close(kernels.attention(q, kv_cache, metadata, 0.1, sinks), expected, dtype)
+    return metadata.plan
 
 
 def test_the_padding_of_a_graph_touches_no_block():
-    metadata = attention_metadata([(3, 1), (3, 1)], block_size=8, num_blocks=2, device=DEVICE)
-    metadata.positions[1] = -1
+    planner = kernels.attention_planner(2, 1, 8, None, torch.device(DEVICE))
+    metadata = attention_metadata([(3, 1)], block_size=8, num_blocks=2, device=DEVICE, planner=planner)
+    metadata.positions = int32([3, -1], DEVICE)
+    metadata.plan.merges = work_list([(1, 0, 0)], DEVICE)
     kv_cache = randn(16, 1, 2, 16)
     before = kv_cache.clone()
     qkv = randn(2, 4, 16)
     kernels.rope_and_store(qkv, randn(8, 16), None, 1e-6, kv_cache, metadata)
     changed_slots = (kv_cache != before).flatten(1).any(1)
     assert changed_slots.sum() == 1
-    assert kernels.attention(qkv[:, :2], kv_cache, metadata, scale=0.1).isfinite().all()
+    real, padding = kernels.attention(qkv[:, :2], kv_cache, metadata, scale=0.1)
+    assert real.isfinite().all()
+    assert (padding == 0).all()
 
 
 class Options(NamedTuple):
@@ -171,6 +211,17 @@ def test_sampling_without_a_sort_picks_the_references_token(dtype):
     rows *= 20 if DEVICE == "cuda" else 2
     vocab_size = 128001 if DEVICE == "cuda" else 9001
     logits = randn(len(rows), vocab_size, dtype=dtype) * 2 - 7
+    assert sample(kernels, logits, rows) == sample(reference, logits, rows)
+
+
+@pytest.mark.parametrize("top_k", [2, 5, 30, 9000, 20000])
+def test_top_k_with_ties_bans_and_large_logits_at_one_place_of_the_tile(top_k):
+    logits = randn(4, 3 * 8192).round(decimals=1)
+    logits[0, ::8192] = 9
+    logits[1, 10:] = -torch.inf
+    logits[2] = logits[2].clamp(max=0) * 0.0 ** (logits[2] > -1)  # zeros of both signs
+    logits[3, 1::8192] = torch.tensor([7, 8, 1e-30])
+    rows = [Options(100.0, top_k=top_k)] * 4
     assert sample(kernels, logits, rows) == sample(reference, logits, rows)
 
 

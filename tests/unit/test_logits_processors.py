@@ -35,8 +35,9 @@ def sample(logits, bitmask, temperature, **options):
     if penalties:
         row.penalties = PenaltyArrays(penalties.token_ids, penalties.values)
     tokens = torch.zeros(num_rows, dtype=torch.int32, device=DEVICE)
-    buffer = InputBuffer(Sampler.input_sizes(num_rows), 0, DEVICE)
-    sampler = Sampler(ops_for(DEVICE), buffer, DEVICE)
+    buffer = InputBuffer()
+    sampler = Sampler(ops_for(DEVICE), buffer, num_rows, DEVICE)
+    buffer.allocate(0, DEVICE)
     sampler.load([SampleParams(Sampling(temperature, top_p=0.9), choice_index=0, position=1)] * num_rows)
     buffer.upload()
     results = sampler.sample(logits.to(DEVICE), [row] * num_rows, bitmask, tokens)

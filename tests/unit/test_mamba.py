@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from p2pkv.ops.metadata import OWN_COLUMN, ScanParameters
-from tests.support.batches import DTYPES, assert_close, recurrent_metadata
+from tests.support.batches import DTYPES, assert_close, int32, recurrent_metadata
 
 # Each sequence's computed tokens and new tokens. The lengths lie around the convolution's kernel size, the
 # scan's tile and the query tile.
@@ -36,7 +36,7 @@ def make_step(device, state_shape):
     pool = torch.full((NUM_SLOTS, 2, *state_shape), torch.nan, device=device)[:, 0]
     sequences = []
     for index, (num_computed, _) in enumerate(chunks):
-        first_token, num_tokens = metadata.chunk_extents[index].tolist()
+        first_token, num_tokens = metadata.prefills.items[index].tolist()
         slot = int(metadata.state_table[index, OWN_COLUMN])
         state = torch.zeros(state_shape, device=device)
         if num_computed:
@@ -160,7 +160,7 @@ def changed_slots(pool, before):
 def test_the_padding_of_a_graph_touches_no_slot(backend):
     ops, device = backend
     metadata = recurrent_metadata([(3, 1), (3, 1)], num_slots=2, device=device)
-    metadata.positions[1] = -1
+    metadata.decodes = metadata.decodes._replace(length=int32([1], device), grid_size=2)
     conv_states = randn(device, 2, 3, 48)
     ssm_states = randn(device, 2, 1, 16, 16)
     conv_before = conv_states.clone()

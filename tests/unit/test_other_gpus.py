@@ -37,9 +37,9 @@ def launches_on(gpu, *cases):
     return json.loads(result.stdout)
 
 
-def programs_per_tile(launches):
-    """For each launch of the prefill attention, how many programs share a query tile."""
-    return [each["grid"][2] for each in launches if each["kernel"] == "_prefill_attention"]
+def programs_per_task(launches):
+    """For each launch of attention, how many programs share a task's rows. The wide tasks come second."""
+    return [each["grid"][2] for each in launches if each["kernel"] == "_run_tasks"]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def programs_per_tile(launches):
     ids=["L4", "T4"],
 )
 def test_attention_takes_smaller_tiles_where_the_usual_do_not_fit(gpu, dtype, head_dim):
-    (programs,) = programs_per_tile(launches_on(gpu, ("attention", dtype, head_dim)))
+    _, programs = programs_per_task(launches_on(gpu, ("attention", dtype, head_dim)))
     assert programs > 1
 
 
@@ -67,7 +67,6 @@ def test_every_kernel_fits_at_the_largest_sizes_of_real_models(gpu, dtype):
         ("attention", 64),
         ("attention", 128),
         ("attention", 256),
-        ("long_attention", 128),
         ("windowed_attention", 256),
         *(("experts", num_tokens) for num_tokens in (1, 32, 128, 256, 1024)),
         ("mamba", 128),
@@ -77,6 +76,6 @@ def test_every_kernel_fits_at_the_largest_sizes_of_real_models(gpu, dtype):
         ("copies", 1024),
     ]
     launches = launches_on(gpu, *[(operation, dtype, size) for operation, size in sizes])
-    assert len({each["kernel"] for each in launches}) == 17
+    assert len({each["kernel"] for each in launches}) == 16
     if gpu == H100:
-        assert set(programs_per_tile(launches)) == {1}
+        assert set(programs_per_task(launches)) == {1}

@@ -8,7 +8,6 @@ from p2pkv.runner.warm_up import (
     run_every_size,
     run_experts,
     run_largest_step,
-    run_most_chunks,
     run_smaller_steps,
     run_state_copies,
 )
@@ -45,10 +44,10 @@ def test_warming_up_leaves_the_pools_poisoned_and_later_output_unchanged(
     config = WorkerConfig(dtype="float32", num_blocks=4, max_num_seqs=2, max_num_batched_tokens=20)
     runner = load_runner(str(folder), config, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
     run_largest_step(runner)
-    run_most_chunks(runner)
     run_smaller_steps(runner)
     run_state_copies(runner)
     run_experts(runner)
+    runner.run_padding()
     run_every_size(runner)
     assert all(cache.tensor.isnan().all() for cache in runner.caches)
 
@@ -62,30 +61,3 @@ def test_warming_up_leaves_the_pools_poisoned_and_later_output_unchanged(
     for choice in 0, 1:
         tokens = [output.tokens[0] for output in outputs if output.choice == choice]
         assert tokens == checkpoints.greedy(folder, prompt, 3)
-
-
-@pytest.mark.parametrize(
-    ("max_num_seqs", "budget", "prompt_lengths"), [(32, 512, [20] * 17), (8, 2048, [1000, 1040])]
-)
-def test_no_step_of_short_prompts_has_more_query_tiles_than_the_warm_up(
-    tiny, monkeypatch, max_num_seqs, budget, prompt_lengths
-):
-    config = WorkerConfig(
-        num_blocks=256, max_model_len=2048, max_num_seqs=max_num_seqs, max_num_batched_tokens=budget
-    )
-    runner = load_runner(str(tiny), config, torch.device("cpu"))
-    tile_counts = []
-    forward = runner.model.forward
-
-    def count_tiles(token_ids, caches, metadata, on_written):
-        tile_counts.append(len(metadata[0].query_tiles))
-        return forward(token_ids, caches, metadata, on_written)
-
-    monkeypatch.setattr(runner.model, "forward", count_tiles)
-    run_most_chunks(runner)
-    scheduler = Scheduler(runner.config)
-    for number, length in enumerate(prompt_lengths):
-        scheduler.submit(Request(id=str(number), prompt=[number] * length, max_tokens=1))
-    StepLoop(scheduler, runner, Inbox(), lambda results: None).step()
-    in_warm_up, in_serving = tile_counts
-    assert in_warm_up >= in_serving > 16

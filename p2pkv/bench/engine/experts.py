@@ -14,13 +14,15 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from p2pkv.bench.engine.floors import Floors
-from p2pkv.bench.engine.steps import CONTEXT_LEN, NUM_TIMED_STEPS, StepTimer
-from p2pkv.bench.models import QWEN3_30B_A3B
+from p2pkv.bench.engine.step_timer import NUM_TIMED_STEPS, StepTimer
+from p2pkv.bench.engine.steps import CONTEXT_LEN
+from p2pkv.bench.models import QWEN3_30B_A3B, fresh_prompt
 from p2pkv.bench.report import Row, against
 from p2pkv.bench.timing import graph_ms
 from p2pkv.models.model import Model
 from p2pkv.ops.reference.experts import route
 from p2pkv.protocol.requests import Sampling
+from p2pkv.runner.graphs import StepGraphs
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.loading import load_runner
 
@@ -38,7 +40,8 @@ def measure(device: torch.device) -> list[Row]:
     rows = _our_rows(device, batch_sizes)
     gc.collect()
     torch.cuda.empty_cache()
-    for row, transformers_ms in zip(rows, _transformers_times(device, batch_sizes), strict=True):
+    # The whole prefills come last, and have no time from transformers.
+    for row, transformers_ms in zip(rows, _transformers_times(device, batch_sizes), strict=False):
         row["transformers"] = transformers_ms
     return rows
 
@@ -47,7 +50,7 @@ def _our_rows(device: torch.device, batch_sizes: tuple[int, ...]) -> list[Row]:
     max_batch_size = max(batch_sizes)
     config = WorkerConfig(
         load_format="dummy",
-        max_model_len=2 * CONTEXT_LEN,
+        max_model_len=max(PROMPT_LENS) + 1,
         num_blocks=max_batch_size * (CONTEXT_LEN + 2 * NUM_TIMED_STEPS) // 16,
         max_num_seqs=max_batch_size + 1,
     )
@@ -59,7 +62,7 @@ def _our_rows(device: torch.device, batch_sizes: tuple[int, ...]) -> list[Row]:
     for batch_size in batch_sizes:
         with timer.decoding(batch_size, CONTEXT_LEN, sampling=_SAMPLING):
             decode_ms = timer.step_ms(batch_size)
-            num_used = _num_experts_used(model, timer, batch_size)
+            num_used = _num_experts_used(model, timer.run_step)
         floor_ms = floors.reading_ms(batch_size, CONTEXT_LEN, num_used)
         row = against(
             f"experts, decode, batch {batch_size}, context {CONTEXT_LEN}", decode_ms, "floor", floor_ms
@@ -72,6 +75,17 @@ def _our_rows(device: torch.device, batch_sizes: tuple[int, ...]) -> list[Row]:
         rows.append(
             against(f"expert layers, {num_tokens} tokens", layers_ms, "torch._grouped_mm", products_ms)
         )
+    for num_tokens in PROMPT_LENS:
+        rows.append(
+            {
+                "work": f"experts, prefill, {num_tokens} tokens",
+                "measured": timer.prefill_ms(num_tokens),
+                "unit": "ms",
+                "experts_used": _num_experts_used(
+                    model, partial(timer.cache_prefix, fresh_prompt(num_tokens))
+                ),
+            }
+        )
     return rows
 
 
@@ -80,14 +94,17 @@ def _run_expert_layers(model: Model, x: Tensor) -> None:
         mixture.forward(x, None)
 
 
-def _num_experts_used(model: Model, timer: StepTimer, batch_size: int) -> float:
-    """The mean over the layers, for the decodes of one step. A prompt makes that step run without a graph."""
-    with mock.patch.object(model.ops, "mixture_of_experts", wraps=model.ops.mixture_of_experts) as spy:
-        timer.add_short_prompt()
+def _num_experts_used(model: Model, work: Callable[[], None]) -> float:
+    """The mean over the layers. The work runs without graphs, which would hide the router's logits."""
+    with (
+        mock.patch.object(StepGraphs, "size_for", return_value=None),
+        mock.patch.object(model.ops, "mixture_of_experts", wraps=model.ops.mixture_of_experts) as spy,
+    ):
+        work()
     counts = []
     for call in spy.call_args_list:
         _, logits, routing, selection_bias, _ = call.args
-        expert_ids, _ = route(logits[:batch_size], routing, selection_bias)
+        expert_ids, _ = route(logits, routing, selection_bias)
         counts.append(len(expert_ids.unique()))
     return statistics.fmean(counts)
 

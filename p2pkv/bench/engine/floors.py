@@ -12,6 +12,7 @@ from p2pkv.models.sublayer_configs import AttentionConfig
 from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
 
 ATTENTION_REPEATS = 4  # in one timed graph
+MAX_MEASURED_TOKENS = 8192
 
 
 class Floors:
@@ -25,8 +26,11 @@ class Floors:
         token_bytes = self._model.bytes_per_block(FullAttentionSpec, block_size=1)
         state_bytes = self._model.bytes_per_block(RecurrentStateSpec, block_size=1)
         bytes_per_seq = context_len * token_bytes + 2 * state_bytes
-        products_ms = self._products_ms(batch_size, num_sampled=batch_size)
+        products_ms = self.products_ms(batch_size, num_sampled=batch_size)
         return products_ms + batch_size * bytes_per_seq / self._bytes_per_ms
+
+    def reading_kv_ms(self, num_tokens: int) -> float:
+        return num_tokens * self._model.bytes_per_block(FullAttentionSpec, block_size=1) / self._bytes_per_ms
 
     def reading_ms(self, batch_size: int, context_len: float, num_experts_used: float) -> float:
         """Reading the batch's KV, and the weights that a decode step of a model with experts uses."""
@@ -58,8 +62,9 @@ class Floors:
 
         return graph_ms(run_products)
 
-    def prefill_ms(self, num_tokens: int) -> float:
-        """The matrix products, plus the fastest causal attention that torch has."""
+    def prefill_ms(self, num_new_tokens: int, num_cached_tokens: int = 0) -> float:
+        """The matrix products, plus the new tokens' share of the fastest causal attention that torch has."""
+        num_tokens = num_cached_tokens + num_new_tokens
         layers = [each for each in self._model.config.sublayers if isinstance(each, AttentionConfig)]
         config = layers[0]  # the benchmark's attention layers all have one shape
         q = self._randn(1, config.num_heads, num_tokens, config.head_dim)
@@ -77,7 +82,11 @@ class Floors:
                 return graph_ms(attend_repeatedly) / ATTENTION_REPEATS
 
         fastest_ms = min(attention_ms(SDPBackend.CUDNN_ATTENTION), attention_ms(SDPBackend.FLASH_ATTENTION))
-        return self._products_ms(num_tokens, num_sampled=1) + len(layers) * fastest_ms
+        share = 1 - (num_cached_tokens / num_tokens) ** 2
+        # Beyond this size the products' time is linear, and measuring it whole would only take longer.
+        num_measured = min(num_new_tokens, MAX_MEASURED_TOKENS)
+        products_ms = self.products_ms(num_measured, num_sampled=1) * num_new_tokens / num_measured
+        return products_ms + len(layers) * fastest_ms * share
 
     @cached_property
     def _bytes_per_ms(self) -> float:
@@ -85,7 +94,7 @@ class Floors:
         source = self._randn(1 << 29)
         return 2 * int(source.nbytes) / device_copy_ms(source)
 
-    def _products_ms(self, num_tokens: int, num_sampled: int) -> float:
+    def products_ms(self, num_tokens: int, num_sampled: int) -> float:
         model = self._model
         weights = [linear.weight for linear in model.linears]
         input_sizes = {weight.shape[1] for weight in weights}

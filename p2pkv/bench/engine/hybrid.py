@@ -8,7 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from p2pkv.bench.engine.floors import Floors
-from p2pkv.bench.engine.steps import CONTEXT_LEN, NUM_TIMED_STEPS, StepTimer
+from p2pkv.bench.engine.step_timer import NUM_TIMED_STEPS, StepTimer
+from p2pkv.bench.engine.steps import CONTEXT_LEN
 from p2pkv.bench.models import HYBRID_3B, fresh_prompt
 from p2pkv.bench.report import Row, against
 from p2pkv.worker.config import WorkerConfig

@@ -18,6 +18,7 @@ from p2pkv.bench.engine import (
     proxy,
     routing,
     served,
+    shapes,
     steps,
     windows,
 )
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-GPU_PARTS = ("steps", "http", "hybrid", "experts")
+GPU_PARTS = ("steps", "shapes", "http", "hybrid", "experts")
 PARTS = (*GPU_PARTS, "windows", "loading", "proxy", "agents", "routing", "cpu", "memory")
 
 
@@ -42,7 +43,7 @@ def run(device: torch.device, parts: list[str]) -> list[Row]:
     """With no `parts`, run those that suit the device, except the ones that need a large GPU or disk."""
     on_gpu = device.type == "cuda"
     if not parts:
-        device_parts = ("steps", "http", "hybrid", "windows") if on_gpu else ("cpu",)
+        device_parts = ("steps", "shapes", "http", "hybrid", "windows") if on_gpu else ("cpu",)
         parts = [*device_parts, "proxy", "agents", "routing", "memory"]
     for part in parts:
         if part not in PARTS:
@@ -55,6 +56,7 @@ def run(device: torch.device, parts: list[str]) -> list[Row]:
         step_times = in_subprocess(steps.measure, device)
         rows += step_times.rows
     other_parts = {
+        "shapes": lambda: in_subprocess(shapes.measure, device),
         "http": lambda: served.measure(device, step_times),
         "hybrid": lambda: in_subprocess(hybrid.measure, device),
         "experts": lambda: in_subprocess(experts.measure, device),

@@ -14,13 +14,15 @@ import torch
 import uvloop
 
 from p2pkv.bench import client, daemons, models
-from p2pkv.bench.engine.steps import CONTEXT_LEN, NUM_TIMED_STEPS, Steps
+from p2pkv.bench.engine.step_timer import NUM_TIMED_STEPS
+from p2pkv.bench.engine.steps import CONTEXT_LEN, Steps
 from p2pkv.bench.report import Row, against
 
 log = logging.getLogger(__name__)
 
 GPU_MEMORY_UTILIZATION = 0.9
 LONG_PROMPT_INTERVAL_S = 0.5
+SHORT_PROMPT_LEN = 32
 
 
 @dataclass(frozen=True)
@@ -102,14 +104,24 @@ def _against_the_step_loop(port: int, steps: Steps, sizes: Sizes) -> list[Row]:
     """These rows show what the proxy, HTTP and the handoff add to the bare step loop."""
     prompt_len = sizes.first_token_prompt_len
     batch_size = sizes.full_batch.num_requests
-    timings = uvloop.run(client.time_first_tokens(port, prompt_len, repeats=15))
-    first_token_ms = statistics.median(timing.first_ms for timing in timings)
+    short_first_token_ms = _first_token_ms(port, SHORT_PROMPT_LEN)
+    first_token_ms = _first_token_ms(port, prompt_len)
     gaps = uvloop.run(_gaps_in_a_full_batch(port, sizes.full_batch))
     return [
+        {
+            "work": f"first token of a short prompt, {SHORT_PROMPT_LEN} tokens",
+            "measured": short_first_token_ms,
+            "unit": "ms",
+        },
         against(f"first token, {prompt_len} tokens", first_token_ms, "prefill", steps.prefill_1024_ms),
         against(f"mean token gap, batch {batch_size}", statistics.mean(gaps), "step", steps.batch_64_ms),
         against(f"p99 token gap, batch {batch_size}", _p99(gaps), "step", steps.batch_64_ms),
     ]
+
+
+def _first_token_ms(port: int, prompt_len: int) -> float:
+    timings = uvloop.run(client.time_first_tokens(port, prompt_len, repeats=15))
+    return statistics.median(timing.first_ms for timing in timings)
 
 
 def _latency_rows(split: _Result, colocated: dict[int, _Result], sizes: Sizes) -> list[Row]:

@@ -29,9 +29,12 @@ class Attention(Sublayer):
 
         local_heads = settings.local_range(config.num_heads)
         self._local_heads = local_heads
+        local_kv_heads = settings.local_range(config.num_kv_heads)
+        self.num_local_heads = local_heads.length
+        self.num_local_kv_heads = local_kv_heads.length
         hidden = ShardRange.unsplit(settings.hidden_size)
         q = local_heads.scaled(config.head_dim)
-        kv = settings.local_range(config.num_kv_heads).scaled(config.head_dim)
+        kv = local_kv_heads.scaled(config.head_dim)
         self._qkv_proj = Linear(
             settings, hidden, [("q_proj", q), ("k_proj", kv), ("v_proj", kv)], config.qkv_bias
         )
@@ -49,7 +52,7 @@ class Attention(Sublayer):
         self._ops.rope_and_store(qkv, self._cos_sin, self._qk_norm, self._norm_eps, kv_cache, metadata)
         if cache.on_written:
             cache.on_written()
-        q = qkv[:, : self._local_heads.length]
+        q = qkv[:, : self.num_local_heads]
         return self._o_proj(
             self._ops.attention(q, kv_cache, metadata, self._config.scale, self._sinks).flatten(1)
         )

@@ -5,7 +5,7 @@ compiled while a worker serves. So a value that changes from step to step is eit
 `do_not_specialize`, or passed through the grid or a tensor.
 """
 
-from p2pkv.ops.kernels.attention import attention
+from p2pkv.ops.kernels.attention import attention, attention_planner
 from p2pkv.ops.kernels.copy import checksum_rows, copy_rows
 from p2pkv.ops.kernels.experts import mixture_of_experts
 from p2pkv.ops.kernels.layers import add_rms_norm, gated_activation, rope_and_store
@@ -17,6 +17,7 @@ from p2pkv.ops.reference import linear, pack  # on a GPU, torch hands these to c
 __all__ = [
     "add_rms_norm",
     "attention",
+    "attention_planner",
     "causal_conv1d",
     "checksum_rows",
     "copy_rows",

@@ -2,6 +2,8 @@
 
 A sequence at position 0 ignores what its state slot holds, so slots never need clearing. A sequence whose
 slot lies outside the pool writes no state, and its output is NaN.
+
+A program takes every n-th item of a `WorkList`, so a grid of any size computes the whole step.
 """
 
 from typing import NamedTuple
@@ -52,7 +54,7 @@ def _conv_inputs(
 @triton.jit(do_not_specialize=["num_slots"])
 def _causal_conv1d(
     xbc, weight, bias, conv_states, out, positions, state_table, chunks, query_tiles, tile_seq_indexes,
-    num_slots,
+    num_items, num_slots,
     X_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, NUM_CHANNELS: tl.constexpr, CONV_KERNEL: tl.constexpr,
     HAS_BIAS: tl.constexpr, PADDED_STATE_LEN: tl.constexpr, TOKEN_TILE: tl.constexpr,
     CHANNEL_TILE: tl.constexpr,
@@ -62,49 +64,48 @@ def _causal_conv1d(
     Only a chunk's first tile reads the conv state. So that tile also writes the new one, and no program can
     overwrite what another still needs.
     """
-    if TOKEN_TILE == 1:
-        seq = tl.program_id(1)
-        chunk_start = tl.program_id(1)
-        chunk_len = 1
-        tile_start = tl.program_id(1)
-    else:
-        seq = tl.load(tile_seq_indexes + tl.program_id(1))
-        tile_start = tl.load(query_tiles + 2 * tl.program_id(1))
-        chunk_start = tl.load(chunks + 2 * seq)
-        chunk_len = tl.load(chunks + 2 * seq + 1)
-    position = tl.load(positions + chunk_start)
-    if position < 0:  # the padding of a CUDA graph
-        return
-    channels = tl.program_id(0) * CHANNEL_TILE + tl.arange(0, CHANNEL_TILE)[None, :]
-    channel_mask = channels < NUM_CHANNELS
-    offsets = tile_start - chunk_start + tl.arange(0, TOKEN_TILE)[:, None]
-    chunk = xbc + chunk_start.to(tl.int64) * X_STRIDE + channels
-    mask = channel_mask & (offsets < chunk_len)
-    conv_state, in_pool = _own_state(conv_states, state_table, seq, num_slots, SLOT_STRIDE)
-    conv_state += channels
+    for item in range(tl.program_id(1), tl.load(num_items), tl.num_programs(1)):
+        if TOKEN_TILE == 1:
+            seq = item
+            chunk_start = item
+            chunk_len = 1
+            tile_start = item
+        else:
+            seq = tl.load(tile_seq_indexes + item)
+            tile_start = tl.load(query_tiles + 2 * item)
+            chunk_start = tl.load(chunks + 2 * seq)
+            chunk_len = tl.load(chunks + 2 * seq + 1)
+        position = tl.load(positions + chunk_start)
+        channels = tl.program_id(0) * CHANNEL_TILE + tl.arange(0, CHANNEL_TILE)[None, :]
+        channel_mask = channels < NUM_CHANNELS
+        offsets = tile_start - chunk_start + tl.arange(0, TOKEN_TILE)[:, None]
+        chunk = xbc + tl.cast(chunk_start, tl.int64) * X_STRIDE + channels
+        mask = channel_mask & (offsets < chunk_len)
+        conv_state, in_pool = _own_state(conv_states, state_table, seq, num_slots, SLOT_STRIDE)
+        conv_state += channels
 
-    # The NaN for a slot outside the pool is made here, and the scan passes it on.
-    total = tl.zeros([TOKEN_TILE, CHANNEL_TILE], tl.float32) + tl.where(in_pool > 0, 0.0, float("nan"))
-    if HAS_BIAS:
-        total += tl.load(bias + channels, channel_mask)
-    for tap in tl.static_range(CONV_KERNEL):
-        tap_offsets = offsets + tap + 1 - CONV_KERNEL
-        inputs = _conv_inputs(
-            chunk, conv_state, tap_offsets, mask, position > 0, X_STRIDE, NUM_CHANNELS, CONV_KERNEL
-        )
-        total += inputs * tl.load(weight + channels * CONV_KERNEL + tap, channel_mask)
-    out_ptrs = out + (chunk_start + offsets).to(tl.int64) * NUM_CHANNELS + channels
-    tl.store(out_ptrs, total * tl.sigmoid(total), mask)
+        # The NaN for a slot outside the pool is made here, and the scan passes it on.
+        total = tl.zeros([TOKEN_TILE, CHANNEL_TILE], tl.float32) + tl.where(in_pool > 0, 0.0, float("nan"))
+        if HAS_BIAS:
+            total += tl.load(bias + channels, channel_mask)
+        for tap in tl.static_range(CONV_KERNEL):
+            tap_offsets = offsets + tap + 1 - CONV_KERNEL
+            inputs = _conv_inputs(
+                chunk, conv_state, tap_offsets, mask, position > 0, X_STRIDE, NUM_CHANNELS, CONV_KERNEL
+            )
+            total += inputs * tl.load(weight + channels * CONV_KERNEL + tap, channel_mask)
+        out_ptrs = out + (chunk_start + offsets).to(tl.int64) * NUM_CHANNELS + channels
+        tl.store(out_ptrs, total * tl.sigmoid(total), mask)
 
-    if (tile_start == chunk_start) & (in_pool > 0):
-        state_rows = tl.arange(0, PADDED_STATE_LEN)[:, None]
-        state_mask = channel_mask & (state_rows < CONV_KERNEL - 1)
-        last_offsets = chunk_len + state_rows + 1 - CONV_KERNEL
-        last_inputs = _conv_inputs(
-            chunk, conv_state, last_offsets, state_mask, position > 0, X_STRIDE, NUM_CHANNELS, CONV_KERNEL
-        )
-        tl.debug_barrier()  # the state shifts in place, so every thread must read before any writes
-        tl.store(conv_state + state_rows * NUM_CHANNELS, last_inputs, state_mask)
+        if (tile_start == chunk_start) & (in_pool > 0):
+            state_rows = tl.arange(0, PADDED_STATE_LEN)[:, None]
+            state_mask = channel_mask & (state_rows < CONV_KERNEL - 1)
+            last_offsets = chunk_len + state_rows + 1 - CONV_KERNEL
+            last_inputs = _conv_inputs(
+                chunk, conv_state, last_offsets, state_mask, position > 0, X_STRIDE, NUM_CHANNELS, CONV_KERNEL
+            )
+            tl.debug_barrier()  # the state shifts in place, so every thread must read before any writes
+            tl.store(conv_state + state_rows * NUM_CHANNELS, last_inputs, state_mask)
 
 
 def causal_conv1d(
@@ -121,9 +122,11 @@ def causal_conv1d(
         out,
         metadata.positions,
         metadata.state_table,
-        metadata.chunk_extents,
-        metadata.query_tiles,
+        metadata.prefills.items,
+        metadata.query_tiles.items,
         metadata.tile_seq_indexes,
+    )
+    shape_args = (
         len(conv_states),
         xbc.stride(0),
         conv_states.stride(0),
@@ -132,12 +135,14 @@ def causal_conv1d(
         has_bias,
         triton.next_power_of_2(conv_kernel - 1),
     )
-    if num_decodes := metadata.num_decodes:
-        grid = triton.cdiv(num_channels, DECODE_CHANNEL_TILE), num_decodes
-        _causal_conv1d[grid](*args, 1, DECODE_CHANNEL_TILE)
-    if num_tiles := len(metadata.query_tiles):
-        grid = triton.cdiv(num_channels, PREFILL_CHANNEL_TILE), num_tiles
-        _causal_conv1d[grid](*args, QUERY_TILE, PREFILL_CHANNEL_TILE)
+    for work, token_tile, channel_tile in (
+        (metadata.decodes, 1, DECODE_CHANNEL_TILE),
+        (metadata.query_tiles, QUERY_TILE, PREFILL_CHANNEL_TILE),
+    ):
+        if work.grid_size:
+            _causal_conv1d[triton.cdiv(num_channels, channel_tile), work.grid_size](
+                *args, work.length, *shape_args, token_tile, channel_tile, num_stages=1
+            )
     return out
 
 
@@ -164,41 +169,41 @@ def _head_tile(
 @triton.jit(do_not_specialize=["num_slots"])
 def _decode_scan(
     xbc, dt, dt_bias, a_log, d, ssm_states, out, positions, state_table, num_slots, dt_min, dt_max,
+    num_decodes,
     DT_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     NUM_GROUPS: tl.constexpr, STATE_SIZE: tl.constexpr, PADDED_STATE_SIZE: tl.constexpr,
     DIM_TILE: tl.constexpr,
 ):  # fmt: skip
     """One program takes part of one head of one decode. Reading and writing the state is most of the cost."""
-    token = tl.program_id(1).to(tl.int64)
-    position = tl.load(positions + token)
-    if position < 0:  # the padding of a CUDA graph
-        return
-    head, dims, b_start = _head_tile(NUM_HEADS, HEAD_DIM, NUM_GROUPS, STATE_SIZE, DIM_TILE)
-    state_dims = tl.arange(0, PADDED_STATE_SIZE)[None, :]
-    state_mask = (dims < HEAD_DIM)[:, None] & (state_dims < STATE_SIZE)
-    state_ptrs, in_pool = _own_state(ssm_states, state_table, token, num_slots, SLOT_STRIDE)
-    state_ptrs += (head * HEAD_DIM + dims)[:, None] * STATE_SIZE + state_dims
-    state = tl.where(position > 0, tl.load(state_ptrs, state_mask, 0.0), 0.0)
+    for decode in range(tl.program_id(1), tl.load(num_decodes), tl.num_programs(1)):
+        token = tl.cast(decode, tl.int64)
+        position = tl.load(positions + token)
+        head, dims, b_start = _head_tile(NUM_HEADS, HEAD_DIM, NUM_GROUPS, STATE_SIZE, DIM_TILE)
+        state_dims = tl.arange(0, PADDED_STATE_SIZE)[None, :]
+        state_mask = (dims < HEAD_DIM)[:, None] & (state_dims < STATE_SIZE)
+        state_ptrs, in_pool = _own_state(ssm_states, state_table, token, num_slots, SLOT_STRIDE)
+        state_ptrs += (head * HEAD_DIM + dims)[:, None] * STATE_SIZE + state_dims
+        state = tl.where(position > 0, tl.load(state_ptrs, state_mask, 0.0), 0.0)
 
-    row = xbc + token * (NUM_HEADS * HEAD_DIM + 2 * NUM_GROUPS * STATE_SIZE)
-    x = tl.load(row + head * HEAD_DIM + dims, dims < HEAD_DIM, 0.0).to(tl.float32)
-    b = tl.load(row + b_start + state_dims, state_dims < STATE_SIZE, 0.0).to(tl.float32)
-    c_ptrs = row + b_start + NUM_GROUPS * STATE_SIZE + state_dims
-    c = tl.load(c_ptrs, state_dims < STATE_SIZE, 0.0).to(tl.float32)
-    raw_dt = tl.load(dt + token * DT_STRIDE + head).to(tl.float32) + tl.load(dt_bias + head)
-    time_step = _clamped_softplus(raw_dt, dt_min, dt_max)
-    decay = tl.exp(-time_step * tl.exp(tl.load(a_log + head).to(tl.float32)))
-    state = state * decay + (x * time_step)[:, None] * b
-    # If `in_pool` is 0, no dimension passes the mask.
-    tl.store(state_ptrs, state, state_mask & (dims < in_pool * HEAD_DIM)[:, None])
-    y = tl.sum(state * c, 1) + x * tl.load(d + head)
-    tl.store(out + (token * NUM_HEADS + head) * HEAD_DIM + dims, y, dims < HEAD_DIM)
+        row = xbc + token * (NUM_HEADS * HEAD_DIM + 2 * NUM_GROUPS * STATE_SIZE)
+        x = tl.load(row + head * HEAD_DIM + dims, dims < HEAD_DIM, 0.0).to(tl.float32)
+        b = tl.load(row + b_start + state_dims, state_dims < STATE_SIZE, 0.0).to(tl.float32)
+        c_ptrs = row + b_start + NUM_GROUPS * STATE_SIZE + state_dims
+        c = tl.load(c_ptrs, state_dims < STATE_SIZE, 0.0).to(tl.float32)
+        raw_dt = tl.load(dt + token * DT_STRIDE + head).to(tl.float32) + tl.load(dt_bias + head)
+        time_step = _clamped_softplus(raw_dt, dt_min, dt_max)
+        decay = tl.exp(-time_step * tl.exp(tl.load(a_log + head).to(tl.float32)))
+        state = state * decay + (x * time_step)[:, None] * b
+        # If `in_pool` is 0, no dimension passes the mask.
+        tl.store(state_ptrs, state, state_mask & (dims < in_pool * HEAD_DIM)[:, None])
+        y = tl.sum(state * c, 1) + x * tl.load(d + head)
+        tl.store(out + (token * NUM_HEADS + head) * HEAD_DIM + dims, y, dims < HEAD_DIM)
 
 
-@triton.jit(do_not_specialize=["num_slots", "num_decodes"])
+@triton.jit(do_not_specialize=["num_slots"])
 def _prefill_scan(
     xbc, dt, dt_bias, a_log, d, ssm_states, out, positions, state_table, num_slots, dt_min, dt_max,
-    chunks, num_decodes,
+    num_decodes, num_prefills, chunks,
     DT_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     NUM_GROUPS: tl.constexpr, STATE_SIZE: tl.constexpr, PADDED_STATE_SIZE: tl.constexpr,
     DIM_TILE: tl.constexpr, TOKEN_TILE: tl.constexpr,
@@ -207,47 +212,48 @@ def _prefill_scan(
 
     The state stays in registers throughout, transposed to [state dimensions, head dimensions].
     """
-    seq = num_decodes + tl.program_id(1)
-    chunk_start = tl.load(chunks + 2 * seq)
-    chunk_len = tl.load(chunks + 2 * seq + 1)
-    head, dims, b_start = _head_tile(NUM_HEADS, HEAD_DIM, NUM_GROUPS, STATE_SIZE, DIM_TILE)
-    dims = dims[None, :]
-    state_dims = tl.arange(0, PADDED_STATE_SIZE)
-    offsets = tl.arange(0, TOKEN_TILE)
-    state_mask = (state_dims < STATE_SIZE)[:, None] & (dims < HEAD_DIM)
-    state_ptrs, in_pool = _own_state(ssm_states, state_table, seq, num_slots, SLOT_STRIDE)
-    state_ptrs += (head * HEAD_DIM + dims) * STATE_SIZE + state_dims[:, None]
-    state = tl.where(tl.load(positions + chunk_start) > 0, tl.load(state_ptrs, state_mask, 0.0), 0.0)
-    a = -tl.exp(tl.load(a_log + head).to(tl.float32))
-    head_dt_bias = tl.load(dt_bias + head).to(tl.float32)
-    head_d = tl.load(d + head).to(tl.float32)
+    for prefill in range(tl.program_id(1), tl.load(num_prefills), tl.num_programs(1)):
+        seq = tl.load(num_decodes) + prefill
+        chunk_start = tl.load(chunks + 2 * seq)
+        chunk_len = tl.load(chunks + 2 * seq + 1)
+        head, dims, b_start = _head_tile(NUM_HEADS, HEAD_DIM, NUM_GROUPS, STATE_SIZE, DIM_TILE)
+        dims = dims[None, :]
+        state_dims = tl.arange(0, PADDED_STATE_SIZE)
+        offsets = tl.arange(0, TOKEN_TILE)
+        state_mask = (state_dims < STATE_SIZE)[:, None] & (dims < HEAD_DIM)
+        state_ptrs, in_pool = _own_state(ssm_states, state_table, seq, num_slots, SLOT_STRIDE)
+        state_ptrs += (head * HEAD_DIM + dims) * STATE_SIZE + state_dims[:, None]
+        state = tl.where(tl.load(positions + chunk_start) > 0, tl.load(state_ptrs, state_mask, 0.0), 0.0)
+        a = -tl.exp(tl.load(a_log + head).to(tl.float32))
+        head_dt_bias = tl.load(dt_bias + head).to(tl.float32)
+        head_d = tl.load(d + head).to(tl.float32)
 
-    for tile_start in range(0, chunk_len, TOKEN_TILE):
-        tokens = (chunk_start + tile_start + offsets).to(tl.int64)
-        token_mask = tile_start + offsets < chunk_len
-        rows = xbc + tokens[:, None] * (NUM_HEADS * HEAD_DIM + 2 * NUM_GROUPS * STATE_SIZE)
-        x_mask = token_mask[:, None] & (dims < HEAD_DIM)
-        bc_mask = token_mask[:, None] & (state_dims < STATE_SIZE)[None, :]
-        x = tl.load(rows + head * HEAD_DIM + dims, x_mask, 0.0)
-        b = tl.trans(tl.load(rows + b_start + state_dims[None, :], bc_mask, 0.0))
-        c = tl.load(rows + b_start + NUM_GROUPS * STATE_SIZE + state_dims[None, :], bc_mask, 0.0)
-        raw_dt = tl.load(dt + tokens * DT_STRIDE + head, token_mask, 0.0).to(tl.float32) + head_dt_bias
-        # Past the chunk's end the time step is 0, which leaves the state unchanged.
-        time_step = tl.where(token_mask, _clamped_softplus(raw_dt, dt_min, dt_max), 0.0)
-        log_decay = tl.cumsum(time_step * a, 0)  # from the tile's start to each token
-        tile_log_decay = tl.sum(time_step * a, 0)
+        for tile_start in range(0, chunk_len, TOKEN_TILE):
+            tokens = (chunk_start + tile_start + offsets).to(tl.int64)
+            token_mask = tile_start + offsets < chunk_len
+            rows = xbc + tokens[:, None] * (NUM_HEADS * HEAD_DIM + 2 * NUM_GROUPS * STATE_SIZE)
+            x_mask = token_mask[:, None] & (dims < HEAD_DIM)
+            bc_mask = token_mask[:, None] & (state_dims < STATE_SIZE)[None, :]
+            x = tl.load(rows + head * HEAD_DIM + dims, x_mask, 0.0)
+            b = tl.trans(tl.load(rows + b_start + state_dims[None, :], bc_mask, 0.0))
+            c = tl.load(rows + b_start + NUM_GROUPS * STATE_SIZE + state_dims[None, :], bc_mask, 0.0)
+            raw_dt = tl.load(dt + tokens * DT_STRIDE + head, token_mask, 0.0).to(tl.float32) + head_dt_bias
+            # Past the chunk's end the time step is 0, which leaves the state unchanged.
+            time_step = tl.where(token_mask, _clamped_softplus(raw_dt, dt_min, dt_max), 0.0)
+            log_decay = tl.cumsum(time_step * a, 0)  # from the tile's start to each token
+            tile_log_decay = tl.sum(time_step * a, 0)
 
-        # `reference.mamba._advance` explains these products.
-        causal = offsets[:, None] >= offsets[None, :]
-        log_decay_between = tl.where(causal, log_decay[:, None] - log_decay[None, :], -float("inf"))
-        weights = tl.dot(c, b, input_precision="ieee") * tl.exp(log_decay_between) * time_step[None, :]
-        y = tl.dot(c, state.to(c.dtype), input_precision="ieee") * tl.exp(log_decay)[:, None] + x * head_d
-        y = tl.dot(weights.to(x.dtype), x, y, input_precision="ieee")
-        tl.store(out + (tokens[:, None] * NUM_HEADS + head) * HEAD_DIM + dims, y, x_mask)
-        inputs = x * (time_step * tl.exp(tl.minimum(tile_log_decay - log_decay, 0.0)))[:, None]
-        state = tl.dot(b, inputs.to(b.dtype), state * tl.exp(tile_log_decay), input_precision="ieee")
-    # If `in_pool` is 0, no dimension passes the mask.
-    tl.store(state_ptrs, state, state_mask & (dims < in_pool * HEAD_DIM))
+            # `reference.mamba._advance` explains these products.
+            causal = offsets[:, None] >= offsets[None, :]
+            log_decay_between = tl.where(causal, log_decay[:, None] - log_decay[None, :], -float("inf"))
+            weights = tl.dot(c, b, input_precision="ieee") * tl.exp(log_decay_between) * time_step[None, :]
+            y = tl.dot(c, state.to(c.dtype), input_precision="ieee") * tl.exp(log_decay)[:, None] + x * head_d
+            y = tl.dot(weights.to(x.dtype), x, y, input_precision="ieee")
+            tl.store(out + (tokens[:, None] * NUM_HEADS + head) * HEAD_DIM + dims, y, x_mask)
+            inputs = x * (time_step * tl.exp(tl.minimum(tile_log_decay - log_decay, 0.0)))[:, None]
+            state = tl.dot(b, inputs.to(b.dtype), state * tl.exp(tile_log_decay), input_precision="ieee")
+        # If `in_pool` is 0, no dimension passes the mask.
+        tl.store(state_ptrs, state, state_mask & (dims < in_pool * HEAD_DIM))
 
 
 def selective_scan(
@@ -268,6 +274,7 @@ def selective_scan(
         metadata.state_table,
         num_slots,
         *parameters.dt_limits,
+        metadata.decodes.length,
     )
     shape_args = (
         dt.stride(0),
@@ -280,13 +287,14 @@ def selective_scan(
         HEAD_DIM_TILE,
     )
     programs_per_seq = num_heads * triton.cdiv(head_dim, HEAD_DIM_TILE)
-    if metadata.num_decodes:
-        _decode_scan[programs_per_seq, metadata.num_decodes](*args, *shape_args, num_warps=8)
-    if num_prefills := metadata.num_prefills:
+    if grid_size := metadata.decodes.grid_size:
+        _decode_scan[programs_per_seq, grid_size](*args, *shape_args, num_warps=8, num_stages=1)
+    prefills = metadata.prefills
+    if prefills.grid_size:
 
         def launch(tiling: ScanTiling) -> None:
-            _prefill_scan[programs_per_seq, num_prefills](
-                *args, metadata.chunk_extents, metadata.num_decodes, *shape_args, tiling.token_tile,
+            _prefill_scan[programs_per_seq, prefills.grid_size](
+                *args, prefills.length, prefills.items, *shape_args, tiling.token_tile,
                 num_stages=tiling.num_stages,
             )  # fmt: skip
 

@@ -36,13 +36,13 @@ def _load_tile(row, start, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _argmax(
-    row, noise_key, max_logit, temperature, threshold, log_min_p,
+    row, noise_key, max_logit, temperature, kth_logit, threshold, log_min_p,
     WITH_NOISE: tl.constexpr, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """The best score, and the first token that has it.
+    """The best score, the first token that has it, and the best score at each place in a tile.
 
-    With noise, only the logits above `threshold` that pass min-p take part. Without noise, a score is the
-    logit itself, and the arguments after `row` are ignored.
+    With noise, only the logits above `threshold` that pass top-k and min-p take part. Without noise, a score
+    is the logit itself, and the arguments after `row` are ignored.
     """
     best_scores = tl.full([TILE], -float("inf"), tl.float32)
     best_ids = tl.zeros([TILE], tl.int32)
@@ -50,7 +50,7 @@ def _argmax(
         token_ids, logits = _load_tile(row, start, VOCAB_SIZE, TILE)
         if WITH_NOISE:
             scaled = (logits - max_logit) / temperature
-            kept = (logits > threshold) & (scaled >= log_min_p)
+            kept = (logits >= kth_logit) & (logits > threshold) & (scaled >= log_min_p)
             scores = tl.where(kept, scaled + _gumbel_noise(noise_key, token_ids), -float("inf"))
         else:
             # A NaN counts as infinity, so that it wins and the caller notices it.
@@ -58,41 +58,50 @@ def _argmax(
         best_ids = tl.where(scores > best_scores, token_ids, best_ids)
         best_scores = tl.maximum(best_scores, scores)
     best_score = tl.max(best_scores)
-    return best_score, tl.min(tl.where(best_scores == best_score, best_ids, VOCAB_SIZE))
+    return best_score, tl.min(tl.where(best_scores == best_score, best_ids, VOCAB_SIZE)), best_scores
 
 
 @triton.jit
-def _mass_above(row, max_logit, temperature, threshold, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
-    """The unnormalized probability of all tokens whose logits are above `threshold`."""
+def _mass_above(
+    row, max_logit, temperature, kth_logit, threshold, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr
+):
+    """The unnormalized probability of the tokens above `threshold` that pass top-k."""
     mass = tl.zeros([TILE], tl.float32)
     for start in range(0, VOCAB_SIZE, TILE):
         _, logits = _load_tile(row, start, VOCAB_SIZE, TILE)
-        mass += tl.where(logits > threshold, tl.exp((logits - max_logit) / temperature), 0.0)
+        kept = (logits >= kth_logit) & (logits > threshold)
+        mass += tl.where(kept, tl.exp((logits - max_logit) / temperature), 0.0)
     return tl.sum(mass)
 
 
 @triton.jit
-def _float_from_ordinal(ordinal):
-    """Map integers to float32 values, so that a larger integer gives a larger float."""
-    bits = ordinal.to(tl.int32)
-    return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.float32, bitcast=True)
+def _kth_largest(row, maxima, k, low, high, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
+    """The k-th largest of a row's logits, or of `maxima` if `row` is None. It is from `low` to `high`.
 
-
-@triton.jit
-def _top_k_threshold(row, k, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
-    """Bisect for a value that only the k largest logits, and those that tie with them, are above."""
-    low = tl.full([], -0x7F800001, tl.int64)  # the ordinal of -inf
-    high = tl.full([], 0x7F800000, tl.int64)  # the ordinal of +inf
-    while high - low > 1:
-        middle = (low + high) >> 1
+    Each round moves one bound to a value that occurs. Every other round tries `low` itself, which is usually
+    right or nearly so, and the rest bisect.
+    """
+    tries_low = tl.full([], True, tl.int1)
+    while low < high:
+        pivot = tl.where(tries_low, low, tl.maximum(low / 2 + high / 2, low))
         counts = tl.zeros([TILE], tl.int32)
-        for start in range(0, VOCAB_SIZE, TILE):
-            _, logits = _load_tile(row, start, VOCAB_SIZE, TILE)
-            counts += (logits > _float_from_ordinal(middle)).to(tl.int32)
-        num_above = tl.sum(counts)
-        low = tl.where(num_above >= k, middle, low)
-        high = tl.where(num_above <= k, middle, high)
-    return _float_from_ordinal(low)
+        least_above = tl.full([TILE], float("inf"), tl.float32)
+        greatest_other = tl.full([TILE], -float("inf"), tl.float32)
+        for start in range(0, 1 if row is None else VOCAB_SIZE, TILE):
+            if row is None:
+                logits = maxima
+            else:
+                _, logits = _load_tile(row, start, VOCAB_SIZE, TILE)
+            is_above = logits > pivot
+            counts += is_above.to(tl.int32)
+            least_above = tl.where(is_above, tl.minimum(least_above, logits), least_above)
+            greatest_other = tl.where(is_above, greatest_other, tl.maximum(greatest_other, logits))
+        if tl.sum(counts) >= k:
+            low = tl.min(least_above)
+        else:
+            high = tl.max(greatest_other)
+        tries_low = ~tries_low
+    return low
 
 
 @triton.jit
@@ -106,29 +115,45 @@ def _sample(
     temperature = tl.load(temperatures + index)
     top_p = tl.load(top_ps + index)
     top_k = tl.load(top_ks + index)
-    max_logit, token_id = _argmax(row, noise_key, 0.0, 1.0, 0.0, 0.0, False, VOCAB_SIZE, TILE)
+    max_logit, token_id, maxima = _argmax(row, noise_key, 0.0, 1.0, 0.0, 0.0, 0.0, False, VOCAB_SIZE, TILE)
     if tl.abs(max_logit) == float("inf"):
         token_id = -1
     elif temperature > 0:
         threshold = tl.full([], -float("inf"), tl.float32)
+        kth_logit = tl.full([], -float("inf"), tl.float32)
         if (top_k > 0) & (top_k < VOCAB_SIZE):
-            threshold = _top_k_threshold(row, top_k, VOCAB_SIZE, TILE)
+            # Few of the k largest logits share a place in the tile. So the maxima, which are in registers,
+            # give a close lower bound, and the row itself is read only once or twice.
+            kth_logit = _kth_largest(None, maxima, top_k, kth_logit, max_logit, VOCAB_SIZE, TILE)
+            kth_logit = _kth_largest(row, maxima, top_k, kth_logit, max_logit, VOCAB_SIZE, TILE)
         max_mass = tl.full([], float("inf"), tl.float32)
         if top_p < 1:
-            max_mass = top_p * _mass_above(row, max_logit, temperature, threshold, VOCAB_SIZE, TILE)
+            max_mass = top_p * _mass_above(
+                row, max_logit, temperature, kth_logit, threshold, VOCAB_SIZE, TILE
+            )
         # Top-p is applied by rejection. A winner with more than `max_mass` above it is outside the nucleus,
         # and so is every smaller logit, so we try again above it. The noise is the same in each round, so
         # the first winner inside the nucleus is the token that filtering before sampling would have given.
         rejected = tl.full([], True, tl.int1)
         while rejected:
             log_min_p = tl.load(log_min_ps + index)
-            _, token_id = _argmax(
-                row, noise_key, max_logit, temperature, threshold, log_min_p, True, VOCAB_SIZE, TILE
+            _, token_id, _maxima = _argmax(
+                row,
+                noise_key,
+                max_logit,
+                temperature,
+                kth_logit,
+                threshold,
+                log_min_p,
+                True,
+                VOCAB_SIZE,
+                TILE,
             )
             threshold = tl.load(row + token_id).to(tl.float32)
             rejected = top_p < 1
             if rejected:
-                rejected = _mass_above(row, max_logit, temperature, threshold, VOCAB_SIZE, TILE) > max_mass
+                mass = _mass_above(row, max_logit, temperature, kth_logit, threshold, VOCAB_SIZE, TILE)
+                rejected = mass > max_mass
     tl.store(out + index, token_id)
 
 

@@ -15,6 +15,8 @@ from p2pkv.protocol.errors import SetupError
 
 Tiling = TypeVar("Tiling")
 
+INTERPRETED_MULTIPROCESSORS = 4  # what plans assume for Triton's interpreter, which runs kernels on a CPU
+
 _first_fitting_index: dict[Hashable, int] = {}
 
 
@@ -25,6 +27,12 @@ def uses_tensor_cores(dtype: torch.dtype, device: torch.device) -> bool:
     Without them it unrolls matrix products, so large tiles spill registers and take minutes to compile.
     """
     return dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def num_multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return INTERPRETED_MULTIPROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def launch_first_fitting(

@@ -2,13 +2,22 @@
 
 from p2pkv.ops.reference.copy import checksum_rows, copy_rows, copy_states
 from p2pkv.ops.reference.experts import mixture_of_experts
-from p2pkv.ops.reference.layers import add_rms_norm, attention, gated_activation, linear, pack, rope_and_store
+from p2pkv.ops.reference.layers import (
+    add_rms_norm,
+    attention,
+    attention_planner,
+    gated_activation,
+    linear,
+    pack,
+    rope_and_store,
+)
 from p2pkv.ops.reference.mamba import causal_conv1d, gated_rms_norm, selective_scan
 from p2pkv.ops.reference.sample import sample
 
 __all__ = [
     "add_rms_norm",
     "attention",
+    "attention_planner",
     "causal_conv1d",
     "checksum_rows",
     "copy_rows",

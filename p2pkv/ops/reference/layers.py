@@ -81,6 +81,12 @@ def rope_and_store(
     kv_cache[metadata.slot_mapping] = kv.transpose(1, 2)
 
 
+def attention_planner(
+    num_heads: int, num_kv_heads: int, block_size: int, window: int | None, device: torch.device
+) -> None:
+    """The reference follows no plan, so the kernels' tests also check the plans."""
+
+
 def attention(
     q: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, scale: float, sinks: Tensor | None = None
 ) -> Tensor:

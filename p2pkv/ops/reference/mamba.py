@@ -16,11 +16,12 @@ def _batches_with_states(pool: Tensor, metadata: RecurrentMetadata) -> Iterator[
 
     The caller updates the copy in place. It is written back to the pool when the loop continues.
     """
-    num_decodes = metadata.num_decodes
+    num_decodes = int(metadata.decodes.length)
+    num_seqs = num_decodes + int(metadata.prefills.length)
     batches = [slice(num_decodes)] if num_decodes else []
-    batches += [slice(index, index + 1) for index in range(num_decodes, len(metadata.chunk_extents))]
+    batches += [slice(index, index + 1) for index in range(num_decodes, num_seqs)]
     for sequences in batches:
-        first_tokens, lengths = metadata.chunk_extents[sequences].unbind(1)
+        first_tokens, lengths = metadata.prefills.items[sequences].unbind(1)
         slots = metadata.state_table[sequences, OWN_COLUMN]
         in_pool = (slots >= 0) & (slots < len(pool))
         states = pool[slots.where(in_pool, 0)]

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import repeat, takewhile
 
 # A block table's entry for tokens that have no block. Taking or dropping a reference to it does nothing.
 NULL_BLOCK = -1
@@ -55,18 +56,18 @@ class BlockPool:
         self._changes = {}
         return changes
 
-    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+    # A long prompt has thousands of blocks, and its first token waits for these three. So they loop in C.
+
+    def contains_each(self, hashes: list[bytes]) -> list[bool]:
+        return list(map(self._block_by_hash.__contains__, hashes))
+
+    def lookup(self, hashes: list[bytes]) -> list[int]:
         """The cached blocks for these hashes, up to the first miss."""
-        blocks = []
-        for block_hash in hashes:
-            if block_hash not in self._block_by_hash:
-                break
-            blocks.append(self._block_by_hash[block_hash])
-        return blocks
+        return list(takewhile(NULL_BLOCK.__ne__, map(self._block_by_hash.get, hashes, repeat(NULL_BLOCK))))
 
     def count_free(self, blocks: list[int]) -> int:
         """How many of these blocks `acquire` would take off the free list."""
-        return sum(not self._ref_counts[block] for block in blocks)
+        return list(map(self._ref_counts.__getitem__, blocks)).count(0)
 
     def is_shared(self, block: int) -> bool:
         """Whether more than one sequence uses the block."""

@@ -80,8 +80,8 @@ class GroupManager(ABC):
 
     def longest_hit(self, request: WorkerRequest, demand: Demand, max_blocks: int) -> int:
         """The longest prefix of at most `max_blocks` blocks that this group can resume on the device."""
-        hashes = request.block_hashes(max_blocks)
-        return self.longest_prefix(lambda index: hashes[index] in self.cache, 0, max_blocks)
+        is_cached = self.cache.contains_each(request.block_hashes(max_blocks))
+        return self.longest_prefix(is_cached.__getitem__, 0, max_blocks)
 
     @abstractmethod
     def can_admit(self, request: WorkerRequest, demand: Demand, hit: PrefixHit) -> bool: ...
