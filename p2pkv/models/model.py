@@ -42,16 +42,16 @@ class _NormWeights(NamedTuple):
     output: Tensor | None
 
 
-class Activations(NamedTuple):
+class HiddenStates(NamedTuple):
     """Some tokens between two sublayers."""
 
     normed: Tensor  # the next sublayer's input
     residual: Tensor
 
-    def select(self, tokens: Tensor | slice) -> "Activations":
-        return Activations(self.normed[tokens], self.residual[tokens])
+    def select(self, tokens: Tensor | slice) -> "HiddenStates":
+        return HiddenStates(self.normed[tokens], self.residual[tokens])
 
-    def copy_(self, source: "Activations") -> None:
+    def copy_(self, source: "HiddenStates") -> None:
         self.normed.copy_(source.normed)
         self.residual.copy_(source.residual)
 
@@ -161,9 +161,9 @@ class Model:
         assert isinstance(sublayer, Attention)
         return sublayer.num_local_heads, sublayer.num_local_kv_heads
 
-    def new_activations(self, num_tokens: int) -> Activations:
+    def new_hidden_states(self, num_tokens: int) -> HiddenStates:
         normed = torch.zeros(num_tokens, self.config.hidden_size, dtype=self.dtype, device=self.device)
-        return Activations(normed, torch.zeros_like(normed, dtype=self._residual_dtype))
+        return HiddenStates(normed, torch.zeros_like(normed, dtype=self._residual_dtype))
 
     def forward(
         self,
@@ -171,37 +171,37 @@ class Model:
         caches: list[Tensor],
         metadata: list[CacheMetadata],
         on_written: OnWritten | None = None,
-    ) -> Activations:
+    ) -> HiddenStates:
         """Run up to the last sublayer with a cache. `caches` and `metadata` have an entry for each group."""
         decoder = self.config.decoder
         x = self.vocabulary.embed(token_ids)
         x = _scale_in_place(x, decoder.embedding_multiplier / decoder.residual_multiplier)
-        activations = self._add_and_norm(x, torch.zeros_like(x, dtype=self._residual_dtype), next_index=0)
+        hidden = self._add_and_norm(x, torch.zeros_like(x, dtype=self._residual_dtype), next_index=0)
         layer_caches = self._layer_caches(caches, metadata, on_written)
         for index in range(self._first_to_finish):
-            activations = self._run_sublayer(index, activations, layer_caches[index])
-        return activations
+            hidden = self._run_sublayer(index, hidden, layer_caches[index])
+        return hidden
 
-    def finish(self, activations: Activations) -> Tensor:
+    def finish(self, hidden: HiddenStates) -> Tensor:
         """These tokens' final hidden states. No later token depends on them, so only logits need this."""
         for index in range(self._first_to_finish, len(self._sublayers)):
-            activations = self._run_sublayer(index, activations, None)
-        return _scale_in_place(activations.normed, 1 / self.config.decoder.logits_divisor)
+            hidden = self._run_sublayer(index, hidden, None)
+        return _scale_in_place(hidden.normed, 1 / self.config.decoder.logits_divisor)
 
-    def _run_sublayer(self, index: int, activations: Activations, cache: LayerCache | None) -> Activations:
-        x = self.tp_group.all_reduce(self._sublayers[index].forward(activations.normed, cache))
+    def _run_sublayer(self, index: int, hidden: HiddenStates, cache: LayerCache | None) -> HiddenStates:
+        x = self.tp_group.all_reduce(self._sublayers[index].forward(hidden.normed, cache))
         if (weight := self._norms[index].output) is not None:
             x = self.ops.add_rms_norm(x, None, weight, self.config.decoder.norm_eps)
-        return self._add_and_norm(x, activations.residual, index + 1)
+        return self._add_and_norm(x, hidden.residual, index + 1)
 
-    def _add_and_norm(self, x: Tensor, residual: Tensor, next_index: int) -> Activations:
+    def _add_and_norm(self, x: Tensor, residual: Tensor, next_index: int) -> HiddenStates:
         decoder = self.config.decoder
         is_final = next_index == len(self._sublayers)
         weight = self._final_norm_weight if is_final else self._norms[next_index].input
         # Instead of multiplying each sublayer's output by `residual_multiplier`, we keep the residual divided
         # by it. Only norms read the residual, and they give the same result once epsilon is scaled to match.
         eps = decoder.norm_eps / decoder.residual_multiplier**2
-        return Activations(self.ops.add_rms_norm(x, residual, weight, eps), residual)
+        return HiddenStates(self.ops.add_rms_norm(x, residual, weight, eps), residual)
 
     def _layer_caches(
         self, caches: list[Tensor], metadata: list[CacheMetadata], on_written: OnWritten | None

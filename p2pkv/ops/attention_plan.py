@@ -20,14 +20,14 @@ from p2pkv.ops.shared_prefixes import KEY_ALIGNMENT, MAX_LEVELS, SharedKeys, fin
 
 Ints = NDArray[np.int32]
 
-# The columns of a task. A query is one token's place in one task.
-FIRST_QUERY = 0
-NUM_QUERIES = 1
+# The columns of a task. An entry is one token's place in one task.
+FIRST_ENTRY = 0
+NUM_ENTRIES = 1
 TABLE_START = 2
 KEY_START = 3
 KEY_STOP = 4
 NUM_TASK_COLUMNS = 5
-NO_PARTIAL = -1  # for a token's only query, whose result is the output
+NO_PARTIAL = -1  # for a token's only entry, whose result is the output
 
 # Cutting a task must save more time than the merge takes. So a short task stays whole, and no piece is tiny.
 MAX_UNCUT_NARROW_KEYS = 128
@@ -44,20 +44,20 @@ class PlanSizes(NamedTuple):
     num_wide_tasks: int
     num_merges: int
     num_partials: int
-    num_queries: int
+    num_entries: int
 
 
 class AttentionPlan(NamedTuple):
     narrow_tasks: Ints  # [tasks, NUM_TASK_COLUMNS], the longest first
     wide_tasks: Ints
-    queries: Ints  # [queries, 2], each one's token and partial result
+    entries: Ints  # [entries, 2], each one's token and partial result
     merges: Ints  # [tokens with partial results, 3]: the token, its first partial result and their number
 
     @property
     def sizes(self) -> PlanSizes:
         num_partials = int(self.merges[:, 2].sum())
         return PlanSizes(
-            len(self.narrow_tasks), len(self.wide_tasks), len(self.merges), num_partials, len(self.queries)
+            len(self.narrow_tasks), len(self.wide_tasks), len(self.merges), num_partials, len(self.entries)
         )
 
 
@@ -105,9 +105,9 @@ class AttentionPlanner:
         wide_target = self.wide_wave * min(max(1, num_waves), MAX_WAVES)
         cut_wide = _cut(np.array(wide, np.int32), wide_target, MAX_UNCUT_WIDE_KEYS, MIN_WIDE_PIECE_KEYS)
         tasks = np.concatenate((narrow, cut_wide))
-        query_tokens = _give_own_queries(tasks, tokens)
-        queries, merges = _assign_partials(query_tokens)
-        return AttentionPlan(tasks[: len(narrow)], tasks[len(narrow) :], queries, merges)
+        entry_tokens = _give_own_entries(tasks, tokens)
+        entries, merges = _assign_partials(entry_tokens)
+        return AttentionPlan(tasks[: len(narrow)], tasks[len(narrow) :], entries, merges)
 
     def max_sizes(self, num_tokens: int, num_chunks: int) -> PlanSizes:
         """No plan for a step within these limits is larger."""
@@ -122,13 +122,13 @@ class AttentionPlanner:
             num_wide_tasks=num_tiles + num_cut_tasks,
             num_merges=min(num_tokens, num_decodes + num_cut_tokens),
             num_partials=num_partials,
-            num_queries=num_tokens + num_partials,
+            num_entries=num_tokens + num_partials,
         )
 
     def _decode_tasks(self, chunks: PlannedChunks, num_decodes: int) -> Ints:
         tasks = np.zeros((num_decodes, NUM_TASK_COLUMNS), np.int32)
-        tasks[:, FIRST_QUERY] = np.arange(num_decodes)
-        tasks[:, NUM_QUERIES] = 1
+        tasks[:, FIRST_ENTRY] = np.arange(num_decodes)
+        tasks[:, NUM_ENTRIES] = 1
         tasks[:, TABLE_START] = chunks.table_starts[:num_decodes]
         tasks[:, KEY_STOP] = chunks.starts[:num_decodes]
         tasks[:, KEY_STOP] += 1
@@ -173,29 +173,29 @@ def _cut(tasks: Ints, target_count: int, max_uncut_keys: int, min_piece_keys: in
     return tasks[np.argsort(tasks[:, KEY_START] - tasks[:, KEY_STOP], kind="stable")]
 
 
-def _give_own_queries(tasks: Ints, tokens: Ints) -> Ints:
-    """Returns each query's token, and points the tasks at their queries."""
-    counts = tasks[:, NUM_QUERIES]
-    query_tokens: Ints = tokens[np.repeat(tasks[:, FIRST_QUERY], counts) + _count_up(counts)]
-    tasks[:, FIRST_QUERY] = counts.cumsum() - counts
-    return query_tokens
+def _give_own_entries(tasks: Ints, tokens: Ints) -> Ints:
+    """Returns each entry's token, and points the tasks at their entries."""
+    counts = tasks[:, NUM_ENTRIES]
+    entry_tokens: Ints = tokens[np.repeat(tasks[:, FIRST_ENTRY], counts) + _count_up(counts)]
+    tasks[:, FIRST_ENTRY] = counts.cumsum() - counts
+    return entry_tokens
 
 
-def _assign_partials(query_tokens: Ints) -> tuple[Ints, Ints]:
-    """Returns the plan's queries and merges. A token's partial results are neighbours."""
-    queries = np.full((len(query_tokens), 2), NO_PARTIAL, np.int32)
-    queries[:, 0] = query_tokens
-    counts = np.bincount(query_tokens)
+def _assign_partials(entry_tokens: Ints) -> tuple[Ints, Ints]:
+    """Returns the plan's entries and merges. A token's partial results are neighbours."""
+    entries = np.full((len(entry_tokens), 2), NO_PARTIAL, np.int32)
+    entries[:, 0] = entry_tokens
+    counts = np.bincount(entry_tokens)
     (merged_tokens,) = (counts > 1).nonzero()
     merges = np.empty((len(merged_tokens), 3), np.int32)
     if len(merged_tokens):
-        (partial_queries,) = (counts[query_tokens] > 1).nonzero()
-        by_token = partial_queries[np.argsort(query_tokens[partial_queries], kind="stable")]
-        queries[by_token, 1] = np.arange(len(by_token))
+        (partial_entries,) = (counts[entry_tokens] > 1).nonzero()
+        by_token = partial_entries[np.argsort(entry_tokens[partial_entries], kind="stable")]
+        entries[by_token, 1] = np.arange(len(by_token))
         merges[:, 0] = merged_tokens
         merges[:, 2] = counts[merged_tokens]
         merges[:, 1] = merges[:, 2].cumsum() - merges[:, 2]
-    return queries, merges
+    return entries, merges
 
 
 def _count_up(counts: NDArray[np.integer]) -> NDArray[np.int64]:

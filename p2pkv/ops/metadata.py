@@ -48,7 +48,7 @@ class DevicePlan:
     narrow_tasks: WorkList
     wide_tasks: WorkList
     merges: WorkList
-    queries: Tensor
+    entries: Tensor
     num_partials: int  # or more
     tokens_per_wide_task: int
 

@@ -8,7 +8,9 @@ from typing import NamedTuple
 MIN_SHARED_KEYS = 256  # a multiple of `KEY_ALIGNMENT`
 # Shared prefixes cost each layer one more kernel, which takes about as long as reading this many keys.
 MIN_KEYS_SAVED = 8192
-MAX_LEVELS = 2  # such as a system prompt that all requests share, and then a prompt that beams share
+# Such as a system prompt, then a document, and then a prompt that beams share. A level ends wherever one of
+# its decodes parts from the others.
+MAX_LEVELS = 4
 KEY_ALIGNMENT = 64  # a context is cut only at multiples of this
 
 

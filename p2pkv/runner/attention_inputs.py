@@ -25,7 +25,7 @@ class AttentionPlanInputs:
         most = planner.max_sizes(max_tokens, config.max_num_seqs)
         self._narrow_tasks = buffer.add_array(most.num_narrow_tasks, NUM_TASK_COLUMNS)
         self._wide_tasks = buffer.add_array(most.num_wide_tasks, NUM_TASK_COLUMNS)
-        self._queries = buffer.add_array(most.num_queries, 2)
+        self._entries = buffer.add_array(most.num_entries, 2)
         self._merges = buffer.add_array(max_tokens, 3)
         self._num_narrow_tasks = buffer.add_array(1)
         self._num_wide_tasks = buffer.add_array(1)
@@ -42,7 +42,7 @@ class AttentionPlanInputs:
         self._num_tokens = sum(chunks.lengths)
         self._narrow_tasks.write(plan.narrow_tasks)
         self._wide_tasks.write(plan.wide_tasks)
-        self._queries.write(plan.queries)
+        self._entries.write(plan.entries)
         self._merges.write(plan.merges)
         self._num_narrow_tasks.on_host[0] = sizes.num_narrow_tasks
         self._num_wide_tasks.on_host[0] = sizes.num_wide_tasks
@@ -66,7 +66,7 @@ class AttentionPlanInputs:
                 self._wide_tasks.on_device, self._num_wide_tasks.on_device, sizes.num_wide_tasks
             ),
             merges=WorkList(self._merges.on_device, self._num_merges.on_device, sizes.num_merges),
-            queries=self._queries.on_device,
+            entries=self._entries.on_device,
             num_partials=sizes.num_partials,
             tokens_per_wide_task=self._planner.tokens_per_wide_task,
         )

@@ -43,12 +43,12 @@ class GraphCapturer:
         self._memory_pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
-    def capture(self, run_step: RunStep, sizes: list[int], num_cached_layers: int = 1) -> "StepGraphs":
-        """The input buffer must hold only padding. `run_step` reports at most `num_cached_layers` layers."""
-        layers_per_segment = -(-num_cached_layers // MAX_SEGMENTS)
+    def capture(self, run_step: RunStep, sizes: list[int], num_reported_layers: int = 0) -> "StepGraphs":
+        """The input buffer must hold only padding. `run_step` calls its `OnWritten` for that many layers."""
+        layers_per_segment = max(1, -(-num_reported_layers // MAX_SEGMENTS))
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            run_step(sizes[-1], None)  # cuBLAS allocates a workspace when a stream is first used
+            run_step(sizes[0], None)  # cuBLAS allocates a workspace when a stream is first used
             # The smaller graphs fit in the largest one's memory.
             segments = {size: self._capture(run_step, size, layers_per_segment) for size in reversed(sizes)}
         torch.cuda.current_stream().wait_stream(self._stream)

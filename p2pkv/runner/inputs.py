@@ -17,7 +17,11 @@ GRAPH_PREFILLS = 4
 
 
 class BatchShape(NamedTuple):
-    """What a step's kernels are launched for. A graph runs any step of its kind with no more tokens."""
+    """What a step's kernels are launched for.
+
+    Without a graph, these are the step's own counts. For a graph they only size the grids, and it runs any
+    step of its kind that has no more tokens.
+    """
 
     num_tokens: int
     num_decodes: int  # the chunks of one token, which come first

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from p2pkv.models.model import Activations, Model, OnWritten
-from p2pkv.runner.caches import GROUP_CACHES, LaunchedCopy
+from p2pkv.models.model import HiddenStates, Model, OnWritten
+from p2pkv.runner.caches import GROUP_CACHES, AttentionCache, LaunchedCopy
 from p2pkv.runner.graphs import GraphCapturer, StepGraphs, decode_sizes, mixed_sizes
 from p2pkv.runner.host import InputBuffer, Readback
 from p2pkv.runner.inputs import BatchShape, TokenInputs, max_tokens_per_step
@@ -60,7 +60,7 @@ class ModelRunner:
         # leaves its result in `_graph_output`.
         self._decode_graphs = StepGraphs({})
         self._mixed_graphs = StepGraphs({})
-        self._graph_output = model.new_activations(0)
+        self._graph_output = model.new_hidden_states(0)
 
         self._logits = torch.empty(
             config.max_num_seqs, model.config.vocab_size, dtype=model.dtype, device=device
@@ -71,7 +71,7 @@ class ModelRunner:
             config.max_num_seqs + max_tokens_per_step(config), dtype=torch.int32, device=device
         )
         self._samples = self._samples_and_probes[: config.max_num_seqs]
-        # The first element of each token's activations. The norm before it spreads any NaN over the whole
+        # The first element of each token's hidden state. The norm before it spreads any NaN over the whole
         # row, so this one element shows whether the token overflowed.
         self._nan_probes = self._samples_and_probes[config.max_num_seqs :].view(torch.float32)
 
@@ -161,10 +161,12 @@ class ModelRunner:
     def capture_graphs(self, capturer: GraphCapturer) -> None:
         """Their kernels must have run before."""
         sizes = mixed_sizes(max_tokens_per_step(self.config))
-        self._graph_output = self.model.new_activations(sizes[-1])
+        self._graph_output = self.model.new_hidden_states(sizes[-1])
         self._load_padding()
-        num_cached_layers = sum(group.num_layers for group in self.config.cache_groups)
-        self._mixed_graphs = capturer.capture(self._run_mixed_step, sizes, num_cached_layers)
+        num_attention_layers = sum(
+            len(each.tensor) for each in self.caches if isinstance(each, AttentionCache)
+        )
+        self._mixed_graphs = capturer.capture(self._run_mixed_step, sizes, num_attention_layers)
         self._decode_graphs = capturer.capture(self._run_decode_step, decode_sizes(self.config.max_num_seqs))
 
     def _load(self, chunks: list[Chunk], samples: list[SampleParams]) -> BatchShape:
@@ -199,26 +201,28 @@ class ModelRunner:
         self.model.vocabulary.logits(hidden, out=self._logits[:size])
 
     def _run_mixed_step(self, size: int, on_written: OnWritten | None) -> None:
-        activations = self._run_model(BatchShape.of_mixed_graph(size), on_written)
-        self._graph_output.select(slice(size)).copy_(activations)
+        hidden_states = self._run_model(BatchShape.of_mixed_graph(size), on_written)
+        self._graph_output.select(slice(size)).copy_(hidden_states)
 
-    def _run_model(self, shape: BatchShape, on_written: OnWritten | None) -> Activations:
+    def _run_model(self, shape: BatchShape, on_written: OnWritten | None) -> HiddenStates:
         # Only rank 0 has the previous step's samples.
         token_ids = self.model.tp_group.broadcast(self._inputs.token_ids(shape, self._samples))
         positions = self._inputs.positions(shape)
         metadata = [cache.metadata(shape, positions, self._inputs.tiles()) for cache in self.caches]
         tensors = [cache.tensor for cache in self.caches]
-        activations = self.model.forward(token_ids, tensors, metadata, on_written)
-        self._nan_probes[: shape.num_tokens].copy_(activations.normed[:, 0])
-        return activations
+        hidden_states = self.model.forward(token_ids, tensors, metadata, on_written)
+        self._nan_probes[: shape.num_tokens].copy_(hidden_states.normed[:, 0])
+        return hidden_states
 
-    def _finish(self, activations: Activations, forward_input: ForwardInput, step: _LaunchedStep) -> None:
+    def _finish(self, hidden_states: HiddenStates, forward_input: ForwardInput, step: _LaunchedStep) -> None:
         """Only the tokens that need logits go through the rest of the model."""
         if step.num_logits_rows:
-            hidden = self.model.finish(activations.select(self._inputs.sampled_tokens(step.num_logits_rows)))
+            hidden = self.model.finish(
+                hidden_states.select(self._inputs.sampled_tokens(step.num_logits_rows))
+            )
             self.model.vocabulary.logits(hidden, out=self._logits[: step.num_logits_rows])
         if any(chunk.logprob_targets for chunk in forward_input.chunks):
-            hidden = self.model.finish(activations)
+            hidden = self.model.finish(hidden_states)
             # No sampler sees these logits, so only the probes can tell if they have overflowed.
             self._nan_probes[: len(hidden)].copy_(hidden[:, 0])
             step.results["prompt_logprobs"] = prompt_logprobs(self.model, hidden, forward_input)

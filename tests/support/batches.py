@@ -58,7 +58,7 @@ def attention_metadata(chunks, block_size, num_blocks, device, planner=None, sha
             narrow_tasks=work_list(plan.narrow_tasks, device),
             wide_tasks=work_list(plan.wide_tasks, device),
             merges=work_list(plan.merges, device),
-            queries=int32(plan.queries, device),
+            entries=int32(plan.entries, device),
             num_partials=plan.sizes.num_partials,
             tokens_per_wide_task=planner.tokens_per_wide_task,
         )

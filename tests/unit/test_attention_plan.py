@@ -59,11 +59,11 @@ def test_each_token_gets_each_of_its_keys_once_and_the_plan_fits_its_buffers(see
     all_tables = list(chain(*step.block_tables))
     ranges = defaultdict(list)
     partials = defaultdict(list)
-    for first, num_queries, table_start, start, stop in plan.narrow_tasks.tolist() + plan.wide_tasks.tolist():
-        assert num_queries <= planner.tokens_per_wide_task
-        queries = plan.queries[first : first + num_queries].tolist()
-        assert len({partial == NO_PARTIAL for _, partial in queries}) == 1
-        for token, partial in queries:
+    for first, num_entries, table_start, start, stop in plan.narrow_tasks.tolist() + plan.wide_tasks.tolist():
+        assert num_entries <= planner.tokens_per_wide_task
+        entries = plan.entries[first : first + num_entries].tolist()
+        assert len({partial == NO_PARTIAL for _, partial in entries}) == 1
+        for token, partial in entries:
             _, table = tokens[token]
             blocks = slice(start // BLOCK_SIZE, (stop - 1) // BLOCK_SIZE + 1)
             assert all_tables[table_start + blocks.start : table_start + blocks.stop] == table[blocks]
@@ -107,6 +107,12 @@ def test_beams_under_one_system_prompt_read_it_once_and_each_prompt_once():
     plan = planner_for().plan(step_of([(3072 + 9, 1)] * 12, prefixes))
     assert sum(num_keys(plan.wide_tasks)) == 2048 + 3 * 1024
     assert num_keys(plan.narrow_tasks) == [10] * 12
+
+
+def test_two_requests_that_part_early_leave_the_others_their_sharing():
+    plan = planner_for().plan(step_of([(8192, 1)] * 10, [range(512)] * 8 + [range(16), range(32)]))
+    assert sum(num_keys(plan.wide_tasks)) == 8192
+    assert sum(num_keys(plan.narrow_tasks)) == 10 + (8192 - 256) + (8192 - 512)
 
 
 def test_a_little_sharing_is_not_worth_another_kernel():

@@ -7,6 +7,7 @@ import torch
 
 from p2pkv.ops.rows import FAULT_WORDS, Rows
 from p2pkv.runner.caches import AttentionCache
+from p2pkv.runner.host import InputBuffer
 from p2pkv.scheduling.runner_io import Chunk, ChunkBlocks
 from tests.support.batches import int32
 from tests.support.fake_model import scheduler_config
@@ -144,8 +145,13 @@ def test_offsets_past_32_bits():
 )
 def test_a_refused_block_copy_fails_its_own_chunk(backend, first_target, last_target, failed_chunks):
     ops, device = backend
-    model = SimpleNamespace(ops=ops, device=torch.device(device), new_cache=lambda *_: source_pool(device))
-    cache = AttentionCache(model, scheduler_config(6, 8, 3, 3), index=0, buffer=None)
+    model = SimpleNamespace(
+        ops=ops,
+        device=torch.device(device),
+        new_cache=lambda *_: source_pool(device),
+        attention_heads=lambda _: (1, 1),
+    )
+    cache = AttentionCache(model, scheduler_config(6, 8, 3, 3), index=0, buffer=InputBuffer())
     copies = (0, first_target), None, (2, last_target)
     launched = cache.copy_before([Chunk(0, [], [ChunkBlocks([], each)]) for each in copies])
     num_refused, errors = launched.errors(launched.faults.view(torch.int32).cpu().numpy())

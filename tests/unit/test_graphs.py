@@ -29,7 +29,7 @@ SLOW = ON_GPU or [pytest.mark.load]  # interpreted kernels are
 
 
 class Relauncher:
-    def capture(self, run_step, sizes, num_cached_layers=1):
+    def capture(self, run_step, sizes, num_reported_layers=0):
         return StepGraphs(
             {size: [(SimpleNamespace(replay=partial(run_step, size, None)), {})] for size in sizes}
         )

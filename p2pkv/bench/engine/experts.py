@@ -52,7 +52,7 @@ def _our_rows(device: torch.device, batch_sizes: tuple[int, ...]) -> list[Row]:
         load_format="dummy",
         max_model_len=max(PROMPT_LENS) + 1,
         num_blocks=max_batch_size * (CONTEXT_LEN + 2 * NUM_TIMED_STEPS) // 16,
-        max_num_seqs=max_batch_size + 1,
+        max_num_seqs=max_batch_size,
     )
     runner = load_runner(str(QWEN3_30B_A3B), config, device)
     model = runner.model
@@ -102,7 +102,7 @@ def _num_experts_used(model: Model, work: Callable[[], None]) -> float:
     ):
         work()
     counts = []
-    for call in spy.call_args_list:
+    for call in spy.call_args_list[:-1]:  # in a prefill, the last layer gets only one token
         _, logits, routing, selection_bias, _ = call.args
         expert_ids, _ = route(logits, routing, selection_bias)
         counts.append(len(expert_ids.unique()))

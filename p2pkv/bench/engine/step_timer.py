@@ -68,7 +68,7 @@ class StepTimer:
         self._run_until_idle()
 
     def first_tokens_beside_ms(self, prompt_len: int, long_prompt_len: int) -> list[float]:
-        """While one long prompt is computed, short ones arrive. Each comes when the last has its token."""
+        """While one long prompt is computed, short ones arrive. Each comes just after a step has begun."""
         long_request = Request(id=_new_request_id(), prompt=fresh_prompt(long_prompt_len), max_tokens=1)
         self._answered.clear()
         self._scheduler.submit(long_request)

@@ -24,8 +24,8 @@ NARROW_PROGRAMS = 4
 WIDE_PROGRAMS = 2
 MERGE_TILE = 32  # the partial results that the merge reads at a time
 
-_FIRST_QUERY = tl.constexpr(attention_plan.FIRST_QUERY)
-_NUM_QUERIES = tl.constexpr(attention_plan.NUM_QUERIES)
+_FIRST_ENTRY = tl.constexpr(attention_plan.FIRST_ENTRY)
+_NUM_ENTRIES = tl.constexpr(attention_plan.NUM_ENTRIES)
 _TABLE_START = tl.constexpr(attention_plan.TABLE_START)
 _KEY_START = tl.constexpr(attention_plan.KEY_START)
 _KEY_STOP = tl.constexpr(attention_plan.KEY_STOP)
@@ -75,7 +75,7 @@ def _attend(
 
 @triton.jit
 def _run_tasks(
-    tasks, num_tasks, queries, q, out, partial_outputs, partial_log_sums, kv_cache, positions, block_tables,
+    tasks, num_tasks, entries, q, out, partial_outputs, partial_log_sums, kv_cache, positions, block_tables,
     sinks, scale,
     Q_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, IS_WIDE: tl.constexpr,
@@ -88,23 +88,23 @@ def _run_tasks(
     head_cache = kv_cache + kv_head * 2 * HEAD_DIM
     for index in range(tl.program_id(1), tl.load(num_tasks), tl.num_programs(1)):
         task = tasks + index * _NUM_TASK_COLUMNS
-        first_query = tl.load(task + _FIRST_QUERY)
-        num_queries = tl.load(task + _NUM_QUERIES)
+        first_entry = tl.load(task + _FIRST_ENTRY)
+        num_entries = tl.load(task + _NUM_ENTRIES)
         block_table = block_tables + tl.load(task + _TABLE_START)
         start = tl.load(task + _KEY_START)
         stop = tl.load(task + _KEY_STOP)
         first_row = tl.program_id(2) * ROW_TILE
-        stop = tl.where(first_row < num_queries * QUERIES_PER_KV, stop, start)
+        stop = tl.where(first_row < num_entries * QUERIES_PER_KV, stop, start)
 
         rows = first_row + tl.arange(0, ROW_TILE)
-        row_mask = rows < num_queries * QUERIES_PER_KV
+        row_mask = rows < num_entries * QUERIES_PER_KV
         heads = kv_head * QUERIES_PER_KV + rows % QUERIES_PER_KV
         # The rows beyond the end repeat the last token, and are not stored.
-        row_queries = first_query + tl.minimum(rows // QUERIES_PER_KV, num_queries - 1)
-        tokens = tl.load(queries + 2 * row_queries)
+        row_entries = first_entry + tl.minimum(rows // QUERIES_PER_KV, num_entries - 1)
+        tokens = tl.load(entries + 2 * row_entries)
         q_positions = tl.load(positions + tokens)
         # Either all of a task's results are partial, or none is.
-        is_final = tl.load(queries + 2 * first_query + 1) == _NO_PARTIAL
+        is_final = tl.load(entries + 2 * first_entry + 1) == _NO_PARTIAL
         dims = tl.arange(0, PADDED_DIM)[None, :]
         q_ptrs = q + (tokens.to(tl.int64) * Q_STRIDE + heads * HEAD_DIM)[:, None] + dims
         q_tile = tl.load(q_ptrs, dims < HEAD_DIM, 0.0)
@@ -146,7 +146,7 @@ def _run_tasks(
             out_rows = tokens.to(tl.int64) * num_heads + heads
             tl.store(out + out_rows[:, None] * HEAD_DIM + dims, result, out_mask)
         else:
-            partial_rows = tl.load(queries + 2 * row_queries + 1) * num_heads + heads
+            partial_rows = tl.load(entries + 2 * row_entries + 1) * num_heads + heads
             tl.store(partial_outputs + partial_rows[:, None] * HEAD_DIM + dims, result, out_mask)
             tl.store(partial_log_sums + partial_rows, max_score + tl.log2(exp_sum), row_mask)
 
@@ -258,7 +258,7 @@ def attention(
         tasks = plan.wide_tasks if is_wide else plan.narrow_tasks
         num_rows = queries_per_kv * (plan.tokens_per_wide_task if is_wide else 1)
         _run_tasks[num_kv_heads, tasks.grid_size, triton.cdiv(num_rows, tiling.row_tile)](
-            tasks.items, tasks.length, plan.queries, q, out, partial_outputs, partial_log_sums, kv_cache,
+            tasks.items, tasks.length, plan.entries, q, out, partial_outputs, partial_log_sums, kv_cache,
             metadata.positions, metadata.block_tables, sinks, scale * _LOG2_E.value, *shape_args, is_wide,
             tiling.row_tile, tiling.key_tile, num_warps=tiling.num_warps, num_stages=tiling.num_stages,
         )  # fmt: skip

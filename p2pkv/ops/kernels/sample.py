@@ -76,7 +76,7 @@ def _mass_above(
 
 @triton.jit
 def _kth_largest(row, maxima, k, low, high, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
-    """The k-th largest of a row's logits, or of `maxima` if `row` is None. It is from `low` to `high`.
+    """The k-th largest of a row's logits, or of `maxima` if `row` is None. It is known to lie in [low, high].
 
     Each round moves one bound to a value that occurs. Every other round tries `low` itself, which is usually
     right or nearly so, and the rest bisect.
@@ -122,8 +122,8 @@ def _sample(
         threshold = tl.full([], -float("inf"), tl.float32)
         kth_logit = tl.full([], -float("inf"), tl.float32)
         if (top_k > 0) & (top_k < VOCAB_SIZE):
-            # Few of the k largest logits share a place in the tile. So the maxima, which are in registers,
-            # give a close lower bound, and the row itself is read only once or twice.
+            # For a k up to about 100, few of the k largest logits share a place in the tile. So the maxima of
+            # those places give a close lower bound, and the row itself is read only once or twice.
             kth_logit = _kth_largest(None, maxima, top_k, kth_logit, max_logit, VOCAB_SIZE, TILE)
             kth_logit = _kth_largest(row, maxima, top_k, kth_logit, max_logit, VOCAB_SIZE, TILE)
         max_mass = tl.full([], float("inf"), tl.float32)
