@@ -10,7 +10,7 @@ from p2pkv.scheduling.config import SchedulerConfig
 
 # A graph for steps with chunks launches about this many merges. Most such steps have few, and a program that
 # finds nothing to do still takes time.
-GRAPH_MERGE_GRID = 32
+GRAPH_MERGE_GRID = 64
 
 
 class AttentionPlanInputs:
@@ -83,7 +83,7 @@ class AttentionPlanInputs:
             )
         num_tiles = -(-shape.num_tokens // planner.tokens_per_wide_task)
         return most._replace(
-            num_narrow_tasks=planner.narrow_wave,
+            num_narrow_tasks=planner.narrow_wave * 3 // 2,  # as many programs as an H100 can run at once
             num_wide_tasks=max(planner.wide_wave, num_tiles + shape.num_prefills),
             num_merges=min(shape.num_tokens, GRAPH_MERGE_GRID),
         )

@@ -15,6 +15,7 @@ from triton.runtime.errors import OutOfResources
 
 from p2pkv.ops import kernels
 from p2pkv.ops.activation import GELU_TANH, Activation
+from p2pkv.ops.kernels.attention import FEW_TOKENS
 from p2pkv.ops.metadata import Experts, SamplingMetadata, ScanParameters
 from p2pkv.ops.routing import Routing
 from p2pkv.ops.rows import FAULT_WORDS, Rows
@@ -45,12 +46,18 @@ def pretend_gpu(name, capability, shared_kib):
     triton.JITFunction.run = compile_only
 
 
-def attention(dtype, head_dim, window=None):
+def attention(dtype, head_dim, window=None, num_tokens=FEW_TOKENS + 1):
     planner = kernels.attention_planner(8, 2, 16, window, torch.device("cpu"))
-    metadata = attention_metadata([(500, 1), (0, 128)], 16, num_blocks=256, device="cpu", planner=planner)
+    metadata = attention_metadata(
+        [(500, 1), (0, num_tokens)], 16, num_blocks=256, device="cpu", planner=planner
+    )
     q = torch.zeros(len(metadata.positions), 8, head_dim, dtype=dtype)
     kv_cache = torch.zeros(64, 2, 2, head_dim, dtype=dtype)
     kernels.attention(q, kv_cache, metadata, 0.1, sinks=q[0, 0, :8] if window else None)
+
+
+def short_attention(dtype, head_dim):
+    attention(dtype, head_dim, num_tokens=128)
 
 
 def windowed_attention(dtype, head_dim):

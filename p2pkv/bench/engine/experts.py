@@ -31,6 +31,9 @@ _BATCH_128_BYTES = 100 << 30  # a smaller GPU has no room for that batch's KV be
 _TOKENS_PER_FORWARD = 8192  # for transformers' prefill
 # Greedy sequences of a dummy model fall into the same few tokens, and so into the same experts.
 _SAMPLING = Sampling(temperature=100, seed=1)
+# The tokens of one prompt have similar attention outputs, which send them to the same experts. With an
+# embedding that outweighs those, each token goes its own way.
+_EMBEDDING_GAIN = 1024
 
 
 def measure(device: torch.device) -> list[Row]:
@@ -75,6 +78,7 @@ def _our_rows(device: torch.device, batch_sizes: tuple[int, ...]) -> list[Row]:
         rows.append(
             against(f"expert layers, {num_tokens} tokens", layers_ms, "torch._grouped_mm", products_ms)
         )
+    model.vocabulary.embedding.mul_(_EMBEDDING_GAIN)
     for num_tokens in PROMPT_LENS:
         rows.append(
             {

@@ -19,10 +19,9 @@ from p2pkv.ops.kernels.tiling import launch_first_fitting, num_multiprocessors, 
 from p2pkv.ops.metadata import AttentionMetadata
 
 WIDE_ROWS = 128  # of a wide task's matrix products
-# The programs that make a wave on one multiprocessor.
-NARROW_PROGRAMS = 4
-WIDE_PROGRAMS = 2
-MERGE_TILE = 32  # the partial results that the merge reads at a time
+PROGRAMS_PER_MULTIPROCESSOR = 2  # in one wave of tasks
+FEW_TOKENS = 1024  # a step with no more than this is faster with smaller programs
+MERGE_TILE = 16  # the partial results that the merge reads at a time
 
 _FIRST_ENTRY = tl.constexpr(attention_plan.FIRST_ENTRY)
 _NUM_ENTRIES = tl.constexpr(attention_plan.NUM_ENTRIES)
@@ -197,11 +196,13 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def _wide_tilings(has_tensor_cores: bool, padded_dim: int) -> list[Tiling]:
+def _wide_tilings(has_tensor_cores: bool, padded_dim: int, has_few_tokens: bool = False) -> list[Tiling]:
     """The fastest tiling comes first. Each later one needs less shared memory."""
     if not has_tensor_cores:
         return [Tiling(row_tile, 16, 8, 1) for row_tile in (WIDE_ROWS, 64, 32, 16)]
     key_tile = min(64, 8192 // padded_dim)
+    if has_few_tokens:
+        return [Tiling(64, key_tile, 4, 5), *_wide_tilings(True, padded_dim)]
     return [
         Tiling(WIDE_ROWS, key_tile, 4 if padded_dim <= 128 else 8, 3),
         Tiling(64, key_tile, 4, 3),
@@ -214,19 +215,20 @@ def _wide_tilings(has_tensor_cores: bool, padded_dim: int) -> list[Tiling]:
 def _narrow_tilings(has_tensor_cores: bool, padded_dim: int) -> list[Tiling]:
     if not has_tensor_cores:
         return [Tiling(16, 16, 4, 1)]
-    return [Tiling(16, min(64, 8192 // padded_dim), 4, 3), Tiling(16, 16, 4, 2), Tiling(16, 16, 4, 1)]
+    key_tile = min(128, 16384 // padded_dim)
+    return [Tiling(16, key_tile, 4, 3), Tiling(16, 16, 4, 2), Tiling(16, 16, 4, 1)]
 
 
 def attention_planner(
     num_heads: int, num_kv_heads: int, block_size: int, window: int | None, device: torch.device
 ) -> AttentionPlanner:
-    multiprocessors = num_multiprocessors(device)
+    wave = max(1, PROGRAMS_PER_MULTIPROCESSOR * num_multiprocessors(device) // num_kv_heads)
     return AttentionPlanner(
         block_size=block_size,
         window=window,
         tokens_per_wide_task=max(1, WIDE_ROWS * num_kv_heads // num_heads),
-        narrow_wave=max(1, NARROW_PROGRAMS * multiprocessors // num_kv_heads),
-        wide_wave=max(1, WIDE_PROGRAMS * multiprocessors // num_kv_heads),
+        narrow_wave=wave,
+        wide_wave=wave,
     )
 
 
@@ -269,11 +271,12 @@ def attention(
         tilings = _narrow_tilings(has_tensor_cores, padded_dim)
         launch_first_fitting("decode attention", q.device, variant, tilings, functools.partial(launch, False))
     if plan.wide_tasks.grid_size:
-        tilings = _wide_tilings(has_tensor_cores, padded_dim)
-        launch_first_fitting("prefill attention", q.device, variant, tilings, functools.partial(launch, True))
+        tilings = _wide_tilings(has_tensor_cores, padded_dim, len(q) <= FEW_TOKENS)
+        launch_wide = functools.partial(launch, True)
+        launch_first_fitting("prefill attention", q.device, (variant, tilings[0]), tilings, launch_wide)
     if plan.merges.grid_size:
         _merge_partials[num_heads, plan.merges.grid_size](
             plan.merges.items, plan.merges.length, partial_outputs, partial_log_sums, sinks, out,
-            num_heads, head_dim, padded_dim, MERGE_TILE, num_stages=1,
+            num_heads, head_dim, padded_dim, MERGE_TILE, num_warps=1, num_stages=1,
         )  # fmt: skip
     return out

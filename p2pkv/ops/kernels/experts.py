@@ -87,31 +87,16 @@ def _route(
     tl.store(assignments + local_experts * tl.num_programs(0) + places, numbers, is_local)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
-def _grouped_product(
-    x, weights, biases, out, counts, assignments, num_tokens,
-    NUM_LOCAL: tl.constexpr, PADDED_LOCAL: tl.constexpr, NUM_INPUTS: tl.constexpr, NUM_OUTPUTS: tl.constexpr,
-    ASSIGNMENTS_PER_ROW: tl.constexpr, ROW_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
-    INPUT_TILE: tl.constexpr, IS_GATED: tl.constexpr,
+@triton.jit
+def _product_tile(
+    x, weights, biases, out, assignments, num_assignments, expert, output_tile,
+    NUM_INPUTS: tl.constexpr, NUM_OUTPUTS: tl.constexpr, ASSIGNMENTS_PER_ROW: tl.constexpr,
+    ROW_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr, INPUT_TILE: tl.constexpr, IS_GATED: tl.constexpr,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
 ):  # fmt: skip
-    """One program takes one tile of one expert's assignments, and one tile of that expert's outputs.
-
-    The grid has room for the most row tiles that any routing could need. The programs beyond do nothing.
-    """
-    num_output_tiles: tl.constexpr = (NUM_OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE
-    row_tile = tl.program_id(0) // num_output_tiles
-    output_tile = tl.program_id(0) % num_output_tiles
-    experts = tl.arange(0, PADDED_LOCAL)
-    all_counts = tl.load(counts + experts * _COUNT_STRIDE, experts < NUM_LOCAL, 0)
-    all_num_tiles = tl.cdiv(all_counts, ROW_TILE)
-    is_earlier = tl.cumsum(all_num_tiles, 0) <= row_tile
-    expert = tl.sum(is_earlier.to(tl.int32))
-    if expert >= NUM_LOCAL:
-        return
-    places = (row_tile - tl.sum(tl.where(is_earlier, all_num_tiles, 0))) * ROW_TILE + tl.arange(0, ROW_TILE)
-    row_mask = places < tl.sum(tl.where(experts == expert, all_counts, 0))
-    numbers = tl.load(assignments + expert * num_tokens + places, row_mask, 0).to(tl.int64)
+    """Compute one tile of an expert's outputs, for the first `ROW_TILE` of these assignments."""
+    row_mask = tl.arange(0, ROW_TILE) < num_assignments
+    numbers = tl.load(assignments + tl.arange(0, ROW_TILE), row_mask, 0).to(tl.int64)
 
     # Outputs beyond the end repeat real ones, so that the loop needs no mask for them. Rows do need one.
     # If every program read the same row in place of its missing ones, they would all queue for that memory.
@@ -147,6 +132,45 @@ def _grouped_product(
     )
 
 
+@triton.jit(do_not_specialize=["num_tokens"])
+def _grouped_product(
+    x, weights, biases, out, counts, assignments, num_tokens,
+    NUM_LOCAL: tl.constexpr, PADDED_LOCAL: tl.constexpr, NUM_INPUTS: tl.constexpr, NUM_OUTPUTS: tl.constexpr,
+    ASSIGNMENTS_PER_ROW: tl.constexpr, ROW_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr, IS_GATED: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
+):  # fmt: skip
+    """One program takes one tile of one expert's assignments, and one tile of that expert's outputs.
+
+    The grid has room for the most row tiles that any routing could need. The programs beyond do nothing.
+    """
+    num_output_tiles: tl.constexpr = (NUM_OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE
+    row_tile = tl.program_id(0) // num_output_tiles
+    output_tile = tl.program_id(0) % num_output_tiles
+    experts = tl.arange(0, PADDED_LOCAL)
+    all_counts = tl.load(counts + experts * _COUNT_STRIDE, experts < NUM_LOCAL, 0)
+    all_num_tiles = tl.cdiv(all_counts, ROW_TILE)
+    is_earlier = tl.cumsum(all_num_tiles, 0) <= row_tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    if expert >= NUM_LOCAL:
+        return
+    first_place = (row_tile - tl.sum(tl.where(is_earlier, all_num_tiles, 0))) * ROW_TILE
+    remaining = assignments + expert * num_tokens + first_place
+    num_remaining = tl.sum(tl.where(experts == expert, all_counts, 0)) - first_place
+    # Large tiles are bound by arithmetic, and an expert's last one is often nearly empty.
+    if ROW_TILE >= 128 and num_remaining <= ROW_TILE // 2:
+        _product_tile(
+            x, weights, biases, out, remaining, num_remaining, expert, output_tile, NUM_INPUTS, NUM_OUTPUTS,
+            ASSIGNMENTS_PER_ROW, ROW_TILE // 2, OUTPUT_TILE, INPUT_TILE, IS_GATED, SLOPE, CUBIC, LIMIT,
+            UP_OFFSET,
+        )  # fmt: skip
+    else:
+        _product_tile(
+            x, weights, biases, out, remaining, num_remaining, expert, output_tile, NUM_INPUTS, NUM_OUTPUTS,
+            ASSIGNMENTS_PER_ROW, ROW_TILE, OUTPUT_TILE, INPUT_TILE, IS_GATED, SLOPE, CUBIC, LIMIT, UP_OFFSET,
+        )  # fmt: skip
+
+
 @triton.jit
 def _weighted_sum(
     y, weights, out, TOP_K: tl.constexpr, PADDED_K: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr
@@ -169,11 +193,11 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-# The fastest tiling for Qwen3-30B-A3B on an H200, by the most assignments that an expert gets on average.
+# The fastest tiling for Qwen3-30B-A3B on Hopper, by the most assignments that an expert gets on average.
 # With few, a product only reads weights. With many, it is bound by arithmetic.
 TILINGS = {
     0.125: Tiling(16, 128, 128, 8, 4),
-    8: Tiling(16, 128, 128, 4, 3),
+    8: Tiling(16, 64, 256, 4, 3),
     24: Tiling(32, 128, 128, 4, 3),
     96: Tiling(64, 256, 64, 8, 4),
     float("inf"): Tiling(128, 256, 64, 8, 4),
