@@ -77,7 +77,7 @@ class AttentionPlanner:
     block_size: int
     window: int | None
     tokens_per_wide_task: int
-    # A wave is as many tasks as fill the GPU.
+    # A wave is as many tasks as keep every multiprocessor busy.
     narrow_wave: int
     wide_wave: int
 

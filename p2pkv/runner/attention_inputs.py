@@ -83,7 +83,7 @@ class AttentionPlanInputs:
             )
         num_tiles = -(-shape.num_tokens // planner.tokens_per_wide_task)
         return most._replace(
-            num_narrow_tasks=planner.narrow_wave * 3 // 2,  # as many programs as an H100 can run at once
+            num_narrow_tasks=planner.narrow_wave * 3 // 2,  # an H100 has room for half a wave more
             num_wide_tasks=max(planner.wide_wave, num_tiles + shape.num_prefills),
             num_merges=min(shape.num_tokens, GRAPH_MERGE_GRID),
         )

@@ -9,7 +9,7 @@ import torch
 from p2pkv.models.model import OnWritten
 
 MAX_GRAPH_TOKENS = 2048  # with more, even a small model's kernels take longer than their launches
-MAX_SEGMENTS = 8
+MAX_CUTS = 8  # between a graph's segments
 
 # Launches a step of the given number of tokens.
 RunStep = Callable[[int, OnWritten | None], None]
@@ -45,7 +45,7 @@ class GraphCapturer:
 
     def capture(self, run_step: RunStep, sizes: list[int], num_reported_layers: int = 0) -> "StepGraphs":
         """The input buffer must hold only padding. `run_step` calls its `OnWritten` for that many layers."""
-        layers_per_segment = max(1, -(-num_reported_layers // MAX_SEGMENTS))
+        layers_per_segment = max(1, -(-num_reported_layers // MAX_CUTS))
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             run_step(sizes[0], None)  # cuBLAS allocates a workspace when a stream is first used

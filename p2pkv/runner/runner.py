@@ -160,14 +160,15 @@ class ModelRunner:
 
     def capture_graphs(self, capturer: GraphCapturer) -> None:
         """Their kernels must have run before."""
-        sizes = mixed_sizes(max_tokens_per_step(self.config))
+        config = self.config
+        sizes = mixed_sizes(min(max_tokens_per_step(config), config.max_num_seqs * config.max_model_len))
         self._graph_output = self.model.new_hidden_states(sizes[-1])
         self._load_padding()
         num_attention_layers = sum(
             len(each.tensor) for each in self.caches if isinstance(each, AttentionCache)
         )
         self._mixed_graphs = capturer.capture(self._run_mixed_step, sizes, num_attention_layers)
-        self._decode_graphs = capturer.capture(self._run_decode_step, decode_sizes(self.config.max_num_seqs))
+        self._decode_graphs = capturer.capture(self._run_decode_step, decode_sizes(config.max_num_seqs))
 
     def _load(self, chunks: list[Chunk], samples: list[SampleParams]) -> BatchShape:
         shape = self._inputs.load(chunks)

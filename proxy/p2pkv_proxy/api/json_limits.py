@@ -17,8 +17,7 @@ def check_value_counts(body: bytes, context_len: int | None) -> None:
     """`context_len` is None while no worker has joined."""
     if len(body) <= MAX_LARGE_VALUES:
         return
-    # Once the escaped backslashes and quotes are gone, every quote opens or closes a string.
-    punctuation = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_PUNCTUATION)
+    punctuation = _without_escaped_quotes(body).translate(None, _NOT_PUNCTUATION)
     num_strings = punctuation.count(b'"') // 2
     _check_count(num_strings, MAX_LARGE_VALUES, "strings, arrays and objects")
     outside_strings = b"".join(punctuation.split(b'"')[::2])
@@ -30,6 +29,16 @@ def check_value_counts(body: bytes, context_len: int | None) -> None:
         if b"," * max_array_len in outside_strings:
             raise context_exceeded(context_len, f"the body has an array of more than {max_array_len} values")
     _check_count(outside_strings.count(b",") + 1, MAX_VALUES, "values")
+
+
+def num_string_bytes(body: bytes) -> int:
+    """How much of a body lies in its strings."""
+    return len(body) - sum(map(len, _without_escaped_quotes(body).split(b'"')[::2]))
+
+
+def _without_escaped_quotes(body: bytes) -> bytes:
+    """Once the escaped backslashes and quotes are gone, every quote opens or closes a string."""
+    return body.replace(b"\\\\", b"").replace(b'\\"', b"")
 
 
 def _check_count(count: int, limit: int, what: str) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
 
-from p2pkv_proxy.api.json_limits import MAX_BODY_BYTES
+from p2pkv_proxy.api.json_limits import MAX_BODY_BYTES, num_string_bytes
 from p2pkv_proxy.core.errors import ApiError
 
 # The budget of all bodies together. Once it is used up, each body may have only an equal share of it.
@@ -16,7 +16,7 @@ MAX_BUFFERED_BYTES = 256 << 20
 # A longer body is parsed and tokenized on a thread, or it would stall every stream. Numbers need no
 # tokenizing, so a prompt of token ids has the higher limit.
 MAX_INLINE_BYTES = 16 << 10
-MAX_INLINE_TEXT_BYTES = 2048
+MAX_INLINE_STRING_BYTES = 2048
 # Bodies up to each size have this many threads of their own, so that none waits behind a far larger one.
 THREADS_BY_SIZE = {128 << 10: 4, 1 << 20: 4, MAX_BODY_BYTES: 1}
 
@@ -61,7 +61,7 @@ class Intake:
 
     async def run(self, work: Callable[[], T], body: bytes) -> T:
         """Do work whose cost grows with the size of a body: at once for a small one, or else on a thread."""
-        if len(body) <= MAX_INLINE_BYTES and _num_text_bytes(body) <= MAX_INLINE_TEXT_BYTES:
+        if len(body) <= MAX_INLINE_BYTES and num_string_bytes(body) <= MAX_INLINE_STRING_BYTES:
             return work()
         threads = next(each for size, each in self._threads_by_size.items() if len(body) <= size)
         return await asyncio.get_running_loop().run_in_executor(threads, work)
@@ -70,10 +70,6 @@ class Intake:
         if self._buffered_bytes > MAX_BUFFERED_BYTES and size > MAX_BUFFERED_BYTES // self._num_bodies:
             message = f"more than {MAX_BUFFERED_BYTES >> 20} MiB of request bodies are already waiting"
             raise ApiError(429, message, code="overloaded")
-
-
-def _num_text_bytes(body: bytes) -> int:
-    return len(body.translate(None, b"0123456789, "))
 
 
 def _check_length(size: int) -> None:
