@@ -15,6 +15,11 @@ from p2pkv.bench.saving import save
 Row = dict[str, str | int | float | None]
 
 
+def figure(work: str, measured: float, unit: str) -> Row:
+    """A row that has no reference."""
+    return {"work": work, "measured": measured, "unit": unit}
+
+
 def against(work: str, measured: float, reference_name: str, reference: float, unit: str = "ms") -> Row:
     """A row that compares a measurement with a reference."""
     return {

@@ -52,6 +52,7 @@ class PrefixHashes:
         """The names of the full blocks within the first `num_tokens` tokens, or within all of them."""
         stop = len(self._tokens) if num_tokens is None else num_tokens
         ends = range((first_block + 1) * block_size, stop + 1, block_size)
+        # The step loop asks again for thousands of known names, so those are found without a call.
         return [self._hashes.get(end) or self.at(end) for end in ends]
 
     def _compute(self, stop: int) -> bytes:

@@ -154,7 +154,7 @@ class ModelRunner:
         return output
 
     def run_padding(self) -> None:
-        """Launch a step of nothing but padding. It has every kernel that a real step may need."""
+        """Launch a step of nothing but padding. Unlike a real one, it always runs the merge in attention."""
         self._load_padding()
         self._run_model(BatchShape.of_mixed_graph(1), None)
 

@@ -17,7 +17,7 @@ from p2pkv.bench.engine.floors import Floors
 from p2pkv.bench.engine.step_timer import NUM_TIMED_STEPS, StepTimer
 from p2pkv.bench.engine.steps import CONTEXT_LEN
 from p2pkv.bench.models import QWEN3_30B_A3B, fresh_prompt
-from p2pkv.bench.report import Row, against
+from p2pkv.bench.report import Row, against, figure
 from p2pkv.bench.timing import graph_ms
 from p2pkv.models.model import Model
 from p2pkv.ops.reference.experts import route
@@ -43,8 +43,8 @@ def measure(device: torch.device) -> list[Row]:
     rows = _our_rows(device, batch_sizes)
     gc.collect()
     torch.cuda.empty_cache()
-    # The whole prefills come last, and have no time from transformers.
-    for row, transformers_ms in zip(rows, _transformers_times(device, batch_sizes), strict=False):
+    compared_rows = rows[: -len(PROMPT_LENS)]  # the whole prefills have no time from transformers
+    for row, transformers_ms in zip(compared_rows, _transformers_times(device, batch_sizes), strict=True):
         row["transformers"] = transformers_ms
     return rows
 
@@ -80,16 +80,9 @@ def _our_rows(device: torch.device, batch_sizes: tuple[int, ...]) -> list[Row]:
         )
     model.vocabulary.embedding.mul_(_EMBEDDING_GAIN)
     for num_tokens in PROMPT_LENS:
-        rows.append(
-            {
-                "work": f"experts, prefill, {num_tokens} tokens",
-                "measured": timer.prefill_ms(num_tokens),
-                "unit": "ms",
-                "experts_used": _num_experts_used(
-                    model, partial(timer.cache_prefix, fresh_prompt(num_tokens))
-                ),
-            }
-        )
+        row = figure(f"experts, prefill, {num_tokens} tokens", timer.prefill_ms(num_tokens), "ms")
+        num_used = _num_experts_used(model, partial(timer.cache_prefix, fresh_prompt(num_tokens)))
+        rows.append(row | {"experts_used": num_used})
     return rows
 
 

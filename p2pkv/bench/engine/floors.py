@@ -23,13 +23,13 @@ class Floors:
 
     def decode_ms(self, batch_size: int, context_len: float) -> float:
         """The matrix products, plus reading the batch's KV and rewriting its states at full bandwidth."""
-        token_bytes = self._model.bytes_per_block(FullAttentionSpec, block_size=1)
-        state_bytes = self._model.bytes_per_block(RecurrentStateSpec, block_size=1)
-        bytes_per_seq = context_len * token_bytes + 2 * state_bytes
+        state_bytes = batch_size * self._model.bytes_per_block(RecurrentStateSpec, block_size=1)
         products_ms = self.products_ms(batch_size, num_sampled=batch_size)
-        return products_ms + batch_size * bytes_per_seq / self._bytes_per_ms
+        return (
+            products_ms + self.reading_kv_ms(batch_size * context_len) + 2 * state_bytes / self._bytes_per_ms
+        )
 
-    def reading_kv_ms(self, num_tokens: int) -> float:
+    def reading_kv_ms(self, num_tokens: float) -> float:
         return num_tokens * self._model.bytes_per_block(FullAttentionSpec, block_size=1) / self._bytes_per_ms
 
     def reading_ms(self, batch_size: int, context_len: float, num_experts_used: float) -> float:
@@ -39,8 +39,8 @@ class Floors:
             each.experts.gate_up[0].nbytes + each.experts.down[0].nbytes for each in model.mixtures
         )
         other_bytes = sum(linear.weight.nbytes for linear in model.linears) + model.vocabulary.lm_head.nbytes
-        kv_bytes = batch_size * context_len * model.bytes_per_block(FullAttentionSpec, block_size=1)
-        return float(num_experts_used * expert_bytes + other_bytes + kv_bytes) / self._bytes_per_ms
+        weights_ms = float(num_experts_used * expert_bytes + other_bytes) / self._bytes_per_ms
+        return weights_ms + self.reading_kv_ms(batch_size * context_len)
 
     def grouped_products_ms(self, num_tokens: int) -> float:
         """torch's two grouped products in each expert layer, for rows that are already sorted evenly."""

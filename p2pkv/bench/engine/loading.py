@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from p2pkv.bench import models
-from p2pkv.bench.report import Row, against
+from p2pkv.bench.report import Row, against, figure
 from p2pkv.models.checkpoint import weight_files
 from p2pkv.models.config import read_config
 from p2pkv.models.model import Model
@@ -49,7 +49,7 @@ def measure(device: torch.device, **model_changes: int) -> list[Row]:
     growth = max(readings) - readings[0] - (num_bytes if device.type == "cpu" else 0)
     return [
         against(f"loading {num_bytes / 1e9:.1f} GB", load_s, "reading the files", read_s, "s"),
-        {"work": "anonymous host memory for loading", "measured": growth / 1e9, "unit": "GB"},
+        figure("anonymous host memory for loading", growth / 1e9, "GB"),
     ]
 
 

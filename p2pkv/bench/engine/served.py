@@ -16,7 +16,7 @@ import uvloop
 from p2pkv.bench import client, daemons, models
 from p2pkv.bench.engine.step_timer import NUM_TIMED_STEPS
 from p2pkv.bench.engine.steps import CONTEXT_LEN, Steps
-from p2pkv.bench.report import Row, against
+from p2pkv.bench.report import Row, against, figure
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def measure(device: torch.device, steps: Steps, sizes: Sizes | None = None) -> l
         rows.append(
             against("GPU memory of 1P1D", used_bytes / 2**30, "allowed", allowed_bytes / 2**30, "GiB")
         )
-    rows.append({"work": "start-up of 1P1D", "measured": start_up_s, "unit": "s"})
+    rows.append(figure("start-up of 1P1D", start_up_s, "s"))
     for load in sizes.throughput_loads:
         rows += _throughput_rows(split, colocated, load)
     return rows
@@ -108,11 +108,7 @@ def _against_the_step_loop(port: int, steps: Steps, sizes: Sizes) -> list[Row]:
     first_token_ms = _first_token_ms(port, prompt_len)
     gaps = uvloop.run(_gaps_in_a_full_batch(port, sizes.full_batch))
     return [
-        {
-            "work": f"first token of a short prompt, {SHORT_PROMPT_LEN} tokens",
-            "measured": short_first_token_ms,
-            "unit": "ms",
-        },
+        figure(f"first token of a short prompt, {SHORT_PROMPT_LEN} tokens", short_first_token_ms, "ms"),
         against(f"first token, {prompt_len} tokens", first_token_ms, "prefill", steps.prefill_1024_ms),
         against(f"mean token gap, batch {batch_size}", statistics.mean(gaps), "step", steps.batch_64_ms),
         against(f"p99 token gap, batch {batch_size}", _p99(gaps), "step", steps.batch_64_ms),
@@ -148,7 +144,7 @@ def _throughput_rows(split: _Result, colocated: dict[int, _Result], load: Load) 
     best_name = f"best {_colocated_name(best_budget)}"
     rows = [against(work, split.requests_per_s[load], best_name, rates[best_budget], unit)]
     for budget in sorted(rates):
-        rows.append({"work": f"{work}, {_colocated_name(budget)}", "measured": rates[budget], "unit": unit})
+        rows.append(figure(f"{work}, {_colocated_name(budget)}", rates[budget], unit))
     return rows
 
 

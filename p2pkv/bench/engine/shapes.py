@@ -10,7 +10,7 @@ import torch
 from p2pkv.bench.engine.floors import Floors
 from p2pkv.bench.engine.step_timer import NUM_TIMED_STEPS, StepTimer
 from p2pkv.bench.models import LLAMA_8B, QWEN3_0_6B, fresh_prompt
-from p2pkv.bench.report import Row, against
+from p2pkv.bench.report import Row, against, figure
 from p2pkv.protocol.requests import Penalties, Sampling
 from p2pkv.runner.runner import ModelRunner
 from p2pkv.worker.config import WorkerConfig
@@ -92,11 +92,8 @@ def decode_rows(runner: ModelRunner) -> Iterator[Row]:
 def overtaking_rows(runner: ModelRunner) -> Iterator[Row]:
     for budget in 2048, 8192:
         timer = StepTimer(runner, None, replace(runner.config, max_num_batched_tokens=budget))
-        yield {
-            "work": f"first token of 128 beside a prompt of {LONG_CONTEXT}, {budget} tokens a step",
-            "measured": statistics.median(timer.first_tokens_beside_ms(128, LONG_CONTEXT)),
-            "unit": "ms",
-        }
+        work = f"first token of 128 beside a prompt of {LONG_CONTEXT}, {budget} tokens a step"
+        yield figure(work, statistics.median(timer.first_tokens_beside_ms(128, LONG_CONTEXT)), "ms")
 
 
 def small_model_rows(runner: ModelRunner) -> Iterator[Row]:

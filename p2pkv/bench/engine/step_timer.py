@@ -14,14 +14,13 @@ from typing import Any
 from p2pkv.bench.models import fresh_prompt
 from p2pkv.grammar.grammars import Grammars
 from p2pkv.protocol.codec import encode
-from p2pkv.protocol.control import PeerList
+from p2pkv.protocol.control import PeerList, Submit
 from p2pkv.protocol.membership import Membership, Results
-from p2pkv.protocol.prefixes import PrefixHashes
 from p2pkv.protocol.requests import Request
 from p2pkv.runner.runner import ModelRunner
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.scheduler import Scheduler
-from p2pkv.worker.loop import Inbox, StepLoop
+from p2pkv.worker.loop import Inbox, StepLoop, with_hashes
 
 NUM_TIMED_STEPS = 64  # the sequences reach the stated context length halfway through these
 MIN_PREFILL_REPEATS = 3
@@ -41,7 +40,8 @@ class StepTimer:
         self._scheduler = Scheduler(config or runner.config)
         self._membership = Membership("bench", "colocated", ["nowhere"], drain_timeout_s=1)
         self._membership.on_message("nowhere", PeerList("bench/1", 0, {}, [], timeout_s=1), now=0)
-        self._loop = StepLoop(self._scheduler, runner, Inbox(), self._report, grammars=grammars)
+        self._inbox = Inbox()
+        self._loop = StepLoop(self._scheduler, runner, self._inbox, self._report, grammars=grammars)
         self._answered: set[str] = set()  # the requests that have had a first token
 
     def prefill_ms(self, prompt_len: int, cached: list[int] | None = None) -> float:
@@ -55,10 +55,9 @@ class StepTimer:
             request = Request(
                 id=_new_request_id(), prompt=(cached or []) + fresh_prompt(prompt_len), max_tokens=1
             )
-            hashes = PrefixHashes(request.cache_salt, request.prompt)
-            hashes.of_blocks(self._scheduler.config.block_size)
+            event = with_hashes(Submit(request), self._scheduler.config)
             start = time.perf_counter()
-            self._scheduler.submit(request, hashes=hashes)
+            self._inbox.put(event)
             self._run_until_idle()
             times.append(time.perf_counter() - start)
         return 1000 * statistics.median(times)

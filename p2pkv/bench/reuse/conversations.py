@@ -14,9 +14,9 @@ import torch
 import uvloop
 
 from p2pkv.bench import daemons, models
-from p2pkv.bench.report import Row, against
+from p2pkv.bench.report import Row, against, figure
 from p2pkv.bench.reuse import figures
-from p2pkv.bench.reuse.figures import figure, logged
+from p2pkv.bench.reuse.figures import logged
 from p2pkv.bench.serve import possible_hits
 from p2pkv.bench.serve.client import Client, Reply
 from p2pkv.bench.serve.config import LoadConfig, MultiTurnConfig, PromptsConfig, ServerConfig

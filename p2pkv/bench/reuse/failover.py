@@ -19,9 +19,9 @@ import torch
 import uvloop
 
 from p2pkv.bench import daemons, models
-from p2pkv.bench.report import Row, against
+from p2pkv.bench.report import Row, against, figure
 from p2pkv.bench.reuse import figures
-from p2pkv.bench.reuse.figures import WorkerStatus, figure, logged
+from p2pkv.bench.reuse.figures import WorkerStatus, logged
 from p2pkv.bench.serve.client import Client, Reply
 from p2pkv.bench.serve.config import ServerConfig
 from p2pkv.bench.serve.prompts import TokenPrompt

@@ -9,7 +9,7 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from p2pkv.bench import daemons
-from p2pkv.bench.report import Row
+from p2pkv.bench.report import Row, figure
 from p2pkv.protocol.control import PULL_OUTCOMES
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,6 @@ _SKIPPED_PULLS = {
 }
 
 WorkerStatus = dict[str, Any]
-
-
-def figure(work: str, measured: float, unit: str) -> Row:
-    """A row that has no reference."""
-    return {"work": work, "measured": measured, "unit": unit}
 
 
 def logged(rows: list[Row]) -> list[Row]:

@@ -16,8 +16,7 @@ import torch
 from p2pkv.bench.engine.step_timer import NUM_TIMED_STEPS, StepTimer
 from p2pkv.bench.engine.steps import CONTEXT_LEN
 from p2pkv.bench.models import LLAMA_8B, fresh_prompt
-from p2pkv.bench.report import Row, against
-from p2pkv.bench.reuse.figures import figure
+from p2pkv.bench.report import Row, against, figure
 from p2pkv.protocol.requests import Request
 from p2pkv.protocol.stages import WorkerStage
 from p2pkv.runner.runner import ModelRunner
