@@ -15,11 +15,12 @@ from torch import Tensor
 
 from p2pkv.ops import attention_plan
 from p2pkv.ops.attention_plan import AttentionPlanner
+from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
 from p2pkv.ops.kernels.tiling import launch_first_fitting, num_multiprocessors, uses_tensor_cores
 from p2pkv.ops.metadata import AttentionMetadata
 
-WIDE_ROWS = 128  # of a wide task's matrix products
-PROGRAMS_PER_MULTIPROCESSOR = 2  # in one wave of tasks
+WIDE_ROWS = 256  # of a wide task's matrix products; such a task fills a multiprocessor
+NARROW_TASKS_PER_MULTIPROCESSOR = 2
 FEW_TOKENS = 1024  # a step with no more than this is faster with smaller programs
 MERGE_TILE = 16  # the partial results that the merge reads at a time
 
@@ -78,7 +79,7 @@ def _run_tasks(
     sinks, scale,
     Q_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, IS_WIDE: tl.constexpr,
-    ROW_TILE: tl.constexpr, KEY_TILE: tl.constexpr,
+    ROW_TILE: tl.constexpr, KEY_TILE: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes one KV head, and `ROW_TILE` rows of a task. A row is one query head of one token."""
     num_heads: tl.constexpr = NUM_KV_HEADS * QUERIES_PER_KV
@@ -106,12 +107,14 @@ def _run_tasks(
         is_final = tl.load(entries + 2 * first_entry + 1) == _NO_PARTIAL
         dims = tl.arange(0, PADDED_DIM)[None, :]
         q_ptrs = q + (tokens.to(tl.int64) * Q_STRIDE + heads * HEAD_DIM)[:, None] + dims
+        wait_for_earlier_kernels(launch_pdl)
         q_tile = tl.load(q_ptrs, dims < HEAD_DIM, 0.0)
 
         acc = tl.zeros([ROW_TILE, PADDED_DIM], tl.float32)
         exp_sum = tl.zeros([ROW_TILE], tl.float32)
         max_score = tl.full([ROW_TILE], _NO_SCORE, tl.float32)
         if IS_WIDE:
+            stop = tl.minimum(stop, tl.max(q_positions) + 1)  # later keys are for the task's later rows
             if WINDOW is not None:
                 # The first token sees keys that have left the last one's window, so these need a mask.
                 num_left = tl.maximum(tl.max(q_positions) + 1 - WINDOW - start, 0)
@@ -148,12 +151,14 @@ def _run_tasks(
             partial_rows = tl.load(entries + 2 * row_entries + 1) * num_heads + heads
             tl.store(partial_outputs + partial_rows[:, None] * HEAD_DIM + dims, result, out_mask)
             tl.store(partial_log_sums + partial_rows, max_score + tl.log2(exp_sum), row_mask)
+    wait_for_earlier_kernels(launch_pdl)  # if there was no task
 
 
 @triton.jit
 def _merge_partials(
     merges, num_merges, partial_outputs, partial_log_sums, sinks, out,
     NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, TILE: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes one head of a token, and weights each partial result by its share of the softmax.
 
@@ -172,6 +177,7 @@ def _merge_partials(
         if sinks is not None:
             total_weight += 1
             max_log_sum = tl.load(sinks + head).to(tl.float32) * _LOG2_E
+        wait_for_earlier_kernels(launch_pdl)
         for tile_start in range(0, count, TILE):
             offsets = tile_start + tl.arange(0, TILE)
             rows = (first + offsets) * NUM_HEADS + head
@@ -186,6 +192,7 @@ def _merge_partials(
             max_log_sum = new_max_log_sum
         merged = acc / tl.maximum(total_weight, 1.0)
         tl.store(out + (token * NUM_HEADS + head) * HEAD_DIM + dims, merged, dims < HEAD_DIM)
+    wait_for_earlier_kernels(launch_pdl)  # if there was no merge
 
 
 class Tiling(NamedTuple):
@@ -199,12 +206,12 @@ class Tiling(NamedTuple):
 def _wide_tilings(has_tensor_cores: bool, padded_dim: int, has_few_tokens: bool = False) -> list[Tiling]:
     """The fastest tiling comes first. Each later one needs less shared memory."""
     if not has_tensor_cores:
-        return [Tiling(row_tile, 16, 8, 1) for row_tile in (WIDE_ROWS, 64, 32, 16)]
+        return [Tiling(row_tile, 16, 8, 1) for row_tile in (128, 64, 32, 16)]
     key_tile = min(64, 8192 // padded_dim)
     if has_few_tokens:
-        return [Tiling(64, key_tile, 4, 5), *_wide_tilings(True, padded_dim)]
+        return [Tiling(64, key_tile, 4, 5), *_wide_tilings(True, padded_dim)[1:]]
     return [
-        Tiling(WIDE_ROWS, key_tile, 4 if padded_dim <= 128 else 8, 3),
+        Tiling(WIDE_ROWS, key_tile, 8, 5) if padded_dim <= 128 else Tiling(128, key_tile, 8, 3),
         Tiling(64, key_tile, 4, 3),
         Tiling(32, 16, 4, 2),
         Tiling(16, 16, 4, 1),
@@ -222,13 +229,13 @@ def _narrow_tilings(has_tensor_cores: bool, padded_dim: int) -> list[Tiling]:
 def attention_planner(
     num_heads: int, num_kv_heads: int, block_size: int, window: int | None, device: torch.device
 ) -> AttentionPlanner:
-    wave = max(1, PROGRAMS_PER_MULTIPROCESSOR * num_multiprocessors(device) // num_kv_heads)
+    num_programs = num_multiprocessors(device)
     return AttentionPlanner(
         block_size=block_size,
         window=window,
         tokens_per_wide_task=max(1, WIDE_ROWS * num_kv_heads // num_heads),
-        narrow_wave=wave,
-        wide_wave=wave,
+        narrow_wave=max(1, NARROW_TASKS_PER_MULTIPROCESSOR * num_programs // num_kv_heads),
+        wide_wave=max(1, num_programs // num_kv_heads),
     )
 
 
@@ -263,6 +270,7 @@ def attention(
             tasks.items, tasks.length, plan.entries, q, out, partial_outputs, partial_log_sums, kv_cache,
             metadata.positions, metadata.block_tables, sinks, scale * _LOG2_E.value, *shape_args, is_wide,
             tiling.row_tile, tiling.key_tile, num_warps=tiling.num_warps, num_stages=tiling.num_stages,
+            launch_pdl=can_overlap(q.device),
         )  # fmt: skip
 
     has_tensor_cores = uses_tensor_cores(q.dtype, q.device)
@@ -278,5 +286,6 @@ def attention(
         _merge_partials[num_heads, plan.merges.grid_size](
             plan.merges.items, plan.merges.length, partial_outputs, partial_log_sums, sinks, out,
             num_heads, head_dim, padded_dim, MERGE_TILE, num_warps=1, num_stages=1,
+            launch_pdl=can_overlap(q.device),
         )  # fmt: skip
     return out

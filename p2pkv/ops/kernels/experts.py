@@ -14,6 +14,7 @@ from torch import Tensor
 
 from p2pkv.ops.activation import Activation
 from p2pkv.ops.kernels.layers import activate, activation_args
+from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
 from p2pkv.ops.kernels.tiling import launch_first_fitting, uses_tensor_cores
 from p2pkv.ops.metadata import Experts
 from p2pkv.ops.routing import Routing
@@ -21,6 +22,14 @@ from p2pkv.ops.routing import Routing
 COUNT_STRIDE = 8  # each expert's count has 32 bytes to itself, so that the atomic adds run side by side
 SUM_TILE = 512  # the columns that one program of the weighted sum takes
 _COUNT_STRIDE = tl.constexpr(COUNT_STRIDE)
+
+
+@triton.jit
+def _clear_counts(counts, NUM_LOCAL: tl.constexpr, PADDED_LOCAL: tl.constexpr, launch_pdl: tl.constexpr):
+    """Unlike torch's own kernel for this, it lets its neighbours overlap with it."""
+    wait_for_earlier_kernels(launch_pdl)
+    experts = tl.arange(0, PADDED_LOCAL)
+    tl.store(counts + experts * _COUNT_STRIDE, 0, experts < NUM_LOCAL)
 
 
 @triton.jit
@@ -47,8 +56,10 @@ def _route(
     NUM_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, IS_SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     SCALE: tl.constexpr, NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     FIRST_LOCAL: tl.constexpr, NUM_LOCAL: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes one token. An assignment to another rank's expert is left out, and gets weight 0."""
+    wait_for_earlier_kernels(launch_pdl)
     token = tl.program_id(0)
     experts = tl.arange(0, PADDED_EXPERTS)
     exists = experts < NUM_EXPERTS
@@ -139,11 +150,13 @@ def _grouped_product(
     ASSIGNMENTS_PER_ROW: tl.constexpr, ROW_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr, IS_GATED: tl.constexpr,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes one tile of one expert's assignments, and one tile of that expert's outputs.
 
     The grid has room for the most row tiles that any routing could need. The programs beyond do nothing.
     """
+    wait_for_earlier_kernels(launch_pdl)
     num_output_tiles: tl.constexpr = (NUM_OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE
     row_tile = tl.program_id(0) // num_output_tiles
     output_tile = tl.program_id(0) % num_output_tiles
@@ -173,8 +186,10 @@ def _grouped_product(
 
 @triton.jit
 def _weighted_sum(
-    y, weights, out, TOP_K: tl.constexpr, PADDED_K: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr
-):
+    y, weights, out, TOP_K: tl.constexpr, PADDED_K: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr,
+    launch_pdl: tl.constexpr,
+):  # fmt: skip
+    wait_for_earlier_kernels(launch_pdl)
     token = tl.program_id(0).to(tl.int64) // tl.cdiv(SIZE, TILE)
     columns = tl.program_id(0) % tl.cdiv(SIZE, TILE) * TILE + tl.arange(0, TILE)
     choices = tl.arange(0, PADDED_K)[:, None]
@@ -228,22 +243,26 @@ def mixture_of_experts(
     num_local = len(experts.down)
     weights = x.new_empty(num_tokens, routing.top_k, dtype=torch.float32)
     lists = _Lists(
-        x.new_zeros(num_local, COUNT_STRIDE, dtype=torch.int32),
+        x.new_empty(num_local, COUNT_STRIDE, dtype=torch.int32),
         x.new_empty(num_local, num_tokens, dtype=torch.int32),
         routing,
+    )
+    _clear_counts[(1,)](
+        lists.counts, num_local, triton.next_power_of_2(num_local), launch_pdl=can_overlap(x.device)
     )
     _route[(num_tokens,)](
         logits, selection_bias, weights, lists.counts, lists.assignments,
         routing.num_experts, routing.top_k, routing.scoring == "softmax", routing.renormalize,
         float(routing.scale), routing.num_groups, routing.top_groups,
-        experts.first_id, num_local, triton.next_power_of_2(routing.num_experts), num_warps=1,
+        experts.first_id, num_local, triton.next_power_of_2(routing.num_experts),
+        num_warps=1, launch_pdl=can_overlap(x.device),
     )  # fmt: skip
     hidden = _product(x, experts.gate_up, experts.gate_up_bias, lists, experts.activation)
     y = _product(hidden, experts.down, experts.down_bias, lists, activation=None)
     out = torch.empty_like(x)
     _weighted_sum[(num_tokens * triton.cdiv(hidden_size, SUM_TILE),)](
         y, weights, out, routing.top_k, triton.next_power_of_2(routing.top_k), hidden_size, SUM_TILE,
-        num_warps=2,
+        num_warps=2, launch_pdl=can_overlap(x.device),
     )  # fmt: skip
     return out
 
@@ -275,7 +294,7 @@ def _product(
             x, weights, biases, out, lists.counts, lists.assignments, num_tokens, *shape_args,
             tiling.row_tile, tiling.output_tile, tiling.input_tile,
             activation is not None, *activation_args(activation or Activation()),
-            num_warps=tiling.num_warps, num_stages=tiling.num_stages,
+            num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=can_overlap(x.device),
         )  # fmt: skip
 
     tilings = _tilings(uses_tensor_cores(x.dtype, x.device), num_assignments / lists.routing.num_experts)

@@ -6,17 +6,21 @@ import triton.language as tl
 from torch import Tensor
 
 from p2pkv.ops.activation import Activation
+from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
 from p2pkv.ops.metadata import AttentionMetadata
 
 ACTIVATION_TILE = 1024  # the columns that one program takes
 
 
 @triton.jit
-def _add_rms_norm(x, residual, weight, out, eps, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr):
+def _add_rms_norm(
+    x, residual, weight, out, eps, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, launch_pdl: tl.constexpr
+):
     columns = tl.arange(0, PADDED_SIZE)
     mask = columns < SIZE
     offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
     weights = tl.load(weight + columns, mask)
+    wait_for_earlier_kernels(launch_pdl)
     total = tl.load(x + offsets, mask, 0.0)
     if residual is not None:
         total = total + tl.load(residual + offsets, mask, 0.0)
@@ -30,8 +34,9 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float)
     num_tokens, size = x.shape
     out = torch.empty_like(x)
     _add_rms_norm[(num_tokens,)](
-        x, residual, weight, out, eps, size, triton.next_power_of_2(size), num_warps=8
-    )
+        x, residual, weight, out, eps, size, triton.next_power_of_2(size),
+        num_warps=8, launch_pdl=can_overlap(x.device),
+    )  # fmt: skip
     return out
 
 
@@ -57,7 +62,9 @@ def activation_args(activation: Activation) -> tuple[float, float, float | None,
 def _gated_activation(
     gate_up, out, SIZE: tl.constexpr, TILE: tl.constexpr,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ):  # fmt: skip
+    wait_for_earlier_kernels(launch_pdl)
     token = tl.program_id(0).to(tl.int64) // tl.cdiv(SIZE, TILE)
     columns = tl.program_id(0) % tl.cdiv(SIZE, TILE) * TILE + tl.arange(0, TILE)
     mask = columns < SIZE
@@ -71,7 +78,7 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     size = gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, size)
     _gated_activation[(num_tokens * triton.cdiv(size, ACTIVATION_TILE),)](
-        gate_up, out, size, ACTIVATION_TILE, *activation_args(activation)
+        gate_up, out, size, ACTIVATION_TILE, *activation_args(activation), launch_pdl=can_overlap(out.device)
     )
     return out
 
@@ -97,13 +104,14 @@ def _rope_and_store(
     qkv, cos_sin, qk_norm, eps, kv_cache, positions, block_table_starts, block_tables,
     NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HALF_DIM: tl.constexpr,
     NUM_ROTATED: tl.constexpr, BLOCK_SIZE: tl.constexpr, HAS_NORM: tl.constexpr,
-    PADDED_QUERIES: tl.constexpr, PADDED_HALF_DIM: tl.constexpr,
+    PADDED_QUERIES: tl.constexpr, PADDED_HALF_DIM: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes one KV head of one token, and the query heads that share it."""
     token = tl.program_id(0).to(tl.int64) // NUM_KV_HEADS
     kv_head = tl.program_id(0) % NUM_KV_HEADS
     position = tl.load(positions + token)
     if position < 0:  # the padding of a CUDA graph
+        wait_for_earlier_kernels(launch_pdl)
         return
     block_table = block_tables + tl.load(block_table_starts + token)
     block = tl.load(block_table + position // BLOCK_SIZE).to(tl.int64)
@@ -126,6 +134,7 @@ def _rope_and_store(
     v = k + NUM_KV_HEADS * head_dim
     slot = block * BLOCK_SIZE + position % BLOCK_SIZE
     cached = kv_cache + (slot * NUM_KV_HEADS + kv_head) * 2 * head_dim  # the key, and then the value
+    wait_for_earlier_kernels(launch_pdl)
     v1 = tl.load(v + pairs, mask)
     v2 = tl.load(v + HALF_DIM + pairs, mask)
     _rotate(
@@ -166,4 +175,5 @@ def rope_and_store(
         triton.next_power_of_2(queries_per_kv),
         triton.next_power_of_2(half_dim),
         num_warps=1,
+        launch_pdl=can_overlap(qkv.device),
     )

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
 from p2pkv.ops.kernels.tiling import launch_first_fitting, uses_tensor_cores
 from p2pkv.ops.metadata import NUM_STATE_COLUMNS, OWN_COLUMN, QUERY_TILE, RecurrentMetadata, ScanParameters
 
@@ -57,13 +58,14 @@ def _causal_conv1d(
     num_items, num_slots,
     X_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, NUM_CHANNELS: tl.constexpr, CONV_KERNEL: tl.constexpr,
     HAS_BIAS: tl.constexpr, PADDED_STATE_LEN: tl.constexpr, TOKEN_TILE: tl.constexpr,
-    CHANNEL_TILE: tl.constexpr,
+    CHANNEL_TILE: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes some channels of one decode or one query tile.
 
     Only a chunk's first tile reads the conv state. So that tile also writes the new one, and no program can
     overwrite what another still needs.
     """
+    wait_for_earlier_kernels(launch_pdl)
     for item in range(tl.program_id(1), tl.load(num_items), tl.num_programs(1)):
         if TOKEN_TILE == 1:
             seq = item
@@ -141,8 +143,9 @@ def causal_conv1d(
     ):
         if work.grid_size:
             _causal_conv1d[triton.cdiv(num_channels, channel_tile), work.grid_size](
-                *args, work.length, *shape_args, token_tile, channel_tile, num_stages=1
-            )
+                *args, work.length, *shape_args, token_tile, channel_tile,
+                num_stages=1, launch_pdl=can_overlap(xbc.device),
+            )  # fmt: skip
     return out
 
 
@@ -172,9 +175,10 @@ def _decode_scan(
     num_decodes,
     DT_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     NUM_GROUPS: tl.constexpr, STATE_SIZE: tl.constexpr, PADDED_STATE_SIZE: tl.constexpr,
-    DIM_TILE: tl.constexpr,
+    DIM_TILE: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes part of one head of one decode. Reading and writing the state is most of the cost."""
+    wait_for_earlier_kernels(launch_pdl)
     for decode in range(tl.program_id(1), tl.load(num_decodes), tl.num_programs(1)):
         token = tl.cast(decode, tl.int64)
         position = tl.load(positions + token)
@@ -206,12 +210,13 @@ def _prefill_scan(
     num_decodes, num_prefills, chunks,
     DT_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     NUM_GROUPS: tl.constexpr, STATE_SIZE: tl.constexpr, PADDED_STATE_SIZE: tl.constexpr,
-    DIM_TILE: tl.constexpr, TOKEN_TILE: tl.constexpr,
+    DIM_TILE: tl.constexpr, TOKEN_TILE: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes part of one head of one chunk, `TOKEN_TILE` tokens at a time, as matrix products.
 
     The state stays in registers throughout, transposed to [state dimensions, head dimensions].
     """
+    wait_for_earlier_kernels(launch_pdl)
     for prefill in range(tl.program_id(1), tl.load(num_prefills), tl.num_programs(1)):
         seq = tl.load(num_decodes) + prefill
         chunk_start = tl.load(chunks + 2 * seq)
@@ -288,14 +293,16 @@ def selective_scan(
     )
     programs_per_seq = num_heads * triton.cdiv(head_dim, HEAD_DIM_TILE)
     if grid_size := metadata.decodes.grid_size:
-        _decode_scan[programs_per_seq, grid_size](*args, *shape_args, num_warps=8, num_stages=1)
+        _decode_scan[programs_per_seq, grid_size](
+            *args, *shape_args, num_warps=8, num_stages=1, launch_pdl=can_overlap(xbc.device)
+        )
     prefills = metadata.prefills
     if prefills.grid_size:
 
         def launch(tiling: ScanTiling) -> None:
             _prefill_scan[programs_per_seq, prefills.grid_size](
                 *args, prefills.length, prefills.items, *shape_args, tiling.token_tile,
-                num_stages=tiling.num_stages,
+                num_stages=tiling.num_stages, launch_pdl=can_overlap(xbc.device),
             )  # fmt: skip
 
         tilings = SCAN_TILINGS if uses_tensor_cores(xbc.dtype, xbc.device) else SCAN_TILINGS[-1:]
@@ -307,8 +314,10 @@ def selective_scan(
 def _gated_rms_norm(
     y, gate, weight, out, eps,
     GATE_STRIDE: tl.constexpr, NUM_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes one group of one token."""
+    wait_for_earlier_kernels(launch_pdl)
     token = tl.program_id(0).to(tl.int64)
     mask = tl.arange(0, PADDED_SIZE) < GROUP_SIZE
     columns = tl.program_id(1) * GROUP_SIZE + tl.arange(0, PADDED_SIZE)
@@ -324,6 +333,7 @@ def gated_rms_norm(y: Tensor, gate: Tensor, weight: Tensor, num_groups: int, eps
     padded_size = triton.next_power_of_2(group_size)
     out = torch.empty_like(y)
     _gated_rms_norm[len(y), num_groups](
-        y, gate, weight, out, eps, gate.stride(0), num_groups, group_size, padded_size, num_warps=8
-    )
+        y, gate, weight, out, eps, gate.stride(0), num_groups, group_size, padded_size,
+        num_warps=8, launch_pdl=can_overlap(y.device),
+    )  # fmt: skip
     return out

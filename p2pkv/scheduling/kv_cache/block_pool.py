@@ -92,18 +92,22 @@ class BlockPool:
 
     def acquire(self, blocks: Sequence[int]) -> None:
         """Add a reference to blocks that are in use or cached."""
+        ref_counts = self._ref_counts
         for block in _without_nulls(blocks):
-            if not self._ref_counts[block]:
+            ref_count = ref_counts[block]
+            ref_counts[block] = ref_count + 1
+            if not ref_count:
                 del self._evictable[block]
-            self._ref_counts[block] += 1
 
     def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         """Drop a reference to each block. This is the only place where a block becomes free."""
+        ref_counts = self._ref_counts
         # The last block goes first, so that a prefix is evicted after the blocks that continue it.
         for block in reversed(_without_nulls(blocks)):
-            assert self._ref_counts[block] > self._pin_counts[block]
-            self._ref_counts[block] -= 1
-            if self._ref_counts[block]:
+            ref_count = ref_counts[block] - 1
+            assert ref_count >= self._pin_counts[block]
+            ref_counts[block] = ref_count
+            if ref_count:
                 continue
             if block in self._hash_by_block:
                 self._evictable[block] = None
