@@ -149,9 +149,9 @@ def engine(
     only: Annotated[
         list[str] | None,
         typer.Option(
-            help="Run only this part: steps, shapes, http, hybrid, experts, windows, loading, proxy, "
-            "agents, routing, cpu or memory; repeatable. Default: all that suit the device, except experts "
-            "and loading."
+            help="Run only this part: steps, shapes, http, hybrid, experts, fp8, mxfp4, saturated, "
+            "windows, loading, proxy, agents, routing, cpu or memory; repeatable. Default: all that suit the "
+            "device, except experts, fp8, mxfp4, saturated and loading."
         ),
     ] = None,
     device: Device = "auto",
@@ -161,6 +161,22 @@ def engine(
     from p2pkv.bench.engine.run import run
 
     _run_and_publish(device, json, lambda chosen: run(chosen, only or []))
+
+
+@app.command()
+def quality(
+    model: Annotated[str, typer.Argument(help="Hub name or folder of an unquantized model.")],
+    text: Annotated[
+        Path | None, typer.Option(help="A file of UTF-8 to score. Default: Python's language reference.")
+    ] = None,
+    windows: Annotated[int, typer.Option(min=1, help="Number of passages of 1,024 tokens to score.")] = 16,
+    device: Device = "auto",
+    json: JsonPath = None,
+) -> None:
+    """Measure a model's perplexity with --quantization fp8 and with --kv-cache-dtype fp8, beside bf16."""
+    from p2pkv.bench.quality import run
+
+    _run_and_publish(device, json, lambda chosen: run(chosen, model, text, windows))
 
 
 @app.command()

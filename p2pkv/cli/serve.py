@@ -21,6 +21,7 @@ from p2pkv.cli.operate import ControlClient
 from p2pkv.cli.process import GRACE_S
 from p2pkv.models.checkpoint import locate
 from p2pkv.models.families import read_supported
+from p2pkv.models.quantization import read_quantization, with_flag
 from p2pkv.net.addresses import LOOPBACK, free_ports, is_wildcard, join_address, listen
 from p2pkv.protocol.control import Command, Role
 from p2pkv.protocol.errors import SetupError
@@ -174,13 +175,13 @@ class Deployment:
         check_chat_flags(self._proxy_config)
         check_host_memory(config.kv_offloading_size or 0, len(self._plans))
         folder = locate(self._model, config.revision, weights=False, download_dir=config.download_dir)
-        read_supported(folder, config.hf_overrides)
+        with_flag(read_quantization(folder, read_supported(folder, config.hf_overrides)), config.quantization)
         # These checks import transformers, which takes seconds.
         if config.tensor_parallel_size > 1 or config.enable_expert_parallel or config.hf_overrides:
             from p2pkv.models.config import read_config
             from p2pkv.models.shards import check_split
 
-            model_config = read_config(folder, config.hf_overrides)
+            model_config = read_config(folder, config.hf_overrides, config.quantization)
             check_split(model_config, config.tensor_parallel_size, config.enable_expert_parallel)
         needs_weights = config.load_format != "dummy"
         locate(self._model, config.revision, needs_weights, config.download_dir)

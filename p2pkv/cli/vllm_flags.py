@@ -56,7 +56,6 @@ VLLM_FLAGS = {
     **_valued("--tokenizer-revision", "--revision also applies to the model's own tokenizer"),
     **_valued("--hf-token", "the token is read from the variable HF_TOKEN"),
     **_valued("--rope-theta", "give rope_theta in --hf-overrides"),
-    **_valued("--quantization", "only unquantized checkpoints are served", "None"),
     **_switches("--language-model-only", _TEXT_ONLY, ON),
     **_valued(
         "--limit-mm-per-prompt --mm-processor-kwargs --mm-encoder-tp-mode --mm-processor-cache-gb "
@@ -85,7 +84,7 @@ VLLM_FLAGS = {
         "--kv-transfer-config", "prefill and decode workers exchange KV by themselves; see --transport"
     ),
     # Memory.
-    **_valued("--kv-cache-dtype", "the KV cache has the model's --dtype", "auto"),
+    **_switches("--calculate-kv-scales", "scales for KV come from the checkpoint, or else are 1", OFF),
     **_valued("--mamba-ssm-cache-dtype", "recurrent states are kept in float32", "auto", "float32"),
     **_valued("--num-gpu-blocks-override --kv-cache-memory-bytes", "--num-blocks sets the KV pool's size"),
     **_valued(

@@ -3,7 +3,7 @@
 import json
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from p2pkv.models.checkpoint import read_json
 from p2pkv.models.families import find_family, read_supported
 from p2pkv.models.family import DecoderConfig
 from p2pkv.models.overrides import ROPE_KEYS, parse_overrides
+from p2pkv.models.quantization import Quantization, read_quantization, with_flag
 from p2pkv.models.sublayer_configs import AttentionConfig, MoeConfig, SublayerConfig
 from p2pkv.protocol.errors import SetupError
 
@@ -30,6 +31,8 @@ class ModelConfig:
     dtype: str
     eos_ids: tuple[int, ...]
     decoder: DecoderConfig
+    quantization: Quantization | None = None
+    quantizes_while_loading: bool = False
 
     @property
     def sublayers(self) -> list[SublayerConfig]:
@@ -48,7 +51,10 @@ class ModelConfig:
         return any(isinstance(sublayer, AttentionConfig) and sublayer.window for sublayer in self.sublayers)
 
 
-def read_config(folder: Path, hf_overrides: str | None = None) -> ModelConfig:
+def read_config(
+    folder: Path, hf_overrides: str | None = None, quantization: str | None = None
+) -> ModelConfig:
+    """The arguments after the folder are the values of those flags."""
     config = _read_config(folder, hf_overrides)
     overrides = parse_overrides(hf_overrides)
     for key in overrides:
@@ -56,7 +62,8 @@ def read_config(folder: Path, hf_overrides: str | None = None) -> ModelConfig:
         with suppress(SetupError):  # then the model needs this override
             if _read_config(folder, json.dumps(others)) == config:
                 log.warning("%r in --hf-overrides changes nothing; another setting may outrank it", key)
-    return config
+    resulting = with_flag(config.quantization, quantization)
+    return replace(config, quantization=resulting, quantizes_while_loading=resulting != config.quantization)
 
 
 def _read_config(folder: Path, hf_overrides: str | None) -> ModelConfig:
@@ -82,6 +89,7 @@ def _read_config(folder: Path, hf_overrides: str | None) -> ModelConfig:
         tie_word_embeddings=config.tie_word_embeddings,
         dtype=str(config.dtype or text_config.dtype or family.default_dtype).removeprefix("torch."),
         eos_ids=_read_eos_ids(folder, eos_ids, text_config.vocab_size),
+        quantization=read_quantization(folder, raw_config),
     )
 
 
@@ -90,7 +98,7 @@ def _check_override_keys(folder: Path, config: Any, overrides: dict[str, Any]) -
     if not overrides:
         return
     stored = read_json(folder / "config.json")
-    known_keys = {*stored, *(stored.get("text_config") or ()), *ROPE_KEYS, "head_dim"}
+    known_keys = {*stored, *(stored.get("text_config") or ()), *ROPE_KEYS, "head_dim", "quantization_config"}
     defaults = type(config)(), type(config.get_text_config())()
     for key in *overrides, *overrides.get("text_config", ()):
         if key not in known_keys and not any(hasattr(each, key) for each in defaults):

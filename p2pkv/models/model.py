@@ -1,7 +1,7 @@
 """The forward pass. Every model is a stack of sublayers that each add their output to a residual stream."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from p2pkv.models.config import ModelConfig
 from p2pkv.models.layers.attention import Attention
 from p2pkv.models.layers.mamba import MambaMixer
+from p2pkv.models.layers.matrix import Matrix
 from p2pkv.models.layers.mlp import Mlp
 from p2pkv.models.layers.moe import MixtureOfExperts
 from p2pkv.models.layers.rope import RopeTables
@@ -22,7 +23,9 @@ from p2pkv.models.sublayer_configs import AttentionConfig, MambaConfig, MlpConfi
 from p2pkv.ops.backend import ops_for
 from p2pkv.ops.group import TensorParallelGroup
 from p2pkv.ops.metadata import CacheMetadata
-from p2pkv.protocol.cache_specs import CacheGroup, CacheSpec, group_layers
+from p2pkv.ops.quantized import ProductInput, unquantized
+from p2pkv.ops.rows import FP8_HEAD_DIM_MULTIPLE, Fp8View
+from p2pkv.protocol.cache_specs import AttentionSpec, CacheGroup, CacheSpec, group_layers
 
 SUBLAYER_CLASSES: dict[type[SublayerConfig], Callable[[LayerSettings, Any], Sublayer]] = {
     AttentionConfig: Attention,
@@ -59,8 +62,8 @@ class HiddenStates(NamedTuple):
 class Model:
     """Owns one rank's share of a model's weights. The caches belong to the runner.
 
-    The weights start uninitialized. The loader fills the `weight_shards` and calls `finish_loading`, and
-    nothing changes afterwards. Only the runner's thread calls `forward` and `finish`.
+    The loader fills the `weight_shards` and the `matrices`, and calls `finish_loading`. Nothing changes
+    afterwards. Only the runner's thread calls `forward` and `finish`.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class Model:
         device: torch.device,
         tp_group: TensorParallelGroup,
         expert_parallel: bool = False,
+        has_fp8_kv: bool = False,
     ) -> None:
         self.config = config
         self.dtype = dtype
@@ -88,6 +92,7 @@ class Model:
             ops=self.ops,
             tp_group=tp_group,
             expert_parallel=expert_parallel,
+            has_fp8_kv=has_fp8_kv,
             rope_tables=RopeTables(max_model_len, config.decoder.max_positions, device),
         )
         self.vocabulary = Vocabulary(settings, config)
@@ -110,26 +115,48 @@ class Model:
         self._residual_dtype = torch.float32 if config.decoder.residual_in_float32 else dtype
 
     def weight_shards(self) -> list[WeightShard]:
-        """All of this rank's weights, under the names that checkpoints give them."""
-        names = self.config.decoder.names
+        """This rank's weights other than the `matrices`, under the names that checkpoints give them."""
         shards = self.vocabulary.weight_shards()
-        shards.append(WeightShard.unsplit(f"{names.final_norm}.weight", self._final_norm_weight))
-        sublayers = zip(self._sublayers, self._norms, strict=True)
-        for layer_index, layer in enumerate(self.config.decoder.layers):
-            for config in layer:
-                sublayer, norms = next(sublayers)
-                own_shards = sublayer.weight_shards()
-                own_shards.append(WeightShard.unsplit(f"{config.norm_name}.weight", norms.input))
-                if norms.output is not None:
-                    own_shards.append(WeightShard.unsplit(f"{config.output_norm_name}.weight", norms.output))
-                shards += [shard.within(f"{names.layers}.{layer_index}") for shard in own_shards]
+        final_norm_name = f"{self.config.decoder.names.final_norm}.weight"
+        shards.append(WeightShard.unsplit(final_norm_name, self._final_norm_weight))
+        for (layer_name, config, sublayer), norms in zip(self._named_sublayers(), self._norms, strict=True):
+            own_shards = sublayer.weight_shards()
+            own_shards.append(WeightShard.unsplit(f"{config.norm_name}.weight", norms.input))
+            if norms.output is not None:
+                own_shards.append(WeightShard.unsplit(f"{config.output_norm_name}.weight", norms.output))
+            shards += [shard.within(layer_name) for shard in own_shards]
         return shards
 
+    def matrices(self) -> dict[Matrix, str]:
+        """Those of the layers, each with the name of its module."""
+        return {
+            matrix: f"{layer_name}.{module}"
+            for layer_name, _, sublayer in self._named_sublayers()
+            for matrix, module in sublayer.matrices().items()
+        }
+
+    def attention_modules(self) -> dict[str, Attention]:
+        return {
+            f"{layer_name}.{config.name}": sublayer
+            for layer_name, config, sublayer in self._named_sublayers()
+            if isinstance(sublayer, Attention)
+        }
+
+    def fp8_view(self, group: CacheGroup) -> Fp8View | None:
+        """How transfers convert a group's cache for a peer with fp8 KV. None if they never do."""
+        spec = group.spec
+        scales = [each.kv_scales for each in self.attention_modules().values() if each.cache_spec == spec]
+        if (
+            not scales
+            or not isinstance(spec, AttentionSpec)
+            or spec.is_fp8
+            or spec.head_dim % FP8_HEAD_DIM_MULTIPLE
+        ):
+            return None
+        return Fp8View(self.dtype, spec.head_dim, torch.stack(scales))
+
     def finish_loading(self, fingerprint: str) -> None:
-        """The weights may be unreadable after this, so their fingerprint must be taken before."""
         self.fingerprint = fingerprint
-        for linear in self.linears:
-            linear.finish_loading()
         if offset := self.config.decoder.norm_weight_offset:
             norm_weights = [weight for norms in self._norms for weight in norms if weight is not None]
             norm_weights += [
@@ -176,32 +203,48 @@ class Model:
         decoder = self.config.decoder
         x = self.vocabulary.embed(token_ids)
         x = _scale_in_place(x, decoder.embedding_multiplier / decoder.residual_multiplier)
-        hidden = self._add_and_norm(x, torch.zeros_like(x, dtype=self._residual_dtype), next_index=0)
+        residual = torch.zeros_like(x, dtype=self._residual_dtype)
+        normed = self._add_and_norm(x, residual, next_index=0)
         layer_caches = self._layer_caches(caches, metadata, on_written)
         for index in range(self._first_to_finish):
-            hidden = self._run_sublayer(index, hidden, layer_caches[index])
-        return hidden
+            normed = self._run_sublayer(index, normed, residual, layer_caches[index])
+        return HiddenStates(unquantized(normed), residual)
 
     def finish(self, hidden: HiddenStates) -> Tensor:
         """These tokens' final hidden states. No later token depends on them, so only logits need this."""
+        normed: ProductInput = hidden.normed
         for index in range(self._first_to_finish, len(self._sublayers)):
-            hidden = self._run_sublayer(index, hidden, None)
-        return _scale_in_place(hidden.normed, 1 / self.config.decoder.logits_divisor)
+            normed = self._run_sublayer(index, normed, hidden.residual, None)
+        return _scale_in_place(unquantized(normed), 1 / self.config.decoder.logits_divisor)
 
-    def _run_sublayer(self, index: int, hidden: HiddenStates, cache: LayerCache | None) -> HiddenStates:
-        x = self.tp_group.all_reduce(self._sublayers[index].forward(hidden.normed, cache))
+    def _run_sublayer(
+        self, index: int, normed: ProductInput, residual: Tensor, cache: LayerCache | None
+    ) -> ProductInput:
+        """Adds its output to the residual, and returns the next sublayer's input."""
+        x = self.tp_group.all_reduce(self._sublayers[index].forward(normed, cache))
         if (weight := self._norms[index].output) is not None:
             x = self.ops.add_rms_norm(x, None, weight, self.config.decoder.norm_eps)
-        return self._add_and_norm(x, hidden.residual, index + 1)
+        return self._add_and_norm(x, residual, index + 1)
 
-    def _add_and_norm(self, x: Tensor, residual: Tensor, next_index: int) -> HiddenStates:
+    def _add_and_norm(self, x: Tensor, residual: Tensor, next_index: int) -> ProductInput:
         decoder = self.config.decoder
-        is_final = next_index == len(self._sublayers)
-        weight = self._final_norm_weight if is_final else self._norms[next_index].input
         # Instead of multiplying each sublayer's output by `residual_multiplier`, we keep the residual divided
         # by it. Only norms read the residual, and they give the same result once epsilon is scaled to match.
         eps = decoder.norm_eps / decoder.residual_multiplier**2
-        return HiddenStates(self.ops.add_rms_norm(x, residual, weight, eps), residual)
+        if next_index == len(self._sublayers):
+            return self.ops.add_rms_norm(x, residual, self._final_norm_weight, eps)
+        norm = (
+            self.ops.add_rms_norm_to_fp8 if self._sublayers[next_index].takes_fp8 else self.ops.add_rms_norm
+        )
+        return norm(x, residual, self._norms[next_index].input, eps)
+
+    def _named_sublayers(self) -> Iterator[tuple[str, SublayerConfig, Sublayer]]:
+        """Each with the name of its layer."""
+        decoder = self.config.decoder
+        sublayers = iter(self._sublayers)
+        for layer_index, layer in enumerate(decoder.layers):
+            for config in layer:
+                yield f"{decoder.names.layers}.{layer_index}", config, next(sublayers)
 
     def _layer_caches(
         self, caches: list[Tensor], metadata: list[CacheMetadata], on_written: OnWritten | None

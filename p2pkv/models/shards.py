@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from p2pkv.models.config import ModelConfig
+from p2pkv.models.quantization import MIN_GROUP
 from p2pkv.models.sublayer_configs import RECURRENT_SUBLAYER_KINDS, AttentionConfig
+from p2pkv.protocol.control import MAX_RANKS
 from p2pkv.protocol.errors import SetupError
 
 
@@ -68,6 +70,10 @@ class WeightShard(NamedTuple):
         ranges = tuple(ShardRange(0, 0, length) for length in full_shape)
         return cls(name, like.new_empty([0] * len(ranges)), ranges)
 
+    def transposed(self) -> "WeightShard":
+        *others, rows, columns = self.ranges
+        return WeightShard(self.name, self.tensor.mT, (*others, columns, rows))
+
     def within(self, module: str) -> "WeightShard":
         return self._replace(name=f"{module}.{self.name}")
 
@@ -92,15 +98,17 @@ class WeightShard(NamedTuple):
             stride *= shard_range.full_length
         return full_indexes
 
-    def to_local_coordinates(
-        self, full_indexes: NDArray[np.int64]
-    ) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
-        """Which flat indexes into the full tensor lie in this shard, and the coordinates here of each."""
-        starts = np.array([[each.start] for each in self.ranges])
-        stops = np.array([[each.stop] for each in self.ranges])
-        coordinates = np.array(np.unravel_index(full_indexes, self.full_shape))  # [dimensions, indexes]
-        is_local = np.asarray(((starts <= coordinates) & (coordinates < stops)).all(0))
-        return is_local, (coordinates - starts)[:, is_local]
+
+def to_local_coordinates(
+    ranges: tuple[ShardRange, ...], full_indexes: NDArray[np.int64]
+) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+    """Which flat indexes into a full tensor lie in this shard of it, and the coordinates here of each."""
+    starts = np.array([[each.start] for each in ranges])
+    stops = np.array([[each.stop] for each in ranges])
+    full_shape = [each.full_length for each in ranges]
+    coordinates = np.array(np.unravel_index(full_indexes, full_shape))  # [dimensions, indexes]
+    is_local = np.asarray(((starts <= coordinates) & (coordinates < stops)).all(0))
+    return is_local, (coordinates - starts)[:, is_local]
 
 
 def check_split(config: ModelConfig, tp_size: int, expert_parallel: bool = False) -> None:
@@ -108,7 +116,15 @@ def check_split(config: ModelConfig, tp_size: int, expert_parallel: bool = False
     if expert_parallel and not config.has_experts:
         raise SetupError("--enable-expert-parallel is for models with experts, and this one has none")
     if tp_size > 1 and (reason := _split_error(config, tp_size, expert_parallel)):
-        raise SetupError(f"--tensor-parallel-size {tp_size} cannot split this model: {reason}")
+        sizes = [
+            size
+            for size in range(1, MAX_RANKS + 1)
+            if size == 1 or not _split_error(config, size, expert_parallel)
+        ]
+        hint = f"The sizes that work are {', '.join(map(str, sizes))}"
+        if config.has_experts and not _split_error(config, tp_size, expert_parallel=True):
+            hint += f", and {tp_size} works with --enable-expert-parallel"
+        raise SetupError(f"--tensor-parallel-size {tp_size} cannot split this model: {reason}. {hint}.")
 
 
 def _split_error(config: ModelConfig, tp_size: int, expert_parallel: bool) -> str | None:
@@ -123,4 +139,11 @@ def _split_error(config: ModelConfig, tp_size: int, expert_parallel: bool) -> st
             num_kv_heads = sublayer.num_kv_heads
             if num_kv_heads % tp_size and tp_size % num_kv_heads:
                 return f"it must divide num_key_value_heads, {num_kv_heads}, or be a multiple of it"
+        for kind, size in sublayer.split_inputs(expert_parallel).items():
+            scaling = config.quantization.scaling_of(kind) if config.quantization else None
+            if scaling in ("block", "mxfp4") and size // tp_size % MIN_GROUP:
+                return (
+                    f"a rank would get {size // tp_size} of a quantized matrix's {size} inputs, and its "
+                    f"scales need a multiple of {MIN_GROUP}"
+                )
     return None

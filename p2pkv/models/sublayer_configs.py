@@ -8,6 +8,7 @@ relative to their layer.
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from p2pkv.models.quantization import MatrixKind
 from p2pkv.ops.activation import SILU, Activation
 from p2pkv.ops.routing import Routing
 
@@ -24,6 +25,10 @@ class SublayerConfig:
 
     def split_sizes(self, expert_parallel: bool) -> dict[str, int]:
         """The sizes that tensor-parallel ranks must divide evenly, under their names in error messages."""
+        return {}
+
+    def split_inputs(self, expert_parallel: bool) -> dict[MatrixKind, int]:
+        """The number of inputs of each matrix whose inputs the ranks divide."""
         return {}
 
 
@@ -46,6 +51,9 @@ class AttentionConfig(SublayerConfig):
     def split_sizes(self, expert_parallel: bool) -> dict[str, int]:
         return {"num_attention_heads": self.num_heads}
 
+    def split_inputs(self, expert_parallel: bool) -> dict[MatrixKind, int]:
+        return {"dense": self.num_heads * self.head_dim}
+
 
 @dataclass(frozen=True, kw_only=True)
 class MlpConfig(SublayerConfig):
@@ -60,6 +68,9 @@ class MlpConfig(SublayerConfig):
 
     def split_sizes(self, expert_parallel: bool) -> dict[str, int]:
         return {"MLP's width": self.intermediate_size}
+
+    def split_inputs(self, expert_parallel: bool) -> dict[MatrixKind, int]:
+        return {"dense": self.intermediate_size}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +99,12 @@ class MoeConfig(SublayerConfig):
             sizes = {"number of experts": self.routing.num_experts}
         if self.shared_expert:
             sizes["shared expert's width"] = self.shared_expert.intermediate_size
+        return sizes
+
+    def split_inputs(self, expert_parallel: bool) -> dict[MatrixKind, int]:
+        sizes = self.shared_expert.split_inputs(expert_parallel) if self.shared_expert else {}
+        if not expert_parallel:
+            sizes["experts"] = self.intermediate_size
         return sizes
 
 

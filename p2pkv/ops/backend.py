@@ -9,6 +9,7 @@ from p2pkv.ops import reference
 from p2pkv.ops.activation import Activation
 from p2pkv.ops.attention_plan import AttentionPlanner
 from p2pkv.ops.metadata import AttentionMetadata, Experts, RecurrentMetadata, SamplingMetadata, ScanParameters
+from p2pkv.ops.quantized import Fp8Rows, ProductInput, QuantizedWeight
 from p2pkv.ops.routing import Routing
 from p2pkv.ops.rows import Rows
 
@@ -28,12 +29,30 @@ class Ops(Protocol):
     def gated_activation(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """The gate is the first half of each row, and `up` is the second."""
 
+    def quantize(self, x: Tensor) -> Fp8Rows:
+        """For an input whose rows are made in parts, so that no earlier kernel knows a row's scale."""
+
+    def add_rms_norm_to_fp8(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Fp8Rows:
+        """`add_rms_norm` and `quantize` in one pass. It also keeps the unquantized rows."""
+
+    def gated_activation_to_fp8(self, gate_up: Tensor, activation: Activation) -> Fp8Rows:
+        """`gated_activation` and `quantize` in one pass."""
+
+    def quantized_linear(self, x: ProductInput, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+        """As `linear`. `x` is in fp8 if and only if the weight takes that."""
+
     def mixture_of_experts(
-        self, x: Tensor, logits: Tensor, routing: Routing, selection_bias: Tensor | None, experts: Experts
+        self,
+        x: ProductInput,
+        logits: Tensor,
+        routing: Routing,
+        selection_bias: Tensor | None,
+        experts: Experts,
     ) -> Tensor:
         """Route each token by its `logits`, and return the weighted sum of its experts' outputs.
 
-        The experts of other ranks add nothing. `selection_bias` is in float32.
+        The experts of other ranks add nothing. `selection_bias` is in float32. `x` is in fp8 if and only if
+        the first product's weight takes that.
         """
 
     def rope_and_store(
@@ -44,12 +63,14 @@ class Ops(Protocol):
         eps: float,
         kv_cache: Tensor,
         metadata: AttentionMetadata,
+        kv_scales: Tensor | None = None,
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to one layer's cache.
 
         `qkv` is [tokens, heads + 2 * kv_heads, head_dim] and `kv_cache` is [slots, kv_heads, 2, head_dim].
         `qk_norm` is [2, head_dim]: the weights of RMS norms that apply first, to each query and key head.
         `cos_sin` has a column for each dimension that rotates. Those are a head's first ones.
+        `kv_scales` has the keys' scale and the values' if the cache is in fp8, and is otherwise None.
         """
 
     def attention_planner(
@@ -64,6 +85,7 @@ class Ops(Protocol):
         metadata: AttentionMetadata,
         scale: float,
         sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         """Causal attention of each token over its own sequence's blocks, or over its window of them.
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from p2pkv.ops.activation import Activation
+from p2pkv.ops.quantized import Weight
 
 QUERY_TILE = 128  # the most tokens in a query tile
 MAX_KEYS_PER_GATHER = 4096  # the reference attention gathers about this many keys at once
@@ -150,9 +151,9 @@ class Experts:
 
     first_id: int
     # Gate and up rows alternate, so that one tile of the product has both inputs of the activation.
-    gate_up: Tensor  # [experts, 2 * width, hidden_size]
+    gate_up: Weight  # [experts, 2 * width, hidden_size]
     gate_up_bias: Tensor | None  # [experts, 2 * width]
-    down: Tensor  # [experts, hidden_size, width]
+    down: Weight  # [experts, hidden_size, width]
     down_bias: Tensor | None  # [experts, hidden_size]
     activation: Activation
 

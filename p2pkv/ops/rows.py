@@ -3,12 +3,25 @@
 Copies move 32-bit words, whatever the pool's element type is.
 """
 
+import torch
 from msgspec import Struct
 from torch import Tensor
 
 # A `faults` tensor holds the number of refused addresses, and then the table row, the table column and the
 # block id of one of them.
 FAULT_WORDS = 4
+FP8_HEAD_DIM_MULTIPLE = 8  # so that one head's key and value in fp8 are a multiple of 16 bytes
+
+
+class Fp8View(Struct, frozen=True):
+    """Makes a pool of unquantized KV look like one in fp8. Copies and checksums convert as they go.
+
+    A row has a key and then a value for each head.
+    """
+
+    dtype: torch.dtype  # in which the pool is stored
+    head_dim: int
+    scales: Tensor  # float32 [layers, 2], for each layer's keys and values
 
 
 class Rows(Struct, frozen=True):
@@ -20,6 +33,7 @@ class Rows(Struct, frozen=True):
     layers: int
     start: int
     tokens: int
+    fp8_view: Fp8View | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.first_layer <= self.pool.shape[0] - self.layers:
@@ -33,8 +47,11 @@ class Rows(Struct, frozen=True):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The number of layers, of tokens, and of words in a row."""
-        return self.layers, self.tokens, self.pool.shape[3]
+        """The number of layers, of tokens, and of words in a row, as a copy sees them."""
+        num_words = self.pool.shape[3]
+        if self.fp8_view:
+            num_words //= self.fp8_view.dtype.itemsize
+        return self.layers, self.tokens, num_words
 
     def shape_shared_with(self, other: "Rows") -> tuple[int, int, int]:
         """The shape that both sides of a copy have. Raises `ValueError` if they differ."""

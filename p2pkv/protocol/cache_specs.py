@@ -19,6 +19,10 @@ class CacheSpec(ABC):
     dtype: str  # torch's name for the element type
     num_heads: int  # tensor-parallel ranks divide a row by heads
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype == "float8_e4m3fn"
+
     @abstractmethod
     def block_shape(self, block_size: int, num_local_heads: int) -> tuple[int, ...]:
         """The shape of one block in one layer, on a rank with this many heads. It begins with the rows."""

@@ -77,6 +77,7 @@ class WorkerInfo(Message):
     # A request with more sequences than this must fit the pool of the windows as if they never moved.
     max_windowed_seqs: Count = 0
     takes_priorities: bool = False  # otherwise it is given only requests of priority 0
+    has_fp8_kv: bool = False
 
     @property
     def kv_addresses(self) -> list[str]:
@@ -196,6 +197,7 @@ class PeerList(Message, tag=True):
     receivers: list[Name]  # the peers to keep a link open to; any other link closes once it is idle
     timeout_s: Annotated[float, Meta(gt=0)]
     released_drain: Count = 0  # the number of a drain that may end, since the proxy has no request left here
+    fp8_peers: list[Name] = field(default_factory=list)  # those that keep their KV in fp8
 
 
 class Rejection(Message, tag=True):

@@ -65,6 +65,7 @@ class Peers:
 
     addresses: dict[str, list[str]] = field(default_factory=dict)  # the KV addresses of each peer's ranks
     receivers: frozenset[str] = frozenset()  # the peers to keep a link open to
+    fp8_peers: frozenset[str] = frozenset()  # those that keep their KV in fp8
 
 
 @dataclass(frozen=True)
@@ -275,11 +276,13 @@ class Membership:
         if self._last_registered_at is not None and now - self._last_registered_at < DISCOVERY_S:
             addresses |= self._peers.addresses
         receivers: set[str] = set()
+        fp8_peers = set(self._peers.fp8_peers)
         for peer_list in peer_lists:
             addresses |= peer_list.peers
             receivers.update(peer_list.receivers)
+            fp8_peers.update(peer_list.fp8_peers)
         addresses.pop(self.worker_id, None)
-        peers = Peers(addresses, frozenset(receivers))
+        peers = Peers(addresses, frozenset(receivers), frozenset(fp8_peers & addresses.keys()))
         if peers != self._peers:
             self._peers = peers
             self.events.append(peers)

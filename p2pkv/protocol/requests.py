@@ -115,6 +115,7 @@ class Handoff(Message):
     cached_tokens: Count
     finished_beams: list[ChoiceState] | None = None  # best first
     prompt_logprobs: list[Record] | None = None
+    was_fp8: bool = False  # whether some of the KV has been in fp8, on the sender or before
 
 
 class BeamScores(Message):

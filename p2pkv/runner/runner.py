@@ -153,10 +153,10 @@ class ModelRunner:
             log.error("a copy was refused: %s", error)
         return output
 
-    def run_padding(self) -> None:
-        """Launch a step of nothing but padding. Unlike a real one, it always runs the merge in attention."""
+    def run_padding(self, num_tokens: int) -> None:
+        """Launch a step of nothing but padding. Unlike a real one, it runs all of attention's kernels."""
         self._load_padding()
-        self._run_model(BatchShape.of_mixed_graph(1), None)
+        self._run_model(BatchShape.of_mixed_graph(num_tokens), None)
 
     def capture_graphs(self, capturer: GraphCapturer) -> None:
         """Their kernels must have run before."""

@@ -10,10 +10,11 @@ from array import array
 import numpy as np
 import torch
 
-from p2pkv.ops.rows import FAULT_WORDS
+from p2pkv.ops.quantized import format_of
+from p2pkv.ops.rows import FAULT_WORDS, Rows
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS
 from p2pkv.protocol.requests import MAX_SEQS_PER_REQUEST, Sampling
-from p2pkv.runner.graphs import GraphCapturer
+from p2pkv.runner.graphs import MAX_GRAPH_TOKENS, GraphCapturer
 from p2pkv.runner.host import upload
 from p2pkv.runner.inputs import max_tokens_per_step
 from p2pkv.runner.runner import ModelRunner
@@ -39,8 +40,10 @@ def warm_up(runner: ModelRunner, captures_graphs: bool) -> None:
     run_largest_step(runner)  # first, so that the memory it leaves in torch's allocator serves the rest
     run_smaller_steps(runner)
     run_state_copies(runner)
+    run_fp8_conversions(runner)
     run_experts(runner)
-    runner.run_padding()
+    for power in range(MAX_GRAPH_TOKENS.bit_length()):
+        runner.run_padding(min(1 << power, max_tokens_per_step(runner.config)))
     if captures_graphs:
         runner.capture_graphs(GraphCapturer(has_several_ranks=runner.model.tp_group.size > 1))
     run_every_size(runner)
@@ -80,12 +83,30 @@ def run_state_copies(runner: ModelRunner) -> None:
         runner.model.ops.copy_states(pool, state_table, copies, 0, faults)
 
 
+def run_fp8_conversions(runner: ModelRunner) -> None:
+    """A peer with fp8 KV may join at any time. These copies run on pools of their own."""
+    model = runner.model
+    table = torch.zeros(1, 1, dtype=torch.int32, device=model.device)
+    faults = torch.zeros(FAULT_WORDS, dtype=torch.int64, device=model.device)
+    for view in filter(None, map(model.fp8_view, model.cache_groups)):
+        num_words = view.head_dim // 2  # of one head in fp8
+        in_fp8 = Rows.packed(table.new_zeros(num_words), layers=1, tokens=1, words=num_words)
+        unquantized = Rows(table.new_zeros(1, 1, 1, num_words * view.dtype.itemsize), 0, 0, 1, 0, 1, view)
+        model.ops.copy_rows(unquantized, in_fp8, table, faults)
+        model.ops.copy_rows(in_fp8, unquantized, table, faults)
+        model.ops.checksum_rows(unquantized, table, faults, faults.new_zeros(1))
+
+
 def run_experts(runner: ModelRunner) -> None:
     """The grouped products pick their tiles by the number of tokens. Each choice spans a factor of 2."""
     model = runner.model
     max_tokens = max_tokens_per_step(runner.config)
     x = torch.zeros(max_tokens, model.config.hidden_size, dtype=model.dtype, device=model.device)
-    for mixture in {each.config: each for each in model.mixtures}.values():
+    distinct = {
+        (each.config, format_of(each.experts.gate_up), format_of(each.experts.down)): each
+        for each in model.mixtures
+    }
+    for mixture in distinct.values():
         for power in range(max_tokens.bit_length()):
             mixture.forward(x[: max_tokens >> power], None)
 
@@ -95,9 +116,12 @@ def run_every_size(runner: ModelRunner) -> None:
     model = runner.model
     max_tokens = max_tokens_per_step(runner.config)
     every_size_up_to = min(max_tokens, max(512, runner.config.max_num_seqs))
-    distinct_linears = {(each.weight.shape, each.bias is None): each for each in model.linears}
-    for linear in distinct_linears.values():
-        x = torch.zeros(max_tokens, linear.weight.shape[1], dtype=linear.weight.dtype, device=model.device)
+    for linear in {
+        (format_of(each.matrix.weight), each.bias is None): each for each in model.linears
+    }.values():
+        x = torch.zeros(
+            max_tokens, linear.matrix.inputs.length, dtype=linear.matrix.dtype, device=model.device
+        )
         for num_tokens in (*range(1, every_size_up_to + 1), *range(512, max_tokens, 32)):
             linear(x[:num_tokens])
     embedding = model.vocabulary.embedding

@@ -36,6 +36,10 @@ class SchedulerConfig:
         return self.blocks_for(num_tokens) - num_prompt_tokens // self.block_size
 
     @cached_property
+    def has_fp8_kv(self) -> bool:
+        return any(group.spec.is_fp8 for group in self.cache_groups)
+
+    @cached_property
     def blocks_per_window(self) -> int:
         """The most blocks that a decoding sequence holds for sliding-window layers, if there are any."""
         specs = [group.spec for group in self.cache_groups if isinstance(group.spec, SlidingWindowSpec)]

@@ -48,6 +48,8 @@ class WorkerRequest:
         self.num_free_blocks_that_failed: list[int] | None = None  # in each group, when it last lacked room
         self.fleet_block_size = max(block_size, reuse.fleet_block_size)
 
+        # Whether its KV came from fp8 to this worker's unquantized pool. No other request may then hit it.
+        self.has_widened_kv = False
         self.status = Status.WAITING_FOR_GRAMMAR
         self.generation = Generation(params)
         self.sequences: list[Sequence] = []

@@ -8,6 +8,8 @@ may schedule the next step while one is still on the device.
 import itertools
 from collections import deque
 
+from msgspec import structs
+
 from p2pkv.protocol.control import Migrate, WorkerStats, owner_of
 from p2pkv.protocol.prefixes import PrefixHashes, Reuse
 from p2pkv.protocol.requests import ChoiceState, Failure, Handoff, Migrated, Request
@@ -331,7 +333,7 @@ class Scheduler:
     def _hand_off_or_finish(self, request: WorkerRequest) -> None:
         """Hand the request to its decode worker if it has one, or finish it if every choice is done."""
         if request.decode_worker:
-            self.transfers.send_handoff(request.transfer_id, request.generation.handoff(request.resume))
+            self._send_handoff(request, request.generation.handoff(request.resume))
             self._queues.set_status(request, Status.SENDING)
         elif request.generation.is_finished:
             self._finish(request)
@@ -354,9 +356,11 @@ class Scheduler:
         assert migration
         sequences = [SequenceKV(each.block_tables, 0, each.num_computed_tokens) for each in request.sequences]
         self.transfers.offer(migration.target_request_id, migration.target, sequences, num_computed_tokens=0)
-        self.transfers.send_handoff(
-            migration.target_request_id, request.generation.migration_handoff(migration)
-        )
+        self._send_handoff(request, request.generation.migration_handoff(migration))
+
+    def _send_handoff(self, request: WorkerRequest, handoff: Handoff) -> None:
+        was_fp8 = self.config.has_fp8_kv or request.has_widened_kv
+        self.transfers.send_handoff(request.transfer_id, structs.replace(handoff, was_fp8=was_fp8))
 
     def _abort_migration(self, request: WorkerRequest, reason: str) -> None:
         """Run on here. The proxy hears of it before any further token, so it never follows both workers."""
@@ -412,6 +416,7 @@ class Scheduler:
         if error := request.restore(handoff, received_lengths, self.config.vocab_size):
             self._finish(request, error)
             return
+        request.has_widened_kv = handoff.was_fp8 and not self.config.has_fp8_kv
         if received_lengths:
             # The sender may have died before its own copy of these tokens reached the proxy.
             self._actions += request.generation.undelivered_outputs()

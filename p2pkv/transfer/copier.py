@@ -8,7 +8,7 @@ from torch import Tensor
 
 from p2pkv.ops.backend import ops_for
 from p2pkv.ops.driver import RepeatableCopy, synchronize
-from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
+from p2pkv.ops.rows import FAULT_WORDS, Fp8View, Rows, describe_faults
 from p2pkv.protocol.peers import Region
 from p2pkv.transfer.upload import StridedCopy, launch_upload, plan_upload
 
@@ -22,6 +22,7 @@ class Location(Struct, frozen=True):
 
     words: Tensor
     blocks: bytes | None = None  # 32-bit ids
+    fp8_view: Fp8View | None = None
 
 
 class CopyResult(Struct, frozen=True):
@@ -113,6 +114,8 @@ def _copy_engine_plan(region: Region, source: Location, target: Location) -> lis
     """Only a gather from a pool in host memory to a staging buffer on the device can have one."""
     if target.blocks is not None or source.blocks is None or source.words.is_cuda or not target.words.is_cuda:
         return None
+    if source.fp8_view:  # the copy engine cannot convert
+        return None
     return plan_upload(region, source.words, source.blocks, target.words)
 
 
@@ -121,4 +124,6 @@ def _rows(location: Location, table_row: int, region: Region, row_words: int) ->
         return Rows.packed(location.words, region.layers, region.tokens, row_words)
     block_size = location.words.shape[2]
     start = region.start % block_size  # the blocks begin with the one that holds the region's first token
-    return Rows(location.words, table_row, region.first_layer, region.layers, start, region.tokens)
+    return Rows(
+        location.words, table_row, region.first_layer, region.layers, start, region.tokens, location.fp8_view
+    )

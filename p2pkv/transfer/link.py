@@ -19,7 +19,7 @@ from torch import Tensor
 from p2pkv.protocol.peers import Open, Opened, Piece, Region, Transport
 from p2pkv.transfer.copier import Copier, CopyResult, Location
 from p2pkv.transfer.cuda import Fence, StreamPool
-from p2pkv.transfer.pool import PagedPool, Span
+from p2pkv.transfer.pool import PagedPool, Span, fp8_view_of
 from p2pkv.transfer.staging import MAX_WAIT_IN_TIMEOUTS
 from p2pkv.transfer.transports.endpoint import (
     Arrival,
@@ -90,6 +90,10 @@ def _probe_span(device: torch.device, seed: int) -> Span:
     shape = (PROBE_REGION.layers, 4, 8, PROBE_ROW_BYTES // 4)
     words = torch.randint(1 << 31, shape, generator=torch.Generator().manual_seed(seed))
     return Span(PagedPool(words.to(torch.int32).to(device)), [2, 0, 3, 1], 0, PROBE_REGION.tokens)
+
+
+def _location_of(span: Span, region: Region) -> Location:
+    return Location(span.pool.words, span.blocks_of(region), fp8_view_of(span.pool))
 
 
 class Link(ABC):
@@ -280,7 +284,7 @@ class SendLink(Link):
         is_next = self._num_jobs == self._num_announced
         self._num_jobs += 1
         if is_next and not job.fence and not self._verify and self.endpoint.is_mapped_by_peer(pool):
-            return self._describe_piece(job, Location(pool.words, job.span.blocks_of(job.region)), None)
+            return self._describe_piece(job, _location_of(job.span, job.region), None)
         self.submit(job)
         return None
 
@@ -307,7 +311,7 @@ class SendLink(Link):
 
     def _send_piece(self, job: SendJob, verify: bool) -> None:
         pool = job.span.pool
-        source = Location(pool.words, job.span.blocks_of(job.region))
+        source = _location_of(job.span, job.region)
         if job.fence:
             job.fence.synchronize()
 
@@ -458,7 +462,7 @@ class ReceiveLink(Link):
         if span:
             if job.fence:
                 job.fence.synchronize()
-            target = Location(span.pool.words, span.blocks_of(piece.region))
+            target = _location_of(span, piece.region)
             verify = piece.checksum is not None
             with self._using_pool():
                 try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from p2pkv.ops.rows import view_by_layer
+from p2pkv.ops.rows import Fp8View, view_by_layer
 from p2pkv.protocol.peers import MAX_LAYERS, Region, Segment
 
 MAX_ROW_BYTES = 4 << 20
@@ -64,6 +64,24 @@ class BlockMajorPool(PagedPool):
         view.words = self.memory.as_strided((self.layers, num_ids, 1, part_words), strides)
         view.num_blocks = num_ids
         return view
+
+
+class PoolAsFp8(PagedPool):
+    """A pool of unquantized KV, whose rows are sent and received in fp8. It is no part of the public API."""
+
+    def __init__(self, pool: PagedPool, view: Fp8View) -> None:
+        self.layers = pool.layers
+        self.num_blocks = pool.num_blocks
+        self.block_size = pool.block_size
+        self.row_bytes = pool.row_bytes // view.dtype.itemsize
+        self.words = pool.words
+        self.memory = pool.memory
+        self.view = view
+
+
+def fp8_view_of(pool: PagedPool) -> Fp8View | None:
+    """A pool that has one must go through the copy kernels, since its bytes are not those on the link."""
+    return pool.view if isinstance(pool, PoolAsFp8) else None
 
 
 @dataclass(frozen=True)

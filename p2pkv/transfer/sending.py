@@ -17,7 +17,7 @@ from p2pkv.transfer.link import (
     SendLink,
 )
 from p2pkv.transfer.link_selector import LinkSelector
-from p2pkv.transfer.pool import Span
+from p2pkv.transfer.pool import Span, fp8_view_of
 from p2pkv.transfer.records import Callback, OutgoingRecord
 from p2pkv.transfer.staging import DEVICE_BUFFER_BYTES
 from p2pkv.transfer.state.sender import Sender, SendPiece
@@ -63,7 +63,7 @@ class SendingSide:
     def offer(self, key: str, spans: list[Span], label: bytes) -> OutgoingRecord:
         self.request_link()
         segments = [span.segment() for span in spans]
-        self.machine.offer(key, segments, label, self._runtime.now(), self._host_piece_bytes(spans))
+        self.machine.offer(key, segments, label, self._runtime.now(), self._staged_piece_bytes(spans))
         record = OutgoingRecord(key, spans)
         self.records[key] = record
         if self.link:
@@ -143,11 +143,15 @@ class SendingSide:
             else:
                 self._channel.outbox.append(action)
 
-    def _host_piece_bytes(self, spans: list[Span]) -> dict[int, int]:
-        """A piece from a GPU's host memory must fit in a staging buffer, even over CUDA IPC."""
+    def _staged_piece_bytes(self, spans: list[Span]) -> dict[int, int]:
+        """A piece from a GPU's host memory, or a converted one, is staged even over CUDA IPC."""
         if self._runtime.info.gpu is None:
             return {}
-        return {index: DEVICE_BUFFER_BYTES for index, span in enumerate(spans) if not span.pool.words.is_cuda}
+        return {
+            index: DEVICE_BUFFER_BYTES
+            for index, span in enumerate(spans)
+            if not span.pool.words.is_cuda or fp8_view_of(span.pool)
+        }
 
     def _open_link(self) -> None:
         if self.link or self._link_selector.status is None or self._peer_info is None:

@@ -29,6 +29,14 @@ class WorkerConfig:
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         "auto is the checkpoint's on a GPU, float32 on a CPU. half is float16, and float is float32.",
     ] = "auto"
+    quantization: Annotated[
+        Literal["fp8", "None"] | None,
+        "fp8 quantizes the weights while they load. A quantized checkpoint needs no flag. Also -q.",
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"],
+        "auto is --dtype. Both others are e4m3. Workers of a fleet may differ.",
+    ] = "auto"
     load_format: Annotated[
         Literal["auto", "safetensors", "dummy"],
         "auto is safetensors. dummy makes up weights and needs only config.json.",
@@ -76,6 +84,10 @@ class WorkerConfig:
     kv_port: Annotated[int, "Port for transfer metadata; each rank takes the next. 0 takes a free one."] = 0
     kv_data_port: Annotated[int, "Port for the tcp transport's data; otherwise as --kv-port."] = 0
     metrics_port: Annotated[int, "Port for /metrics, /health and /ready. 0 takes a free one."] = 0
+
+    @property
+    def has_fp8_kv(self) -> bool:
+        return self.kv_cache_dtype != "auto"
 
     @property
     def hosts(self) -> Hosts:

@@ -105,6 +105,7 @@ class Worker:
             window_blocks_total=scheduler_config.num_window_blocks,
             max_windowed_seqs=scheduler_config.max_windowed_seqs,
             takes_priorities=config.scheduling_policy == "priority",
+            has_fp8_kv=config.has_fp8_kv,
         )
         monitoring.registry.register(WorkerMetrics(self._heartbeat, membership))
         log.info("%s is up for %s on %s after %.1f s", worker_id, role, device, time.monotonic() - started_at)

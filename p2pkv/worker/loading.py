@@ -12,11 +12,13 @@ from p2pkv.grammar.grammars import Grammars
 from p2pkv.models.checkpoint import has_tokenizer, locate, locate_tokenizer
 from p2pkv.models.config import ModelConfig, read_config
 from p2pkv.models.families import describe_shape
+from p2pkv.models.loading.arithmetic import Arithmetic
+from p2pkv.models.loading.load import load_model
 from p2pkv.models.model import Model
 from p2pkv.models.shards import check_split
-from p2pkv.models.sublayer_configs import RECURRENT_SUBLAYER_KINDS
-from p2pkv.models.weights import load_model
+from p2pkv.models.sublayer_configs import RECURRENT_SUBLAYER_KINDS, AttentionConfig
 from p2pkv.ops.group import SINGLE_RANK, TensorParallelGroup
+from p2pkv.ops.rows import FP8_HEAD_DIM_MULTIPLE
 from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
@@ -39,9 +41,16 @@ DTYPES = {
 
 
 def load_runner(
-    model_name: str, config: WorkerConfig, device: torch.device, tp_group: TensorParallelGroup = SINGLE_RANK
+    model_name: str,
+    config: WorkerConfig,
+    device: torch.device,
+    tp_group: TensorParallelGroup = SINGLE_RANK,
+    arithmetic: Arithmetic | None = None,
 ) -> ModelRunner:
-    model_config = read_config(_locate(model_name, config, weights=False), config.hf_overrides)
+    """`arithmetic` replaces the device's own, so that a CPU can round as a GPU does."""
+    model_config = read_config(
+        _locate(model_name, config, weights=False), config.hf_overrides, config.quantization
+    )
     check_split(model_config, tp_group.size, config.enable_expert_parallel)
     max_model_len = _max_model_len(config, model_config)
     if (config.num_state_slots or config.num_state_snapshots) and not model_config.has_recurrent_layers:
@@ -51,6 +60,8 @@ def load_runner(
         )
     if config.num_window_blocks and not model_config.has_windows:
         raise SetupError("--num-window-blocks is for models with sliding-window layers")
+    if config.has_fp8_kv:
+        _check_fp8_kv(model_config)
     if config.enable_expert_parallel and tp_group.size == 1:
         log.warning(
             "--enable-expert-parallel has only one rank to give experts to; see --tensor-parallel-size"
@@ -60,7 +71,15 @@ def load_runner(
     dtype = _dtype(config, model_config, device)
     try:
         model = load_model(
-            model_config, folder, max_model_len, dtype, device, tp_group, config.enable_expert_parallel
+            model_config,
+            folder,
+            max_model_len,
+            dtype,
+            device,
+            tp_group,
+            config.enable_expert_parallel,
+            config.has_fp8_kv,
+            arithmetic,
         )
         unsized_config = SchedulerConfig(
             cache_groups=model.cache_groups,
@@ -92,6 +111,18 @@ def load_runner(
             f"--gpu-memory-utilization. {error}"
         ) from error
     return runner
+
+
+def _check_fp8_kv(model_config: ModelConfig) -> None:
+    head_dims = {each.head_dim for each in model_config.sublayers if isinstance(each, AttentionConfig)}
+    if not head_dims:
+        raise SetupError(
+            "--kv-cache-dtype fp8 is for models with attention; recurrent states stay in float32"
+        )
+    if any(head_dim % FP8_HEAD_DIM_MULTIPLE for head_dim in head_dims):
+        raise SetupError(
+            f"--kv-cache-dtype fp8 needs a head_dim that is a multiple of {FP8_HEAD_DIM_MULTIPLE}"
+        )
 
 
 def _locate(model_name: str, config: WorkerConfig, weights: bool) -> Path:
@@ -201,6 +232,7 @@ def identity(
     fields = {
         "model": describe_shape(_locate(model_name, config, weights=False), config.hf_overrides),
         "dtype": str(model.dtype).removeprefix("torch."),
+        "--quantization": "fp8" if model.config.quantizes_while_loading else "none",
         "config": fingerprint(asdict(replace(model.config, dtype=""))),
         "weights": model.fingerprint,
     }

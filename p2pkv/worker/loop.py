@@ -239,9 +239,9 @@ class StepLoop:
                 scheduler.on_transfer_ended(transfer_id, handoff, error, event.is_corrupt)
             case PullRequested(peer, request):
                 scheduler.prefixes.server.serve(peer, request)
-            case Peers(addresses, receivers):
+            case Peers():
                 assert self._coordinator
-                self._coordinator.set_peers(addresses, receivers)
+                self._coordinator.set_peers(event)
             case Stop(str(error)):
                 raise SetupError(error)
             case Stop():

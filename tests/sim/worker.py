@@ -49,10 +49,10 @@ class _FakeShardedPool:
         self.rows_per_block = block_size
         self.by_head = {head: FakePool(block_size) for head in range(heads.start, heads.stop)}
 
-    def prepare_for(self, peer_tp_size):
+    def prepare_for(self, peer):
         pass
 
-    def spans(self, block_table, rows, heads, peer_tp_size):
+    def spans(self, block_table, rows, heads, peer):
         return [Span(self.by_head[head], block_table, rows.start, rows.stop) for head in heads]
 
 
@@ -110,8 +110,8 @@ class _Rank:
 
     def observe(self, command):
         """Call this just before the rank runs a command."""
-        if isinstance(command, ExpectKV | PullPrefix) and command.peer in self.transfers.peer_tp_sizes:
-            for each in self.transfers.plan(self.transfers.peer_tp_sizes[command.peer], sending=False):
+        if isinstance(command, ExpectKV | PullPrefix) and command.peer in self.transfers.peer_layouts:
+            for each in self.transfers.plan(self.transfers.peer_layouts[command.peer].tp_size, sending=False):
                 if each.receiver == self._rank:
                     self._incoming[command.transfer_id, each.ranks] = each.heads
         if isinstance(command, AcceptKV | PullPrefix):

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from p2pkv.models.dummy import fill_dummy
+from p2pkv.models.loading.dummy import fill_dummy
 from p2pkv.models.shards import WeightShard
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -15,7 +15,7 @@ from triton.runtime.errors import OutOfResources
 
 from p2pkv.ops import kernels
 from p2pkv.ops.activation import GELU_TANH, Activation
-from p2pkv.ops.kernels.attention import FEW_TOKENS
+from p2pkv.ops.kernels.attention import SOME_TOKENS
 from p2pkv.ops.metadata import Experts, SamplingMetadata, ScanParameters
 from p2pkv.ops.routing import Routing
 from p2pkv.ops.rows import FAULT_WORDS, Rows
@@ -46,7 +46,7 @@ def pretend_gpu(name, capability, shared_kib):
     triton.JITFunction.run = compile_only
 
 
-def attention(dtype, head_dim, window=None, num_tokens=FEW_TOKENS + 1):
+def attention(dtype, head_dim, window=None, num_tokens=SOME_TOKENS + 1):
     planner = kernels.attention_planner(8, 2, 16, window, torch.device("cpu"))
     metadata = attention_metadata(
         [(500, 1), (0, num_tokens)], 16, num_blocks=256, device="cpu", planner=planner

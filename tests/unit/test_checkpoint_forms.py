@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 from p2pkv.models import checkpoint
 from p2pkv.models.config import read_config
-from p2pkv.models.model import Model
-from p2pkv.models.weights import load_model
+from p2pkv.models.loading.load import load_model
+from p2pkv.models.shards import WeightShard
 from p2pkv.protocol.errors import SetupError
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.loading import identity, load_runner, load_tokenizer
@@ -58,10 +58,15 @@ def save(folder, weights, files, index=None):
 
 
 def assert_loads_as_in_transformers(our_folder, reference_folder):
-    with mock.patch.object(Model, "finish_loading"):  # it would pack the matrices, which hides their values
+    with mock.patch("p2pkv.ops.reference.pack", lambda weight: weight):  # packing hides the values
         model = load_model(read_config(our_folder), our_folder, 64, torch.float32, CPU)
     expected = checkpoints.reference(reference_folder).state_dict()
     shards = model.weight_shards()
+    for matrix, module in model.matrices().items():
+        shards += [
+            WeightShard(f"{module}.{part.name}", matrix.weight[part.place], part.ranges)
+            for part in matrix.parts
+        ]
     for shard in shards:
         assert torch.equal(shard.tensor, expected[shard.name][shard.slices])
     not_loaded = expected.keys() - {shard.name for shard in shards}

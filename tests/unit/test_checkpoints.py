@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import save_file
 
 from p2pkv.models.config import read_config
-from p2pkv.models.dummy import fill_dummy
 from p2pkv.models.families import read_supported
+from p2pkv.models.loading.dummy import fill_dummy
+from p2pkv.models.loading.load import load_model
 from p2pkv.models.shards import WeightShard
-from p2pkv.models.weights import load_model
 from p2pkv.protocol.errors import SetupError
 from tests.support import checkpoints
 

@@ -114,7 +114,7 @@ def test_a_size_means_what_it_does_in_vllm(text, size, monkeypatch):
     ("words", "cause"),
     [
         ("--seed 0", "lacks vLLM's --seed: each request"),
-        ("-q awq", "lacks vLLM's --quantization=awq"),
+        ("-q awq", "'awq' is not one of 'fp8'"),
         ("--enable_sleep_mode", "lacks vLLM's --enable-sleep-mode"),
         ("--no-enable-chunked-prefill", "lacks vLLM's --no-enable-chunked-prefill"),
         ("--lora-modules a=b c=d", "lacks vLLM's --lora-modules"),

@@ -128,6 +128,6 @@ def test_a_token_that_has_overflowed_harms_no_other(backend, routing):
 def test_every_tiling_gives_the_same_result(monkeypatch, hidden, width):
     module = importlib.import_module("p2pkv.ops.kernels.experts")
     experts = random_experts(4, torch.bfloat16, "cuda", CLAMPED, has_bias=True, hidden=hidden, width=width)
-    for tiling in *module.TILINGS.values(), *module._SMALLER_TILINGS:
-        monkeypatch.setattr(module, "_tilings", lambda *_, tiling=tiling: [tiling, *module._SMALLER_TILINGS])
+    for tiling in *module.TILINGS.values(), *module.SMALLER_TILINGS:
+        monkeypatch.setattr(module, "_tilings", lambda *_, tiling=tiling: [tiling, *module.SMALLER_TILINGS])
         check(module, distinct_logits(300, 4), Routing(num_experts=4, top_k=2), experts)

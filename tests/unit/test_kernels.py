@@ -12,6 +12,7 @@ from p2pkv.ops.activation import GELU_TANH, SILU, Activation
 from p2pkv.ops.attention_plan import KEY_START, KEY_STOP
 from p2pkv.ops.metadata import SamplingMetadata
 from p2pkv.ops.noise import sample_key
+from p2pkv.ops.quantized import FP8
 from tests.support.batches import DTYPES, assert_close, attention_metadata, int32, work_list
 
 kernels = pytest.importorskip("p2pkv.ops.kernels")
@@ -92,10 +93,10 @@ def test_attention_reads_only_its_own_tokens(dtype, queries_per_kv, head_dim, bl
 )
 def test_attention_is_the_same_with_the_tiles_of_a_smaller_gpu(monkeypatch, dtype, tiling_index):
     module = importlib.import_module("p2pkv.ops.kernels.attention")  # `kernels.attention` is the function
-    wide = module._wide_tilings(dtype != torch.float32, 32)[tiling_index]
-    narrow = module._narrow_tilings(dtype != torch.float32, 32)[:tiling_index][-1]
+    wide = module._wide_tilings(dtype != torch.float32, 32, 2048)[tiling_index]
+    narrow = module._narrow_tilings(dtype != torch.float32, 32, False)[:tiling_index][-1]
     monkeypatch.setattr(module, "_wide_tilings", lambda *_: [wide])
-    monkeypatch.setattr(module, "_narrow_tilings", lambda *_: [narrow])
+    monkeypatch.setattr(module, "_narrow_tilings", lambda *_, **__: [narrow])
     check_attention(dtype, queries_per_kv=1, head_dim=24, block_size=8)
 
 
@@ -133,8 +134,23 @@ def test_decodes_read_what_they_share_once(monkeypatch, dtype, has_sinks):
     assert plan.narrow_tasks.items[:, KEY_STOP].sub(plan.narrow_tasks.items[:, KEY_START]).sum() == 482
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("head_dim", "window"), [(24, 70), pytest.param(128, None, marks=pytest.mark.gpu)])
+def test_attention_over_fp8_applies_both_scales(dtype, head_dim, window):
+    sinks = randn(NUM_KV_HEADS * 4, dtype=dtype) * 3
+    check_attention(dtype, 4, head_dim, 8, window, sinks, kv_scales=torch.tensor([0.05, 3], device=DEVICE))
+
+
 def check_attention(
-    dtype, queries_per_kv, head_dim, block_size, window=None, sinks=None, chunks=None, shared=()
+    dtype,
+    queries_per_kv,
+    head_dim,
+    block_size,
+    window=None,
+    sinks=None,
+    chunks=None,
+    shared=(),
+    kv_scales=None,
 ):
     """Every slot that no token may see holds a NaN. Returns the plan."""
     if chunks is None:
@@ -150,9 +166,13 @@ def check_attention(
         kv_cache[batch.kv_slots] = randn(*batch.kv_slots.shape, NUM_KV_HEADS, 2, head_dim, dtype=dtype)
     qkv = randn(len(metadata.positions), num_heads + 2 * NUM_KV_HEADS, head_dim, dtype=dtype)
     q = qkv[:, :num_heads]
-    expected = reference.attention(q.float(), kv_cache.float(), metadata, 0.1, sinks)
+    exact_cache = kv_cache.float()
+    if kv_scales is not None:
+        kv_cache = (exact_cache / kv_scales[:, None]).to(FP8)
+        exact_cache = kv_cache.float() * kv_scales[:, None]
+    expected = reference.attention(q.float(), exact_cache, metadata, 0.1, sinks)
     assert expected.isfinite().all()
-    assert_close(kernels.attention(q, kv_cache, metadata, 0.1, sinks), expected, dtype)
+    assert_close(kernels.attention(q, kv_cache, metadata, 0.1, sinks, kv_scales), expected, dtype)
     return metadata.plan
 
 

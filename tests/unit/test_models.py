@@ -2,58 +2,20 @@
 
 import json
 import logging
-import struct
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from p2pkv.models import stored
 from p2pkv.models.config import read_config
+from p2pkv.models.loading import stored
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.requests import Request
-from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
-from p2pkv.worker.loading import load_runner
-from p2pkv.worker.loop import Inbox, StepLoop
 from tests.support import checkpoints
-from tests.support.generation import logits_of
+from tests.support.in_process import DEVICES, PROMPT, assert_equals_transformers, generate, load
 
-PROMPT = checkpoints.random_prompt(150, seed=0)
-DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 GRANITE = "granitemoehybrid"
-
-
-def load(folder, device="cpu", **flags):
-    return load_runner(str(folder), WorkerConfig(**{"dtype": "float32"} | flags), torch.device(device))
-
-
-def run(runner, num_tokens):
-    scheduler = Scheduler(runner.config)
-    outputs = []
-    loop = StepLoop(scheduler, runner, Inbox(), lambda results: outputs.extend(results.outputs))
-    scheduler.submit(Request("r", PROMPT, num_tokens, ignore_eos=True, logprobs=0))
-    while loop.step():
-        pass
-    return outputs
-
-
-def generate(runner, num_tokens):
-    return [output.tokens[0] for output in run(runner, num_tokens)]
-
-
-def assert_equals_transformers(folder, reference_folder=None, **flags):
-    """Compare the tokens and their log-probs. Returns the runner."""
-    runner = load(folder, num_blocks=16, max_num_seqs=2, max_num_batched_tokens=100, **flags)
-    outputs = run(runner, 12)
-    tokens = [output.tokens[0] for output in outputs]
-    assert len(tokens) == 12
-    expected = logits_of(reference_folder or folder, PROMPT + tokens[:-1])[-12:].log_softmax(1).max(1)
-    assert tokens == expected.indices.tolist()
-    logprobs = [struct.unpack("<if", output.logprobs[0])[1] for output in outputs]
-    assert logprobs == pytest.approx(expected.values.tolist(), abs=2e-4)
-    return runner
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def launches_on(gpu, *cases):
 
 def programs_per_task(launches):
     """For each launch of attention, how many programs share a task's rows. The wide tasks come second."""
-    return [each["grid"][2] for each in launches if each["kernel"] == "_run_tasks"]
+    return [each["grid"][1] for each in launches if each["kernel"] == "_run_tasks"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from p2pkv.protocol.requests import ChoiceState, Handoff
 from p2pkv.scheduling.transfers import AcceptKV, CancelKV, ExpectKV, SequenceKV, WithdrawKV
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator, TransferEnded, TransferWithdrawn
 from p2pkv.worker.kv_transfer.messages import RankTransferEnded, RankTransferWithdrawn
-from p2pkv.worker.kv_transfer.sharding import plan_rank_transfers
+from p2pkv.worker.kv_transfer.sharding import PeerLayout, plan_rank_transfers
 
 FIRST = (0, 0)
 SECOND = (0, 1)
@@ -44,7 +44,7 @@ def receiving():
     """Two ranks that have accepted a transfer from one, and the commands that they get from now on."""
     commands = []
     own = SimpleNamespace(
-        peer_tp_sizes={"p": 1},
+        peer_layouts={"p": PeerLayout(1)},
         plan=lambda size, sending: plan_rank_transfers((2,), 1, 2),
         run=lambda command: None,
     )

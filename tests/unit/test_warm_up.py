@@ -7,6 +7,7 @@ from p2pkv.protocol.requests import Request
 from p2pkv.runner.warm_up import (
     run_every_size,
     run_experts,
+    run_fp8_conversions,
     run_largest_step,
     run_smaller_steps,
     run_state_copies,
@@ -47,7 +48,8 @@ def test_warming_up_leaves_the_pools_poisoned_and_later_output_unchanged(
     run_smaller_steps(runner)
     run_state_copies(runner)
     run_experts(runner)
-    runner.run_padding()
+    run_fp8_conversions(runner)
+    runner.run_padding(1)
     run_every_size(runner)
     assert all(cache.tensor.isnan().all() for cache in runner.caches)
 

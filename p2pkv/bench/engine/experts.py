@@ -23,6 +23,7 @@ from p2pkv.models.model import Model
 from p2pkv.ops.reference.experts import route
 from p2pkv.protocol.requests import Sampling
 from p2pkv.runner.graphs import StepGraphs
+from p2pkv.runner.runner import ModelRunner
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.loading import load_runner
 
@@ -58,31 +59,51 @@ def _our_rows(device: torch.device, batch_sizes: tuple[int, ...]) -> list[Row]:
         max_num_seqs=max_batch_size,
     )
     runner = load_runner(str(QWEN3_30B_A3B), config, device)
-    model = runner.model
+    return (
+        decode_rows("experts", runner, batch_sizes)
+        + _layer_rows(runner.model)
+        + prefill_rows("experts", runner)
+    )
+
+
+def decode_rows(name: str, runner: ModelRunner, batch_sizes: tuple[int, ...]) -> list[Row]:
     timer = StepTimer(runner, grammars=None)
-    floors = Floors(model)
+    floors = Floors(runner.model)
     rows = []
     for batch_size in batch_sizes:
         with timer.decoding(batch_size, CONTEXT_LEN, sampling=_SAMPLING):
             decode_ms = timer.step_ms(batch_size)
-            num_used = _num_experts_used(model, timer.run_step)
+            num_used = _num_experts_used(runner.model, timer.run_step)
         floor_ms = floors.reading_ms(batch_size, CONTEXT_LEN, num_used)
         row = against(
-            f"experts, decode, batch {batch_size}, context {CONTEXT_LEN}", decode_ms, "floor", floor_ms
+            f"{name}, decode, batch {batch_size}, context {CONTEXT_LEN}", decode_ms, "floor", floor_ms
         )
         rows.append(row | {"experts_used": num_used})
+    return rows
+
+
+def prefill_rows(name: str, runner: ModelRunner) -> list[Row]:
+    """It changes the model's embedding, so these rows come last."""
+    timer = StepTimer(runner, grammars=None)
+    runner.model.vocabulary.embedding.mul_(_EMBEDDING_GAIN)
+    rows = []
     for num_tokens in PROMPT_LENS:
-        x = torch.randn(num_tokens, model.config.hidden_size, dtype=model.dtype, device=device)
+        row = figure(f"{name}, prefill, {num_tokens} tokens", timer.prefill_ms(num_tokens), "ms")
+        num_used = _num_experts_used(runner.model, partial(timer.cache_prefix, fresh_prompt(num_tokens)))
+        rows.append(row | {"experts_used": num_used})
+    return rows
+
+
+def _layer_rows(model: Model) -> list[Row]:
+    floors = Floors(model)
+    rows = []
+    for num_tokens in PROMPT_LENS:
+        x = torch.randn(num_tokens, model.config.hidden_size, dtype=model.dtype, device=model.device)
         layers_ms = graph_ms(partial(_run_expert_layers, model, x))
         products_ms = floors.grouped_products_ms(num_tokens)
         rows.append(
             against(f"expert layers, {num_tokens} tokens", layers_ms, "torch._grouped_mm", products_ms)
         )
-    model.vocabulary.embedding.mul_(_EMBEDDING_GAIN)
-    for num_tokens in PROMPT_LENS:
-        row = figure(f"experts, prefill, {num_tokens} tokens", timer.prefill_ms(num_tokens), "ms")
-        num_used = _num_experts_used(model, partial(timer.cache_prefix, fresh_prompt(num_tokens)))
-        rows.append(row | {"experts_used": num_used})
     return rows
 
 

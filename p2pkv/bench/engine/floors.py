@@ -9,7 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from p2pkv.bench.timing import device_copy_ms, graph_ms
 from p2pkv.models.model import Model
 from p2pkv.models.sublayer_configs import AttentionConfig
-from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec
+from p2pkv.ops.quantized import Weight
+from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 
 ATTENTION_REPEATS = 4  # in one timed graph
 MAX_MEASURED_TOKENS = 8192
@@ -36,11 +37,23 @@ class Floors:
         """Reading the batch's KV, and the weights that a decode step of a model with experts uses."""
         model = self._model
         expert_bytes = sum(
-            each.experts.gate_up[0].nbytes + each.experts.down[0].nbytes for each in model.mixtures
+            (each.experts.gate_up.nbytes + each.experts.down.nbytes) // each.local_experts.length
+            for each in model.mixtures
         )
-        other_bytes = sum(linear.weight.nbytes for linear in model.linears) + model.vocabulary.lm_head.nbytes
+        other_bytes = (
+            sum(each.matrix.weight.nbytes for each in model.linears) + model.vocabulary.lm_head.nbytes
+        )
         weights_ms = float(num_experts_used * expert_bytes + other_bytes) / self._bytes_per_ms
-        return weights_ms + self.reading_kv_ms(batch_size * context_len)
+        return weights_ms + batch_size * (
+            self.reading_kv_ms(context_len) + self._reading_windows_ms(context_len)
+        )
+
+    def _reading_windows_ms(self, context_len: float) -> float:
+        """For one sequence. The benchmark's windows all have one length."""
+        specs = [group.spec for group in self._model.cache_groups]
+        window = max((spec.window for spec in specs if isinstance(spec, SlidingWindowSpec)), default=0)
+        token_bytes = self._model.bytes_per_block(SlidingWindowSpec, block_size=1)
+        return min(context_len, window) * token_bytes / self._bytes_per_ms
 
     def grouped_products_ms(self, num_tokens: int) -> float:
         """torch's two grouped products in each expert layer, for rows that are already sorted evenly."""
@@ -57,8 +70,8 @@ class Floors:
 
         def run_products() -> None:
             for mixture in mixtures:
-                torch._grouped_mm(x, mixture.experts.gate_up.mT, stops)
-                torch._grouped_mm(hidden, mixture.experts.down.mT, stops)
+                torch._grouped_mm(x, _unquantized(mixture.experts.gate_up).mT, stops)
+                torch._grouped_mm(hidden, _unquantized(mixture.experts.down).mT, stops)
 
         return graph_ms(run_products)
 
@@ -96,7 +109,7 @@ class Floors:
 
     def products_ms(self, num_tokens: int, num_sampled: int) -> float:
         model = self._model
-        weights = [linear.weight for linear in model.linears]
+        weights = [_unquantized(linear.matrix.weight) for linear in model.linears]
         input_sizes = {weight.shape[1] for weight in weights}
         inputs = {size: self._randn(num_tokens, size) for size in input_sizes}
 
@@ -109,3 +122,8 @@ class Floors:
 
     def _randn(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=self._model.dtype, device=self._model.device)
+
+
+def _unquantized(weight: Weight) -> torch.Tensor:
+    assert isinstance(weight, torch.Tensor), "only `reading_ms` is a floor for quantized weights"
+    return weight

@@ -17,9 +17,9 @@ from p2pkv.bench import models
 from p2pkv.bench.report import Row, against, figure
 from p2pkv.models.checkpoint import weight_files
 from p2pkv.models.config import read_config
+from p2pkv.models.loading.load import load_model
+from p2pkv.models.loading.stored import NUM_READERS, PIECE_BYTES
 from p2pkv.models.model import Model
-from p2pkv.models.stored import NUM_READERS, PIECE_BYTES
-from p2pkv.models.weights import load_model
 from p2pkv.ops.group import SINGLE_RANK
 
 MAX_MODEL_LEN = 1024
@@ -56,6 +56,8 @@ def measure(device: torch.device, **model_changes: int) -> list[Row]:
 def _write_checkpoint(folder: Path) -> None:
     model = Model(read_config(folder), MAX_MODEL_LEN, torch.bfloat16, torch.device("cpu"), SINGLE_RANK)
     shapes = [(shard.name, shard.full_shape) for shard in model.weight_shards()]
+    for matrix, module in model.matrices().items():
+        shapes += [(f"{module}.{part.name}", [each.length for each in part.ranges]) for part in matrix.parts]
     del model  # its memory was never touched
     pattern = torch.randn(1 << 20).bfloat16()
     weight_map = {}

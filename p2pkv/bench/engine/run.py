@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -16,7 +17,9 @@ from p2pkv.bench.engine import (
     loading,
     memory,
     proxy,
+    quantized,
     routing,
+    saturated,
     served,
     shapes,
     steps,
@@ -29,7 +32,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-GPU_PARTS = ("steps", "shapes", "http", "hybrid", "experts")
+GPU_PARTS = ("steps", "shapes", "http", "hybrid", "experts", "fp8", "mxfp4", "saturated")
 PARTS = (*GPU_PARTS, "windows", "loading", "proxy", "agents", "routing", "cpu", "memory")
 
 
@@ -37,6 +40,13 @@ def in_subprocess(measure: Callable[[torch.device], T], device: torch.device) ->
     """Measure in a process of its own, so that its GPU memory is free again afterwards."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, device).result()
+
+
+def _fp8_rows(device: torch.device) -> list[Row]:
+    rows = []
+    for scaling in quantized.QUANTIZATION_CONFIGS:
+        rows += in_subprocess(partial(quantized.llama_rows, scaling), device)
+    return rows + in_subprocess(quantized.qwen_rows, device)
 
 
 def run(device: torch.device, parts: list[str]) -> list[Row]:
@@ -60,6 +70,9 @@ def run(device: torch.device, parts: list[str]) -> list[Row]:
         "http": lambda: served.measure(device, step_times),
         "hybrid": lambda: in_subprocess(hybrid.measure, device),
         "experts": lambda: in_subprocess(experts.measure, device),
+        "fp8": lambda: _fp8_rows(device),
+        "mxfp4": lambda: in_subprocess(quantized.gpt_oss_rows, device),
+        "saturated": lambda: saturated.measure(device),
         "windows": lambda: windows.measure(device),
         "loading": lambda: in_subprocess(loading.measure, device),
         "proxy": proxy.measure,

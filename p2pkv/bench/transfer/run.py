@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import time
 import uuid
+from collections.abc import Iterable
 from typing import get_args
 
 import torch
@@ -15,14 +16,18 @@ from p2pkv.bench.transfer.process_pair import ProcessPair, run_in_pair
 from p2pkv.bench.transfer.shape import (
     BLOCK_SIZE,
     BYTES_PER_TOKEN,
+    HEAD_DIM,
     NUM_LAYERS,
     ROW_BYTES,
     num_pool_blocks,
     random_block_table,
 )
+from p2pkv.ops.quantized import to_fp8
+from p2pkv.ops.rows import Fp8View
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.peers import Transport
 from p2pkv.transfer import Incoming, PagedPool, Span, TransferEngine
+from p2pkv.transfer.pool import PoolAsFp8
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +93,10 @@ def _measure(pair: ProcessPair, device: torch.device, transport: Transport, leng
             if per_layer_ms:
                 row.update(per_layer_ms=per_layer_ms, times_faster=per_layer_ms / ms)
             rows.append(row)
+            fp8_ms = _to_fp8_ms(pair, engine, pool, num_tokens)
+            rows.append(
+                _row(f"{transport}, bf16 to fp8", num_tokens, fp8_ms) | {"share_of_bf16": fp8_ms / ms}
+            )
         if transport == "cuda-ipc":
             rows.append({"transport": "one ZMQ message", "ms": limits.one_message_ms(pair)})
         return rows
@@ -109,8 +118,34 @@ def _open_link(engine: TransferEngine, peer: str) -> None:
 def _engine_ms(
     pair: ProcessPair, engine: TransferEngine, pool: PagedPool, num_tokens: int, idle_s: float
 ) -> float:
+    span = _scattered_span(pair, pool, num_tokens)
+    ms = _transfer_ms(pair, engine, span, idle_s)
+    _check_equal(pair, (layer[list(span.blocks)] for layer in pool.words), num_tokens)
+    return ms
+
+
+def _to_fp8_ms(pair: ProcessPair, engine: TransferEngine, pool: PagedPool, num_tokens: int) -> float:
+    """The sender's rows count as bf16, and the receiver takes the first half of its pool for fp8."""
+    scales = torch.ones(NUM_LAYERS, 2, device=pool.words.device)
+    if pair.is_sender:
+        span = _scattered_span(pair, PoolAsFp8(pool, Fp8View(torch.bfloat16, HEAD_DIM, scales)), num_tokens)
+        kv = pool.words.view(torch.bfloat16).normal_()
+        layers = (to_fp8(layer[list(span.blocks)], scales[0, 0]).view(torch.int32) for layer in kv)
+    else:
+        half = pool.words.view(2, NUM_LAYERS, pool.num_blocks, BLOCK_SIZE, -1)[0]
+        span = _scattered_span(pair, PagedPool(half), num_tokens)
+        layers = (layer[list(span.blocks)] for layer in half)
+    ms = _transfer_ms(pair, engine, span, idle_s=0)
+    _check_equal(pair, layers, num_tokens)
+    return ms
+
+
+def _scattered_span(pair: ProcessPair, pool: PagedPool, num_tokens: int) -> Span:
+    return Span(pool, random_block_table(pool.num_blocks, num_tokens, _seed(pair)), 0, num_tokens)
+
+
+def _transfer_ms(pair: ProcessPair, engine: TransferEngine, span: Span, idle_s: float) -> float:
     peer = pair.peer_name
-    span = Span(pool, random_block_table(pool.num_blocks, num_tokens, _seed(pair)), 0, num_tokens)
     key = ""
     posted_receives: list[Incoming] = []
 
@@ -129,18 +164,16 @@ def _engine_ms(
             posted_receives.append(engine.receive(peer, key, [span]))
             engine.receive(peer, f"after {key}", []).wait()
 
-    ms = pair.median_ms(
+    return pair.median_ms(
         send=lambda: engine.send(peer, key, [span]).wait(),
         receive=lambda: posted_receives.pop().wait(),
         prepare=prepare,
         idle_s=idle_s,
     )
-    checksums = _checksums(pool.words, span)
+
+
+def _check_equal(pair: ProcessPair, layers: Iterable[Tensor], num_tokens: int) -> None:
+    """Each layer is the span's blocks, as words. The two processes compare the sum of each token's row."""
+    checksums = [blocks.flatten(0, 1)[:num_tokens].sum(1).tolist() for blocks in layers]
     if checksums != pair.exchange(checksums):
         raise RuntimeError("the receiver's bytes differ from the sender's")
-    return ms
-
-
-def _checksums(cache: Tensor, span: Span) -> list[list[int]]:
-    """For each layer, the sum of each token's row."""
-    return [layer[list(span.blocks)].flatten(0, 1)[: span.stop].sum(1).tolist() for layer in cache]

@@ -4,7 +4,8 @@ import math
 import random
 
 NUM_LAYERS = 32
-ROW_BYTES = 8 * 2 * 128 * 2  # one token in one layer: KV heads, K and V, head_dim, bf16
+HEAD_DIM = 128
+ROW_BYTES = 8 * 2 * HEAD_DIM * 2  # one token in one layer: KV heads, K and V, head_dim, bf16
 BYTES_PER_TOKEN = NUM_LAYERS * ROW_BYTES
 BLOCK_SIZE = 16
 

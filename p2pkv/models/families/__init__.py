@@ -1,6 +1,6 @@
 """The registry of model families, and whether a checkpoint belongs to one.
 
-Nothing here imports torch or transformers, or reads more than `config.json`. So the proxy and the commands
+Nothing here imports torch or transformers, or reads more than the config. So the proxy and the commands
 can ask quickly, and before any weights are downloaded.
 """
 
@@ -23,6 +23,7 @@ from p2pkv.models.families.qwen3 import Qwen3
 from p2pkv.models.families.qwen3_moe import Qwen3Moe
 from p2pkv.models.family import Family
 from p2pkv.models.overrides import apply_overrides
+from p2pkv.models.quantization import read_quantization
 from p2pkv.protocol.errors import SetupError
 
 FAMILIES: tuple[Family, ...] = (
@@ -50,7 +51,7 @@ def read_supported(folder: Path, hf_overrides: str | None = None) -> dict[str, A
     family = find_family(raw_config)
     text_config = _text_config(raw_config)
     family.check_supported(text_config)
-    _check_unquantized(raw_config)
+    read_quantization(folder, raw_config)
     if family.uses_rope(text_config):
         _check_rope(text_config, family)
     return raw_config
@@ -111,12 +112,6 @@ def _generates_text(architecture: str, expected: str) -> bool:
     causal_lm = expected.lower()
     base_model = causal_lm.removesuffix("forcausallm") + "model"
     return causal_lm in name or name == base_model
-
-
-def _check_unquantized(raw_config: dict[str, Any]) -> None:
-    if quantization := raw_config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise SetupError(f"quantization is not supported, and quantization_config asks for {method}")
 
 
 def _check_rope(raw_config: dict[str, Any], family: Family) -> None:

@@ -1,9 +1,12 @@
-"""The linear layer. Its weights' format and its arithmetic are decided here, and no sublayer knows them."""
+"""The linear layer. The format of its matrix decides its arithmetic."""
 
 from torch import Tensor
 
+from p2pkv.models.layers.matrix import Matrix, MatrixPart
 from p2pkv.models.layers.settings import LayerSettings
+from p2pkv.models.quantization import MatrixKind
 from p2pkv.models.shards import ShardRange, WeightShard
+from p2pkv.ops.quantized import ProductInput, takes_fp8, unquantized
 
 
 class Linear:
@@ -14,33 +17,48 @@ class Linear:
     """
 
     def __init__(
-        self, settings: LayerSettings, inputs: ShardRange, outputs: list[tuple[str, ShardRange]], bias: bool
+        self,
+        settings: LayerSettings,
+        inputs: ShardRange,
+        outputs: list[tuple[str, ShardRange]],
+        bias: bool,
+        kind: MatrixKind = "dense",
     ) -> None:
         self._ops = settings.ops
-        self._inputs = inputs
-        self._outputs = outputs
+        self._settings = settings
         self._checkpoint_has_bias = bias
-        num_outputs = sum(shard_range.length for _, shard_range in outputs)
-        self.weight = settings.new_weight(num_outputs, inputs.length)
+        parts = []
+        num_outputs = 0
+        for name, shard_range in outputs:
+            rows = slice(num_outputs, num_outputs + shard_range.length)
+            parts.append(MatrixPart(f"{name}.weight", (shard_range, inputs), rows))
+            num_outputs = rows.stop
+        self.matrix = Matrix(kind, settings.dtype, parts)
         # If the inputs are split, the ranks' products are added up, so only the first rank adds the bias.
         self.bias = settings.new_weight(num_outputs) if bias and inputs.start == 0 else None
 
-    def weight_shards(self) -> list[WeightShard]:
+    @property
+    def takes_fp8(self) -> bool:
+        return takes_fp8(self.matrix.weight)
+
+    def bias_shards(self) -> list[WeightShard]:
         shards = []
-        first_row = 0
-        for name, outputs in self._outputs:
-            rows = slice(first_row, first_row + outputs.length)
-            first_row += outputs.length
-            shards.append(WeightShard(f"{name}.weight", self.weight[rows], (outputs, self._inputs)))
+        for part in self.matrix.parts:
+            name = part.name.removesuffix("weight") + "bias"
+            outputs, _ = part.ranges
             if self.bias is not None:
-                shards.append(WeightShard(f"{name}.bias", self.bias[rows], (outputs,)))
+                shards.append(WeightShard(name, self.bias[part.rows], (outputs,)))
             elif self._checkpoint_has_bias:
-                shards.append(WeightShard.empty(f"{name}.bias", self.weight, (outputs.full_length,)))
+                shards.append(WeightShard.empty(name, self._settings.new_weight(0), (outputs.full_length,)))
         return shards
 
-    def finish_loading(self) -> None:
-        """Bring the weight into the layout that is fastest to multiply. It may be unreadable afterwards."""
-        self.weight = self._ops.pack(self.weight)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._ops.linear(x, self.weight, self.bias)
+    def __call__(self, x: ProductInput) -> Tensor:
+        """It quantizes `x` if it must, and if the kernel before has not."""
+        weight = self.matrix.weight
+        if isinstance(weight, Tensor):
+            return self._ops.linear(unquantized(x), weight, self.bias)
+        if not weight.takes_fp8:
+            x = unquantized(x)
+        elif isinstance(x, Tensor):
+            x = self._ops.quantize(x)
+        return self._ops.quantized_linear(x, weight, self.bias)

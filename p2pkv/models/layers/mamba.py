@@ -12,6 +12,7 @@ from p2pkv.models.layers.sublayer import LayerCache, Sublayer
 from p2pkv.models.shards import ShardRange, WeightShard
 from p2pkv.models.sublayer_configs import MambaConfig
 from p2pkv.ops.metadata import RecurrentMetadata, ScanParameters
+from p2pkv.ops.quantized import ProductInput
 from p2pkv.protocol.cache_specs import RecurrentStateSpec
 
 
@@ -44,7 +45,7 @@ class MambaMixer(Sublayer):
         )
         self._gated_norm_weight = settings.new_weight(config.intermediate_size)
 
-    def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: ProductInput, cache: LayerCache | None) -> Tensor:
         assert cache
         metadata = cache.metadata
         assert isinstance(metadata, RecurrentMetadata)

@@ -7,6 +7,7 @@ from p2pkv.models.layers.settings import LayerSettings
 from p2pkv.models.layers.sublayer import LayerCache, Sublayer
 from p2pkv.models.shards import ShardRange
 from p2pkv.models.sublayer_configs import MlpConfig
+from p2pkv.ops.quantized import ProductInput
 
 
 class Mlp(Sublayer):
@@ -25,5 +26,7 @@ class Mlp(Sublayer):
         self._down_proj = Linear(settings, local, [(config.down_name, hidden)], config.bias)
         self.linears = self._gate_up_proj, self._down_proj
 
-    def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
-        return self._down_proj(self._ops.gated_activation(self._gate_up_proj(x), self._activation))
+    def forward(self, x: ProductInput, cache: LayerCache | None) -> Tensor:
+        ops = self._ops
+        activate = ops.gated_activation_to_fp8 if self._down_proj.takes_fp8 else ops.gated_activation
+        return self._down_proj(activate(self._gate_up_proj(x), self._activation))

@@ -23,6 +23,7 @@ class LayerSettings:
     ops: Ops
     tp_group: TensorParallelGroup
     expert_parallel: bool
+    has_fp8_kv: bool
     rope_tables: RopeTables
 
     def new_weight(self, *shape: int) -> Tensor:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from p2pkv.models.layers.linear import Linear
+from p2pkv.models.layers.matrix import Matrix
 from p2pkv.models.shards import WeightShard
 from p2pkv.models.sublayer_configs import SublayerConfig
 from p2pkv.ops.metadata import CacheMetadata
+from p2pkv.ops.quantized import ProductInput
 from p2pkv.protocol.cache_specs import CacheSpec
 
 
@@ -35,9 +37,18 @@ class Sublayer(ABC):
     def __init__(self, config: SublayerConfig) -> None:
         self._module_name = config.name
 
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether the norm before it should also quantize its input."""
+        return self.linears[0].takes_fp8
+
+    def matrices(self) -> dict[Matrix, str]:
+        """Each with the name of its module, relative to the layer."""
+        return {linear.matrix: self._module_name for linear in self.linears}
+
     def weight_shards(self) -> list[WeightShard]:
-        """Its weights, named relative to its layer."""
-        shards = [shard for linear in self.linears for shard in linear.weight_shards()]
+        """Its weights other than the matrices, named relative to its layer."""
+        shards = [shard for linear in self.linears for shard in linear.bias_shards()]
         return [shard.within(self._module_name) for shard in shards + self._other_shards()]
 
     def inner_norm_weights(self) -> list[Tensor]:
@@ -45,7 +56,7 @@ class Sublayer(ABC):
         return []
 
     @abstractmethod
-    def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: ProductInput, cache: LayerCache | None) -> Tensor:
         """This rank's part of the output. `cache` is None if and only if `cache_spec` is."""
 
     def _other_shards(self) -> list[WeightShard]:

@@ -15,13 +15,16 @@ from torch import Tensor
 
 from p2pkv.ops import attention_plan
 from p2pkv.ops.attention_plan import AttentionPlanner
+from p2pkv.ops.kernels.fp8 import as_argument, decode_fp8
 from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
 from p2pkv.ops.kernels.tiling import launch_first_fitting, num_multiprocessors, uses_tensor_cores
 from p2pkv.ops.metadata import AttentionMetadata
 
 WIDE_ROWS = 256  # of a wide task's matrix products; such a task fills a multiprocessor
 NARROW_TASKS_PER_MULTIPROCESSOR = 2
-FEW_TOKENS = 1024  # a step with no more than this is faster with smaller programs
+# A step with no more tokens than these is faster with smaller programs, since it has less work to share out.
+FEW_TOKENS = 256
+SOME_TOKENS = 1024
 MERGE_TILE = 16  # the partial results that the merge reads at a time
 
 _FIRST_ENTRY = tl.constexpr(attention_plan.FIRST_ENTRY)
@@ -34,6 +37,15 @@ _NO_PARTIAL = tl.constexpr(attention_plan.NO_PARTIAL)
 _LOG2_E = tl.constexpr(math.log2(math.e))  # the kernels use exp2
 # In place of -inf as the largest score so far. A row may see no key of a tile, and -inf minus -inf is NaN.
 _NO_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _load_kv(pointers, mask, dtype: tl.constexpr):
+    """Keys or values in the queries' type. Those in fp8 are left unscaled."""
+    stored = tl.load(pointers, mask, 0.0)
+    if stored.dtype != dtype:
+        stored = decode_fp8(stored).to(dtype)
+    return stored
 
 
 @triton.jit
@@ -57,7 +69,7 @@ def _attend(
         kv_mask = key_mask[:, None]
         if q.shape[1] != HEAD_DIM:
             kv_mask &= dims < HEAD_DIM
-        scores = tl.dot(q, tl.trans(tl.load(k_ptrs, kv_mask, 0.0)), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(_load_kv(k_ptrs, kv_mask, q.dtype)), input_precision="ieee")
         if MASKED:
             is_seen = key_positions[None, :] <= tl.minimum(q_positions, stop - 1)[:, None]
             if WINDOW is not None:
@@ -67,7 +79,7 @@ def _attend(
         weights = tl.exp2(scores * scale - new_max_score[:, None])
         rescale = tl.exp2(max_score - new_max_score)
         exp_sum = exp_sum * rescale + tl.sum(weights, 1)
-        v = tl.load(k_ptrs + HEAD_DIM, kv_mask, 0.0)
+        v = _load_kv(k_ptrs + HEAD_DIM, kv_mask, q.dtype)
         acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
         max_score = new_max_score
     return acc, exp_sum, max_score
@@ -76,7 +88,7 @@ def _attend(
 @triton.jit
 def _run_tasks(
     tasks, num_tasks, entries, q, out, partial_outputs, partial_log_sums, kv_cache, positions, block_tables,
-    sinks, scale,
+    sinks, kv_scales, scale,
     Q_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, IS_WIDE: tl.constexpr,
     ROW_TILE: tl.constexpr, KEY_TILE: tl.constexpr, launch_pdl: tl.constexpr,
@@ -86,14 +98,18 @@ def _run_tasks(
     slot_stride: tl.constexpr = NUM_KV_HEADS * 2 * HEAD_DIM
     kv_head = tl.program_id(0)
     head_cache = kv_cache + kv_head * 2 * HEAD_DIM
-    for index in range(tl.program_id(1), tl.load(num_tasks), tl.num_programs(1)):
+    v_scale = 1.0
+    if kv_scales is not None:
+        scale *= tl.load(kv_scales)
+        v_scale = tl.load(kv_scales + 1)
+    for index in range(tl.program_id(2), tl.load(num_tasks), tl.num_programs(2)):
         task = tasks + index * _NUM_TASK_COLUMNS
         first_entry = tl.load(task + _FIRST_ENTRY)
         num_entries = tl.load(task + _NUM_ENTRIES)
         block_table = block_tables + tl.load(task + _TABLE_START)
         start = tl.load(task + _KEY_START)
         stop = tl.load(task + _KEY_STOP)
-        first_row = tl.program_id(2) * ROW_TILE
+        first_row = tl.program_id(1) * ROW_TILE
         stop = tl.where(first_row < num_entries * QUERIES_PER_KV, stop, start)
 
         rows = first_row + tl.arange(0, ROW_TILE)
@@ -109,6 +125,8 @@ def _run_tasks(
         q_ptrs = q + (tokens.to(tl.int64) * Q_STRIDE + heads * HEAD_DIM)[:, None] + dims
         wait_for_earlier_kernels(launch_pdl)
         q_tile = tl.load(q_ptrs, dims < HEAD_DIM, 0.0)
+        if kv_scales is not None and q_tile.dtype == tl.bfloat16:
+            q_tile = q_tile.to(tl.float16)  # fp8 becomes float16 in one instruction, but bfloat16 in three
 
         acc = tl.zeros([ROW_TILE, PADDED_DIM], tl.float32)
         exp_sum = tl.zeros([ROW_TILE], tl.float32)
@@ -142,7 +160,7 @@ def _run_tasks(
         if sinks is not None:  # for partial results the merge adds the sink, so that it counts once
             sink_weights = tl.exp2(tl.load(sinks + heads).to(tl.float32) * _LOG2_E - max_score)
             divisor += tl.where(is_final, sink_weights, 0.0)
-        result = acc * (1 / divisor)[:, None]
+        result = acc * (v_scale / divisor)[:, None]
         out_mask = row_mask[:, None] & (dims < HEAD_DIM)
         if is_final:
             out_rows = tokens.to(tl.int64) * num_heads + heads
@@ -202,28 +220,26 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-@functools.cache
-def _wide_tilings(has_tensor_cores: bool, padded_dim: int, has_few_tokens: bool = False) -> list[Tiling]:
-    """The fastest tiling comes first. Each later one needs less shared memory."""
+def _wide_tilings(has_tensor_cores: bool, padded_dim: int, num_tokens: int) -> list[Tiling]:
+    """The fastest tiling comes first. The later ones are for GPUs with less shared memory."""
     if not has_tensor_cores:
         return [Tiling(row_tile, 16, 8, 1) for row_tile in (128, 64, 32, 16)]
     key_tile = min(64, 8192 // padded_dim)
-    if has_few_tokens:
-        return [Tiling(64, key_tile, 4, 5), *_wide_tilings(True, padded_dim)[1:]]
-    return [
-        Tiling(WIDE_ROWS, key_tile, 8, 5) if padded_dim <= 128 else Tiling(128, key_tile, 8, 3),
-        Tiling(64, key_tile, 4, 3),
-        Tiling(32, 16, 4, 2),
-        Tiling(16, 16, 4, 1),
-    ]
+    if num_tokens <= FEW_TOKENS:
+        fastest = Tiling(64, key_tile, 4, 5)
+    elif num_tokens <= SOME_TOKENS or padded_dim > 128:
+        fastest = Tiling(128, key_tile, 8, 5)
+    else:
+        fastest = Tiling(WIDE_ROWS, key_tile, 8, 5)
+    return [fastest, Tiling(64, key_tile, 4, 3), Tiling(32, 16, 4, 2), Tiling(16, 16, 4, 1)]
 
 
-@functools.cache
-def _narrow_tilings(has_tensor_cores: bool, padded_dim: int) -> list[Tiling]:
+def _narrow_tilings(has_tensor_cores: bool, padded_dim: int, is_fp8: bool) -> list[Tiling]:
     if not has_tensor_cores:
         return [Tiling(16, 16, 4, 1)]
     key_tile = min(128, 16384 // padded_dim)
-    return [Tiling(16, key_tile, 4, 3), Tiling(16, 16, 4, 2), Tiling(16, 16, 4, 1)]
+    num_stages = 5 if is_fp8 else 3  # either way, as many bytes are on their way
+    return [Tiling(16, key_tile, 4, num_stages), Tiling(16, 16, 4, 2), Tiling(16, 16, 4, 1)]
 
 
 def attention_planner(
@@ -240,7 +256,12 @@ def attention_planner(
 
 
 def attention(
-    q: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, scale: float, sinks: Tensor | None = None
+    q: Tensor,
+    kv_cache: Tensor,
+    metadata: AttentionMetadata,
+    scale: float,
+    sinks: Tensor | None = None,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     plan = metadata.plan
     assert plan
@@ -266,20 +287,21 @@ def attention(
     def launch(is_wide: bool, tiling: Tiling) -> None:
         tasks = plan.wide_tasks if is_wide else plan.narrow_tasks
         num_rows = queries_per_kv * (plan.tokens_per_wide_task if is_wide else 1)
-        _run_tasks[num_kv_heads, tasks.grid_size, triton.cdiv(num_rows, tiling.row_tile)](
-            tasks.items, tasks.length, plan.entries, q, out, partial_outputs, partial_log_sums, kv_cache,
-            metadata.positions, metadata.block_tables, sinks, scale * _LOG2_E.value, *shape_args, is_wide,
-            tiling.row_tile, tiling.key_tile, num_warps=tiling.num_warps, num_stages=tiling.num_stages,
-            launch_pdl=can_overlap(q.device),
+        # The tasks are the slowest axis, so that programs start in the plan's order: the longest first.
+        _run_tasks[num_kv_heads, triton.cdiv(num_rows, tiling.row_tile), tasks.grid_size](
+            tasks.items, tasks.length, plan.entries, q, out, partial_outputs, partial_log_sums,
+            as_argument(kv_cache), metadata.positions, metadata.block_tables, sinks, kv_scales,
+            scale * _LOG2_E.value, *shape_args, is_wide, tiling.row_tile, tiling.key_tile,
+            num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=can_overlap(q.device),
         )  # fmt: skip
 
     has_tensor_cores = uses_tensor_cores(q.dtype, q.device)
-    variant = q.dtype, shape_args
+    variant = q.dtype, kv_cache.dtype, shape_args
     if plan.narrow_tasks.grid_size:
-        tilings = _narrow_tilings(has_tensor_cores, padded_dim)
+        tilings = _narrow_tilings(has_tensor_cores, padded_dim, is_fp8=kv_scales is not None)
         launch_first_fitting("decode attention", q.device, variant, tilings, functools.partial(launch, False))
     if plan.wide_tasks.grid_size:
-        tilings = _wide_tilings(has_tensor_cores, padded_dim, len(q) <= FEW_TOKENS)
+        tilings = _wide_tilings(has_tensor_cores, padded_dim, len(q))
         launch_wide = functools.partial(launch, True)
         launch_first_fitting("prefill attention", q.device, (variant, tilings[0]), tilings, launch_wide)
     if plan.merges.grid_size:

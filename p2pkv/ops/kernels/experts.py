@@ -13,10 +13,20 @@ import triton.language as tl
 from torch import Tensor
 
 from p2pkv.ops.activation import Activation
+from p2pkv.ops.kernels.fp8 import quantize
 from p2pkv.ops.kernels.layers import activate, activation_args
 from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
+from p2pkv.ops.kernels.products import (
+    SMALLER_TILINGS,
+    Tiling,
+    fit_to_groups,
+    group_size_of,
+    multiply_tile,
+    operands_of,
+)
 from p2pkv.ops.kernels.tiling import launch_first_fitting, uses_tensor_cores
 from p2pkv.ops.metadata import Experts
+from p2pkv.ops.quantized import ProductInput, QuantizedWeight, Weight, takes_fp8
 from p2pkv.ops.routing import Routing
 
 COUNT_STRIDE = 8  # each expert's count has 32 bytes to itself, so that the atomic adds run side by side
@@ -100,34 +110,21 @@ def _route(
 
 @triton.jit
 def _product_tile(
-    x, weights, biases, out, assignments, num_assignments, expert, output_tile,
-    NUM_INPUTS: tl.constexpr, NUM_OUTPUTS: tl.constexpr, ASSIGNMENTS_PER_ROW: tl.constexpr,
-    ROW_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr, INPUT_TILE: tl.constexpr, IS_GATED: tl.constexpr,
-    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
+    x, x_scales, weights, weight_scales, biases, out, assignments, num_assignments, expert, output_tile,
+    NUM_INPUTS: tl.constexpr, NUM_OUTPUTS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    ASSIGNMENTS_PER_ROW: tl.constexpr, ROW_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr, IS_GATED: tl.constexpr, SLOPE: tl.constexpr, CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr, num_stages: tl.constexpr,
 ):  # fmt: skip
     """Compute one tile of an expert's outputs, for the first `ROW_TILE` of these assignments."""
     row_mask = tl.arange(0, ROW_TILE) < num_assignments
     numbers = tl.load(assignments + tl.arange(0, ROW_TILE), row_mask, 0).to(tl.int64)
-
-    # Outputs beyond the end repeat real ones, so that the loop needs no mask for them. Rows do need one.
-    # If every program read the same row in place of its missing ones, they would all queue for that memory.
+    # Outputs beyond the end repeat real ones, so that the product needs no mask for them.
     outputs = (output_tile * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)) % NUM_OUTPUTS
-    inputs = tl.arange(0, INPUT_TILE)
-    x_ptrs = x + (numbers // ASSIGNMENTS_PER_ROW)[:, None] * NUM_INPUTS + inputs[None, :]
-    expert_weights = weights + expert.to(tl.int64) * NUM_OUTPUTS * NUM_INPUTS
-    weight_ptrs = expert_weights + outputs[None, :] * NUM_INPUTS + inputs[:, None]
-    acc = tl.zeros([ROW_TILE, OUTPUT_TILE], tl.float32)
-    for start in range(0, NUM_INPUTS, INPUT_TILE):
-        if NUM_INPUTS % INPUT_TILE:
-            input_mask = inputs < NUM_INPUTS - start
-            x_tile = tl.load(x_ptrs, row_mask[:, None] & input_mask[None, :], 0.0)
-            weight_tile = tl.load(weight_ptrs, input_mask[:, None], 0.0)
-        else:
-            x_tile = tl.load(x_ptrs, row_mask[:, None], 0.0)
-            weight_tile = tl.load(weight_ptrs)
-        acc = tl.dot(x_tile, weight_tile, acc, input_precision="ieee")
-        x_ptrs += INPUT_TILE
-        weight_ptrs += INPUT_TILE
+    acc = multiply_tile(
+        x, x_scales, weights, weight_scales, expert, numbers // ASSIGNMENTS_PER_ROW, row_mask, outputs,
+        NUM_INPUTS, NUM_OUTPUTS, GROUP_SIZE, INPUT_TILE, num_stages,
+    )  # fmt: skip
     if biases is not None:
         acc += tl.load(biases + expert * NUM_OUTPUTS + outputs)[None, :].to(tl.float32)
 
@@ -145,12 +142,12 @@ def _product_tile(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _grouped_product(
-    x, weights, biases, out, counts, assignments, num_tokens,
+    x, x_scales, weights, weight_scales, biases, out, counts, assignments, num_tokens,
     NUM_LOCAL: tl.constexpr, PADDED_LOCAL: tl.constexpr, NUM_INPUTS: tl.constexpr, NUM_OUTPUTS: tl.constexpr,
-    ASSIGNMENTS_PER_ROW: tl.constexpr, ROW_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
-    INPUT_TILE: tl.constexpr, IS_GATED: tl.constexpr,
+    GROUP_SIZE: tl.constexpr, ASSIGNMENTS_PER_ROW: tl.constexpr, ROW_TILE: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr, INPUT_TILE: tl.constexpr, IS_GATED: tl.constexpr,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
-    launch_pdl: tl.constexpr,
+    num_stages: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes one tile of one expert's assignments, and one tile of that expert's outputs.
 
@@ -173,14 +170,15 @@ def _grouped_product(
     # Large tiles are bound by arithmetic, and an expert's last one is often nearly empty.
     if ROW_TILE >= 128 and num_remaining <= ROW_TILE // 2:
         _product_tile(
-            x, weights, biases, out, remaining, num_remaining, expert, output_tile, NUM_INPUTS, NUM_OUTPUTS,
-            ASSIGNMENTS_PER_ROW, ROW_TILE // 2, OUTPUT_TILE, INPUT_TILE, IS_GATED, SLOPE, CUBIC, LIMIT,
-            UP_OFFSET,
+            x, x_scales, weights, weight_scales, biases, out, remaining, num_remaining, expert, output_tile,
+            NUM_INPUTS, NUM_OUTPUTS, GROUP_SIZE, ASSIGNMENTS_PER_ROW, ROW_TILE // 2, OUTPUT_TILE, INPUT_TILE,
+            IS_GATED, SLOPE, CUBIC, LIMIT, UP_OFFSET, num_stages,
         )  # fmt: skip
     else:
         _product_tile(
-            x, weights, biases, out, remaining, num_remaining, expert, output_tile, NUM_INPUTS, NUM_OUTPUTS,
-            ASSIGNMENTS_PER_ROW, ROW_TILE, OUTPUT_TILE, INPUT_TILE, IS_GATED, SLOPE, CUBIC, LIMIT, UP_OFFSET,
+            x, x_scales, weights, weight_scales, biases, out, remaining, num_remaining, expert, output_tile,
+            NUM_INPUTS, NUM_OUTPUTS, GROUP_SIZE, ASSIGNMENTS_PER_ROW, ROW_TILE, OUTPUT_TILE, INPUT_TILE,
+            IS_GATED, SLOPE, CUBIC, LIMIT, UP_OFFSET, num_stages,
         )  # fmt: skip
 
 
@@ -200,16 +198,9 @@ def _weighted_sum(
     tl.store(out + token * SIZE + columns, tl.sum(rows.to(tl.float32) * row_weights, 0), columns < SIZE)
 
 
-class Tiling(NamedTuple):
-    row_tile: int
-    output_tile: int
-    input_tile: int
-    num_warps: int
-    num_stages: int
-
-
-# The fastest tiling for Qwen3-30B-A3B on Hopper, by the most assignments that an expert gets on average.
-# With few, a product only reads weights. With many, it is bound by arithmetic.
+# The fastest tilings on Hopper, by the most assignments that an expert gets on average. With few, a product
+# only reads weights. With many, it is bound by arithmetic. MXFP4's are for gpt-oss-20b, and the others for
+# Qwen3-30B-A3B.
 TILINGS = {
     0.125: Tiling(16, 128, 128, 8, 4),
     8: Tiling(16, 64, 256, 4, 3),
@@ -217,15 +208,28 @@ TILINGS = {
     96: Tiling(64, 256, 64, 8, 4),
     float("inf"): Tiling(128, 256, 64, 8, 4),
 }
-_SMALLER_TILINGS = [Tiling(64, 64, 64, 4, 3), Tiling(16, 32, 32, 4, 2)]  # for less shared memory
+FP8_TILINGS = {
+    8: Tiling(16, 64, 128, 4, 6),
+    24: Tiling(32, 128, 128, 4, 3),
+    float("inf"): Tiling(128, 128, 128, 4, 3),
+}
+MXFP4_TILINGS = {
+    0.25: Tiling(16, 64, 32, 4, 6),
+    8: Tiling(16, 128, 32, 4, 4),
+    24: Tiling(32, 128, 32, 4, 3),
+    float("inf"): Tiling(128, 256, 32, 8, 3),
+}
 
 
-def _tilings(has_tensor_cores: bool, assignments_per_expert: float) -> list[Tiling]:
-    if not has_tensor_cores:
+def _tilings(weights: Weight, device: torch.device, assignments_per_expert: float) -> list[Tiling]:
+    if not uses_tensor_cores(weights.dtype, device):
         return [Tiling(32, 64, 32, 4, 1)]
-    fastest = next(tiling for most, tiling in TILINGS.items() if assignments_per_expert <= most)
-    same_rows = [each for each in TILINGS.values() if each.row_tile == fastest.row_tile and each != fastest]
-    return [fastest, *same_rows, *_SMALLER_TILINGS]
+    table = TILINGS
+    if isinstance(weights, QuantizedWeight):
+        table = MXFP4_TILINGS if weights.is_mxfp4 else FP8_TILINGS
+    fastest = next(tiling for most, tiling in table.items() if assignments_per_expert <= most)
+    same_rows = [each for each in table.values() if each.row_tile == fastest.row_tile and each != fastest]
+    return [fastest, *same_rows, *SMALLER_TILINGS]
 
 
 class _Lists(NamedTuple):
@@ -237,66 +241,71 @@ class _Lists(NamedTuple):
 
 
 def mixture_of_experts(
-    x: Tensor, logits: Tensor, routing: Routing, selection_bias: Tensor | None, experts: Experts
+    x: ProductInput, logits: Tensor, routing: Routing, selection_bias: Tensor | None, experts: Experts
 ) -> Tensor:
-    num_tokens, hidden_size = x.shape
-    num_local = len(experts.down)
-    weights = x.new_empty(num_tokens, routing.top_k, dtype=torch.float32)
+    num_tokens = len(logits)
+    num_local, hidden_size, _ = experts.down.shape
+    launch_pdl = can_overlap(logits.device)
+    weights = logits.new_empty(num_tokens, routing.top_k, dtype=torch.float32)
     lists = _Lists(
-        x.new_empty(num_local, COUNT_STRIDE, dtype=torch.int32),
-        x.new_empty(num_local, num_tokens, dtype=torch.int32),
+        logits.new_empty(num_local, COUNT_STRIDE, dtype=torch.int32),
+        logits.new_empty(num_local, num_tokens, dtype=torch.int32),
         routing,
     )
-    _clear_counts[(1,)](
-        lists.counts, num_local, triton.next_power_of_2(num_local), launch_pdl=can_overlap(x.device)
-    )
+    _clear_counts[(1,)](lists.counts, num_local, triton.next_power_of_2(num_local), launch_pdl=launch_pdl)
     _route[(num_tokens,)](
         logits, selection_bias, weights, lists.counts, lists.assignments,
         routing.num_experts, routing.top_k, routing.scoring == "softmax", routing.renormalize,
         float(routing.scale), routing.num_groups, routing.top_groups,
         experts.first_id, num_local, triton.next_power_of_2(routing.num_experts),
-        num_warps=1, launch_pdl=can_overlap(x.device),
+        num_warps=1, launch_pdl=launch_pdl,
     )  # fmt: skip
     hidden = _product(x, experts.gate_up, experts.gate_up_bias, lists, experts.activation)
-    y = _product(hidden, experts.down, experts.down_bias, lists, activation=None)
-    out = torch.empty_like(x)
+    down_input = quantize(hidden) if takes_fp8(experts.down) else hidden
+    y = _product(down_input, experts.down, experts.down_bias, lists, activation=None)
+    out = y.new_empty(num_tokens, hidden_size)
     _weighted_sum[(num_tokens * triton.cdiv(hidden_size, SUM_TILE),)](
         y, weights, out, routing.top_k, triton.next_power_of_2(routing.top_k), hidden_size, SUM_TILE,
-        num_warps=2, launch_pdl=can_overlap(x.device),
+        num_warps=2, launch_pdl=launch_pdl,
     )  # fmt: skip
     return out
 
 
 def _product(
-    x: Tensor, weights: Tensor, biases: Tensor | None, lists: _Lists, activation: Activation | None
+    x: ProductInput, weights: Weight, biases: Tensor | None, lists: _Lists, activation: Activation | None
 ) -> Tensor:
     """A row for each assignment. With an activation, it is the first product, and `x` has a row per token."""
+    operands = operands_of(x, weights)
     num_local, num_outputs, num_inputs = weights.shape
     num_tokens = lists.assignments.shape[1]
     top_k = lists.routing.top_k
     num_assignments = num_tokens * top_k
-    out = x.new_empty(num_assignments, num_outputs // 2 if activation else num_outputs)
+    num_columns = num_outputs // 2 if activation else num_outputs
+    out = operands.x.new_empty(num_assignments, num_columns, dtype=weights.dtype)
     shape_args = (
         num_local,
         triton.next_power_of_2(num_local),
         num_inputs,
         num_outputs,
+        group_size_of(weights),
         top_k if activation else 1,
     )
 
     def launch(tiling: Tiling) -> None:
+        tiling = fit_to_groups(tiling, weights)
         max_row_tiles = min(
             num_assignments,
             num_assignments // tiling.row_tile + num_local,
             num_local * triton.cdiv(num_tokens, tiling.row_tile),
         )
         _grouped_product[(max_row_tiles * triton.cdiv(num_outputs, tiling.output_tile),)](
-            x, weights, biases, out, lists.counts, lists.assignments, num_tokens, *shape_args,
+            *operands, biases, out, lists.counts, lists.assignments, num_tokens, *shape_args,
             tiling.row_tile, tiling.output_tile, tiling.input_tile,
             activation is not None, *activation_args(activation or Activation()),
-            num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=can_overlap(x.device),
+            num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=can_overlap(out.device),
         )  # fmt: skip
 
-    tilings = _tilings(uses_tensor_cores(x.dtype, x.device), num_assignments / lists.routing.num_experts)
-    launch_first_fitting("experts", x.device, (x.dtype, shape_args, tilings[0]), tilings, launch)
+    tilings = _tilings(weights, out.device, num_assignments / lists.routing.num_experts)
+    variant = operands.x.dtype, operands.weights.dtype, shape_args, tilings[0]
+    launch_first_fitting("experts", out.device, variant, tilings, launch)
     return out

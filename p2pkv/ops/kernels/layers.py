@@ -6,20 +6,23 @@ import triton.language as tl
 from torch import Tensor
 
 from p2pkv.ops.activation import Activation
+from p2pkv.ops.kernels.fp8 import as_argument, encode_fp8, new_fp8_rows, store_fp8_row, warps_for_row
 from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
 from p2pkv.ops.metadata import AttentionMetadata
+from p2pkv.ops.quantized import Fp8Rows
 
 ACTIVATION_TILE = 1024  # the columns that one program takes
 
 
 @triton.jit
 def _add_rms_norm(
-    x, residual, weight, out, eps, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, launch_pdl: tl.constexpr
-):
+    x, residual, weight, out, fp8_out, fp8_scales, eps,
+    SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, launch_pdl: tl.constexpr,
+):  # fmt: skip
     columns = tl.arange(0, PADDED_SIZE)
     mask = columns < SIZE
     offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
-    weights = tl.load(weight + columns, mask)
+    weights = tl.load(weight + columns, mask, 0.0)
     wait_for_earlier_kernels(launch_pdl)
     total = tl.load(x + offsets, mask, 0.0)
     if residual is not None:
@@ -27,14 +30,34 @@ def _add_rms_norm(
         tl.store(residual + offsets, total, mask)
     total_fp32 = total.to(tl.float32)
     normed = total_fp32 * tl.rsqrt(tl.sum(total_fp32 * total_fp32) / SIZE + eps)
-    tl.store(out + offsets, weights * normed.to(weights.dtype), mask)
+    result = (weights * normed.to(weights.dtype)).to(out.dtype.element_ty)
+    tl.store(out + offsets, result, mask)
+    if fp8_out is not None:
+        store_fp8_row(result, mask, fp8_out + offsets, fp8_scales + tl.program_id(0))
 
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    return _launch_norm(x, residual, weight, eps, None, None)
+
+
+def add_rms_norm_to_fp8(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Fp8Rows:
+    num_tokens, size = x.shape
+    values, scales, _ = new_fp8_rows(num_tokens, size, x.device)
+    return Fp8Rows(values, scales, _launch_norm(x, residual, weight, eps, as_argument(values), scales))
+
+
+def _launch_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    fp8_out: Tensor | None,
+    fp8_scales: Tensor | None,
+) -> Tensor:
     num_tokens, size = x.shape
     out = torch.empty_like(x)
     _add_rms_norm[(num_tokens,)](
-        x, residual, weight, out, eps, size, triton.next_power_of_2(size),
+        x, residual, weight, out, fp8_out, fp8_scales, eps, size, triton.next_power_of_2(size),
         num_warps=8, launch_pdl=can_overlap(x.device),
     )  # fmt: skip
     return out
@@ -60,17 +83,22 @@ def activation_args(activation: Activation) -> tuple[float, float, float | None,
 
 @triton.jit
 def _gated_activation(
-    gate_up, out, SIZE: tl.constexpr, TILE: tl.constexpr,
+    gate_up, out, fp8_scales, SIZE: tl.constexpr, TILE: tl.constexpr,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
     launch_pdl: tl.constexpr,
 ):  # fmt: skip
+    """With `fp8_scales`, the tile must be a whole row."""
     wait_for_earlier_kernels(launch_pdl)
     token = tl.program_id(0).to(tl.int64) // tl.cdiv(SIZE, TILE)
     columns = tl.program_id(0) % tl.cdiv(SIZE, TILE) * TILE + tl.arange(0, TILE)
     mask = columns < SIZE
-    gate = tl.load(gate_up + token * 2 * SIZE + columns, mask).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, mask).to(tl.float32)
-    tl.store(out + token * SIZE + columns, activate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET), mask)
+    gate = tl.load(gate_up + token * 2 * SIZE + columns, mask, 0.0).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, mask, 0.0).to(tl.float32)
+    result = activate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
+    if fp8_scales is None:
+        tl.store(out + token * SIZE + columns, result, mask)
+    else:
+        store_fp8_row(result, mask, out + token * SIZE + columns, fp8_scales + token)
 
 
 def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
@@ -78,15 +106,37 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     size = gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, size)
     _gated_activation[(num_tokens * triton.cdiv(size, ACTIVATION_TILE),)](
-        gate_up, out, size, ACTIVATION_TILE, *activation_args(activation), launch_pdl=can_overlap(out.device)
-    )
+        gate_up, out, None, size, ACTIVATION_TILE, *activation_args(activation),
+        launch_pdl=can_overlap(out.device),
+    )  # fmt: skip
+    return out
+
+
+def gated_activation_to_fp8(gate_up: Tensor, activation: Activation) -> Fp8Rows:
+    num_tokens = len(gate_up)
+    size = gate_up.shape[1] // 2
+    padded_size = triton.next_power_of_2(size)
+    out = new_fp8_rows(num_tokens, size, gate_up.device)
+    _gated_activation[(num_tokens,)](
+        gate_up, as_argument(out.values), out.scales, size, padded_size, *activation_args(activation),
+        num_warps=warps_for_row(padded_size), launch_pdl=can_overlap(gate_up.device),
+    )  # fmt: skip
     return out
 
 
 @triton.jit
+def _store(pointers, values, mask, scale):
+    """With a scale, the target is in fp8."""
+    if scale is not None:
+        values = encode_fp8(values.to(tl.float32) * (1 / scale), pointers.dtype.element_ty)
+    tl.store(pointers, values, mask)
+
+
+@triton.jit
 def _rotate(
-    source, target, firsts, seconds, mask, cos, sin, norm, eps, HEAD_DIM: tl.constexpr, HAS_NORM: tl.constexpr
-):
+    source, target, target_scale, firsts, seconds, mask, cos, sin, norm, eps,
+    HEAD_DIM: tl.constexpr, HAS_NORM: tl.constexpr,
+):  # fmt: skip
     """Apply RoPE to some heads, after an RMS norm if there is one. It rotates pairs of dimensions."""
     x1 = tl.load(source + firsts, mask, 0.0).to(tl.float32)
     x2 = tl.load(source + seconds, mask, 0.0).to(tl.float32)
@@ -95,13 +145,15 @@ def _rotate(
         norm += tl.zeros(x1.shape, tl.int32)  # this broadcasts its pointers to all the heads
         x1 *= scale * tl.load(norm + firsts, mask, 0.0)
         x2 *= scale * tl.load(norm + seconds, mask, 0.0)
-    tl.store(target + firsts, x1 * cos - x2 * sin, mask)
-    tl.store(target + seconds, x2 * cos + x1 * sin, mask)
+    # Rounding to the model's type first gives the same fp8 as a transfer from an unquantized cache does.
+    dtype: tl.constexpr = source.dtype.element_ty
+    _store(target + firsts, (x1 * cos - x2 * sin).to(dtype), mask, target_scale)
+    _store(target + seconds, (x2 * cos + x1 * sin).to(dtype), mask, target_scale)
 
 
 @triton.jit
 def _rope_and_store(
-    qkv, cos_sin, qk_norm, eps, kv_cache, positions, block_table_starts, block_tables,
+    qkv, cos_sin, qk_norm, eps, kv_cache, kv_scales, positions, block_table_starts, block_tables,
     NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HALF_DIM: tl.constexpr,
     NUM_ROTATED: tl.constexpr, BLOCK_SIZE: tl.constexpr, HAS_NORM: tl.constexpr,
     PADDED_QUERIES: tl.constexpr, PADDED_HALF_DIM: tl.constexpr, launch_pdl: tl.constexpr,
@@ -134,15 +186,16 @@ def _rope_and_store(
     v = k + NUM_KV_HEADS * head_dim
     slot = block * BLOCK_SIZE + position % BLOCK_SIZE
     cached = kv_cache + (slot * NUM_KV_HEADS + kv_head) * 2 * head_dim  # the key, and then the value
+    k_scale = None if kv_scales is None else tl.load(kv_scales)
+    v_scale = None if kv_scales is None else tl.load(kv_scales + 1)
     wait_for_earlier_kernels(launch_pdl)
     v1 = tl.load(v + pairs, mask)
     v2 = tl.load(v + HALF_DIM + pairs, mask)
-    _rotate(
-        q, q, firsts, seconds, mask & (queries < QUERIES_PER_KV), cos, sin, qk_norm, eps, head_dim, HAS_NORM
-    )
-    _rotate(k, cached, firsts, seconds, mask, cos, sin, qk_norm + head_dim, eps, head_dim, HAS_NORM)
-    tl.store(cached + head_dim + pairs, v1, mask)
-    tl.store(cached + head_dim + HALF_DIM + pairs, v2, mask)
+    query_mask = mask & (queries < QUERIES_PER_KV)
+    _rotate(q, q, None, firsts, seconds, query_mask, cos, sin, qk_norm, eps, head_dim, HAS_NORM)
+    _rotate(k, cached, k_scale, firsts, seconds, mask, cos, sin, qk_norm + head_dim, eps, head_dim, HAS_NORM)
+    _store(cached + head_dim + pairs, v1, mask, v_scale)
+    _store(cached + head_dim + HALF_DIM + pairs, v2, mask, v_scale)
 
 
 def rope_and_store(
@@ -152,6 +205,7 @@ def rope_and_store(
     eps: float,
     kv_cache: Tensor,
     metadata: AttentionMetadata,
+    kv_scales: Tensor | None = None,
 ) -> None:
     num_tokens, num_qkv_heads, head_dim = qkv.shape
     num_kv_heads = kv_cache.shape[1]
@@ -162,7 +216,8 @@ def rope_and_store(
         cos_sin,
         qkv if qk_norm is None else qk_norm,  # without a norm, any pointer will do
         eps,
-        kv_cache,
+        as_argument(kv_cache),
+        kv_scales,
         metadata.positions,
         metadata.block_table_starts,
         metadata.block_tables,

@@ -9,6 +9,7 @@ from functools import cache
 from typing import TypeVar
 
 import torch
+import triton
 from triton.runtime.errors import OutOfResources
 
 from p2pkv.protocol.errors import SetupError
@@ -26,7 +27,9 @@ def uses_tensor_cores(dtype: torch.dtype, device: torch.device) -> bool:
 
     Without them it unrolls matrix products, so large tiles spill registers and take minutes to compile.
     """
-    return dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
+    if dtype == torch.float32 or triton.knobs.runtime.interpret:
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def num_multiprocessors(device: torch.device) -> int:

@@ -12,10 +12,17 @@ from p2pkv.ops.reference.layers import (
     rope_and_store,
 )
 from p2pkv.ops.reference.mamba import causal_conv1d, gated_rms_norm, selective_scan
+from p2pkv.ops.reference.quantized import (
+    add_rms_norm_to_fp8,
+    gated_activation_to_fp8,
+    quantize,
+    quantized_linear,
+)
 from p2pkv.ops.reference.sample import sample
 
 __all__ = [
     "add_rms_norm",
+    "add_rms_norm_to_fp8",
     "attention",
     "attention_planner",
     "causal_conv1d",
@@ -23,10 +30,13 @@ __all__ = [
     "copy_rows",
     "copy_states",
     "gated_activation",
+    "gated_activation_to_fp8",
     "gated_rms_norm",
     "linear",
     "mixture_of_experts",
     "pack",
+    "quantize",
+    "quantized_linear",
     "rope_and_store",
     "sample",
     "selective_scan",

@@ -1,10 +1,12 @@
 """Bounds-checked copies between pools. They use NumPy, which copies whole rows and starts no threads."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from p2pkv.ops.metadata import NULL_SLOT
+from p2pkv.ops.quantized import FP8, to_fp8
 from p2pkv.ops.rows import FAULT_WORDS, Rows
 
 
@@ -39,22 +41,43 @@ def _layers(rows: Rows) -> NDArray[np.int32]:
     return rows.pool[rows.first_layer : rows.first_layer + rows.layers].flatten(1, 2).numpy()
 
 
+def _read(rows: Rows, layer: int, slots: NDArray[np.int64]) -> NDArray[np.int32]:
+    """These slots' words, in the rows' layer with this index."""
+    words: NDArray[np.int32] = _layers(rows)[layer, slots]
+    if (view := rows.fp8_view) and len(slots):
+        kv = torch.from_numpy(words).view(view.dtype).view(len(slots), -1, 2, view.head_dim)
+        codes = to_fp8(kv, view.scales[rows.first_layer + layer, :, None]).view(torch.uint8)
+        codes[codes == 0xFF] = 0x7F  # a NaN's sign would not survive the way back, but a checksum counts it
+        words = codes.flatten(1).view(torch.int32).numpy()
+    return words.reshape(len(slots), rows.shape[2])
+
+
+def _write(rows: Rows, layer: int, slots: NDArray[np.int64], words: NDArray[np.int32]) -> None:
+    if not len(slots):
+        return
+    if view := rows.fp8_view:
+        codes = torch.from_numpy(words).view(FP8).view(len(slots), -1, 2, view.head_dim)
+        kv = codes.float() * view.scales[rows.first_layer + layer, :, None]
+        words = kv.to(view.dtype).flatten(1).view(torch.int32).numpy()
+    _layers(rows)[layer, slots] = words
+
+
 def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor, stream: int = 0) -> None:
     assert not stream  # a CPU has no streams
     target.shape_shared_with(source)
     source_slots = _slots(source, table, faults)
     target_slots = _slots(target, table, faults)
     valid = (source_slots >= 0) & (target_slots >= 0)
-    all_valid = valid.all()
+    is_plain = valid.all() and not (source.fp8_view or target.fp8_view)
     # Indexing both sides would copy the data twice, so a side without a block table is sliced instead.
-    for source_layer, target_layer in zip(_layers(source), _layers(target), strict=True):
-        if all_valid and target.row is None:
+    for layer, (source_layer, target_layer) in enumerate(zip(_layers(source), _layers(target), strict=True)):
+        if is_plain and target.row is None:
             out = target_layer[target_slots[0] : target_slots[-1] + 1]
             source_layer.take(source_slots, axis=0, out=out, mode="clip")
-        elif all_valid and source.row is None:
+        elif is_plain and source.row is None:
             target_layer[target_slots] = source_layer[source_slots[0] : source_slots[-1] + 1]
         else:
-            target_layer[target_slots[valid]] = source_layer[source_slots[valid]]
+            _write(target, layer, target_slots[valid], _read(source, layer, source_slots[valid]))
 
 
 def copy_states(pool: Tensor, table: Tensor, copies: Tensor, column_offset: int, faults: Tensor) -> None:
@@ -93,6 +116,6 @@ def checksum_rows(rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> N
     _, num_tokens, num_words = rows.shape
     words_per_layer = num_tokens * num_words
     word_indexes = np.arange(words_per_layer, dtype=np.int64).reshape(num_tokens, num_words)[valid]
-    for layer_index, layer in enumerate(_layers(rows)):
-        multipliers = 2 * (word_indexes + layer_index * words_per_layer) + 1
-        total += int((layer[slots[valid]] * multipliers).sum())
+    for layer in range(rows.layers):
+        multipliers = 2 * (word_indexes + layer * words_per_layer) + 1
+        total += int((_read(rows, layer, slots[valid]) * multipliers).sum())

@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from p2pkv.ops.metadata import Experts
+from p2pkv.ops.quantized import ProductInput, Weight, takes_fp8
 from p2pkv.ops.reference.layers import activate
+from p2pkv.ops.reference.quantized import dequantize, quantize
 from p2pkv.ops.routing import Routing
 
 
@@ -27,21 +29,28 @@ def route(logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> tu
 
 
 def mixture_of_experts(
-    x: Tensor, logits: Tensor, routing: Routing, selection_bias: Tensor | None, experts: Experts
+    x: ProductInput, logits: Tensor, routing: Routing, selection_bias: Tensor | None, experts: Experts
 ) -> Tensor:
     expert_ids, weights = route(logits, routing, selection_bias)
     local_ids = expert_ids - experts.first_id
-    out = torch.zeros_like(x, dtype=torch.float32)
+    rows = x if isinstance(x, Tensor) else dequantize(x)
+    out = torch.zeros_like(rows, dtype=torch.float32)
     for expert in local_ids.unique().tolist():
-        if not 0 <= expert < len(experts.down):
+        if not 0 <= expert < experts.down.shape[0]:
             continue
         tokens, choices = torch.where(local_ids == expert)
-        gate_up = _expert_linear(x[tokens], experts.gate_up, experts.gate_up_bias, expert)
+        gate_up = _expert_linear(rows[tokens], experts.gate_up, experts.gate_up_bias, expert)
         hidden = activate(gate_up[:, 0::2], gate_up[:, 1::2], experts.activation)
+        if takes_fp8(experts.down):
+            hidden = dequantize(quantize(hidden))
         y = _expert_linear(hidden, experts.down, experts.down_bias, expert)
         out.index_add_(0, tokens, y * weights[tokens, choices, None])
-    return out.to(x.dtype)
+    return out.to(experts.down.dtype)
 
 
-def _expert_linear(x: Tensor, weights: Tensor, biases: Tensor | None, expert: int) -> Tensor:
-    return F.linear(x, weights[expert], None if biases is None else biases[expert])
+def _expert_linear(x: Tensor, weights: Weight, biases: Tensor | None, expert: int) -> Tensor:
+    bias = None if biases is None else biases[expert]
+    if isinstance(weights, Tensor):
+        return F.linear(x, weights[expert], bias)
+    product = F.linear(x.float(), weights.dequantize(expert), None if bias is None else bias.float())
+    return product.to(weights.dtype)

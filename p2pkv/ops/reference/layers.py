@@ -6,6 +6,7 @@ from torch import Tensor
 
 from p2pkv.ops.activation import SILU, Activation
 from p2pkv.ops.metadata import AttentionMetadata
+from p2pkv.ops.quantized import to_fp8
 
 TYPICAL_NUM_TOKENS = 16  # oneDNN chooses a weight's layout for this many
 
@@ -64,6 +65,7 @@ def rope_and_store(
     eps: float,
     kv_cache: Tensor,
     metadata: AttentionMetadata,
+    kv_scales: Tensor | None = None,
 ) -> None:
     num_kv_heads = kv_cache.shape[1]
     qk = qkv[:, :-num_kv_heads]
@@ -77,8 +79,8 @@ def rope_and_store(
     rotated = qk[..., : cos_sin.shape[1]]
     x1, x2 = rotated.chunk(2, dim=-1)
     rotated.copy_(torch.cat((x1 * cos - x2 * sin, x2 * cos + x1 * sin), dim=-1))
-    kv = qkv[:, -2 * num_kv_heads :].view(len(qkv), 2, num_kv_heads, -1)
-    kv_cache[metadata.slot_mapping] = kv.transpose(1, 2)
+    kv = qkv[:, -2 * num_kv_heads :].view(len(qkv), 2, num_kv_heads, -1).transpose(1, 2)
+    kv_cache[metadata.slot_mapping] = kv if kv_scales is None else to_fp8(kv, kv_scales[:, None])
 
 
 def attention_planner(
@@ -88,13 +90,20 @@ def attention_planner(
 
 
 def attention(
-    q: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, scale: float, sinks: Tensor | None = None
+    q: Tensor,
+    kv_cache: Tensor,
+    metadata: AttentionMetadata,
+    scale: float,
+    sinks: Tensor | None = None,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     out = q.new_empty(q.shape)
     _, num_heads, head_dim = q.shape
     num_kv_heads = kv_cache.shape[1]
     for token_indexes, kv_slots, causal_mask in metadata.padded_batches:
         kv = kv_cache.index_select(0, kv_slots.flatten()).view(*kv_slots.shape, num_kv_heads, 2, -1)
+        if kv_scales is not None:
+            kv = (kv.float() * kv_scales[:, None]).to(q.dtype)
         k, v = kv.permute(3, 0, 2, 1, 4)
         # The query heads that share a KV head are treated as more queries of that one head.
         queries = q[token_indexes].view(*token_indexes.shape, num_kv_heads, -1, head_dim).transpose(1, 2)

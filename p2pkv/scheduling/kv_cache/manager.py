@@ -182,7 +182,7 @@ class KVCacheManager:
 
     def finish_chunk(self, request: WorkerRequest, chunk: Chunk, is_valid: bool) -> None:
         """A chunk has been read back. This is the only way for new KV into a prefix cache."""
-        is_cacheable = is_valid and self._config.enable_prefix_caching
+        is_cacheable = is_valid and self._config.enable_prefix_caching and not request.has_widened_kv
         stop = chunk.stop
         for group, blocks in zip(self.groups, chunk.blocks, strict=True):
             group.finish_chunk(request, blocks, stop, is_cacheable)

@@ -27,7 +27,7 @@ class SendPiece(Struct, Generic[FenceT], frozen=True):
 @dataclass(slots=True)
 class _SendState(TransferState, Generic[FenceT]):
     offered: list[Segment] = field(default_factory=list)
-    host_piece_bytes: Mapping[int, int] = field(default_factory=dict)  # as `offer` takes it
+    staged_piece_bytes: Mapping[int, int] = field(default_factory=dict)  # as `offer` takes it
     accepted: list[Segment] | None = None  # None while the receiver has no memory for the transfer
     written_stops: list[list[int]] = field(default_factory=list)  # by segment and layer, a token position
     written_regions: list[tuple[Region, FenceT]] = field(default_factory=list)  # each round sends them all
@@ -92,17 +92,17 @@ class Sender(TransferTable[_SendState[FenceT], SendPiece[FenceT]]):
         segments: list[Segment],
         label: bytes,
         now: float,
-        host_piece_bytes: Mapping[int, int] | None = None,
+        staged_piece_bytes: Mapping[int, int] | None = None,
     ) -> None:
-        """`host_piece_bytes` has the largest piece for each segment that a GPU reads from host memory.
+        """`staged_piece_bytes` has the largest piece for each segment that every transport stages.
 
-        Such a segment is read a block at a time, so its pieces keep a block's layers together.
+        Host memory is read a block at a time, so these pieces keep a block's layers together.
         """
         transfer = self._claim(key, now)
         if transfer.is_over:
             return
         transfer.offered = segments
-        transfer.host_piece_bytes = host_piece_bytes or {}
+        transfer.staged_piece_bytes = staged_piece_bytes or {}
         transfer.written_stops = [[segment.start] * segment.layers for segment in segments]
         self.actions.append(Offer(key=key, segments=segments, label=label))
         self._start_round(transfer)
@@ -211,8 +211,8 @@ class Sender(TransferTable[_SendState[FenceT], SendPiece[FenceT]]):
 
     def _split(self, transfer: _SendState[FenceT], region: Region) -> list[Region]:
         row_bytes = transfer.offered[region.segment].row_bytes
-        if host_piece_bytes := transfer.host_piece_bytes.get(region.segment):
-            max_rows = min(self._piece_bytes, host_piece_bytes) // row_bytes
+        if staged_piece_bytes := transfer.staged_piece_bytes.get(region.segment):
+            max_rows = min(self._piece_bytes, staged_piece_bytes) // row_bytes
             return split_region(region, max_rows, keep_layers_together=True)
         return split_region(region, self._piece_bytes // row_bytes)
 

@@ -5,8 +5,9 @@ So the sender keeps a lease: a word of device memory that it clears before it fr
 unread. The receiver reads that word after each copy, and keeps the copy only if the word is still set. This
 confirms the copy without a round trip.
 
-Host memory cannot be mapped. The sender gathers a piece of it into a staging buffer on the device, which the
-receiver maps and reads in place of the pool. The lease covers those buffers too.
+Host memory cannot be mapped, and KV that leaves in fp8 must be converted first. The sender gathers such a
+piece into a staging buffer on the device, which the receiver maps and reads in place of the pool. The lease
+covers those buffers too.
 """
 
 import math
@@ -21,7 +22,7 @@ from p2pkv.ops.driver import RepeatableCopy, allocation
 from p2pkv.protocol.peers import IpcTensor, Open, Opened, Piece
 from p2pkv.transfer.copier import Location
 from p2pkv.transfer.cuda import import_cupy
-from p2pkv.transfer.pool import PagedPool
+from p2pkv.transfer.pool import PagedPool, fp8_view_of
 from p2pkv.transfer.transports.endpoint import (
     Arrival,
     Endpoint,
@@ -77,10 +78,10 @@ class IpcSendEndpoint(_IpcEndpoint, SendEndpoint):
         self._is_lease_granted = True
 
     def needs_staging(self, pool: PagedPool) -> bool:
-        return not pool.words.is_cuda
+        return not pool.words.is_cuda or fp8_view_of(pool) is not None
 
     def is_mapped_by_peer(self, pool: PagedPool) -> bool:
-        return id(pool.words) in self._exports
+        return id(pool.words) in self._exports and not self.needs_staging(pool)
 
     def describe(self, source: Location) -> dict[str, Any]:
         return {"pool": self._export(source.words), "blocks": source.blocks}

@@ -16,7 +16,7 @@ from torch import Tensor
 from p2pkv.net.addresses import ACCEPT_PAUSE_S, listen
 from p2pkv.protocol.peers import Open, Opened, Piece
 from p2pkv.transfer.copier import Location
-from p2pkv.transfer.pool import PagedPool
+from p2pkv.transfer.pool import PagedPool, fp8_view_of
 from p2pkv.transfer.staging import HOST_BUFFER_BYTES
 from p2pkv.transfer.transports.endpoint import (
     Arrival,
@@ -93,7 +93,9 @@ class _TcpEndpoint(Endpoint):
         self._socket: socket.socket | None = None
 
     def can_transfer_in_place(self, pool: PagedPool) -> bool:
-        return not pool.words.is_cuda and pool.block_size * pool.row_bytes >= MIN_RUN_BYTES
+        if pool.words.is_cuda or fp8_view_of(pool):
+            return False
+        return pool.block_size * pool.row_bytes >= MIN_RUN_BYTES
 
     def transfer_in_place(self, runs: list[memoryview]) -> None:
         assert self._socket

@@ -9,6 +9,7 @@ from msgspec import structs
 from p2pkv.models.model import OnWritten
 from p2pkv.protocol.codec import BadFrame, encode
 from p2pkv.protocol.control import LinkStatus
+from p2pkv.protocol.membership import Peers
 from p2pkv.protocol.prefixes import decode_pull_answer
 from p2pkv.protocol.requests import Handoff, decode_handoff
 from p2pkv.scheduling.reuse.commands import CopyBlocks, PullPrefix, ReuseCommand, ServePrefix
@@ -79,8 +80,8 @@ class TransferCoordinator:
         self._emit = emit
         self._progress: dict[str, _Progress] = {}
 
-    def set_peers(self, addresses: dict[str, list[str]], receivers: frozenset[str]) -> None:
-        self._run_on_all_ranks(SetPeers(addresses, receivers))
+    def set_peers(self, peers: Peers) -> None:
+        self._run_on_all_ranks(SetPeers(peers.addresses, peers.receivers, peers.fp8_peers))
 
     def stream_callback(self, chunks: list[Chunk]) -> OnWritten | None:
         return self._own_rank.stream_callback(chunks)
@@ -133,16 +134,16 @@ class TransferCoordinator:
 
     def merge_links(self, rank_links: list[LinkStatus]) -> list[LinkStatus]:
         """From the links of all ranks, make one status for each peer worker. It is that of the worst link."""
-        peer_tp_sizes = self._own_rank.peer_tp_sizes
+        layouts = self._own_rank.peer_layouts
         links_by_peer = defaultdict[str, list[LinkStatus]](list)
         for link in rank_links:
             links_by_peer[worker_of(link.peer)].append(link)
 
         merged = []
         for peer, links in links_by_peer.items():
-            if peer not in peer_tp_sizes:
+            if peer not in layouts:
                 continue
-            if len(links) < len(self._own_rank.plan(peer_tp_sizes[peer], sending=True)):
+            if len(links) < len(self._own_rank.plan(layouts[peer].tp_size, sending=True)):
                 links.append(LinkStatus(peer, "opening", "waiting for the other ranks"))
             worst = min(links, key=lambda link: _LINK_STATES_WORST_FIRST.index(link.state))
             transports = "+".join(sorted({link.transport for link in links if link.transport}))
@@ -161,9 +162,9 @@ class TransferCoordinator:
     def _begin(self, command: _FirstCommand) -> None:
         if isinstance(command, CopyBlocks):
             num_rank_transfers = self._own_rank.tp_size  # each rank copies its own heads
-        elif peer_tp_size := self._own_rank.peer_tp_sizes.get(command.peer):
+        elif layout := self._own_rank.peer_layouts.get(command.peer):
             sending = isinstance(command, OfferKV | ServePrefix)
-            num_rank_transfers = len(self._own_rank.plan(peer_tp_size, sending))
+            num_rank_transfers = len(self._own_rank.plan(layout.tp_size, sending))
         else:
             self._emit(TransferEnded(command.transfer_id, error=f"{command.peer!r} is not a peer"))
             return

@@ -11,6 +11,7 @@ RankPair = tuple[int, int]  # the sender's rank and the receiver's
 class SetPeers(Message, tag=True):
     addresses: dict[str, list[str]]  # for each peer worker, the address of each of its ranks
     receivers: frozenset[str]  # the peers to keep links open to
+    fp8_peers: frozenset[str] = frozenset()
 
 
 class SealKV(Message, tag=True):

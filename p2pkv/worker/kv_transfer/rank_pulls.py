@@ -12,7 +12,7 @@ from p2pkv.protocol.prefixes import PullAnswer, Tier, TokenRun, decode_pull_answ
 from p2pkv.scheduling.reuse.commands import PullPrefix, ServePrefix
 from p2pkv.transfer import Incoming, Outgoing, Span, TransferError
 from p2pkv.transfer.worker_engine import WorkerEngine
-from p2pkv.worker.kv_transfer.sharding import RankTransferPlan, ShardedPool
+from p2pkv.worker.kv_transfer.sharding import PeerLayout, RankTransferPlan, ShardedPool
 
 
 class RankPulls:
@@ -22,30 +22,32 @@ class RankPulls:
         self._engine = engine
         self._pools = pools
 
-    def serve(self, command: ServePrefix, peer: str, plan: RankTransferPlan, peer_tp_size: int) -> Outgoing:
+    def serve(self, command: ServePrefix, peer: str, plan: RankTransferPlan, layout: PeerLayout) -> Outgoing:
         spans = []
         for run in command.runs:
-            spans += self._spans(run.tokens, run.tier, run.blocks, run.tokens.start, plan, peer_tp_size)
+            spans += self._spans(run.tokens, run.tier, run.blocks, run.tokens.start, plan, layout)
         answer = encode(PullAnswer(command.stop, [run.tokens for run in command.runs]))
         outgoing = self._engine.offer(peer, command.transfer_id, spans, label=answer)
         outgoing.seal(note=answer)
         return outgoing
 
-    def pull(self, command: PullPrefix, peer: str, plan: RankTransferPlan, peer_tp_size: int) -> Incoming:
+    def pull(self, command: PullPrefix, peer: str, plan: RankTransferPlan, layout: PeerLayout) -> Incoming:
+        if layout.has_fp8_kv and not any(pool.spec.is_fp8 for pool in self._pools["device"].values()):
+            raise TransferError("a prefix in fp8 must not enter an unquantized prefix cache")
         if plan.ranks == (0, 0):
             self._engine.notify(peer, encode(command.request))
         # The scheduler allocates only blocks whose last user it has read back, so rank 0 need not wait for
         # the steps that are running. Another rank may not have finished that earlier step yet.
         expect = self._engine.expect if plan.receiver else self._engine.expect_into_idle_memory
         incoming = expect(peer, command.transfer_id)
-        incoming.offered.add_done_callback(partial(self._accept, command, plan, peer_tp_size, incoming))
+        incoming.offered.add_done_callback(partial(self._accept, command, plan, layout, incoming))
         return incoming
 
     def _accept(
         self,
         command: PullPrefix,
         plan: RankTransferPlan,
-        peer_tp_size: int,
+        layout: PeerLayout,
         incoming: Incoming,
         label: Future[bytes],
     ) -> None:
@@ -62,7 +64,7 @@ class RankPulls:
             spans = []
             for run in answer.runs:
                 spans += self._spans(
-                    run, "device", command.blocks[run.group], starts[run.group], plan, peer_tp_size
+                    run, "device", command.blocks[run.group], starts[run.group], plan, layout
                 )
             incoming.accept(spans)
         except (TransferError, BadFrame) as error:
@@ -75,7 +77,7 @@ class RankPulls:
         blocks: list[int],
         first_token: int,
         plan: RankTransferPlan,
-        peer_tp_size: int,
+        layout: PeerLayout,
     ) -> list[Span]:
         """The spans of a run. `blocks` begin with the one that holds `first_token`."""
         pools = self._pools[tier]
@@ -86,4 +88,4 @@ class RankPulls:
         first_row = pool.spec.rows_of(first_token, run.stop).start
         block_table = [0] * (first_row // pool.rows_per_block) + blocks
         heads = dict(zip(pools, plan.heads, strict=True))[run.group]
-        return pool.spans(block_table, pool.spec.rows_of(run.start, run.stop), heads, peer_tp_size)
+        return pool.spans(block_table, pool.spec.rows_of(run.start, run.stop), heads, layout)

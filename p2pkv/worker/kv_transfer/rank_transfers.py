@@ -27,7 +27,13 @@ from p2pkv.worker.kv_transfer.messages import (
     TransferOffered,
 )
 from p2pkv.worker.kv_transfer.rank_pulls import RankPulls
-from p2pkv.worker.kv_transfer.sharding import RankTransferPlan, ShardedPool, engine_name, plan_rank_transfers
+from p2pkv.worker.kv_transfer.sharding import (
+    PeerLayout,
+    RankTransferPlan,
+    ShardedPool,
+    engine_name,
+    plan_rank_transfers,
+)
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +63,7 @@ class _GroupSpan(NamedTuple):
 
 @dataclass(slots=True)
 class _Transfer:
-    peer_tp_size: int
+    layout: PeerLayout
     num_tokens: int = 0  # of the first sequence that is offered
     outgoing: dict[Outgoing, list[_GroupSpan]] = field(default_factory=dict)
     incoming: dict[Incoming, RankTransferPlan] = field(default_factory=dict)
@@ -101,7 +107,7 @@ class RankTransferRunner:
         host_tier: HostTierAccess | None = None,
     ) -> None:
         """`pools` has each cache group that has layers, by its index."""
-        self.peer_tp_sizes: dict[str, int] = {}
+        self.peer_layouts: dict[str, PeerLayout] = {}
         self.tp_size = tp_size
         self._engine = engine
         self._pools = pools
@@ -133,14 +139,16 @@ class RankTransferRunner:
                 self._begin(command)
             case CopyBlocks(transfer_id):
                 assert self._host_tier
-                self._transfers[transfer_id] = _Transfer(self.tp_size)  # a cancel finds nothing to stop
+                self._transfers[transfer_id] = _Transfer(
+                    PeerLayout(self.tp_size)
+                )  # a cancel finds nothing to stop
                 self._host_tier.copier.submit(command, partial(self._on_copied, transfer_id))
             case SealKV(transfer_id, encoded_handoff):
                 self._seal(self._transfers[transfer_id], encoded_handoff)
             case AcceptKV(transfer_id, sequences):
                 transfer = self._transfers[transfer_id]
                 for incoming, rank_transfer in transfer.incoming.items():
-                    spans = self._spans(sequences, rank_transfer, transfer.peer_tp_size)
+                    spans = self._spans(sequences, rank_transfer, transfer.layout)
                     incoming.accept([each.span for each in spans])
             case WithdrawKV(transfer_id):
                 for incoming, rank_transfer in self._transfers[transfer_id].incoming.items():
@@ -191,8 +199,10 @@ class RankTransferRunner:
     def _set_peers(self, command: SetPeers) -> None:
         addresses: dict[str, str] = {}
         receivers: set[str] = set()
+        layouts = {}
         for peer, rank_addresses in command.addresses.items():
             peer_tp_size = len(rank_addresses)
+            layouts[peer] = PeerLayout(peer_tp_size, has_fp8_kv=peer in command.fp8_peers)
             targets = self._own_rank_transfers(peer_tp_size, sending=True)
             sources = self._own_rank_transfers(peer_tp_size, sending=False)
             for peer_rank in *targets, *sources:
@@ -200,7 +210,7 @@ class RankTransferRunner:
             if peer in command.receivers:
                 receivers.update(engine_name(peer, peer_rank) for peer_rank in targets)
             for pool in self._pools.values():
-                pool.prepare_for(peer_tp_size)
+                pool.prepare_for(layouts[peer])
 
         for name in sorted(self._engine.peers() - addresses.keys()):
             self._engine.remove_peer(name)
@@ -210,7 +220,7 @@ class RankTransferRunner:
             except SetupError as error:  # another worker's bad address must not end this one
                 log.error("cannot reach %r: %s", name, error)
         self._engine.keep_links(receivers)
-        self.peer_tp_sizes = {peer: len(rank_addresses) for peer, rank_addresses in command.addresses.items()}
+        self.peer_layouts = layouts
 
     def _own_rank_transfers(self, peer_tp_size: int, sending: bool) -> dict[int, RankTransferPlan]:
         """The rank transfers in which this rank takes part, by the peer's rank."""
@@ -221,10 +231,10 @@ class RankTransferRunner:
 
     def _begin(self, command: OfferKV | ExpectKV | ServePrefix | PullPrefix) -> None:
         transfer_id = command.transfer_id
-        transfer = _Transfer(self.peer_tp_sizes[command.peer])
+        transfer = _Transfer(self.peer_layouts[command.peer])
         self._transfers[transfer_id] = transfer
         sending = isinstance(command, OfferKV | ServePrefix)
-        for peer_rank, rank_transfer in self._own_rank_transfers(transfer.peer_tp_size, sending).items():
+        for peer_rank, rank_transfer in self._own_rank_transfers(transfer.layout.tp_size, sending).items():
             peer = engine_name(command.peer, peer_rank)
             try:
                 if isinstance(command, OfferKV):
@@ -232,14 +242,14 @@ class RankTransferRunner:
                 elif isinstance(command, ExpectKV):
                     done = self._expect(transfer_id, peer, rank_transfer, transfer).done
                 elif isinstance(command, ServePrefix):
-                    outgoing = self._pulls.serve(command, peer, rank_transfer, transfer.peer_tp_size)
+                    outgoing = self._pulls.serve(command, peer, rank_transfer, transfer.layout)
                     transfer.outgoing[outgoing] = []
                     done = outgoing.done
                 else:
-                    incoming = self._pulls.pull(command, peer, rank_transfer, transfer.peer_tp_size)
+                    incoming = self._pulls.pull(command, peer, rank_transfer, transfer.layout)
                     transfer.incoming[incoming] = rank_transfer
                     done = incoming.done
-            except (TransferError, ValueError) as error:  # a peer that we cannot reach, or a reused id
+            except (TransferError, ValueError) as error:  # an unreachable peer, a reused id or a refused pull
                 self._emit(RankTransferEnded(transfer_id, rank_transfer.ranks, error=str(error)))
             else:
                 done.add_done_callback(partial(self._on_ended, transfer_id, rank_transfer))
@@ -247,7 +257,7 @@ class RankTransferRunner:
     def _offer(
         self, command: OfferKV, peer: str, rank_transfer: RankTransferPlan, transfer: _Transfer
     ) -> Outgoing:
-        spans = self._spans(command.sequences, rank_transfer, transfer.peer_tp_size)
+        spans = self._spans(command.sequences, rank_transfer, transfer.layout)
         label = _OfferLabel([sequence.stop for sequence in command.sequences])
         outgoing = self._engine.offer(peer, command.transfer_id, [each.span for each in spans], encode(label))
         transfer.outgoing[outgoing] = spans
@@ -276,14 +286,14 @@ class RankTransferRunner:
                 outgoing.cancel(str(error))
 
     def _spans(
-        self, sequences: list[SequenceKV], rank_transfer: RankTransferPlan, peer_tp_size: int
+        self, sequences: list[SequenceKV], rank_transfer: RankTransferPlan, layout: PeerLayout
     ) -> list[_GroupSpan]:
         """Both ends list a transfer's spans in this order: by cache group, then by sequence, then by head."""
         spans = []
         for (group, pool), heads in zip(self._pools.items(), rank_transfer.heads, strict=True):
             for sequence in sequences:
                 rows = pool.spec.rows_to_transfer(sequence.start, sequence.stop)
-                for span in pool.spans(sequence.block_tables[group], rows, heads, peer_tp_size):
+                for span in pool.spans(sequence.block_tables[group], rows, heads, layout):
                     spans.append(_GroupSpan(group, span))
         return spans
 

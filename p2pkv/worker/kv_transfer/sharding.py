@@ -1,4 +1,4 @@
-"""Which heads go from which rank to which, when two workers have different tensor-parallel sizes."""
+"""Which heads go from which rank to which, when two workers differ in tensor-parallel size or KV format."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from p2pkv.models.shards import ShardRange
+from p2pkv.ops.rows import Fp8View
 from p2pkv.protocol.cache_specs import CacheSpec
 from p2pkv.transfer import PagedPool, Span
-from p2pkv.transfer.pool import BlockMajorPool
+from p2pkv.transfer.pool import BlockMajorPool, PoolAsFp8
 from p2pkv.transfer.worker_engine import WorkerEngine
 from p2pkv.worker.kv_transfer.messages import RankPair
 
@@ -23,6 +24,13 @@ def engine_name(worker: str, rank: int) -> str:
 
 def worker_of(engine: str) -> str:
     return engine.partition("/")[0]
+
+
+class PeerLayout(NamedTuple):
+    """How another worker keeps its KV."""
+
+    tp_size: int
+    has_fp8_kv: bool = False
 
 
 class RankTransferPlan(NamedTuple):
@@ -66,28 +74,40 @@ def plan_rank_transfers(
 
 
 class ShardedPool:
-    """One rank's memory for one cache group, registered with its engine. Its spans can cover single heads."""
+    """One rank's memory for one cache group, registered with its engine. Its spans can cover single heads.
+
+    Between unquantized KV and fp8, the unquantized side converts. So the narrower form crosses the link.
+    """
 
     def __init__(
-        self, engine: WorkerEngine, tensor: Tensor, spec: CacheSpec, rank: int, tp_size: int
+        self,
+        engine: WorkerEngine,
+        tensor: Tensor,
+        spec: CacheSpec,
+        rank: int,
+        tp_size: int,
+        fp8_view: Fp8View | None = None,
     ) -> None:
         self.spec = spec
         self._engine = engine
+        self._fp8_view = fp8_view
         self._local_heads = ShardRange.share(spec.num_heads, rank, tp_size)
         self._pool = self._register(tensor)
         self.num_layers = self._pool.layers
         self.rows_per_block = self._pool.block_size
         self._views = {self._local_heads.length: self._pool}  # by the heads in a row
 
-    def prepare_for(self, peer_tp_size: int) -> None:
+    def prepare_for(self, peer: PeerLayout) -> None:
         """Register the view that such a peer needs, so that a link which opens later maps it in advance."""
-        self._view(self._heads_per_row(peer_tp_size))
+        self._view(self._heads_per_row(peer))
 
-    def spans(self, block_table: Sequence[int], rows: range, heads: range, peer_tp_size: int) -> list[Span]:
+    def spans(self, block_table: Sequence[int], rows: range, heads: range, peer: PeerLayout) -> list[Span]:
         """Some rows of one sequence, for some of this rank's heads."""
-        heads_per_row = self._heads_per_row(peer_tp_size)
+        heads_per_row = self._heads_per_row(peer)
         view = self._view(heads_per_row)
-        if view is self._pool:
+        if peer.has_fp8_kv and self._fp8_view:
+            view = PoolAsFp8(view, self._fp8_view)
+        if heads_per_row == self._local_heads.length:
             return [Span(view, block_table, rows.start, rows.stop)] if heads else []
         # A narrow view has one row in each block, so a block table can pick out any heads of any tokens.
         block_size = self._pool.block_size
@@ -98,9 +118,9 @@ class ShardedPool:
             spans.append(Span(view, (head_rows // heads_per_row).tolist(), rows.start, rows.stop))
         return spans
 
-    def _heads_per_row(self, peer_tp_size: int) -> int:
+    def _heads_per_row(self, peer: PeerLayout) -> int:
         """Both ends of a transfer must have rows of the same size."""
-        peer_heads = ShardRange.share(self.spec.num_heads, 0, peer_tp_size)
+        peer_heads = ShardRange.share(self.spec.num_heads, 0, peer.tp_size)
         return math.gcd(self._local_heads.length, peer_heads.length)
 
     def _view(self, heads_per_row: int) -> PagedPool:
@@ -121,9 +141,9 @@ class ShardedHostPool(ShardedPool):
 
     _pool: BlockMajorPool
 
-    def spans(self, block_table: Sequence[int], rows: range, heads: range, peer_tp_size: int) -> list[Span]:
+    def spans(self, block_table: Sequence[int], rows: range, heads: range, peer: PeerLayout) -> list[Span]:
         ids = [block * self.num_layers for block in block_table]
-        return super().spans(ids, rows, heads, peer_tp_size)
+        return super().spans(ids, rows, heads, peer)
 
     def _register(self, tensor: Tensor) -> PagedPool:
         return self._engine.register_block_major(tensor)

@@ -84,7 +84,14 @@ class Rank:
             model, replace(config, gpu_memory_utilization=memory_share), self.device, self._tp_group
         )
         pools = {
-            index: ShardedPool(self.engine, runner.caches[index].tensor, group.spec, rank, tp_size)
+            index: ShardedPool(
+                self.engine,
+                runner.caches[index].tensor,
+                group.spec,
+                rank,
+                tp_size,
+                runner.model.fp8_view(group),
+            )
             for index, group in enumerate(runner.config.cache_groups)
             if group.num_layers
         }
@@ -102,8 +109,10 @@ class Rank:
             device_words = PagedPool(runner.caches[index].tensor).words
             host_words = new_host_blocks(device_words, runner.config.num_host_blocks[index])
             memory[index] = GroupMemory(device_words, host_words)
-            spec = runner.config.cache_groups[index].spec
-            pools[index] = ShardedHostPool(self.engine, host_words, spec, rank, self._tp_group.size)
+            group = runner.config.cache_groups[index]
+            pools[index] = ShardedHostPool(
+                self.engine, host_words, group.spec, rank, self._tp_group.size, runner.model.fp8_view(group)
+            )
         return HostTierAccess(pools, HostCopier(self.device, memory, follows_rank_0=rank > 0))
 
     def _init_process_group(self, rendezvous: socket.socket) -> None:

@@ -164,6 +164,7 @@ class ControlPlane:
         self._send_peer_lists_to(list(self.fleet.workers.values()))
 
     def _send_peer_lists_to(self, workers: list[Worker]) -> None:
+        fp8_peers = [each.id for each in self.fleet.workers.values() if each.info.has_fp8_kv]
         for worker in workers:
             peer_list = PeerList(
                 worker.registration,
@@ -172,5 +173,6 @@ class ControlPlane:
                 receivers=self._links.receivers(worker),
                 timeout_s=self._heartbeat_timeout_s,
                 released_drain=0 if worker.num_attempts else worker.heartbeat.drain,
+                fp8_peers=fp8_peers,
             )
             self._outbox.send_peer_list(worker, peer_list)

@@ -19,9 +19,9 @@ def assign_keeper(fleet: Fleet, workers: list[Worker], prefix: RequestPrefix) ->
     candidates = [worker for worker in workers if worker.info.host_blocks_total]
     if not candidates:
         return None
-    if candidates[0].info.other_groups:
-        # Only the worker that computes a prompt has the snapshots and the windows within it. The rest of its
-        # KV is of no use without those.
+    if candidates[0].info.other_groups or candidates[0].info.has_fp8_kv != candidates[-1].info.has_fp8_kv:
+        # Only the worker that computes a prompt has the snapshots and the windows within it, and the rest of
+        # its KV is of no use without those. If the formats differ, it cannot get the prompt back either.
         del candidates[1:]
     held = {worker: _num_held_tokens(fleet, worker, prefix) for worker in candidates}
     clocks = {worker: _clock(fleet, worker) for worker in candidates}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from p2pkv_proxy.core.fleet import Fleet
 from p2pkv_proxy.core.prefixes import RequestPrefix
-from p2pkv_proxy.core.pulls import Pull, plan_pull
+from p2pkv_proxy.core.pulls import Pull, can_cache_kv_of, plan_pull
 from p2pkv_proxy.core.worker import Worker
 
 # Loading this many tokens from a host tier costs as much as computing one.
@@ -92,6 +92,8 @@ class PrefixLookup:
         for stop, sources in self._sources_from(own_stop, puller.info.block_size):
             unlinked = []
             for source in sources:
+                if not can_cache_kv_of(puller, source):
+                    continue
                 if puller.id not in source.linked_peers:
                     unlinked.append(source)
                 elif pull := plan_pull(source, puller, own_stop, stop):

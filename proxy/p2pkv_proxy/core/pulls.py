@@ -26,8 +26,15 @@ class Pull(NamedTuple):
             block_size=self.source.info.block_size,
             num_tokens=self.stop,
             timeout_s=self.timeout_s,
-            gives_up_host_copy=keeper is not None and keeper is not self.source,
+            gives_up_host_copy=keeper is not None
+            and keeper is not self.source
+            and can_cache_kv_of(self.source, keeper),
         )
+
+
+def can_cache_kv_of(worker: Worker, source: Worker) -> bool:
+    """KV that was in fp8 never enters an unquantized prefix cache."""
+    return worker.info.has_fp8_kv or not source.info.has_fp8_kv
 
 
 def plan_pull(source: Worker, puller: Worker, start: int, stop: int) -> Pull | None:

@@ -17,7 +17,7 @@ from p2pkv_proxy.core.no_fit import explain_no_fit
 from p2pkv_proxy.core.placement import Pair, Placement
 from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.prefixes import RequestPrefix
-from p2pkv_proxy.core.pulls import Pull, plan_pull
+from p2pkv_proxy.core.pulls import Pull, can_cache_kv_of, plan_pull
 from p2pkv_proxy.core.ranking import Ranking
 from p2pkv_proxy.core.worker import Worker
 
@@ -181,6 +181,7 @@ def _pull_after_preemption(placement: Placement) -> Pull | None:
     decode = placement.decode
     step = lcm(prefill.info.block_size, decode.info.block_size)
     stop = placement.prefix.prompt_len // step * step
-    if stop and placement.may_reuse and prefill.info.prefix_caching and decode.info.prefix_caching:
+    both_cache = prefill.info.prefix_caching and decode.info.prefix_caching
+    if stop and placement.may_reuse and both_cache and can_cache_kv_of(decode, prefill):
         return plan_pull(prefill, decode, 0, stop)
     return None

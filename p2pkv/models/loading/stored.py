@@ -20,7 +20,15 @@ from p2pkv.protocol.errors import SetupError
 
 PIECE_BYTES = 16 << 20
 NUM_READERS = 8
-_FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOAT_TYPES = "BF16", "F16", "F32", "F64"
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "U8": torch.uint8,
+}
 
 
 class StoredTensor(NamedTuple):
@@ -32,20 +40,31 @@ class StoredTensor(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return _FLOAT_TYPES[self.element_type]
+        return _DTYPES[self.element_type]
 
     @property
     def num_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def check(self, shape: list[int]) -> None:
+    def check(self, shape: list[int], element_types: tuple[str, ...] = FLOAT_TYPES) -> None:
         """Call this before using it. The type comes first, since packed values also change the shape."""
-        if self.element_type not in _FLOAT_TYPES:
+        if self.element_type not in element_types:
             raise SetupError(
-                f"quantization is not supported, and {self.name} is stored as {self.element_type}"
+                f"{self.name} is stored as {self.element_type}, which is not supported; "
+                f"p2pkv reads that tensor as {', '.join(element_types)}"
             )
         if self.shape != shape:
             raise SetupError(f"{self.name} has shape {self.shape}, but the config says {shape}")
+
+    def read_scales(self) -> Tensor:
+        """The whole tensor in float32, on the CPU."""
+        self.check(self.shape)
+        raw = torch.empty(self.num_bytes, dtype=torch.uint8)
+        _read_exactly(self, raw)
+        scales = raw.view(self.dtype).view(self.shape).float()
+        if not (scales.numel() and 0 <= scales.min() <= scales.max() < math.inf):
+            raise SetupError(f"the scales in {self.name} must be finite, and not negative")
+        return scales
 
     def select(self, index: int) -> "StoredTensor":
         """As `tensor[index]`."""
@@ -55,6 +74,9 @@ class StoredTensor(NamedTuple):
         """As `tensor[start:stop]`."""
         row_bytes = self.num_bytes // self.shape[0]
         return self._replace(offset=self.offset + start * row_bytes, shape=[stop - start, *self.shape[1:]])
+
+
+StoredTensors = dict[str, StoredTensor]  # by their usual names
 
 
 class Piece(NamedTuple):
@@ -93,14 +115,14 @@ def cut_into_pieces(source: StoredTensor, slices: tuple[slice, ...], target: Ten
         yield Piece(source.rows(start, stop), tuple(columns), target[start - rows.start : stop - rows.start])
 
 
-def read_pieces(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """Fill each piece's target, and yield the pieces that are done."""
+def read_pieces(pieces: Iterable[Piece]) -> None:
+    """Fill each piece's target."""
     in_file_order = sorted(pieces, key=lambda piece: (piece.source.path, piece.source.offset))
     buffer_bytes = max(piece.source.num_bytes for piece in in_file_order)
     is_cuda = in_file_order[0].target.is_cuda
     local = threading.local()
 
-    def read(piece: Piece) -> Piece:
+    def read(piece: Piece) -> None:
         if not hasattr(local, "buffer"):
             if is_cuda:
                 torch.cuda.set_device(piece.target.device)
@@ -111,10 +133,9 @@ def read_pieces(pieces: Iterable[Piece]) -> Iterator[Piece]:
         # This waits until the buffer has been copied. The device then picks the columns and converts them.
         values = raw.to(piece.target.device).view(source.dtype).view(source.shape)
         piece.target.copy_(values[:, *piece.columns])
-        return piece
 
     with ThreadPoolExecutor(NUM_READERS, "p2pkv-load") as pool:
-        yield from pool.map(read, in_file_order)
+        list(pool.map(read, in_file_order))
 
 
 def _read_exactly(source: StoredTensor, buffer: Tensor) -> None:
