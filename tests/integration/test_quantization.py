@@ -13,7 +13,7 @@ from tests.support.cluster import PATHS, Cluster, wait_for
 
 FP8_KV = {"kv_cache_dtype": "fp8"}
 TWO_RANKS = {"tensor_parallel_size": 2}
-WIDE = {"hidden_size": 160, "head_dim": 80, "num_hidden_layers": 2, "initializer_range": 0.08}
+WIDE = {"hidden_size": 160, "head_dim": 96, "num_hidden_layers": 2, "initializer_range": 0.08}
 WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 384, "num_experts": 4}  # two ranks cut a block in half
 
 

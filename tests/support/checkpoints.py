@@ -211,7 +211,7 @@ def logprob_gap(model, prompt, output):
 
 
 @torch.no_grad()
-def with_dummy_weights(folder, dtype, device):
+def with_dummy_weights(folder, dtype, device, quantize=lambda name, weight: weight):
     """transformers' model in float32, holding the weights that `--load-format dummy` makes in `dtype`."""
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -221,5 +221,5 @@ def with_dummy_weights(folder, dtype, device):
     for name, parameter in *model.named_parameters(), *selection_biases:
         rounded = torch.empty_like(parameter, dtype=dtype)
         fill_dummy(WeightShard.unsplit(name, rounded))
-        parameter.copy_(rounded)
+        parameter.copy_(quantize(name, rounded))
     return model.eval()

@@ -50,7 +50,7 @@ def to_fp8(weight, scaling, headroom=4):
     ]
     padded = F.pad(weight.abs(), (0, -num_inputs % columns, 0, -num_outputs % rows))
     largest = padded.unflatten(-1, (-1, columns)).amax(-1).unflatten(-2, (-1, rows)).amax(-2)
-    scales = largest / 448 * headroom ** torch.rand(largest.shape)
+    scales = largest / 448 * headroom ** torch.rand_like(largest)
     spread = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., :num_outputs, :num_inputs]
     values = (weight * (1 / spread)).clamp(-448, 448).to(FP8)
     return values, scales, values.float() * spread
@@ -120,7 +120,7 @@ class _RoundingCache(DynamicCache):
 
 @torch.no_grad()
 def logprobs_with_fp8_kv(folder, prompt, output, prefill_fp8, decode_fp8, scales=None):
-    """transformers' log-prob of each token of the output, if prefill and decode keep their KV in these ways."""
+    """transformers' log-prob of each output token, if prefill and decode keep their KV in these ways."""
     model = reference(folder)
     cache = _RoundingCache(config=model.config)
     cache.scales = scales

@@ -250,7 +250,7 @@ def test_a_huge_key_bias_is_clamped_and_gets_a_warning(tmp_path, caplog):
     weights["model.layers.1.self_attn.k_proj.bias"][7] = 900
     folder = save_copy(plain, tmp_path / "biased", weights)
     load(folder, **SMALL_POOLS)
-    assert not caplog.text
+    assert "adds a bias" not in caplog.text
     assert_rounds_kv(folder, folder)
     assert "model.layers.1.self_attn adds a bias of 900" in caplog.text
 

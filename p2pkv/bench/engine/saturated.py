@@ -22,8 +22,8 @@ def measure(device: torch.device) -> list[Row]:
         responses = uvloop.run(_send(port))
     started_at = min(response.sent_at for response in responses)
     ended_at = max(response.token_times()[-1] for response in responses)
-    work = f"fp8, colocated, {len(responses)} requests, {NUM_STREAMS} at a time, {PROMPT_LEN} in, {OUTPUT_LEN} out"
-    return [figure(work, len(responses) * OUTPUT_LEN / (ended_at - started_at), "output tokens/s")]
+    name = f"fp8, colocated, {NUM_STREAMS} streams, {PROMPT_LEN} in and {OUTPUT_LEN} out"
+    return [figure(name, len(responses) * OUTPUT_LEN / (ended_at - started_at), "output tokens/s")]
 
 
 async def _send(port: int) -> list[client.Stream]:
