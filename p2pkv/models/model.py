@@ -233,10 +233,12 @@ class Model:
         eps = decoder.norm_eps / decoder.residual_multiplier**2
         if next_index == len(self._sublayers):
             return self.ops.add_rms_norm(x, residual, self._final_norm_weight, eps)
-        norm = (
-            self.ops.add_rms_norm_to_fp8 if self._sublayers[next_index].takes_fp8 else self.ops.add_rms_norm
-        )
-        return norm(x, residual, self._norms[next_index].input, eps)
+        sublayer = self._sublayers[next_index]
+        weight = self._norms[next_index].input
+        if not sublayer.takes_fp8:
+            return self.ops.add_rms_norm(x, residual, weight, eps)
+        keeps_unquantized = sublayer.needs_unquantized_input or next_index == self._first_to_finish
+        return self.ops.add_rms_norm_to_fp8(x, residual, weight, eps, keeps_unquantized)
 
     def _named_sublayers(self) -> Iterator[tuple[str, SublayerConfig, Sublayer]]:
         """Each with the name of its layer."""

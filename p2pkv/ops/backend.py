@@ -32,8 +32,10 @@ class Ops(Protocol):
     def quantize(self, x: Tensor) -> Fp8Rows:
         """For an input whose rows are made in parts, so that no earlier kernel knows a row's scale."""
 
-    def add_rms_norm_to_fp8(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Fp8Rows:
-        """`add_rms_norm` and `quantize` in one pass. It also keeps the unquantized rows."""
+    def add_rms_norm_to_fp8(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, keeps_unquantized: bool
+    ) -> Fp8Rows:
+        """`add_rms_norm` and `quantize` in one pass."""
 
     def gated_activation_to_fp8(self, gate_up: Tensor, activation: Activation) -> Fp8Rows:
         """`gated_activation` and `quantize` in one pass."""
@@ -86,10 +88,12 @@ class Ops(Protocol):
         scale: float,
         sinks: Tensor | None = None,
         kv_scales: Tensor | None = None,
+        fp8_queries: bool = False,
     ) -> Tensor:
         """Causal attention of each token over its own sequence's blocks, or over its window of them.
 
-        A head's sink is one more logit in its softmax, which has no value.
+        A head's sink is one more logit in its softmax, which has no value. With `fp8_queries`, which needs
+        a cache in fp8, each head of each query is quantized first.
         """
 
     def causal_conv1d(

@@ -23,7 +23,7 @@ class Fp8Rows(NamedTuple):
 
     values: Tensor  # fp8 [tokens, inputs]
     scales: Tensor  # float32 [tokens]
-    unquantized: Tensor | None = None  # a norm keeps these too, since a router reads them
+    unquantized: Tensor | None = None  # a norm may keep these too, such as for a router
 
 
 ProductInput = Tensor | Fp8Rows

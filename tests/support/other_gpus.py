@@ -13,15 +13,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
+from p2pkv.models.loading.arithmetic import Arithmetic
 from p2pkv.ops import kernels
 from p2pkv.ops.activation import GELU_TANH, Activation
 from p2pkv.ops.kernels.attention import SOME_TOKENS
 from p2pkv.ops.metadata import Experts, SamplingMetadata, ScanParameters
+from p2pkv.ops.quantized import FP8
 from p2pkv.ops.routing import Routing
-from p2pkv.ops.rows import FAULT_WORDS, Rows
+from p2pkv.ops.rows import FAULT_WORDS, Fp8View, Rows
 from p2pkv.protocol.errors import SetupError
 from tests.support.batches import attention_metadata, recurrent_metadata
+from tests.support.quantized_weights import random_weight
 
+GPU = torch.device("cuda")
 launches = []
 
 
@@ -46,14 +50,21 @@ def pretend_gpu(name, capability, shared_kib):
     triton.JITFunction.run = compile_only
 
 
-def attention(dtype, head_dim, window=None, num_tokens=SOME_TOKENS + 1):
+def attention(dtype, head_dim, window=None, num_tokens=SOME_TOKENS + 1, is_fp8=False):
     planner = kernels.attention_planner(8, 2, 16, window, torch.device("cpu"))
     metadata = attention_metadata(
         [(500, 1), (0, num_tokens)], 16, num_blocks=256, device="cpu", planner=planner
     )
     q = torch.zeros(len(metadata.positions), 8, head_dim, dtype=dtype)
-    kv_cache = torch.zeros(64, 2, 2, head_dim, dtype=dtype)
-    kernels.attention(q, kv_cache, metadata, 0.1, sinks=q[0, 0, :8] if window else None)
+    kv_cache = torch.zeros(64, 2, 2, head_dim, dtype=FP8 if is_fp8 else dtype)
+    sinks = q[0, 0, :8] if window else None
+    kv_scales = torch.ones(2) if is_fp8 else None
+    fp8_queries = is_fp8 and Arithmetic.of(GPU, dtype) is Arithmetic.FP8
+    kernels.attention(q, kv_cache, metadata, 0.1, sinks, kv_scales, fp8_queries)
+
+
+def fp8_attention(dtype, head_dim):
+    attention(dtype, head_dim, is_fp8=True)
 
 
 def short_attention(dtype, head_dim):
@@ -78,6 +89,24 @@ def experts(dtype, num_tokens):
     )
     x = torch.zeros(num_tokens, 320, dtype=dtype)
     kernels.mixture_of_experts(x, torch.zeros(num_tokens, 24), routing, torch.zeros(24), weights)
+
+
+def quantized_products(dtype, num_tokens):
+    arithmetic = Arithmetic.of(GPU, dtype)
+    if arithmetic is Arithmetic.UNPACKED:
+        return
+    routing = Routing(num_experts=24, top_k=4)
+    for name in "block" if arithmetic is Arithmetic.FP8 else "block weights only", "mxfp4":
+        gate_up, _ = random_weight(name, (24, 576, 320), dtype, "cpu")
+        down, _ = random_weight(name, (24, 320, 288), dtype, "cpu")
+        weights = Experts(
+            first_id=0, gate_up=gate_up, gate_up_bias=None, down=down, down_bias=None, activation=GELU_TANH
+        )
+        x = torch.zeros(num_tokens, 320, dtype=dtype)
+        x = kernels.quantize(x) if down.takes_fp8 else x
+        kernels.mixture_of_experts(x, torch.zeros(num_tokens, 24), routing, None, weights)
+        dense, _ = random_weight(name, (576, 320), dtype, "cpu")
+        kernels.quantized_linear(x, dense, None)
 
 
 def mamba(dtype, state_size):
@@ -118,13 +147,17 @@ def sample(dtype, vocab_size):
     kernels.sample(torch.zeros(2, vocab_size, dtype=dtype), metadata, integers)
 
 
-def copies(_dtype, num_seqs):
+def copies(dtype, num_seqs):
     table = torch.zeros(num_seqs, 4, dtype=torch.int32)
     faults = torch.zeros(FAULT_WORDS + num_seqs, dtype=torch.int64)
     pool = torch.zeros(2, 4, 16, 1024, dtype=torch.int32)
     rows = Rows(pool, row=0, first_layer=0, layers=2, start=0, tokens=16)
     kernels.copy_rows(rows, rows, table, faults)
     kernels.checksum_rows(rows, table, faults, faults[:1])
+    wide_pool = torch.zeros(2, 4, 16, 1024 * dtype.itemsize, dtype=torch.int32)
+    converted = Rows(wide_pool, 0, 0, 2, 0, 16, Fp8View(dtype, head_dim=128, scales=torch.ones(2, 2)))
+    kernels.copy_rows(converted, rows, table, faults)
+    kernels.copy_rows(rows, converted, table, faults)
     kernels.copy_states(torch.zeros(2, 4, 1024, dtype=torch.int32), table, table[:, :3], 0, faults)
 
 

@@ -141,6 +141,25 @@ def test_attention_over_fp8_applies_both_scales(dtype, head_dim, window):
     check_attention(dtype, 4, head_dim, 8, window, sinks, kv_scales=torch.tensor([0.05, 3], device=DEVICE))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("head_dim", "chunk"),
+    [(24, (30, 1)), (24, (30, 40)), pytest.param(128, (30, 1100), marks=pytest.mark.gpu)],
+)
+def test_every_kind_of_task_rounds_its_queries_to_fp8_as_the_reference_does(dtype, head_dim, chunk):
+    planner = kernels.attention_planner(8, NUM_KV_HEADS, 16, None, torch.device(DEVICE))
+    metadata = attention_metadata([chunk], 16, 128, DEVICE, planner)
+    kv_scales = torch.tensor([0.5, 3], device=DEVICE)
+    kv_cache = randn(128 * 16, NUM_KV_HEADS, 2, head_dim).to(FP8)
+    q = (randn(len(metadata.positions), 8, head_dim) * 20 / head_dim**0.5).to(dtype)
+    actual = kernels.attention(q, kv_cache, metadata, 1.0, None, kv_scales, fp8_queries=True)
+    rounded, unrounded = (
+        reference.attention(q.float(), kv_cache, metadata, 1.0, None, kv_scales, fp8_queries)
+        for fp8_queries in (True, False)
+    )
+    assert (actual - rounded).abs().mean() < (actual - unrounded).abs().mean() / 5
+
+
 def check_attention(
     dtype,
     queries_per_kv,

@@ -70,7 +70,10 @@ def test_every_kernel_fits_at_the_largest_sizes_of_real_models(gpu, dtype):
         ("windowed_attention", 256),
         ("short_attention", 128),
         ("short_attention", 256),
+        ("fp8_attention", 128),
+        ("fp8_attention", 256),
         *(("experts", num_tokens) for num_tokens in (1, 32, 128, 256, 1024)),
+        *(("quantized_products", num_tokens) for num_tokens in (1, 128, 2048)),
         ("mamba", 128),
         ("mamba", 256),
         ("layers", 16384),
@@ -78,6 +81,6 @@ def test_every_kernel_fits_at_the_largest_sizes_of_real_models(gpu, dtype):
         ("copies", 1024),
     ]
     launches = launches_on(gpu, *[(operation, dtype, size) for operation, size in sizes])
-    assert len({each["kernel"] for each in launches}) == 16
+    assert len({each["kernel"] for each in launches} - {"_dense_product", "_quantize"}) == 17
     if gpu == H100:
         assert set(programs_per_task(launches)[:8]) == {1}  # the short steps come after these

@@ -8,15 +8,15 @@ import torch
 from p2pkv.ops import mxfp4, reference
 from p2pkv.ops.activation import SILU, Activation
 from p2pkv.ops.metadata import Experts
-from p2pkv.ops.quantized import FP8, QuantizedWeight
+from p2pkv.ops.quantized import FP8
 from p2pkv.ops.routing import Routing
 from p2pkv.ops.rows import FAULT_WORDS, Fp8View, Rows
 from tests.support.batches import DTYPES, attention_metadata, int32
+from tests.support.quantized_weights import FP4_VALUES, random_weight
 
 # Triton's interpreter has no arithmetic in bfloat16, and products with packed weights have none in float32.
 PRODUCT_DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 FORMATS = ["channel", "block", "channel weights only", "block weights only", "mxfp4"]
-FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num(0).unique()
 
 
@@ -24,37 +24,12 @@ def assert_is_nearest_fp8(stored, exact):
     """What is nearly halfway between two values may round either way."""
     exact = exact.float().clamp(-448, 448)
     least_errors = (exact[..., None] - FP8_VALUES.to(exact.device)).abs().amin(-1)
-    assert ((stored.float() - exact).abs() <= least_errors + 1e-4 * exact.abs()).all()
+    is_wrong = ~((stored.float() - exact).abs() <= least_errors + 1e-4 * exact.abs())
+    assert not is_wrong.any(), (is_wrong.nonzero()[:8], stored.float()[is_wrong], exact[is_wrong])
 
 
 def relative_error(actual, expected):
     return float((actual.float() - expected.float()).norm() / expected.float().norm())
-
-
-def random_weight(name, shape, dtype, device):
-    """A weight whose every scale is different, and the numbers that it stands for."""
-    *others, num_inputs = shape
-    if name == "mxfp4":
-        codes = torch.randint(16, shape)
-        exponents = torch.randint(-8, -4, (*others, num_inputs // 32))
-        numbers = torch.tensor(FP4_VALUES)[codes] * (2.0**exponents).repeat_interleave(32, -1)
-        blocks = (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8).unflatten(-1, (-1, 16))
-        values, scales = mxfp4.interleave(blocks, (exponents + 127).to(torch.uint8))
-        group_size = mxfp4.TILE
-    else:
-        group_size = 128 if name.startswith("block") else num_inputs
-        values = (torch.randn(shape) * 50).to(FP8)
-        scales = (0.2 + torch.rand(*others, -(-num_inputs // group_size))) / 50 / num_inputs**0.5
-        numbers = values.float() * scales.repeat_interleave(group_size, -1)[..., :num_inputs]
-    weight = QuantizedWeight(
-        values=values.to(device),
-        scales=scales.mT.contiguous().to(device),
-        num_inputs=num_inputs,
-        group_size=group_size,
-        dtype=dtype,
-        takes_fp8=name in ("channel", "block"),
-    )
-    return weight, numbers.to(device)
 
 
 def rounded_as_input_of(weight, x):
@@ -85,7 +60,7 @@ def test_the_norm_and_the_activation_quantize_their_outputs(backend, dtype):
     weight = torch.randn(2400).to(device, dtype)
     expected_residual = residual.clone()
     expected = ops.add_rms_norm(x, expected_residual, weight, 1e-5)
-    rows = ops.add_rms_norm_to_fp8(x, residual, weight, 1e-5)
+    rows = ops.add_rms_norm_to_fp8(x, residual, weight, 1e-5, keeps_unquantized=True)
     assert torch.equal(residual, expected_residual)
     torch.testing.assert_close(rows.unquantized, expected)
     assert_quantizes(rows, rows.unquantized)

@@ -23,6 +23,7 @@ class Attention(Sublayer):
         self._has_fp8_kv = settings.has_fp8_kv
         # The keys' and the values'. A worker with unquantized KV needs them too, for transfers to fp8.
         self.kv_scales = torch.ones(2, device=settings.device)
+        self.has_fp8_queries = False  # the loader sets it for fp8 KV on a device with fp8 arithmetic
         dtype = str(FP8 if settings.has_fp8_kv else settings.dtype).removeprefix("torch.")
         self.cache_spec = FullAttentionSpec(
             dtype=dtype, num_heads=config.num_kv_heads, head_dim=config.head_dim
@@ -61,7 +62,9 @@ class Attention(Sublayer):
         if cache.on_written:
             cache.on_written()
         q = qkv[:, : self.num_local_heads]
-        attended = self._ops.attention(q, kv_cache, metadata, self._config.scale, self._sinks, kv_scales)
+        attended = self._ops.attention(
+            q, kv_cache, metadata, self._config.scale, self._sinks, kv_scales, self.has_fp8_queries
+        )
         return self._o_proj(attended.flatten(1))
 
     def largest_key_bias(self) -> float:

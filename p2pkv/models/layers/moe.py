@@ -21,6 +21,8 @@ from p2pkv.ops.quantized import ProductInput, takes_fp8, unquantized
 
 
 class MixtureOfExperts(Sublayer):
+    needs_unquantized_input = True  # for the router
+
     def __init__(self, settings: LayerSettings, config: MoeConfig) -> None:
         super().__init__(config)
         self.config = config

@@ -33,6 +33,7 @@ class Sublayer(ABC):
 
     linears: tuple[Linear, ...]
     cache_spec: CacheSpec | None = None  # what it keeps for each sequence, if anything
+    needs_unquantized_input = False  # even if it `takes_fp8`
 
     def __init__(self, config: SublayerConfig) -> None:
         self._module_name = config.name

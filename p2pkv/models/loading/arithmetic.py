@@ -25,9 +25,9 @@ ELEMENTS_AT_ONCE = 1 << 26  # conversions go through float32, so a large matrix 
 
 
 class Arithmetic(Enum):
-    """What a device does with quantized weights."""
+    """What a device does with quantized weights and KV."""
 
-    FP8 = auto()  # it quantizes the inputs of fp8 weights too
+    FP8 = auto()  # it also quantizes what meets fp8: the inputs of weights, and the queries
     PACKED = auto()  # its kernels decode the weights, and the inputs stay unquantized
     UNPACKED = auto()  # the weights are decoded once, into the model's type
 

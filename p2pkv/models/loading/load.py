@@ -60,10 +60,11 @@ def load_model(
             stored[embedding_weight] = stored.pop(LM_HEAD_WEIGHT)
 
     model = Model(config, max_model_len, dtype, device, tp_group, expert_parallel, has_fp8_kv)
+    arithmetic = arithmetic or Arithmetic.of(device, dtype)
     converter = MatrixConverter(
         ops=model.ops,
         tp_group=tp_group,
-        arithmetic=arithmetic or Arithmetic.of(device, dtype),
+        arithmetic=arithmetic,
         quantization=config.quantization,
         quantizes_weights=config.quantizes_while_loading or not folder,
     )
@@ -79,6 +80,7 @@ def load_model(
         fingerprint.add_shard(shard)
     for module, attention in model.attention_modules().items():
         fingerprint.add_shard(WeightShard.unsplit(f"{module}.kv_scales", attention.kv_scales))
+        attention.has_fp8_queries = has_fp8_kv and arithmetic is Arithmetic.FP8
     model.finish_loading(fingerprint.digest(tp_group, device))
     converter.log_formats()
     if has_fp8_kv:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from p2pkv.ops import attention_plan
 from p2pkv.ops.attention_plan import AttentionPlanner
-from p2pkv.ops.kernels.fp8 import as_argument, decode_fp8
+from p2pkv.ops.kernels.fp8 import as_argument, decode_fp8, quantize_rows
 from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
 from p2pkv.ops.kernels.tiling import launch_first_fitting, num_multiprocessors, uses_tensor_cores
 from p2pkv.ops.metadata import AttentionMetadata
@@ -41,7 +41,7 @@ _NO_SCORE = tl.constexpr(-1e30)
 
 @triton.jit
 def _load_kv(pointers, mask, dtype: tl.constexpr):
-    """Keys or values in the queries' type. Those in fp8 are left unscaled."""
+    """Keys or values in this type. Those in fp8 are left unscaled."""
     stored = tl.load(pointers, mask, 0.0)
     if stored.dtype != dtype:
         stored = decode_fp8(stored).to(dtype)
@@ -50,7 +50,7 @@ def _load_kv(pointers, mask, dtype: tl.constexpr):
 
 @triton.jit
 def _attend(
-    q, q_positions, acc, exp_sum, max_score, head_cache, block_table, start, stop, scale,
+    q, q_positions, acc, exp_sum, max_score, head_cache, block_table, start, stop, scales,
     SLOT_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEY_TILE: tl.constexpr,
     WINDOW: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
@@ -59,6 +59,8 @@ def _attend(
     Without `MASKED`, the range must consist of whole key tiles that every row sees.
     """
     dims = tl.arange(0, q.shape[1])[None, :]
+    # In fp8, the second product would need the values transposed, which costs more than it saves.
+    v_dtype: tl.constexpr = tl.float16 if q.dtype == tl.float8e4nv else q.dtype
     for tile_start in range(start, stop, KEY_TILE):
         key_positions = tile_start + tl.arange(0, KEY_TILE)
         key_mask = key_positions < stop if MASKED else tl.full([KEY_TILE], True, tl.int1)
@@ -75,11 +77,11 @@ def _attend(
             if WINDOW is not None:
                 is_seen &= key_positions[None, :] > q_positions[:, None] - WINDOW
             scores = tl.where(is_seen, scores, -float("inf"))
-        new_max_score = tl.maximum(max_score, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_max_score[:, None])
+        new_max_score = tl.maximum(max_score, tl.max(scores, 1) * scales)
+        weights = tl.exp2(scores * scales[:, None] - new_max_score[:, None])
         rescale = tl.exp2(max_score - new_max_score)
         exp_sum = exp_sum * rescale + tl.sum(weights, 1)
-        v = _load_kv(k_ptrs + HEAD_DIM, kv_mask, q.dtype)
+        v = _load_kv(k_ptrs + HEAD_DIM, kv_mask, v_dtype)
         acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
         max_score = new_max_score
     return acc, exp_sum, max_score
@@ -91,7 +93,7 @@ def _run_tasks(
     sinks, kv_scales, scale,
     Q_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, IS_WIDE: tl.constexpr,
-    ROW_TILE: tl.constexpr, KEY_TILE: tl.constexpr, launch_pdl: tl.constexpr,
+    FP8_QUERIES: tl.constexpr, ROW_TILE: tl.constexpr, KEY_TILE: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes one KV head, and `ROW_TILE` rows of a task. A row is one query head of one token."""
     num_heads: tl.constexpr = NUM_KV_HEADS * QUERIES_PER_KV
@@ -125,7 +127,15 @@ def _run_tasks(
         q_ptrs = q + (tokens.to(tl.int64) * Q_STRIDE + heads * HEAD_DIM)[:, None] + dims
         wait_for_earlier_kernels(launch_pdl)
         q_tile = tl.load(q_ptrs, dims < HEAD_DIM, 0.0)
-        if kv_scales is not None and q_tile.dtype == tl.bfloat16:
+        scales = tl.full([ROW_TILE], scale, tl.float32)
+        if FP8_QUERIES:
+            q_tile, q_scales = quantize_rows(q_tile, kv_cache.dtype.element_ty)
+            scales *= q_scales
+            # Only a large product is faster in fp8. A small one takes the same numbers as float16, so that
+            # a token's result does not depend on its kind of task.
+            if not IS_WIDE or PADDED_DIM < 32 or q_tile.dtype == tl.uint8:
+                q_tile = decode_fp8(q_tile)
+        elif kv_scales is not None and q_tile.dtype == tl.bfloat16:
             q_tile = q_tile.to(tl.float16)  # fp8 becomes float16 in one instruction, but bfloat16 in three
 
         acc = tl.zeros([ROW_TILE, PADDED_DIM], tl.float32)
@@ -138,20 +148,20 @@ def _run_tasks(
                 num_left = tl.maximum(tl.max(q_positions) + 1 - WINDOW - start, 0)
                 edge = tl.minimum(start + tl.cdiv(num_left, KEY_TILE) * KEY_TILE, stop)
                 acc, exp_sum, max_score = _attend(
-                    q_tile, q_positions, acc, exp_sum, max_score, head_cache, block_table, start, edge, scale,
-                    slot_stride, HEAD_DIM, BLOCK_SIZE, KEY_TILE, WINDOW, True,
+                    q_tile, q_positions, acc, exp_sum, max_score, head_cache, block_table, start, edge,
+                    scales, slot_stride, HEAD_DIM, BLOCK_SIZE, KEY_TILE, WINDOW, True,
                 )  # fmt: skip
                 start = edge
             num_seen_by_all = tl.maximum(tl.minimum(tl.min(q_positions) + 1, stop) - start, 0)
             diagonal = start + num_seen_by_all // KEY_TILE * KEY_TILE
             acc, exp_sum, max_score = _attend(
-                q_tile, q_positions, acc, exp_sum, max_score, head_cache, block_table, start, diagonal, scale,
-                slot_stride, HEAD_DIM, BLOCK_SIZE, KEY_TILE, WINDOW, False,
+                q_tile, q_positions, acc, exp_sum, max_score, head_cache, block_table, start, diagonal,
+                scales, slot_stride, HEAD_DIM, BLOCK_SIZE, KEY_TILE, WINDOW, False,
             )  # fmt: skip
             start = diagonal
         acc, exp_sum, max_score = _attend(
-            q_tile, q_positions, acc, exp_sum, max_score, head_cache, block_table, start, stop, scale,
-            slot_stride, HEAD_DIM, BLOCK_SIZE, KEY_TILE, WINDOW, True,
+            q_tile, q_positions, acc, exp_sum, max_score, head_cache, block_table, start, stop,
+            scales, slot_stride, HEAD_DIM, BLOCK_SIZE, KEY_TILE, WINDOW, True,
         )  # fmt: skip
 
         # A row that saw no key must not divide by 0. With its `max_score`, the merge gives it no weight.
@@ -262,6 +272,7 @@ def attention(
     scale: float,
     sinks: Tensor | None = None,
     kv_scales: Tensor | None = None,
+    fp8_queries: bool = False,
 ) -> Tensor:
     plan = metadata.plan
     assert plan
@@ -291,12 +302,12 @@ def attention(
         _run_tasks[num_kv_heads, triton.cdiv(num_rows, tiling.row_tile), tasks.grid_size](
             tasks.items, tasks.length, plan.entries, q, out, partial_outputs, partial_log_sums,
             as_argument(kv_cache), metadata.positions, metadata.block_tables, sinks, kv_scales,
-            scale * _LOG2_E.value, *shape_args, is_wide, tiling.row_tile, tiling.key_tile,
+            scale * _LOG2_E.value, *shape_args, is_wide, fp8_queries, tiling.row_tile, tiling.key_tile,
             num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=can_overlap(q.device),
         )  # fmt: skip
 
     has_tensor_cores = uses_tensor_cores(q.dtype, q.device)
-    variant = q.dtype, kv_cache.dtype, shape_args
+    variant = q.dtype, kv_cache.dtype, fp8_queries, shape_args
     if plan.narrow_tasks.grid_size:
         tilings = _narrow_tilings(has_tensor_cores, padded_dim, is_fp8=kv_scales is not None)
         launch_first_fitting("decode attention", q.device, variant, tilings, functools.partial(launch, False))

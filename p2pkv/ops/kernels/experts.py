@@ -209,15 +209,16 @@ TILINGS = {
     float("inf"): Tiling(128, 256, 64, 8, 4),
 }
 FP8_TILINGS = {
+    0.125: Tiling(16, 64, 128, 4, 10),
     8: Tiling(16, 64, 128, 4, 6),
     24: Tiling(32, 128, 128, 4, 3),
     float("inf"): Tiling(128, 128, 128, 4, 3),
 }
 MXFP4_TILINGS = {
-    0.25: Tiling(16, 64, 32, 4, 6),
-    8: Tiling(16, 128, 32, 4, 4),
-    24: Tiling(32, 128, 32, 4, 3),
-    float("inf"): Tiling(128, 256, 32, 8, 3),
+    0.25: Tiling(16, 64, 32, 4, 8),
+    8: Tiling(16, 32, 32, 2, 5),
+    24: Tiling(32, 64, 32, 4, 4),
+    float("inf"): Tiling(128, 128, 32, 4, 3),
 }
 
 

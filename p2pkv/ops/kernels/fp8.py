@@ -15,6 +15,7 @@ from p2pkv.ops import quantized
 from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
 from p2pkv.ops.quantized import FP8, Fp8Rows
 
+MIN_TILE_ELEMENTS = 4096  # with less work for each program, starting them takes longer than the memory
 _FP8_MAX = tl.constexpr(quantized.FP8_MAX)
 _MIN_SCALE = tl.constexpr(quantized.MIN_SCALE)
 
@@ -62,21 +63,34 @@ def decode_fp8(x):
 
 
 @triton.jit
-def store_fp8_row(row, mask, values, scale_pointer):
-    """Quantize one token's row, which must be 0 outside the mask. A row that has overflowed gives NaN."""
-    row = row.to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(row)) / _FP8_MAX, _MIN_SCALE)
-    tl.store(values, encode_fp8(row * (1 / scale), values.dtype.element_ty), mask)
-    tl.store(scale_pointer, scale)
+def quantize_rows(x, dtype: tl.constexpr):
+    """The values of one row or of several, and each row's scale. A row that has overflowed gives NaN."""
+    x = x.to(tl.float32)
+    scales = tl.maximum(tl.max(tl.abs(x), -1) / _FP8_MAX, _MIN_SCALE)
+    return encode_fp8(x * tl.expand_dims(1 / scales, -1), dtype), scales
 
 
 @triton.jit
-def _quantize(x, values, scales, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, launch_pdl: tl.constexpr):
+def store_fp8_row(row, mask, value_pointers, scale_pointer):
+    """Quantize one token's row, which must be 0 outside the mask."""
+    values, scale = quantize_rows(row, value_pointers.dtype.element_ty)
+    tl.store(value_pointers, values, mask)
+    tl.store(scale_pointer, scale)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _quantize(
+    x, values, scales, num_rows, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, ROW_TILE: tl.constexpr,
+    launch_pdl: tl.constexpr,
+):  # fmt: skip
     wait_for_earlier_kernels(launch_pdl)
-    token = tl.program_id(0).to(tl.int64)
-    offsets = token * SIZE + tl.arange(0, PADDED_SIZE)
-    mask = tl.arange(0, PADDED_SIZE) < SIZE
-    store_fp8_row(tl.load(x + offsets, mask, 0.0), mask, values + offsets, scales + token)
+    rows = tl.program_id(0).to(tl.int64) * ROW_TILE + tl.arange(0, ROW_TILE)
+    columns = tl.arange(0, PADDED_SIZE)[None, :]
+    offsets = rows[:, None] * SIZE + columns
+    mask = (rows < num_rows)[:, None] & (columns < SIZE)
+    row_values, row_scales = quantize_rows(tl.load(x + offsets, mask, 0.0), values.dtype.element_ty)
+    tl.store(values + offsets, row_values, mask)
+    tl.store(scales + rows, row_scales, rows < num_rows)
 
 
 def new_fp8_rows(num_tokens: int, size: int, device: torch.device) -> Fp8Rows:
@@ -93,8 +107,9 @@ def quantize(x: Tensor) -> Fp8Rows:
     num_tokens, size = x.shape
     padded_size = triton.next_power_of_2(size)
     out = new_fp8_rows(num_tokens, size, x.device)
-    _quantize[(num_tokens,)](
-        x, as_argument(out.values), out.scales, size, padded_size,
-        num_warps=warps_for_row(padded_size), launch_pdl=can_overlap(x.device),
+    row_tile = max(1, MIN_TILE_ELEMENTS // padded_size)
+    _quantize[(triton.cdiv(num_tokens, row_tile),)](
+        x, as_argument(out.values), out.scales, num_tokens, size, padded_size, row_tile,
+        num_warps=warps_for_row(row_tile * padded_size), launch_pdl=can_overlap(x.device),
     )  # fmt: skip
     return out

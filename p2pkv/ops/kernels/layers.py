@@ -30,20 +30,27 @@ def _add_rms_norm(
         tl.store(residual + offsets, total, mask)
     total_fp32 = total.to(tl.float32)
     normed = total_fp32 * tl.rsqrt(tl.sum(total_fp32 * total_fp32) / SIZE + eps)
-    result = (weights * normed.to(weights.dtype)).to(out.dtype.element_ty)
-    tl.store(out + offsets, result, mask)
+    result = (weights * normed.to(weights.dtype)).to(x.dtype.element_ty)
+    if out is not None:
+        tl.store(out + offsets, result, mask)
     if fp8_out is not None:
         store_fp8_row(result, mask, fp8_out + offsets, fp8_scales + tl.program_id(0))
 
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    return _launch_norm(x, residual, weight, eps, None, None)
+    out = torch.empty_like(x)
+    _launch_norm(x, residual, weight, eps, out, None, None)
+    return out
 
 
-def add_rms_norm_to_fp8(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Fp8Rows:
+def add_rms_norm_to_fp8(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, keeps_unquantized: bool
+) -> Fp8Rows:
     num_tokens, size = x.shape
     values, scales, _ = new_fp8_rows(num_tokens, size, x.device)
-    return Fp8Rows(values, scales, _launch_norm(x, residual, weight, eps, as_argument(values), scales))
+    out = torch.empty_like(x) if keeps_unquantized else None
+    _launch_norm(x, residual, weight, eps, out, as_argument(values), scales)
+    return Fp8Rows(values, scales, out)
 
 
 def _launch_norm(
@@ -51,16 +58,15 @@ def _launch_norm(
     residual: Tensor | None,
     weight: Tensor,
     eps: float,
+    out: Tensor | None,
     fp8_out: Tensor | None,
     fp8_scales: Tensor | None,
-) -> Tensor:
+) -> None:
     num_tokens, size = x.shape
-    out = torch.empty_like(x)
     _add_rms_norm[(num_tokens,)](
         x, residual, weight, out, fp8_out, fp8_scales, eps, size, triton.next_power_of_2(size),
         num_warps=8, launch_pdl=can_overlap(x.device),
     )  # fmt: skip
-    return out
 
 
 @triton.jit

@@ -135,19 +135,25 @@ def multiply_tile(
         else:
             weight_ptrs = weights + expert * NUM_OUTPUTS * NUM_INPUTS
             weight_ptrs += outputs[:, None] * NUM_INPUTS + inputs
-            # The sum so far is in units of the present group's scale. That saves a second accumulator.
+            # With few rows, each group's product is scaled by itself, so it need not wait for the one before.
+            # Many rows leave no registers for that, and their sum is kept in units of the present scale.
+            scales_each_product: tl.constexpr = num_groups > 1 and rows.shape[0] <= 32
             unit = tl.load(scale_ptrs)
             for start in tl.range(0, NUM_INPUTS, INPUT_TILE, num_stages=num_stages):
-                x_tile = _load_inputs(x_ptrs, row_mask, start, NUM_INPUTS, INPUT_TILE)
+                x_tile = tl.trans(_load_inputs(x_ptrs, row_mask, start, NUM_INPUTS, INPUT_TILE))
                 weight_tile = _load_inputs(weight_ptrs, all_outputs, start, NUM_INPUTS, INPUT_TILE)
                 if x_scales is None:
                     weight_tile = decode_fp8(weight_tile).to(x_tile.dtype)
-                if num_groups > 1:
-                    next_unit = tl.load(scale_ptrs + start // GROUP_SIZE * NUM_OUTPUTS)
-                    acc *= (unit / next_unit)[:, None]
-                    unit = next_unit
-                acc = tl.dot(weight_tile, tl.trans(x_tile), acc, input_precision="ieee")
-            acc *= unit[:, None]
+                scales = tl.load(scale_ptrs + start // GROUP_SIZE * NUM_OUTPUTS)
+                if scales_each_product:
+                    acc += tl.dot(weight_tile, x_tile, input_precision="ieee") * scales[:, None]
+                else:
+                    if num_groups > 1:
+                        acc *= (unit / scales)[:, None]
+                        unit = scales
+                    acc = tl.dot(weight_tile, x_tile, acc, input_precision="ieee")
+            if not scales_each_product:
+                acc *= unit[:, None]
             if x_scales is not None:
                 acc *= tl.load(x_scales + rows, row_mask, 0.0)[None, :]
         result = tl.trans(acc)

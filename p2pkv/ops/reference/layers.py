@@ -6,7 +6,7 @@ from torch import Tensor
 
 from p2pkv.ops.activation import SILU, Activation
 from p2pkv.ops.metadata import AttentionMetadata
-from p2pkv.ops.quantized import to_fp8
+from p2pkv.ops.quantized import scales_for, to_fp8
 
 TYPICAL_NUM_TOKENS = 16  # oneDNN chooses a weight's layout for this many
 
@@ -96,8 +96,12 @@ def attention(
     scale: float,
     sinks: Tensor | None = None,
     kv_scales: Tensor | None = None,
+    fp8_queries: bool = False,
 ) -> Tensor:
     out = q.new_empty(q.shape)
+    if fp8_queries:
+        q_scales = scales_for(q.abs().amax(-1, keepdim=True))
+        q = (to_fp8(q, q_scales).float() * q_scales).to(q.dtype)
     _, num_heads, head_dim = q.shape
     num_kv_heads = kv_cache.shape[1]
     for token_indexes, kv_slots, causal_mask in metadata.padded_batches:

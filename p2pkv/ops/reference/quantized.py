@@ -17,9 +17,11 @@ def dequantize(x: ProductInput) -> Tensor:
     return x.float() if isinstance(x, Tensor) else x.values.float() * x.scales[:, None]
 
 
-def add_rms_norm_to_fp8(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Fp8Rows:
+def add_rms_norm_to_fp8(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, keeps_unquantized: bool
+) -> Fp8Rows:
     normed = add_rms_norm(x, residual, weight, eps)
-    return quantize(normed)._replace(unquantized=normed)
+    return quantize(normed)._replace(unquantized=normed if keeps_unquantized else None)
 
 
 def gated_activation_to_fp8(gate_up: Tensor, activation: Activation) -> Fp8Rows:
