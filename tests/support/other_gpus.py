@@ -96,7 +96,8 @@ def quantized_products(dtype, num_tokens):
     if arithmetic is Arithmetic.UNPACKED:
         return
     routing = Routing(num_experts=24, top_k=4)
-    for name in "block" if arithmetic is Arithmetic.FP8 else "block weights only", "mxfp4":
+    fp8_names = ["block", "channel"] if arithmetic is Arithmetic.FP8 else ["block weights only"]
+    for name in *fp8_names, "mxfp4":
         gate_up, _ = random_weight(name, (24, 576, 320), dtype, "cpu")
         down, _ = random_weight(name, (24, 320, 288), dtype, "cpu")
         weights = Experts(

@@ -126,10 +126,10 @@ def logprobs_with_fp8_kv(folder, prompt, output, prefill_fp8, decode_fp8, scales
     cache.scales = scales
     cache.reads_fp8 = prefill_fp8
     cache.stores_fp8 = prefill_fp8 or decode_fp8
-    logits = [model(torch.tensor([prompt]), past_key_values=cache).logits[0, -1]]
+    logits = [model(torch.tensor([prompt]), cache=cache).logits[0, -1]]
     cache.reads_fp8 = cache.stores_fp8 = decode_fp8
     for token in output[:-1]:
-        logits.append(model(torch.tensor([[token]]), past_key_values=cache).logits[0, -1])
+        logits.append(model(torch.tensor([[token]]), cache=cache).logits[0, -1])
     return torch.stack(logits).log_softmax(1)[range(len(output)), output]
 
 

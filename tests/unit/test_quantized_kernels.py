@@ -99,8 +99,9 @@ def test_a_dense_product_applies_every_scale(backend, dtype, name):
 @pytest.mark.parametrize("name", ["channel", "block"])
 def test_a_dense_product_is_right_at_every_size(dtype, name):
     kernels = importlib.import_module("p2pkv.ops.kernels")
-    for num_tokens in 1, 50, 255, 301, 1100:
-        check_linear(kernels, name, num_tokens, (1040, 4096), dtype, "cuda")
+    for num_tokens in 1, 50, 100, 301, 1100:
+        for shape in (1040, 4096), (9008, 1040):
+            check_linear(kernels, name, num_tokens, shape, dtype, "cuda")
 
 
 def check_experts(ops, name, num_tokens, num_experts, dtype, device):

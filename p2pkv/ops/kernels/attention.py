@@ -22,6 +22,7 @@ from p2pkv.ops.metadata import AttentionMetadata
 
 WIDE_ROWS = 256  # of a wide task's matrix products; such a task fills a multiprocessor
 NARROW_TASKS_PER_MULTIPROCESSOR = 2
+CROWDED_TASKS_PER_MULTIPROCESSOR = 3  # with more than these, fp8 is read faster by smaller programs
 # A step with no more tokens than these is faster with smaller programs, since it has less work to share out.
 FEW_TOKENS = 256
 SOME_TOKENS = 1024
@@ -244,12 +245,14 @@ def _wide_tilings(has_tensor_cores: bool, padded_dim: int, num_tokens: int) -> l
     return [fastest, Tiling(64, key_tile, 4, 3), Tiling(32, 16, 4, 2), Tiling(16, 16, 4, 1)]
 
 
-def _narrow_tilings(has_tensor_cores: bool, padded_dim: int, is_fp8: bool) -> list[Tiling]:
+def _narrow_tilings(has_tensor_cores: bool, padded_dim: int, is_fp8: bool, is_crowded: bool) -> list[Tiling]:
     if not has_tensor_cores:
         return [Tiling(16, 16, 4, 1)]
     key_tile = min(128, 16384 // padded_dim)
-    num_stages = 5 if is_fp8 else 3  # either way, as many bytes are on their way
-    return [Tiling(16, key_tile, 4, num_stages), Tiling(16, 16, 4, 2), Tiling(16, 16, 4, 1)]
+    fastest = Tiling(16, key_tile, 4, 3)
+    if is_fp8:  # with more stages, as many bytes are on their way
+        fastest = Tiling(16, key_tile // 2, 2, 5) if is_crowded else Tiling(16, key_tile, 4, 5)
+    return [fastest, Tiling(16, 16, 4, 2), Tiling(16, 16, 4, 1)]
 
 
 def attention_planner(
@@ -309,8 +312,10 @@ def attention(
     has_tensor_cores = uses_tensor_cores(q.dtype, q.device)
     variant = q.dtype, kv_cache.dtype, fp8_queries, shape_args
     if plan.narrow_tasks.grid_size:
-        tilings = _narrow_tilings(has_tensor_cores, padded_dim, is_fp8=kv_scales is not None)
-        launch_first_fitting("decode attention", q.device, variant, tilings, functools.partial(launch, False))
+        is_crowded = len(q) * num_kv_heads > CROWDED_TASKS_PER_MULTIPROCESSOR * num_multiprocessors(q.device)
+        tilings = _narrow_tilings(has_tensor_cores, padded_dim, kv_scales is not None, is_crowded)
+        launch_narrow = functools.partial(launch, False)
+        launch_first_fitting("decode attention", q.device, (variant, tilings[0]), tilings, launch_narrow)
     if plan.wide_tasks.grid_size:
         tilings = _wide_tilings(has_tensor_cores, padded_dim, len(q))
         launch_wide = functools.partial(launch, True)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from p2pkv.ops.driver import KernelLauncher
-from p2pkv.ops.kernels.fp8 import decode_fp8, encode_fp8, has_fp8_type
+from p2pkv.ops.kernels.fp8 import decode_fp8, encode_fp8
 from p2pkv.ops.kernels.guards import look_up, record_faults
 from p2pkv.ops.rows import Fp8View, Rows
 
@@ -61,31 +61,29 @@ def _unquantized(pool, slots, num_quads, scales, first_layer, HEAD_DIM: tl.const
 
 
 @triton.jit
-def _load_words(
-    pool, slots, valid, words, word_mask, num_quads, scales, first_layer,
-    HEAD_DIM: tl.constexpr, FP8_TYPE: tl.constexpr,
-):  # fmt: skip
+def _load_words(pool, slots, valid, words, word_mask, num_quads, scales, first_layer, HEAD_DIM: tl.constexpr):
     if scales is None:
         data = tl.load(pool + (slots * num_quads * 4)[:, None] + words, valid[:, None] & word_mask, 0)
     else:
         pointers, mask, column_scales = _unquantized(pool, slots, num_quads, scales, first_layer, HEAD_DIM)
         values = tl.load(pointers, valid[:, None] & mask, 0.0).to(tl.float32)
-        codes = encode_fp8(values * (1 / column_scales), FP8_TYPE).to(tl.uint8, bitcast=True).to(tl.int32)
+        # Integer arithmetic does the rounding. With the GPU's own conversion, Triton 3.6 gives a kernel that
+        # gets a byte of some words wrong.
+        codes = encode_fp8(values * (1 / column_scales), tl.uint8).to(tl.int32)
         data = tl.sum(tl.reshape(codes, [TILE_TOKENS, TILE_WORDS, 4]) << (8 * tl.arange(0, 4)), 2)
     return data
 
 
 @triton.jit
 def _store_words(
-    data, pool, slots, valid, words, word_mask, num_quads, scales, first_layer,
-    HEAD_DIM: tl.constexpr, FP8_TYPE: tl.constexpr,
-):  # fmt: skip
+    data, pool, slots, valid, words, word_mask, num_quads, scales, first_layer, HEAD_DIM: tl.constexpr
+):
     if scales is None:
         tl.store(pool + (slots * num_quads * 4)[:, None] + words, data, valid[:, None] & word_mask)
     else:
         pointers, mask, column_scales = _unquantized(pool, slots, num_quads, scales, first_layer, HEAD_DIM)
         codes = tl.reshape(data[:, :, None] >> (8 * tl.arange(0, 4)), [TILE_TOKENS, 4 * TILE_WORDS])
-        values = decode_fp8(codes.to(tl.uint8).to(FP8_TYPE, bitcast=True)).to(tl.float32)
+        values = decode_fp8(codes.to(tl.uint8)).to(tl.float32)
         tl.store(pointers, values * column_scales, valid[:, None] & mask)
 
 
@@ -102,7 +100,7 @@ def _copy_rows(
     source_num_blocks, source_layer_stride, source_block_shift,
     target_is_paged, target_row, target_first_layer, target_start,
     target_num_blocks, target_layer_stride, target_block_shift,
-    source_scales, target_scales, HEAD_DIM: tl.constexpr, FP8_TYPE: tl.constexpr,
+    source_scales, target_scales, HEAD_DIM: tl.constexpr,
 ):  # fmt: skip
     tokens, token_mask, words, word_mask, records_faults = _tile(num_tokens, num_quads)
     source_slots, source_valid = _slots(
@@ -118,11 +116,11 @@ def _copy_rows(
     valid = source_valid & target_valid
     data = _load_words(
         source_pool, source_slots, valid, words, word_mask, num_quads, source_scales, source_first_layer,
-        HEAD_DIM, FP8_TYPE,
+        HEAD_DIM,
     )  # fmt: skip
     _store_words(
         data, target_pool, target_slots, valid, words, word_mask, num_quads, target_scales,
-        target_first_layer, HEAD_DIM, FP8_TYPE,
+        target_first_layer, HEAD_DIM,
     )  # fmt: skip
 
 
@@ -130,16 +128,14 @@ def _copy_rows(
 def _checksum_rows(
     table, faults, pool, total, num_table_rows, num_table_columns, num_tokens, num_quads,
     is_paged, row, first_layer, start, num_blocks, layer_stride, block_shift,
-    scales, HEAD_DIM: tl.constexpr, FP8_TYPE: tl.constexpr,
+    scales, HEAD_DIM: tl.constexpr,
 ):  # fmt: skip
     tokens, token_mask, words, word_mask, records_faults = _tile(num_tokens, num_quads)
     slots, valid = _slots(
         tokens, token_mask, table, num_table_rows, num_table_columns, faults, records_faults,
         is_paged, row, first_layer, start, num_blocks, layer_stride, block_shift,
     )  # fmt: skip
-    data = _load_words(
-        pool, slots, valid, words, word_mask, num_quads, scales, first_layer, HEAD_DIM, FP8_TYPE
-    )
+    data = _load_words(pool, slots, valid, words, word_mask, num_quads, scales, first_layer, HEAD_DIM)
     word_indexes = ((tl.program_id(1).to(tl.int64) * num_tokens + tokens) * num_quads * 4)[:, None] + words
     tl.atomic_add(total, tl.sum(data.to(tl.int64) * (2 * word_indexes + 1)), sem="relaxed")
 
@@ -165,11 +161,8 @@ def _pool_and_scales(rows: Rows) -> tuple[Tensor, Tensor | None]:
     return (rows.pool.view(view.dtype), view.scales) if view else (rows.pool, None)
 
 
-def _view_args(view: Fp8View | None) -> tuple[int, tl.dtype] | tuple[None, None]:
-    """The values of `HEAD_DIM` and `FP8_TYPE`."""
-    if view is None:
-        return None, None
-    return view.head_dim, tl.float8e4nv if has_fp8_type(view.scales.device) else tl.uint8
+def _head_dim(view: Fp8View | None) -> int | None:
+    return view.head_dim if view else None
 
 
 def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor, stream: int = 0) -> None:
@@ -189,7 +182,7 @@ def copy_rows(source: Rows, target: Rows, table: Tensor, faults: Tensor, stream:
             launcher.launch(grid, stream, *map(Tensor.data_ptr, tensors), *integers)
         return
     with torch.cuda.stream(torch.cuda.ExternalStream(stream)) if stream else nullcontext():
-        kernel = _copy_rows[grid](*tensors, *integers, source_scales, target_scales, *_view_args(view))
+        kernel = _copy_rows[grid](*tensors, *integers, source_scales, target_scales, _head_dim(view))
     if kernel and not view:  # Triton's interpreter returns None
         _copy_launchers[device] = KernelLauncher(kernel, "P" * len(tensors) + "i" * len(integers))
 
@@ -199,5 +192,5 @@ def checksum_rows(rows: Rows, table: Tensor, faults: Tensor, total: Tensor) -> N
     pool, scales = _pool_and_scales(rows)
     integers = *table.shape, num_tokens, num_words // 4, *_rows_args(rows)
     _checksum_rows[_grid(num_layers, num_tokens, num_words)](
-        table, faults, pool, total, *integers, scales, *_view_args(rows.fp8_view)
+        table, faults, pool, total, *integers, scales, _head_dim(rows.fp8_view)
     )

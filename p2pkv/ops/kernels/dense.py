@@ -1,6 +1,6 @@
-"""A dense layer with quantized weights. cuBLAS multiplies the formats that it has, and Triton the rest."""
+"""A dense layer with quantized weights. cuBLAS takes the large products that it can, and Triton the rest."""
 
-from functools import cache
+import math
 
 import torch
 import triton
@@ -15,43 +15,24 @@ from p2pkv.ops.kernels.products import (
     multiply_tile,
     operands_of,
 )
-from p2pkv.ops.kernels.tiling import launch_first_fitting
+from p2pkv.ops.kernels.tiling import launch_first_fitting, num_multiprocessors
 from p2pkv.ops.quantized import Fp8Rows, ProductInput, QuantizedWeight
 
 CUBLAS_ALIGNMENT = 16  # of both of a weight's sizes
-# Up to this many tokens, cuBLAS's product with no scales and a pass that applies them are faster than its
-# product with a scale for each row and column.
-MAX_UNSCALED_TOKENS = 256
-RESCALE_TILE = 1024  # the columns that one program takes
-# The fastest tiling on Hopper, by the most tokens.
+# The fastest tilings on Hopper, by the most tokens.
 TILINGS = {
     16: Tiling(16, 64, 128, 4, 12),
     128: Tiling(32, 64, 128, 4, 8),
     1024: Tiling(128, 64, 128, 4, 4),
     float("inf"): Tiling(128, 128, 128, 4, 3),
 }
-
-
-@triton.jit
-def _rescale(
-    product,
-    x_scales,
-    weight_scales,
-    bias,
-    out,
-    SIZE: tl.constexpr,
-    TILE: tl.constexpr,
-    launch_pdl: tl.constexpr,
-):
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    mask = columns < SIZE
-    column_scales = tl.load(weight_scales + columns, mask)
-    wait_for_earlier_kernels(launch_pdl)
-    result = tl.load(product + token * SIZE + columns, mask) * column_scales * tl.load(x_scales + token)
-    if bias is not None:
-        result += tl.load(bias + columns, mask)
-    tl.store(out + token * SIZE + columns, result, mask)
+# For fp8 inputs and weights with one scale for each output. The first of a pair fills a multiprocessor's
+# shared memory, so it is only for products whose programs all run at once. With more tokens, cuBLAS wins.
+CHANNEL_TILINGS = {
+    16: (Tiling(16, 64, 512, 4, 4), Tiling(16, 64, 256, 4, 5)),
+    64: (Tiling(32, 64, 512, 4, 4), Tiling(64, 64, 256, 4, 3)),
+    128: (Tiling(64, 64, 256, 4, 6), Tiling(128, 64, 128, 4, 4)),
+}
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -75,31 +56,39 @@ def _dense_product(
 
 
 def quantized_linear(x: ProductInput, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    is_aligned = not any(size % CUBLAS_ALIGNMENT for size in weight.shape)
-    if isinstance(x, Fp8Rows) and x.values.is_cuda and len(weight.scales) == 1 and is_aligned:
-        return _cublas_product(x, weight, bias)
+    if isinstance(x, Fp8Rows) and _suits_cublas(x, weight):
+        return torch._scaled_mm(
+            x.values,
+            weight.values.t(),
+            x.scales[:, None],
+            weight.scales,
+            bias,
+            out_dtype=weight.dtype,
+            use_fast_accum=True,
+        )
     return _triton_product(x, weight, bias)
 
 
-@cache
-def _one(device: torch.device) -> Tensor:
-    return torch.ones((), device=device)
+def _suits_cublas(x: Fp8Rows, weight: QuantizedWeight) -> bool:
+    is_aligned = not any(size % CUBLAS_ALIGNMENT for size in weight.shape)
+    is_large = len(x.values) > max(CHANNEL_TILINGS)
+    return x.values.is_cuda and len(weight.scales) == 1 and is_aligned and is_large
 
 
-def _cublas_product(x: Fp8Rows, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    num_tokens = len(x.values)
-    matrices = x.values, weight.values.t()
-    if num_tokens > MAX_UNSCALED_TOKENS:
-        scales = x.scales[:, None], weight.scales
-        return torch._scaled_mm(*matrices, *scales, bias, out_dtype=weight.dtype, use_fast_accum=True)
-    one = _one(x.values.device)
-    product = torch._scaled_mm(*matrices, one, one, out_dtype=torch.bfloat16)  # float16 would overflow
-    out = torch.empty_like(product, dtype=weight.dtype)
-    _rescale[num_tokens, triton.cdiv(out.shape[1], RESCALE_TILE)](
-        product, x.scales, weight.scales, bias, out, out.shape[1], RESCALE_TILE,
-        launch_pdl=can_overlap(out.device),
-    )  # fmt: skip
-    return out
+def _grid(tiling: Tiling, num_tokens: int, weight: QuantizedWeight) -> tuple[int, int]:
+    return triton.cdiv(num_tokens, tiling.row_tile), triton.cdiv(weight.shape[0], tiling.output_tile)
+
+
+def _tilings(num_tokens: int, weight: QuantizedWeight) -> list[Tiling]:
+    """The fastest comes first. The later ones are for GPUs with less shared memory."""
+    tilings = [next(tiling for most, tiling in TILINGS.items() if num_tokens <= most), *SMALLER_TILINGS]
+    most_tokens = next((most for most in CHANNEL_TILINGS if num_tokens <= most), None)
+    if not most_tokens or not weight.takes_fp8 or len(weight.scales) > 1:
+        return tilings
+    deep, shallow = CHANNEL_TILINGS[most_tokens]
+    if math.prod(_grid(deep, most_tokens, weight)) <= num_multiprocessors(weight.values.device):
+        return [deep, shallow, *tilings]
+    return [shallow, *tilings]
 
 
 def _triton_product(x: ProductInput, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -111,14 +100,13 @@ def _triton_product(x: ProductInput, weight: QuantizedWeight, bias: Tensor | Non
 
     def launch(tiling: Tiling) -> None:
         tiling = fit_to_groups(tiling, weight)
-        grid = triton.cdiv(num_tokens, tiling.row_tile), triton.cdiv(num_outputs, tiling.output_tile)
-        _dense_product[grid](
+        _dense_product[_grid(tiling, num_tokens, weight)](
             *operands, bias, out, num_tokens, *shape_args,
             tiling.row_tile, tiling.output_tile, tiling.input_tile,
             num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=can_overlap(out.device),
         )  # fmt: skip
 
-    fastest = next(tiling for most, tiling in TILINGS.items() if num_tokens <= most)
-    variant = operands.x.dtype, operands.weights.dtype, shape_args, fastest
-    launch_first_fitting("quantized layers", out.device, variant, [fastest, *SMALLER_TILINGS], launch)
+    tilings = _tilings(num_tokens, weight)
+    variant = operands.x.dtype, operands.weights.dtype, shape_args, tilings[0]
+    launch_first_fitting("quantized layers", out.device, variant, tilings, launch)
     return out
