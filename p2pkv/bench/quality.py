@@ -14,14 +14,17 @@ from pydoc_data.topics import topics
 import torch
 
 from p2pkv.bench.report import Row, against
+from p2pkv.models.checkpoint import locate
+from p2pkv.models.config import ModelConfig, read_config
 from p2pkv.models.loading.arithmetic import Arithmetic
+from p2pkv.models.sublayer_configs import AttentionConfig
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.logprobs import unpack
 from p2pkv.protocol.requests import Output, Request
 from p2pkv.runner.runner import ModelRunner
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
-from p2pkv.worker.loading import load_runner, load_tokenizer
+from p2pkv.worker.loading import check_fp8_kv, load_runner, load_tokenizer
 from p2pkv.worker.loop import Inbox, StepLoop
 
 log = logging.getLogger(__name__)
@@ -34,14 +37,12 @@ _CONFIG = WorkerConfig(
     max_num_seqs=1,
     enforce_eager=True,
 )
-_VARIANTS = {
-    "fp8 weights and activations": replace(_CONFIG, quantization="fp8"),
-    "fp8 KV": replace(_CONFIG, kv_cache_dtype="fp8"),
-    "both": replace(_CONFIG, quantization="fp8", kv_cache_dtype="fp8"),
-}
 
 
 def run(device: torch.device, model: str, text_path: Path | None, num_windows: int) -> list[Row]:
+    model_config = read_config(locate(model, revision=None, weights=False))
+    variants = _variants(model_config)
+    baseline_name = "as stored" if model_config.quantization else "bf16"
     windows = _windows(model, text_path, num_windows)
     arithmetic = Arithmetic.FP8 if device.type == "cpu" else None
 
@@ -50,11 +51,26 @@ def run(device: torch.device, model: str, text_path: Path | None, num_windows: i
         runner = load_runner(model, config, device, arithmetic=arithmetic)
         return math.exp(-statistics.fmean(_logprobs(runner, windows)))
 
-    unquantized = perplexity("bf16", _CONFIG)
+    baseline = perplexity(baseline_name, _CONFIG)
     return [
-        against(name, perplexity(name, config), "bf16", unquantized, "perplexity")
-        for name, config in _VARIANTS.items()
+        against(name, perplexity(name, config), baseline_name, baseline, "perplexity")
+        for name, config in variants.items()
     ]
+
+
+def _variants(model_config: ModelConfig) -> dict[str, WorkerConfig]:
+    """Those that apply to this model."""
+    variants = {}
+    if not model_config.quantization:
+        variants["fp8 weights and activations"] = replace(_CONFIG, quantization="fp8")
+    if any(isinstance(each, AttentionConfig) for each in model_config.sublayers):
+        check_fp8_kv(model_config)
+        variants["fp8 KV"] = replace(_CONFIG, kv_cache_dtype="fp8")
+    if len(variants) == 2:
+        variants["both"] = replace(_CONFIG, quantization="fp8", kv_cache_dtype="fp8")
+    if not variants:
+        raise SetupError("the model is already quantized and has no KV, so there is nothing to compare")
+    return variants
 
 
 def _windows(model: str, text_path: Path | None, num_windows: int) -> list[list[int]]:

@@ -165,7 +165,7 @@ def engine(
 
 @app.command()
 def quality(
-    model: Annotated[str, typer.Argument(help="Hub name or folder of an unquantized model.")],
+    model: Annotated[str, typer.Argument(help="Hub name or folder of the model.")],
     text: Annotated[
         Path | None, typer.Option(help="A file of UTF-8 to score. Default: Python's language reference.")
     ] = None,
@@ -173,7 +173,7 @@ def quality(
     device: Device = "auto",
     json: JsonPath = None,
 ) -> None:
-    """Measure a model's perplexity with --quantization fp8 and with --kv-cache-dtype fp8, beside bf16."""
+    """Measure a model's perplexity with --quantization fp8 and with --kv-cache-dtype fp8, and without."""
     from p2pkv.bench.quality import run
 
     _run_and_publish(device, json, lambda chosen: run(chosen, model, text, windows))

@@ -177,12 +177,16 @@ class Deployment:
         folder = locate(self._model, config.revision, weights=False, download_dir=config.download_dir)
         with_flag(read_quantization(folder, read_supported(folder, config.hf_overrides)), config.quantization)
         # These checks import transformers, which takes seconds.
-        if config.tensor_parallel_size > 1 or config.enable_expert_parallel or config.hf_overrides:
+        has_ranks = config.tensor_parallel_size > 1 or config.enable_expert_parallel
+        if has_ranks or config.hf_overrides or config.has_fp8_kv:
             from p2pkv.models.config import read_config
             from p2pkv.models.shards import check_split
+            from p2pkv.worker.loading import check_fp8_kv
 
             model_config = read_config(folder, config.hf_overrides, config.quantization)
             check_split(model_config, config.tensor_parallel_size, config.enable_expert_parallel)
+            if config.has_fp8_kv:
+                check_fp8_kv(model_config)
         needs_weights = config.load_format != "dummy"
         locate(self._model, config.revision, needs_weights, config.download_dir)
 

@@ -20,6 +20,7 @@ MatrixKind = Literal["dense", "experts", "router"]
 
 @dataclass(frozen=True, kw_only=True)
 class Quantization:
+    method: str  # as `quant_method` and vLLM's `--quantization` name it
     dense: Scaling | None
     experts: Scaling
     quantizes_inputs: bool = True  # of the products with fp8 weights
@@ -29,7 +30,7 @@ class Quantization:
         return {"dense": self.dense, "experts": self.experts}.get(kind)
 
 
-FP8_WHILE_LOADING = Quantization(dense="tensor", experts="block")
+FP8_WHILE_LOADING = Quantization(method="fp8", dense="tensor", experts="block")
 
 
 def read_quantization(folder: Path, raw_config: dict[str, Any]) -> Quantization | None:
@@ -45,25 +46,33 @@ def read_quantization(folder: Path, raw_config: dict[str, Any]) -> Quantization 
     if not isinstance(settings, dict):
         raise SetupError(f"quantization_config must be a JSON object, not {settings!r}")
 
-    match settings.get("quant_method"):
+    algorithm = settings.get("quant_algo") or _object(settings, "quantization").get("quant_algo")
+    match settings.get("quant_method", "modelopt" if algorithm else None):
         case "fp8":
             return _read_fp8(settings)
         case "compressed-tensors":
             return _read_compressed_tensors(settings)
         case "mxfp4":
-            return Quantization(dense=None, experts="mxfp4")
-        case "modelopt" if settings.get("quant_algo") == "FP8":
-            return Quantization(dense="tensor", experts="tensor")
+            return Quantization(method="mxfp4", dense=None, experts="mxfp4")
+        case "modelopt" if algorithm == "FP8":
+            return Quantization(method="modelopt", dense="tensor", experts="tensor")
         case "modelopt":
-            raise _unsupported(f"modelopt's {settings.get('quant_algo')}")
+            raise _unsupported(f"modelopt's {algorithm}")
+        case None:
+            raise SetupError("quantization_config has no quant_method")
         case method:
             raise _unsupported(method)
 
 
 def with_flag(stored: Quantization | None, flag: str | None) -> Quantization | None:
     """The quantization that results from `--quantization`. It does not change a checkpoint that is in fp8."""
-    if flag != "fp8":
+    if flag in (None, "None") or (stored and flag == stored.method):
         return stored
+    if flag != "fp8":
+        scheme = f"quantized with {stored.method}" if stored else "unquantized"
+        raise SetupError(
+            f"--quantization {flag} is only for checkpoints of that kind, and this one is {scheme}"
+        )
     if stored and stored.experts == "mxfp4":
         raise SetupError("--quantization fp8 is for unquantized checkpoints, and this one is in MXFP4")
     return stored or FP8_WHILE_LOADING
@@ -74,7 +83,7 @@ def _read_fp8(settings: dict[str, Any]) -> Quantization:
         raise _unsupported(f"fp8 in the format {settings['fmt']}")
     block_size = settings.get("weight_block_size")
     scaling = _block_scaling(block_size) if block_size else "tensor"
-    return Quantization(dense=scaling, experts=scaling)
+    return Quantization(method="fp8", dense=scaling, experts=scaling)
 
 
 def _read_compressed_tensors(settings: dict[str, Any]) -> Quantization | None:
@@ -82,22 +91,29 @@ def _read_compressed_tensors(settings: dict[str, Any]) -> Quantization | None:
         raise _unsupported(f"compressed-tensors with the sparsity {sparsity}")
     if settings.get("transform_config"):
         raise _unsupported("compressed-tensors with a transform_config")
+    _require_fp8(settings, "kv_cache_scheme")
     groups_by_name = _object(settings, "config_groups")
     groups = [_object(groups_by_name, name) for name in groups_by_name]
     scalings: list[Scaling] = []
     for group in groups:
-        for side in "weights", "input_activations":
-            numbers = _object(group, side)
-            if numbers and (numbers.get("type"), numbers.get("num_bits")) != ("float", 8):
-                raise _unsupported(
-                    f"compressed-tensors with {numbers.get('type')}{numbers.get('num_bits')} {side}"
-                )
+        _require_fp8(group, "weights")
+        _require_fp8(group, "input_activations")
         if weights := _object(group, "weights"):
             scalings.append(_scaling_of_strategy(weights))
     if not scalings:  # it has only scales for the KV
         return None
     quantizes_inputs = all(group.get("input_activations") for group in groups if group.get("weights"))
-    return Quantization(dense=scalings[0], experts=scalings[0], quantizes_inputs=quantizes_inputs)
+    return Quantization(
+        method="compressed-tensors", dense=scalings[0], experts=scalings[0], quantizes_inputs=quantizes_inputs
+    )
+
+
+def _require_fp8(settings: dict[str, Any], key: str) -> None:
+    numbers = _object(settings, key)
+    if numbers and (numbers.get("type"), numbers.get("num_bits")) != ("float", 8):
+        raise _unsupported(f"compressed-tensors with {numbers.get('type')}{numbers.get('num_bits')} {key}")
+    if not numbers.get("symmetric", True):
+        raise _unsupported(f"compressed-tensors with asymmetric {key}")
 
 
 def _scaling_of_strategy(weights: dict[str, Any]) -> Scaling:

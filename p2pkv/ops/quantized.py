@@ -19,7 +19,7 @@ MIN_SCALE = 1e-20  # in place of 0 for a row or a block of zeros, so that a scal
 
 
 class Fp8Rows(NamedTuple):
-    """A product's input, with a scale for each token. So no token's result depends on its batch."""
+    """A product's input, with a scale for each token. So no token's scale depends on its batch."""
 
     values: Tensor  # fp8 [tokens, inputs]
     scales: Tensor  # float32 [tokens]

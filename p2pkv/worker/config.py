@@ -30,8 +30,8 @@ class WorkerConfig:
         "auto is the checkpoint's on a GPU, float32 on a CPU. half is float16, and float is float32.",
     ] = "auto"
     quantization: Annotated[
-        Literal["fp8", "None"] | None,
-        "fp8 quantizes the weights while they load. A quantized checkpoint needs no flag. Also -q.",
+        Literal["fp8", "compressed-tensors", "modelopt", "mxfp4", "None"] | None,
+        "fp8 quantizes the weights while they load. The others only check the checkpoint's scheme. Also -q.",
     ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3"],

@@ -61,7 +61,7 @@ def load_runner(
     if config.num_window_blocks and not model_config.has_windows:
         raise SetupError("--num-window-blocks is for models with sliding-window layers")
     if config.has_fp8_kv:
-        _check_fp8_kv(model_config)
+        check_fp8_kv(model_config)
     if config.enable_expert_parallel and tp_group.size == 1:
         log.warning(
             "--enable-expert-parallel has only one rank to give experts to; see --tensor-parallel-size"
@@ -113,7 +113,7 @@ def load_runner(
     return runner
 
 
-def _check_fp8_kv(model_config: ModelConfig) -> None:
+def check_fp8_kv(model_config: ModelConfig) -> None:
     head_dims = {each.head_dim for each in model_config.sublayers if isinstance(each, AttentionConfig)}
     if not head_dims:
         raise SetupError(

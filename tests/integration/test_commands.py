@@ -123,8 +123,9 @@ def test_the_transfer_benchmark_writes_json(tmp_path):
     path = tmp_path / "figures.json"
     flags = ["--device", "cpu", "--tokens", "20", "--repeats", "1", "--json", path]
     assert b"plain socket" in subprocess.check_output([*P2PKV, "bench", "transfer", *flags])
-    (row,) = json.loads(path.read_bytes())["rows"]
+    row, fp8_row = json.loads(path.read_bytes())["rows"]
     assert row["transport"] == "tcp"
+    assert fp8_row["share_of_bf16"] == pytest.approx(fp8_row["ms"] / row["ms"])
     assert row["tokens"] == 20
     assert row["share_of_limit"] == pytest.approx(row["limit_ms"] / row["ms"])
 

@@ -2,19 +2,18 @@
 
 import json
 import signal
-import subprocess
-import sys
 
 import pytest
 
 from tests.support import checkpoints, quantized
 from tests.support.checkpoints import TOKEN_BYTES, greedy, random_prompt
-from tests.support.cluster import PATHS, Cluster, wait_for
+from tests.support.cluster import PATHS, Cluster, Daemon, wait_for
 
 FP8_KV = {"kv_cache_dtype": "fp8"}
 TWO_RANKS = {"tensor_parallel_size": 2}
-WIDE = {"hidden_size": 160, "head_dim": 96, "num_hidden_layers": 2, "initializer_range": 0.08}
-WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 384, "num_experts": 4}  # two ranks cut a block in half
+WIDE = {"hidden_size": 160, "head_dim": 80, "num_hidden_layers": 2, "initializer_range": 0.08}
+# Two ranks cut a block in half.
+WIDE_EXPERTS = WIDE | {"intermediate_size": 192, "moe_intermediate_size": 384, "num_experts": 4}
 
 
 def answer(cluster, prompt, max_tokens=16, **fields):
@@ -196,10 +195,21 @@ def test_the_host_tier_keeps_fp8_as_it_is(tiny, device):
         assert cluster.total("colocated", "host_tokens") == 128
 
 
-def test_the_quality_benchmark_compares_each_variant_with_bf16(tiny, tmp_path):
+def quality_rows(folder, tmp_path):
     (tmp_path / "text").write_text("the prefill worker hands a request over. " * 200)
     flags = ["--device", "cpu", "--text", tmp_path / "text", "--windows", "1", "--json", tmp_path / "json"]
-    subprocess.run([sys.executable, "-m", "p2pkv", "bench", "quality", tiny, *flags], check=True)
-    ratios = [row["ratio"] for row in json.loads((tmp_path / "json").read_text())["rows"]]
+    command = Daemon("bench", "quality", folder, *flags)
+    assert command.wait() == 0, command.log
+    return json.loads((tmp_path / "json").read_text())["rows"]
+
+
+def test_the_quality_benchmark_compares_each_variant_with_bf16(tiny, tmp_path):
+    ratios = [row["ratio"] for row in quality_rows(tiny, tmp_path)]
     assert len({1, *ratios}) == 4
     assert ratios == pytest.approx([1] * 3, abs=0.3)
+
+
+def test_the_quality_benchmark_gives_a_quantized_checkpoint_only_fp8_kv(tmp_path):
+    folder, _ = quantized.make(checkpoints.make("llama", tmp_path / "plain"), "channel")
+    (row,) = quality_rows(folder, tmp_path)
+    assert (row["work"], row["against"]) == ("fp8 KV", "as stored")

@@ -104,6 +104,23 @@ def test_a_dense_product_is_right_at_every_size(dtype, name):
             check_linear(kernels, name, num_tokens, shape, dtype, "cuda")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["channel", "block"])
+@pytest.mark.parametrize("num_tokens", [1, 100, 300])
+def test_a_long_sum_in_fp8_errs_by_less_than_rounding_its_inputs_does(name, num_tokens):
+    """Tensor cores add fp8 products with fewer bits than float32 has."""
+    weight, numbers = random_weight(name, (1024, 25600), torch.bfloat16, "cuda")
+    x = torch.randn(num_tokens, 25600, device="cuda") + 1
+    rows, rounded_x = rounded_as_input_of(weight, x)
+    actual = importlib.import_module("p2pkv.ops.kernels").quantized_linear(rows, weight, None)
+    errors = (
+        relative_error(actual, rounded_x @ numbers.T),
+        relative_error(rounded_x @ numbers.T, x @ numbers.T),
+    )
+    print(errors)
+    assert errors[0] < errors[1]
+
+
 def check_experts(ops, name, num_tokens, num_experts, dtype, device):
     gate_up, gate_up_numbers = random_weight(name, (num_experts, 2 * 160, 288), dtype, device)
     down, down_numbers = random_weight(name, (num_experts, 288, 160), dtype, device)

@@ -86,7 +86,6 @@ def test_the_stored_type_decides_and_not_the_list_of_modules_to_skip(tmp_path, c
         ({f"{DOWN}_scale_inv": torch.ones(2, 3, dtype=torch.int8)}, "weight_scale_inv is stored as I8"),
         ({DOWN: torch.ones(160, 288).to(torch.float8_e5m2)}, "down_proj.weight is stored as F8_E5M2"),
         ({"lm_head.weight": torch.ones(384, 160).to(FP8)}, "lm_head.weight is stored as F8_E4M3"),
-        ({"model.layers.0.self_attn.k_scale": torch.zeros(())}, "k_scale is 0"),
     ],
 )
 def test_a_tensor_that_cannot_be_decoded_stops_the_load(tmp_path, changes, cause):
@@ -119,6 +118,10 @@ def test_an_mxfp4_scale_that_stands_for_nan_stops_the_load(tmp_path):
         (compressed_tensors({}, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed_tensors({}, transform_config={"config_groups": {"R1": {}}}), "transform_config"),
         ({"quant_method": "compressed-tensors", "config_groups": ["Linear"]}, "config_groups"),
+        (compressed_tensors({"symmetric": False}), "asymmetric weights"),
+        (compressed_tensors({}, kv_cache_scheme={"type": "int", "num_bits": 8}), "int8 kv_cache_scheme"),
+        ({"quantization": {"quant_algo": "NVFP4"}}, "modelopt's NVFP4"),
+        ({"bits": 4}, "has no quant_method"),
         ("fp8", "must be a JSON object"),
     ],
 )
@@ -143,6 +146,21 @@ def test_a_cut_inside_a_group_is_refused_with_the_sizes_that_work(tmp_path):
         check_split(read_config(folder), 2)
     with pytest.raises(SetupError, match="this one is in MXFP4"):
         read_config(folder, quantization="fp8")
+
+
+def test_the_flag_may_name_the_checkpoints_own_scheme_and_no_other(tmp_path):
+    folder, _ = quantized.make(plain_model(tmp_path, "gpt_oss"), "mxfp4")
+    assert read_config(folder, quantization="mxfp4") == read_config(folder)
+    with pytest.raises(SetupError, match="this one is quantized with mxfp4"):
+        read_config(folder, quantization="modelopt")
+
+
+def test_a_config_that_says_fp8_of_unquantized_tensors_gets_a_warning(tiny, tmp_path, caplog):
+    folder = save_copy(
+        tiny, tmp_path / "copy", read_weights(tiny), quantization_config={"quant_method": "fp8"}
+    )
+    assert_equals_transformers(folder, tiny, quantization="fp8")
+    assert "no matrix is stored quantized" in caplog.text
 
 
 def test_quantizing_while_loading_scales_dense_layers_by_tensor_and_experts_by_block(tmp_path):
@@ -236,6 +254,13 @@ def test_kv_scales_are_found_under_each_name_and_apply_only_to_fp8(tiny, tmp_pat
     assert_rounds_kv(folder, tiny, scales)
     assert_equals_transformers(folder, tiny)
     assert "ignoring" not in caplog.text
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0])
+def test_a_kv_scale_that_was_never_calibrated_counts_as_one(tiny, tmp_path, caplog, scale):
+    weights = read_weights(tiny) | {"model.layers.0.self_attn.k_scale": torch.tensor(scale)}
+    assert_rounds_kv(save_copy(tiny, tmp_path / "scaled", weights), tiny)
+    assert "k_scale is no positive number" in caplog.text
 
 
 def test_a_scale_that_is_left_unused_is_reported(tiny, tmp_path, caplog):

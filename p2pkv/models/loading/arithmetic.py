@@ -67,6 +67,11 @@ class MatrixConverter:
         return weight
 
     def log_formats(self) -> None:
+        if self.quantization and not self._counts:
+            log.warning(
+                "the config has a quantization_config, but no matrix is stored quantized, so none runs "
+                "quantized. Without that key, --quantization fp8 quantizes them."
+            )
         for description, count in self._counts.items():
             log.info("%d matrices %s", count, description)
 

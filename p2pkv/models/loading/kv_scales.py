@@ -1,8 +1,9 @@
 """The scales of fp8 KV. They come from the checkpoint or are 1, so every worker of a fleet has the same."""
 
 import logging
+from contextlib import suppress
 
-from p2pkv.models.loading.stored import StoredTensors
+from p2pkv.models.loading.stored import StoredTensor, StoredTensors
 from p2pkv.models.model import Model
 from p2pkv.protocol.errors import SetupError
 
@@ -21,16 +22,27 @@ def load_kv_scales(model: Model, stored: StoredTensors) -> list[str]:
         for index, letter in enumerate("kv"):
             names = (f"{module}.{pattern.format(letter)}" for pattern in _NAMES)
             if name := next((name for name in names if name in stored), None):
-                scale = stored[name].read_scales().max()
-                if scale == 0:
-                    raise SetupError(f"{stored[name].name} is 0, but a scale for KV must be positive")
-                attention.kv_scales[index] = scale
+                attention.kv_scales[index] = _read_scale(stored[name])
                 used_names.append(name)
     return used_names
 
 
-def log_fp8_kv(model: Model, has_stored_scales: bool) -> None:
-    log.info("KV is kept in fp8, with %s", "the checkpoint's scales" if has_stored_scales else "scales of 1")
+def _read_scale(tensor: StoredTensor) -> float:
+    """A scale that was never calibrated may be saved as 0 or -1. The model must load all the same."""
+    with suppress(SetupError):
+        if scale := float(tensor.read_scales().max()):
+            return scale
+    log.warning("%s is no positive number, so fp8 KV takes 1 in its place", tensor.name)
+    return 1
+
+
+def log_fp8_kv(model: Model, num_stored_scales: int) -> None:
+    num_scales = 2 * len(model.attention_modules())
+    log.info(
+        "KV is kept in fp8; the checkpoint has %d of its %d scales, and any others are 1",
+        num_stored_scales,
+        num_scales,
+    )
     biases = {module: attention.largest_key_bias() for module, attention in model.attention_modules().items()}
     module = max(biases, key=biases.__getitem__)
     if biases[module] > MAX_KEY_BIAS:

@@ -84,7 +84,7 @@ def load_model(
     model.finish_loading(fingerprint.digest(tp_group, device))
     converter.log_formats()
     if has_fp8_kv:
-        log_fp8_kv(model, bool(kv_scale_names))
+        log_fp8_kv(model, len(kv_scale_names))
     return model
 
 

@@ -139,9 +139,8 @@ class RankTransferRunner:
                 self._begin(command)
             case CopyBlocks(transfer_id):
                 assert self._host_tier
-                self._transfers[transfer_id] = _Transfer(
-                    PeerLayout(self.tp_size)
-                )  # a cancel finds nothing to stop
+                # It has no parts, so a cancel finds nothing to stop.
+                self._transfers[transfer_id] = _Transfer(PeerLayout(self.tp_size))
                 self._host_tier.copier.submit(command, partial(self._on_copied, transfer_id))
             case SealKV(transfer_id, encoded_handoff):
                 self._seal(self._transfers[transfer_id], encoded_handoff)

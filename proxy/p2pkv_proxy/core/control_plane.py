@@ -157,6 +157,8 @@ class ControlPlane:
         self.fleet.register(heartbeat, now)
         info = heartbeat.info
         log.info("%r joined for %s on %r", info.id, info.role, info.device)
+        if any(worker.info.has_fp8_kv != info.has_fp8_kv for worker in self.fleet.workers.values()):
+            log.info("some workers keep KV in fp8, and the others will cache nothing that comes from those")
         self._send_peer_lists(now)
 
     def _send_peer_lists(self, now: float) -> None:

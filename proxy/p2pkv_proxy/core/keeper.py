@@ -21,7 +21,8 @@ def assign_keeper(fleet: Fleet, workers: list[Worker], prefix: RequestPrefix) ->
         return None
     if candidates[0].info.other_groups or candidates[0].info.has_fp8_kv != candidates[-1].info.has_fp8_kv:
         # Only the worker that computes a prompt has the snapshots and the windows within it, and the rest of
-        # its KV is of no use without those. If the formats differ, it cannot get the prompt back either.
+        # its KV is of no use without those. Where the formats differ, the decode worker's copy would be
+        # fp8 that prefill cannot take back, or would not be cached at all.
         del candidates[1:]
     held = {worker: _num_held_tokens(fleet, worker, prefix) for worker in candidates}
     clocks = {worker: _clock(fleet, worker) for worker in candidates}
