@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from rich.table import Table
 from rich.text import Text
 
-from p2pkv.protocol.control import Heartbeat
+from p2pkv.protocol.control import FleetStatus, Heartbeat
 
 FULL_WIDTH = 140  # a terminal with this many columns holds the whole table
+MAX_CHANGES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,22 @@ def fleet_table(
     if not heartbeats:
         table.caption = "No worker has joined."
     return table
+
+
+def balancing_lines(status: FleetStatus) -> list[Text]:
+    """What to print below the table: the role fallback, and the latest changes of role with their reasons."""
+    lines = []
+    if status.in_role_fallback:
+        lines.append(Text("No prefill worker can reach a decode worker, so each does both phases.", "red"))
+    if status.num_workers_needed:
+        lines.append(Text(f"Workers that the load needs: {status.num_workers_needed}"))
+        if pinned := [each.info.id for each in status.workers if each.role_state.is_pinned]:
+            lines.append(Text(f"Roles that an operator has fixed: {', '.join(pinned)}"))
+    changed = [each for each in status.workers if each.role_state.num_changes]
+    for each in sorted(changed, key=lambda each: each.role_state.age_s)[:MAX_CHANGES_SHOWN]:
+        state = each.role_state
+        lines.append(Text(f"{each.info.id} became {each.info.role} {state.age_s:.0f} s ago: {state.reason}"))
+    return lines
 
 
 def _host_tier(heartbeat: Heartbeat) -> str:

@@ -1,21 +1,22 @@
 """`p2pkv status`, `drain` and `role`. They use a proxy's control port, so they need the cluster key."""
 
 import json
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 import zmq
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
 from p2pkv.cli import streams
 from p2pkv.cli.flags import option
-from p2pkv.cli.fleet_table import fleet_table
+from p2pkv.cli.fleet_table import balancing_lines, fleet_table
 from p2pkv.net import keys, sockets
 from p2pkv.net.addresses import join_address
 from p2pkv.protocol.codec import WrongVersion
@@ -55,7 +56,7 @@ class ControlClient:
     def __init__(self, proxies: list[str], timeout_s: float = ANSWER_TIMEOUT_S) -> None:
         self._proxies = list(proxies)
         self._timeout_s = timeout_s
-        self.drained_workers: list[str] = []  # those that left after a whole drain, as of the last answer
+        self.status = FleetStatus([], [])  # the last answer
 
     def send(self, command: Command) -> Heartbeats:
         """Return each worker's latest heartbeat. An empty command asks only for those."""
@@ -69,7 +70,7 @@ class ControlClient:
                         raise SetupError(answer.reason)
                     self._proxies.remove(proxy)
                     self._proxies.insert(0, proxy)
-                    self.drained_workers = answer.drained
+                    self.status = answer
                     return {heartbeat.info.id: heartbeat for heartbeat in answer.workers}
         raise SetupError(
             f"no proxy answers at {' or '.join(self._proxies)}. --proxy names its control port, "
@@ -80,8 +81,10 @@ class ControlClient:
         self, worker: str, new_role: Role | None, is_done: Callable[[Heartbeat], bool]
     ) -> Heartbeat | None:
         """Start a drain and print its progress. Return the heartbeat that `is_done`, or None if it left."""
-        if not 0 < len(worker) <= 256:
-            raise SetupError(f"{worker[:64]!r} is no worker's id")
+        _check_id(worker)
+        self.send(Command())
+        if warning := _last_of_role_warning(self.status, worker, new_role):
+            print(f"warning: {warning}", file=sys.stderr, flush=True)
         heartbeat: Heartbeat | None = self.send(Command(worker, new_role))[worker]
         ordered_at = time.monotonic()
         last_printed = None
@@ -97,6 +100,28 @@ class ControlClient:
             time.sleep(HEARTBEAT_INTERVAL_S)
             heartbeat = self.send(Command()).get(worker)
         return heartbeat
+
+
+def _check_id(worker: str) -> None:
+    if not 0 < len(worker) <= 256:
+        raise SetupError(f"{worker[:64]!r} is no worker's id")
+
+
+def _last_of_role_warning(status: FleetStatus, worker: str, new_role: Role | None) -> str | None:
+    roles = {each.info.id: each.info.role for each in status.workers if not each.drain}
+    old_role = roles.pop(worker, None)
+    remaining = [*roles.values(), *filter(None, [new_role])]
+    if old_role is None or old_role in remaining:
+        return None
+    can_split = "prefill" in remaining and "decode" in remaining
+    if can_split or set(remaining) == {"colocated"}:
+        return None
+    consequence = "new requests will get a 503"
+    if remaining and status.has_role_fallback:
+        consequence = "the remaining workers will do both phases"
+    elif "colocated" in remaining:
+        consequence = "only the colocated workers will get requests"
+    return f"{worker} is the last {old_role} worker, so {consequence}"
 
 
 @app.command()
@@ -118,9 +143,9 @@ def status(
     if watch:
         _watch(client, heartbeats, as_json, console)
     elif as_json:
-        print(_as_json(heartbeats, indent=2))
+        print(json.dumps(client.status.describe(), indent=2))
     else:
-        console.print(fleet_table(console.width, heartbeats))
+        console.print(Group(fleet_table(console.width, heartbeats), *balancing_lines(client.status)))
 
 
 @app.command()
@@ -128,7 +153,7 @@ def drain(worker: WorkerId, proxy: Proxies = DEFAULT_PROXIES) -> None:
     """Migrate a worker's requests to its peers, and wait until it has left the fleet."""
     client = ControlClient(proxy)
     client.drain(worker, new_role=None, is_done=lambda _: False)
-    if worker not in client.drained_workers:
+    if worker not in client.status.drained:
         raise SetupError(f"the proxy lost {worker} in mid-drain; its process may still be there")
     print(f"{worker} has left")
 
@@ -136,13 +161,21 @@ def drain(worker: WorkerId, proxy: Proxies = DEFAULT_PROXIES) -> None:
 @app.command()
 def role(
     worker: WorkerId,
-    role: Annotated[Role, typer.Argument(help="The worker's new role.")],
+    role: Annotated[
+        Literal["prefill", "decode", "colocated", "auto"],
+        typer.Argument(help="The worker's new role, which no balancer changes. auto gives it back to them."),
+    ],
     proxy: Proxies = DEFAULT_PROXIES,
 ) -> None:
     """Drain a worker and give it another role, without loading its weights again."""
+    if role == "auto":
+        _check_id(worker)
+        ControlClient(proxy).send(Command(worker, role))
+        print(f"a balancer may change the role of {worker}")
+        return
 
     def has_new_role(heartbeat: Heartbeat) -> bool:
-        return heartbeat.info.role == role and not heartbeat.drain
+        return heartbeat.info.role == role and heartbeat.role_state.is_pinned and not heartbeat.drain
 
     if ControlClient(proxy).drain(worker, role, has_new_role) is None:
         raise SetupError(f"{worker} has left the fleet")
@@ -173,9 +206,10 @@ def _updates(
         newest_at, newest = history[-1]
         elapsed_s = newest_at - oldest_at
         if as_json:
-            yield _as_json(newest)
+            yield json.dumps(client.status.describe())
         else:
-            yield fleet_table(console.width, newest, oldest if elapsed_s > 0 else {}, elapsed_s)
+            table = fleet_table(console.width, newest, oldest if elapsed_s > 0 else {}, elapsed_s)
+            yield Group(table, *balancing_lines(client.status))
         while True:
             time.sleep(1)
             try:
@@ -184,8 +218,3 @@ def _updates(
             except SetupError as error:
                 yield json.dumps({"error": str(error)}) if as_json else Text(str(error), "red")
         history.append((time.monotonic(), heartbeats))
-
-
-def _as_json(heartbeats: Heartbeats, indent: int | None = None) -> str:
-    workers = [heartbeat.describe() for heartbeat in heartbeats.values()]
-    return json.dumps({"workers": workers}, indent=indent)

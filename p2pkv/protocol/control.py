@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field, structs
 
 from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive
+from p2pkv.protocol.costs import CostModel
 from p2pkv.protocol.prefixes import CacheUpdate, Reuse
 from p2pkv.protocol.requests import ChoiceState, Failure, Migrated, Output, Request, TokenId
 
@@ -78,6 +79,7 @@ class WorkerInfo(Message):
     max_windowed_seqs: Count = 0
     takes_priorities: bool = False  # otherwise it is given only requests of priority 0
     has_fp8_kv: bool = False
+    max_num_batched_tokens: Positive = 1
 
     @property
     def kv_addresses(self) -> list[str]:
@@ -112,7 +114,11 @@ class WorkerStats(Message):
     state_slots_in_use: Count = 0
     sequences: Count = 0  # of the requests that will decode here, whether they run or wait
     queued_prompt_tokens: Count = 0
+    queued_attention_pairs: Count = 0  # that it takes to compute those
     steps: Count = 0
+    prompts_started: Count = 0
+    context_tokens_read: Count = 0  # by decodes
+    attention_pairs_computed: Count = 0  # for prompts
     prompt_tokens_computed: Count = 0
     tokens_recomputed: Count = 0
     tokens_generated: Count = 0
@@ -147,6 +153,16 @@ class WorkerStats(Message):
         return not (self.running or self.waiting or self.blocks_in_use)
 
 
+class RoleState(Message):
+    """How a worker came by its role, and who may change it."""
+
+    num_changes: Count = 0
+    age_s: Annotated[float, Meta(ge=0)] = 0  # since the last change
+    reason: Annotated[str, Meta(max_length=512)] = ""  # for the last change
+    is_pinned: bool = False  # an operator has set it, so no balancer may
+    lease_holder: Name | None = None  # the one proxy whose balancer it obeys
+
+
 class Heartbeat(Message, tag=True):
     """A worker's heartbeat. It also registers the worker, so daemons may start and restart in any order."""
 
@@ -157,6 +173,9 @@ class Heartbeat(Message, tag=True):
     drain: Count = 0  # the number of the drain that is under way, counted from 1, or 0 if there is none
     ended_registration: Name | None = None  # the last one that the worker ended, dropping its requests
     lost_orders: bool = False  # whether it ended that registration because orders were lost
+    costs: CostModel | None = None
+    role_state: RoleState = RoleState()
+    was_in_ready_fleet: bool = False  # so that a proxy that restarts can tell an outage from a start-up
     # A proxy fills these in when it shows the heartbeat to an operator.
     indexed_blocks: Count = 0  # of the first cache group, in the proxy's index; each tier's copy counts
     standing_links: list[Name] = field(default_factory=list)  # the peers that it always keeps a link to
@@ -168,7 +187,11 @@ class Heartbeat(Message, tag=True):
             "other_groups": [structs.asdict(group) for group in self.info.other_groups],
             "tensor_parallel_size": len(self.info.kv_addresses),
             "state": "draining" if self.drain else "ready",
+            "role_changes": self.role_state.num_changes,
+            "role_reason": self.role_state.reason,
+            "role_is_pinned": self.role_state.is_pinned,
             **structs.asdict(self.stats),
+            "costs": structs.asdict(self.costs) if self.costs else None,
             "links": [structs.asdict(link) for link in self.links],
             "standing_links": self.standing_links,
             "indexed_blocks": self.indexed_blocks,
@@ -198,6 +221,9 @@ class PeerList(Message, tag=True):
     timeout_s: Annotated[float, Meta(gt=0)]
     released_drain: Count = 0  # the number of a drain that may end, since the proxy has no request left here
     fp8_peers: list[Name] = field(default_factory=list)  # those that keep their KV in fp8
+    fleet_was_ready: bool = False
+    balances: bool = False  # whether this proxy asks for the worker's lease
+    target_tpot_s: Annotated[float, Meta(gt=0)] | None = None
 
 
 class Rejection(Message, tag=True):
@@ -261,11 +287,23 @@ class Drain(Message, tag=True):
     role: Role | None = None
 
 
+class ChangeRole(Message, tag=True):
+    """From a balancer: take this role at once, and keep all requests. A role decides only what comes next."""
+
+    role: Role
+    num_earlier_changes: Count  # the worker refuses if its role has changed since the decision
+    reason: Annotated[str, Meta(max_length=512)]
+
+
+class Unpin(Message, tag=True):
+    """Let balancers change the role again."""
+
+
 class Command(Message, tag=True):
     """From an operator: drain the named worker, if any. The answer is a `FleetStatus` or a `Rejection`."""
 
     worker: Name | None = None
-    role: Role | None = None
+    role: Role | Literal["auto"] | None = None  # `auto` drains nothing, and only unpins the role
 
 
 class FleetStatus(Message, tag=True):
@@ -273,9 +311,20 @@ class FleetStatus(Message, tag=True):
 
     workers: list[Heartbeat]
     drained: list[Name]  # the workers that most recently exited at the end of a drain
+    has_role_fallback: bool = False  # whether survivors would do both phases
+    in_role_fallback: bool = False  # whether they do now
+    num_workers_needed: Count | None = None  # for the latency targets, if there are any
+
+    def describe(self) -> dict[str, Any]:
+        """The fleet as `/status` shows it."""
+        return {
+            "workers": [heartbeat.describe() for heartbeat in self.workers],
+            "role_fallback": self.in_role_fallback,
+            "workers_needed": self.num_workers_needed,
+        }
 
 
-Order = Submit | Reserve | Migrate | Cancel | DropPrefix | ResetPrefixCache | Drain
+Order = Submit | Reserve | Migrate | Cancel | DropPrefix | ResetPrefixCache | Drain | ChangeRole | Unpin
 ToProxy = Heartbeat | Report | Command
 ToWorker = PeerList | Rejection | Order
 

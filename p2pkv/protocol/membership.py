@@ -1,6 +1,7 @@
-"""A worker's registrations with its proxies, the peers that those list, and the worker's drains."""
+"""A worker's registrations with its proxies, the peers that those list, its role and its drains."""
 
 import logging
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from msgspec import structs
 
 from p2pkv.protocol.control import (
     Cancel,
+    ChangeRole,
     Drain,
     DropPrefix,
     Heartbeat,
@@ -18,8 +20,10 @@ from p2pkv.protocol.control import (
     Reserve,
     ResetPrefixCache,
     Role,
+    RoleState,
     Submit,
     ToWorker,
+    Unpin,
     owner_of,
 )
 from p2pkv.protocol.prefixes import CacheUpdate
@@ -69,6 +73,13 @@ class Peers:
 
 
 @dataclass(frozen=True)
+class TargetChanged:
+    """The time per output token that the worker's streams should keep, or None if no proxy states one."""
+
+    tpot_s: float | None
+
+
+@dataclass(frozen=True)
 class Stop:
     """The worker must exit."""
 
@@ -76,7 +87,7 @@ class Stop:
 
 
 _StepLoopOrder = Submit | Reserve | Migrate | Cancel | DropPrefix | ResetPrefixCache
-ControlEvent = _StepLoopOrder | Registered | RegistrationEnded | Peers | Stop
+ControlEvent = _StepLoopOrder | Registered | RegistrationEnded | Peers | TargetChanged | Stop
 
 
 @dataclass
@@ -99,6 +110,9 @@ class Membership:
 
     Whenever a registration ends, the step loop is told to drop that proxy's requests. The worker never
     takes that registration up again.
+
+    Of the proxies that balance, the one with the lowest id holds the worker's lease. So all workers choose
+    alike, and a lease expires with its registration.
     """
 
     def __init__(self, worker: str, role: Role, proxies: list[str], drain_timeout_s: float) -> None:
@@ -114,6 +128,10 @@ class Membership:
         self._num_drains = 0
         self._drain: Drain | None = None  # the one that is under way
         self._drain_deadline = 0.0
+        self._role_state = RoleState()
+        self._role_changed_at = -math.inf
+        self._target_tpot_s: float | None = None
+        self._was_in_ready_fleet = False
 
     @property
     def ready(self) -> bool:
@@ -131,11 +149,17 @@ class Membership:
             state.num_orders_received += 1
             if isinstance(message, Drain):
                 self.drain(message, now)
+            elif isinstance(message, ChangeRole):
+                self._on_change_role(owner_of(state.peer_list.registration), message, now)
+            elif isinstance(message, Unpin):
+                self._role_state = structs.replace(self._role_state, is_pinned=False)
             else:
                 self.events.append(message)
 
     def drain(self, order: Drain, now: float) -> None:
         """Begin a drain, or change what follows the present one. A drain that ends in an exit is final."""
+        if order.role:
+            self._role_state = structs.replace(self._role_state, is_pinned=True)
         if self._drain is None and order.role != self.role:
             log.info("draining, to %s", f"become a {order.role} worker" if order.role else "exit")
             self._drain = order
@@ -149,16 +173,19 @@ class Membership:
         for state in self._proxy_states.values():
             if state.peer_list and now - state.last_heard_at > state.peer_list.timeout_s:
                 self._end_registration(state, "it is silent")
+        self._role_state = structs.replace(
+            self._role_state, age_s=max(0, now - self._role_changed_at), lease_holder=self._lease_holder()
+        )
         if self._drain is None:
             return
         # A proxy releases the worker after it has received the last output and sent its last order.
         is_released = all(peer_list.released_drain == self._num_drains for peer_list in self._peer_lists())
         if idle and is_released:
-            self._finish_drain(self._drain.role)
+            self._finish_drain(self._drain.role, now)
         elif now >= self._drain_deadline:
             for state in self._proxy_states.values():
                 self._end_registration(state, f"the drain has taken {self._drain_timeout_s:g} s")
-            self._finish_drain(self._drain.role)
+            self._finish_drain(self._drain.role, now)
 
     def heartbeats(self, heartbeat: Heartbeat) -> list[tuple[str, Heartbeat]]:
         """Return each proxy's address, and a copy of the heartbeat that is filled in for that proxy."""
@@ -173,6 +200,8 @@ class Membership:
                 reports=state.num_reports_sent,
                 ended_registration=state.ended_registration,
                 lost_orders=state.lost_orders,
+                role_state=self._role_state,
+                was_in_ready_fleet=self._was_in_ready_fleet,
             )
             heartbeats.append((address, filled_in))
         return heartbeats
@@ -217,11 +246,31 @@ class Membership:
         """One from each proxy with which the worker is registered."""
         return [state.peer_list for state in self._proxy_states.values() if state.peer_list]
 
-    def _finish_drain(self, new_role: Role | None) -> None:
+    def _lease_holder(self) -> str | None:
+        return min(
+            (owner_of(each.registration) for each in self._peer_lists() if each.balances), default=None
+        )
+
+    def _on_change_role(self, proxy_id: str, order: ChangeRole, now: float) -> None:
+        if self._drain or self._role_state.is_pinned:
+            log.info("refusing to become a %s worker, since an operator has decided otherwise", order.role)
+        elif proxy_id != self._lease_holder() or order.num_earlier_changes != self._role_state.num_changes:
+            log.info("refusing to become a %s worker, since that decision is out of date", order.role)
+        else:
+            self._take_role(order.role, order.reason, now)
+
+    def _take_role(self, role: Role, reason: str, now: float) -> None:
+        self.role = role
+        self._role_changed_at = now
+        self._role_state = structs.replace(
+            self._role_state, num_changes=self._role_state.num_changes + 1, age_s=0, reason=reason
+        )
+        log.info("now a %s worker, because %s", role, reason)
+
+    def _finish_drain(self, new_role: Role | None, now: float) -> None:
         if new_role:
-            self.role = new_role
             self._drain = None
-            log.info("now a %s worker", self.role)
+            self._take_role(new_role, "an operator asked for it", now)
         else:
             self.events.append(Stop())
 
@@ -238,7 +287,15 @@ class Membership:
         state.peer_list = peer_list
         if peer_list.orders != state.num_orders_received:
             self._end_registration(state, "some of its orders were lost", lost_orders=True)
+        self._was_in_ready_fleet |= peer_list.fleet_was_ready
         self._update_peers(now)
+        self._update_target()
+
+    def _update_target(self) -> None:
+        targets = [each.target_tpot_s for each in self._peer_lists() if each.target_tpot_s]
+        if (strictest := min(targets, default=None)) != self._target_tpot_s:
+            self._target_tpot_s = strictest
+            self.events.append(TargetChanged(strictest))
 
     def _on_rejection(self, state: _ProxyState, reason: str, now: float) -> None:
         """Only a worker that has never been registered exits.

@@ -64,6 +64,7 @@ class Admission:
         """On a prefill worker, the request's transfer starts now too."""
         self._kv_cache.admit(request, demand, hit)
         self._fetcher.on_admitted(request, hit)
+        self._counters.prompts_started += 1
         request.num_free_blocks_that_failed = None
         self._queues.set_status(request, Status.RUNNING)
         sequence = request.sequences[0]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from p2pkv.protocol.costs import attention_pairs
 from p2pkv.scheduling.kv_cache.manager import KVCacheManager
 from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.runner_io import Chunk
@@ -103,6 +104,10 @@ class Batch:
         sequence.num_computed_tokens = stop
         step.add(request, sequence, chunk, choices)
 
+        if selection.num_tokens == 1:
+            counters.context_tokens_read += start
+        else:
+            counters.attention_pairs_computed += int(attention_pairs(start, stop))
         first_new = min(max(start, sequence.recompute_stop), stop)
         counters.tokens_recomputed += first_new - start
         counters.prompt_tokens_computed += max(0, min(stop, len(sequence.prompt)) - first_new)

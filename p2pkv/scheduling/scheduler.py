@@ -23,11 +23,11 @@ from p2pkv.scheduling.kv_cache.manager import KVCacheManager
 from p2pkv.scheduling.late_masks import LateMasks
 from p2pkv.scheduling.output_processor import OutputProcessor
 from p2pkv.scheduling.overtaking import Overtaking
+from p2pkv.scheduling.pacing import Pacing, Running
 from p2pkv.scheduling.queues import RequestQueues, StageListener
 from p2pkv.scheduling.request import NO_HINTS, WorkerRequest
 from p2pkv.scheduling.reuse.prefix_mover import PrefixMover
 from p2pkv.scheduling.runner_io import RunnerOutput, SamplingInput
-from p2pkv.scheduling.sequence import Sequence
 from p2pkv.scheduling.stats import Counters, worker_stats
 from p2pkv.scheduling.status import Status
 from p2pkv.scheduling.step import Step
@@ -212,11 +212,16 @@ class Scheduler:
 
     # Scheduling a step.
 
-    def schedule(self) -> Step | None:
+    def schedule(self, pacing: Pacing | None = None) -> Step | None:
         """Choose the next step's sequences and allocate their blocks. Returns None if nothing can run."""
         self.prefixes.expire()
-        batch = Batch(self.kv_cache, self.config.max_num_batched_tokens)
-        self._select_running(batch)
+        decodes, prefills = self._running_sequences()
+        token_budget = self.config.max_num_batched_tokens
+        if pacing:
+            token_budget = pacing.token_budget(self._queues, decodes, prefills, token_budget)
+        batch = Batch(self.kv_cache, token_budget)
+        # Decodes go before prompt chunks, so that a long prompt slows the streams but never stops them.
+        self._select(batch, decodes + prefills)
         self._requeue_fetched()
         # Reservations are admitted only now. Any earlier, and one that has given up its blocks for a
         # running stream could take them back before that stream does.
@@ -242,10 +247,10 @@ class Scheduler:
             for each in step.scheduled
         )
 
-    def _select_running(self, batch: Batch) -> None:
-        """Decodes go before prompt chunks, so that a long prompt slows the streams but never stops them."""
-        decodes: list[tuple[WorkerRequest, Sequence]] = []
-        prefills: list[tuple[WorkerRequest, Sequence]] = []
+    def _running_sequences(self) -> tuple[Running, Running]:
+        """Those that have one token to compute, and those that have more."""
+        decodes: Running = []
+        prefills: Running = []
         for request in self._queues.with_status(Status.RUNNING):
             for sequence in request.sequences:
                 num_tokens = sequence.num_uncomputed_tokens
@@ -253,8 +258,10 @@ class Scheduler:
                     decodes.append((request, sequence))
                 elif num_tokens:
                     prefills.append((request, sequence))
+        return decodes, prefills
 
-        for request, sequence in decodes + prefills:
+    def _select(self, batch: Batch, running: Running) -> None:
+        for request, sequence in running:
             if request.status is not Status.RUNNING:  # it has just been preempted
                 continue
             has_room = batch.add(request, sequence)

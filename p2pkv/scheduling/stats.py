@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from p2pkv.protocol.control import WorkerStats
+from p2pkv.protocol.costs import attention_pairs
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.status import WAITING_STATUSES
@@ -13,6 +14,9 @@ class Counters:
     """Totals since the worker started. `WorkerStats` has a field of each name."""
 
     steps: int = 0
+    prompts_started: int = 0
+    context_tokens_read: int = 0
+    attention_pairs_computed: int = 0
     prompt_tokens_computed: int = 0
     tokens_recomputed: int = 0
     tokens_generated: int = 0
@@ -40,6 +44,7 @@ def worker_stats(
     num_blocks_wanted = 0
     num_decoding_seqs = 0
     num_queued_prompt_tokens = 0
+    num_queued_pairs = 0.0
     for request in requests:
         num_prompt_tokens = len(request.params.prompt)
         if request.status in WAITING_STATUSES:
@@ -52,13 +57,16 @@ def worker_stats(
             num_computed_tokens = request.reuse.num_expected_tokens
             if first and first.block_tables:
                 num_computed_tokens = first.num_computed_tokens
-            num_queued_prompt_tokens += max(0, num_prompt_tokens - num_computed_tokens)
+            if num_computed_tokens < num_prompt_tokens:
+                num_queued_prompt_tokens += num_prompt_tokens - num_computed_tokens
+                num_queued_pairs += attention_pairs(num_computed_tokens, num_prompt_tokens)
     return WorkerStats(
         running=len(requests) - num_waiting,
         waiting=num_waiting,
         blocks_wanted=num_blocks_wanted,
         sequences=num_decoding_seqs,
         queued_prompt_tokens=num_queued_prompt_tokens,
+        queued_attention_pairs=int(num_queued_pairs),
         **cache_usage,
         **vars(counters),
     )

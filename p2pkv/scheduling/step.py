@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from p2pkv.protocol.costs import StepShape
 from p2pkv.scheduling.choice import Choice, Matcher
 from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.runner_io import Chunk, ForwardInput, PenaltyArrays, SampleParams, SampleRow
@@ -62,8 +63,8 @@ class Step:
             for choice in scheduled.choices
         ]
 
-    def chunk_lengths(self) -> list[int]:
-        return [len(each.chunk.token_ids) for each in self.scheduled if each.chunk]
+    def shape(self) -> StepShape:
+        return StepShape.of_chunks((each.chunk.start, each.position) for each in self.scheduled if each.chunk)
 
     def grammar_rows(self) -> list[tuple[str, Matcher | None]]:
         """For each sample, its request's id, and its matcher if it needs a grammar mask."""

@@ -21,6 +21,7 @@ from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.transfer.cuda import installed_cupy
 from p2pkv.worker.config import WorkerConfig, check_host_memory
 from p2pkv.worker.control import Control
+from p2pkv.worker.cost_fit import CostFit
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator
 from p2pkv.worker.loading import identity, load_grammars, load_tokenizer
 from p2pkv.worker.loop import Inbox, StepLoop, with_hashes
@@ -72,12 +73,14 @@ class Worker:
         )
         self._control = Control(membership, self._heartbeat, self._followers.are_responsive, self._post)
         self._coordinator = TransferCoordinator(rank_transfers, self._followers.broadcast, self._inbox.put)
+        self._costs = CostFit(self._rank.start_up_steps, scheduler_config.max_num_batched_tokens)
         self._loop = StepLoop(
             self._scheduler,
             runner,
             self._inbox,
             self._control.report,
             coordinator=self._coordinator,
+            costs=self._costs,
             grammars=grammars,
             broadcast=self._followers.broadcast,
         )
@@ -106,6 +109,7 @@ class Worker:
             max_windowed_seqs=scheduler_config.max_windowed_seqs,
             takes_priorities=config.scheduling_policy == "priority",
             has_fp8_kv=config.has_fp8_kv,
+            max_num_batched_tokens=scheduler_config.max_num_batched_tokens,
         )
         monitoring.registry.register(WorkerMetrics(self._heartbeat, membership))
         log.info("%s is up for %s on %s after %.1f s", worker_id, role, device, time.monotonic() - started_at)
@@ -131,7 +135,9 @@ class Worker:
         links = self._rank.engine.links()
         for follower in self._followers.heartbeats():
             links += follower.links
-        return Heartbeat(self._info, self._stats(), self._coordinator.merge_links(links))
+        return Heartbeat(
+            self._info, self._stats(), self._coordinator.merge_links(links), costs=self._costs.refit()
+        )
 
     def _stats(self) -> WorkerStats:
         """The scheduler's figures, and the sums over all ranks' transfer engines."""

@@ -19,17 +19,29 @@ from p2pkv.protocol.control import (
     ResetPrefixCache,
     Submit,
 )
+from p2pkv.protocol.costs import CostModel, StepShape
 from p2pkv.protocol.errors import SetupError
-from p2pkv.protocol.membership import ControlEvent, Peers, Registered, RegistrationEnded, Results, Stop
+from p2pkv.protocol.membership import (
+    ControlEvent,
+    Peers,
+    Registered,
+    RegistrationEnded,
+    Results,
+    Stop,
+    TargetChanged,
+)
 from p2pkv.protocol.prefixes import PrefixHashes
 from p2pkv.protocol.requests import Failure, Migrated, Output
 from p2pkv.scheduling.actions import CompileGrammar, ReleaseGrammar
 from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv.scheduling.pacing import Pacing
+from p2pkv.scheduling.reuse.commands import ReuseCommand
 from p2pkv.scheduling.reuse.transfers import Outcome
-from p2pkv.scheduling.runner_io import ForwardInput, RunnerOutput, SampleParams, SamplingInput
+from p2pkv.scheduling.runner_io import Chunk, ForwardInput, RunnerOutput, SampleParams, SamplingInput
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.step import Step
-from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator, TransferEnded, TransferWithdrawn
+from p2pkv.scheduling.transfers import TransferCommand
+from p2pkv.worker.kv_transfer.coordinator import TransferEnded, TransferWithdrawn
 from p2pkv.worker.kv_transfer.messages import (
     PullRequested,
     RankEvent,
@@ -84,6 +96,28 @@ class Runner(Protocol):
     def read_output(self) -> RunnerOutput: ...
 
 
+class Coordinator(Protocol):
+    """What the loop needs of `TransferCoordinator`. The planner has one that moves no data."""
+
+    def set_peers(self, peers: Peers) -> None: ...
+
+    def stream_callback(self, chunks: list[Chunk]) -> OnWritten | None: ...
+
+    def run(self, command: TransferCommand | ReuseCommand) -> None: ...
+
+    def on_rank_event(
+        self, event: RankTransferWithdrawn | RankTransferEnded
+    ) -> TransferWithdrawn | TransferEnded | None: ...
+
+
+class Costs(Protocol):
+    """What the loop needs of `CostFit`. The planner has a model that never changes."""
+
+    model: CostModel
+
+    def add_step(self, shape: StepShape, seconds: float) -> None: ...
+
+
 class GrammarBackend(Protocol):
     """What the loop needs of `Grammars`. The simulator has one without threads."""
 
@@ -104,7 +138,8 @@ class StepLoop:
         inbox: Inbox,
         report: Report,
         *,
-        coordinator: TransferCoordinator | None = None,
+        coordinator: Coordinator | None = None,
+        costs: Costs | None = None,
         grammars: GrammarBackend | None = None,
         broadcast: Callable[[ForwardInput], None] = lambda forward_input: None,
         clock: Callable[[], float] = time.monotonic,
@@ -115,6 +150,8 @@ class StepLoop:
         self._inbox = inbox
         self._report = report
         self._coordinator = coordinator
+        self._costs = costs
+        self._target_tpot_s: float | None = None
         self._grammars = grammars
         self._broadcast = broadcast
         self._clock = clock
@@ -147,7 +184,7 @@ class StepLoop:
         self._scheduler.prefixes.set_time(self._clock())
         for _ in range(min(self._inbox.qsize(), MAX_EVENTS_PER_STEP)):
             self._handle(self._inbox.get())
-        step = self._scheduler.schedule()
+        step = self._scheduler.schedule(self._pacing())
         self._run_actions()
         if step:
             self._forward(step)
@@ -157,6 +194,11 @@ class StepLoop:
             self._scheduler.precompute_block_hashes(step)
         self._launched = step
         return had_work or step is not None
+
+    def _pacing(self) -> Pacing | None:
+        if self._costs and self._target_tpot_s:
+            return Pacing(self._costs.model, self._target_tpot_s)
+        return None
 
     def _forward(self, step: Step) -> None:
         if self._launched is None:
@@ -179,11 +221,16 @@ class StepLoop:
         if self._launched:
             output = self._runner.read_output()
             now = self._clock()
-            self.prefill_rate.add_step(self._launched.chunk_lengths(), now - self._step_began_at)
+            step = self._launched
+            step_s = now - self._step_began_at
             self._step_began_at = now
-            self._scheduler.update_from_output(self._launched, output)
             self._launched = None
+            self._scheduler.update_from_output(step, output)
             self._run_actions()
+            shape = step.shape()
+            self.prefill_rate.add_step(shape, step_s)
+            if self._costs:
+                self._costs.add_step(shape, step_s)
 
     def wait_for_work(self) -> None:
         """Return after an event, or at a pull's deadline.
@@ -242,6 +289,8 @@ class StepLoop:
             case Peers():
                 assert self._coordinator
                 self._coordinator.set_peers(event)
+            case TargetChanged(tpot_s):
+                self._target_tpot_s = tpot_s
             case Stop(str(error)):
                 raise SetupError(error)
             case Stop():

@@ -1,5 +1,7 @@
 """Measures how fast this worker computes prompts. The router weighs a pull against that."""
 
+from p2pkv.protocol.costs import StepShape
+
 DECAY = 0.9  # the weight that the earlier steps keep at each new one
 
 
@@ -15,9 +17,9 @@ class PrefillRate:
         self._num_tokens = 0.0
         self._seconds = 0.0
 
-    def add_step(self, chunk_lengths: list[int], seconds: float) -> None:
-        if seconds <= 0 or max(chunk_lengths, default=0) <= 1:
+    def add_step(self, shape: StepShape, seconds: float) -> None:
+        if seconds <= 0 or shape.num_tokens == shape.num_chunks:
             return
-        self._num_tokens = DECAY * self._num_tokens + sum(chunk_lengths)
+        self._num_tokens = DECAY * self._num_tokens + shape.num_tokens
         self._seconds = DECAY * self._seconds + seconds
         self.tokens_per_s = self._num_tokens / self._seconds

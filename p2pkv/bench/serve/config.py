@@ -12,7 +12,7 @@ from p2pkv.protocol.errors import SetupError
 Dataset = Literal["random", "prefix_repetition", "sharegpt", "custom", "timed_trace"]
 
 LATENCIES = "ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue"
-GOODPUT_LATENCIES = "ttft", "tpot", "e2el"
+GOODPUT_LATENCIES = "ttft", "tpot", "itl", "e2el"
 SAMPLING_FIELDS = (
     "temperature",
     "top_p",
@@ -288,7 +288,8 @@ class LoadConfig:
     num_warmups: Annotated[int, "Number of requests to send first and leave out of the results."] = 0
     seed: Annotated[int, "The same seed gives the same prompts and arrival times."] = 0
     goodput: Annotated[
-        list[str] | None, "The latency limits that a good request meets: any of ttft:MS tpot:MS e2el:MS."
+        list[str] | None,
+        "The limits that a good request meets: any of ttft:MS tpot:MS e2el:MS, and itl:MS for its longest gap.",
     ] = None
     canary: Annotated[bool, "Repeat a greedy request under load, and fail if its answer is garbled."] = False
     canary_tolerance: Annotated[float, "How far a canary's log-probs may be from the idle server's."] = 1.0

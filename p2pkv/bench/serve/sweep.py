@@ -9,7 +9,12 @@ from p2pkv.bench.serve.metrics import Metrics
 
 PRECISION = 1.1  # the search ends once a failing rate is within this factor of a passing one
 LOW_CONCURRENCY = 0.5  # with fewer requests in flight on average, most requests overlap with no other
-_TITLES = {"ttft": "Time to first token", "tpot": "Time per output token", "e2el": "Whole request"}
+_TITLES = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "itl": "Gap between tokens",
+    "e2el": "Whole request",
+}
 
 
 def next_rate(passed_by_rate: dict[float, bool]) -> float | None:

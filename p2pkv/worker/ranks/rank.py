@@ -18,6 +18,7 @@ from p2pkv.net.keys import cluster_key
 from p2pkv.ops.group import TensorParallelGroup
 from p2pkv.runner.host_memory import new_host_blocks
 from p2pkv.runner.runner import ModelRunner
+from p2pkv.runner.start_up_timing import time_steps
 from p2pkv.transfer import PagedPool
 from p2pkv.transfer.transports import nccl
 from p2pkv.transfer.transports.nccl_conf import current_settings
@@ -83,6 +84,7 @@ class Rank:
         runner = load_runner(
             model, replace(config, gpu_memory_utilization=memory_share), self.device, self._tp_group
         )
+        self.start_up_steps = time_steps(runner)
         pools = {
             index: ShardedPool(
                 self.engine,

@@ -1,13 +1,14 @@
 """The proxy's flags. The commands are built from these fields and their help texts."""
 
 import json
+import math
 import re
 from dataclasses import dataclass
 from typing import Annotated
 
 from p2pkv.net.keys import require_key
 from p2pkv.protocol.errors import SetupError
-from p2pkv_proxy.core.policy import Policy, Routing
+from p2pkv_proxy.core.policy import Policy, Routing, Targets
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^\sA-Z/?#*]+")  # as a browser sends it, or the wildcard
 
@@ -77,6 +78,15 @@ class ProxyConfig:
     local_prefill_tokens: Annotated[int, "Decode workers compute prompts up to this long themselves."] = (
         Policy.local_prefill_tokens
     )
+    target_ttft_ms: Annotated[
+        float | None, "The time to the first token that requests should keep. It switches balancing on."
+    ] = None
+    target_tpot_ms: Annotated[
+        float | None, "The time per output token that streams should keep. It switches balancing on."
+    ] = None
+    role_fallback: Annotated[bool, "If a role or every link is lost, let the survivors do both phases."] = (
+        Policy.role_fallback
+    )
     keep_alive: Annotated[float, "Most seconds that a stream stays silent before it gets a comment."] = 10
     shutdown_delay: Annotated[
         float, "Seconds after SIGTERM in which /ready fails but requests are taken."
@@ -95,12 +105,20 @@ class ProxyConfig:
         return "https" if self.ssl_certfile else "http"
 
     def policy(self) -> Policy:
+        targets = None
+        if self.target_ttft_ms or self.target_tpot_ms:
+            targets = Targets(
+                ttft_s=(self.target_ttft_ms or math.inf) / 1000,
+                tpot_s=(self.target_tpot_ms or math.inf) / 1000,
+            )
         return Policy(
             routing=self.routing,
             local_prefill_tokens=self.local_prefill_tokens,
             heartbeat_timeout_s=self.heartbeat_timeout,
             max_attempts=self.max_attempts,
             failover_timeout_s=self.failover_timeout,
+            role_fallback=self.role_fallback,
+            targets=targets,
         )
 
     def model_names(self, model: str) -> list[str]:
@@ -152,7 +170,26 @@ class ProxyConfig:
         if 0 in (self.port, self.control_port):
             raise SetupError("--port and --control-port cannot be 0: clients and workers must know them")
         self.origins()
+        self._check_targets()
         self._check_tls_flags()
+
+    def _check_targets(self) -> None:
+        for flag, target in (
+            ("--target-ttft-ms", self.target_ttft_ms),
+            ("--target-tpot-ms", self.target_tpot_ms),
+        ):
+            if target is None:
+                continue
+            if not 1 <= target < math.inf:
+                raise SetupError(f"{flag} must be a finite number of milliseconds from 1, not {target}")
+            if self.routing != "load":
+                raise SetupError(
+                    f"{flag} places requests by load, so it cannot go with --routing {self.routing}"
+                )
+            if not self.role_fallback:
+                raise SetupError(
+                    f"{flag} lets any worker do both phases, so it cannot go with --no-role-fallback"
+                )
 
     def _check_tls_flags(self) -> None:
         """Refuse every combination in which the API would be less protected than a flag suggests."""

@@ -101,7 +101,7 @@ def _api_routes(handler: PromptHandler, dispatcher: Dispatcher, intake: Intake) 
 
     @api.get("/status")
     async def status() -> Response:
-        return JSONResponse({"workers": [worker.describe() for worker in dispatcher.statuses()]})
+        return JSONResponse(dispatcher.status().describe())
 
     return api
 

@@ -1,12 +1,14 @@
 """The way into the proxy's decisions. Workers' messages and the time go in, and actions come out."""
 
 import logging
+import math
 from collections import Counter, deque
 
 from msgspec import structs
 
-from p2pkv.protocol.control import Command, Drain, FleetStatus, Heartbeat, PeerList, Rejection, Report
+from p2pkv.protocol.control import Command, Drain, FleetStatus, Heartbeat, PeerList, Rejection, Report, Unpin
 from p2pkv_proxy.core.attempts import Fault
+from p2pkv_proxy.core.balancing.balancer import Balancer
 from p2pkv_proxy.core.cache_control import CacheControl
 from p2pkv_proxy.core.fleet import Fleet
 from p2pkv_proxy.core.links import LinkPlanner
@@ -20,20 +22,22 @@ log = logging.getLogger(__name__)
 
 
 class ControlPlane:
-    """Owns the fleet, its links, the router and the request tracker. Only the event loop calls it.
+    """Owns the fleet, its links, the router, the request tracker and the balancer.
 
-    It decides when a worker joins and when it is lost. After any call to it, to its tracker or to its
-    `caches`, the caller must carry out what `take_actions` gives.
+    Only the event loop calls it. It decides when a worker joins and when it is lost. After any call to it,
+    to its tracker or to its `caches`, the caller must carry out what `take_actions` gives.
     """
 
     def __init__(self, proxy_id: str, identity: dict[str, str], policy: Policy) -> None:
         self._outbox = Outbox()
-        self.fleet = Fleet(proxy_id, identity, policy.heartbeat_timeout_s)
+        self.fleet = Fleet(proxy_id, identity, policy)
         self._links = LinkPlanner(self.fleet)
         self.router = Router(self.fleet, self._links, policy)
         self.caches = CacheControl(proxy_id, self.fleet, self._outbox)
         self.tracker = RequestTracker(proxy_id, self.router, self.caches, policy, self._outbox)
-        self._heartbeat_timeout_s = policy.heartbeat_timeout_s
+        self.balancer = policy.targets and Balancer(proxy_id, self.fleet, policy.targets, self._outbox)
+        self._policy = policy
+        self._was_in_role_fallback = False
         self._num_workers_lost = 0
         self._drained_ids = deque[str](maxlen=256)  # `p2pkv drain` waits to see its worker among these
 
@@ -113,8 +117,18 @@ class ControlPlane:
             if command.worker not in workers:
                 known = ", ".join(workers) or "none"
                 return Rejection(f"the proxy has no worker {command.worker!r}; it has {known}")
-            self._outbox.send_order(workers[command.worker], Drain(command.role))
-        return FleetStatus(self.statuses(), list(self._drained_ids))
+            order = Unpin() if command.role == "auto" else Drain(command.role)
+            self._outbox.send_order(workers[command.worker], order)
+        return self.status()
+
+    def status(self) -> FleetStatus:
+        return FleetStatus(
+            self.statuses(),
+            list(self._drained_ids),
+            has_role_fallback=self._policy.role_fallback,
+            in_role_fallback=self.fleet.in_role_fallback,
+            num_workers_needed=self.balancer.num_workers_needed if self.balancer else None,
+        )
 
     # Time.
 
@@ -124,7 +138,17 @@ class ControlPlane:
             self.lose_worker(worker, "stopped answering", now)
         self.tracker.tick(now)
         self.caches.tick(now)
+        if self.balancer:
+            self.balancer.tick(now)
+        self._log_role_fallback()
         self._send_peer_lists(now)
+
+    def _log_role_fallback(self) -> None:
+        if self.fleet.in_role_fallback and not self._was_in_role_fallback:
+            log.warning("no prefill worker can reach a decode worker, so each worker does both phases")
+        elif self._was_in_role_fallback and not self.fleet.in_role_fallback and self.fleet.topology():
+            log.info("the workers keep to their roles again")
+        self._was_in_role_fallback = self.fleet.in_role_fallback
 
     def discount_pause(self, paused_s: float, now: float) -> None:
         """The proxy did not run for this long. It could hear nobody, so no timeout counts that time."""
@@ -167,14 +191,18 @@ class ControlPlane:
 
     def _send_peer_lists_to(self, workers: list[Worker]) -> None:
         fp8_peers = [each.id for each in self.fleet.workers.values() if each.info.has_fp8_kv]
+        targets = self._policy.targets
         for worker in workers:
             peer_list = PeerList(
                 worker.registration,
                 worker.num_orders,
                 peers=self.fleet.kv_addresses,
                 receivers=self._links.receivers(worker),
-                timeout_s=self._heartbeat_timeout_s,
+                timeout_s=self._policy.heartbeat_timeout_s,
                 released_drain=0 if worker.num_attempts else worker.heartbeat.drain,
                 fp8_peers=fp8_peers,
+                fleet_was_ready=self.fleet.was_ready,
+                balances=targets is not None,
+                target_tpot_s=targets.tpot_s if targets and math.isfinite(targets.tpot_s) else None,
             )
             self._outbox.send_peer_list(worker, peer_list)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from p2pkv.protocol.control import Heartbeat, WorkerInfo
 from p2pkv_proxy.core.errors import ApiError
+from p2pkv_proxy.core.policy import Policy
 from p2pkv_proxy.core.worker import Capacity, Worker
 
 
@@ -104,17 +105,21 @@ class Fleet:
 
     The topology is built when it is first needed after a change. An ordinary heartbeat changes only a
     worker's load, and so keeps it.
+
+    A fleet that has been ready is never down for want of a role. While no prefill worker can reach a decode
+    worker, all of those count as colocated. That is the role fallback.
     """
 
-    def __init__(self, proxy_id: str, identity: dict[str, str], heartbeat_timeout_s: float) -> None:
+    def __init__(self, proxy_id: str, identity: dict[str, str], policy: Policy) -> None:
         self.workers: dict[str, Worker] = {}  # in the order of registration
         # The names of the blocks in each tier of each worker, by block size.
         self.block_sets: dict[int, list[set[bytes]]] = {}
         self.max_block_size = 0
         self.kv_addresses: dict[str, list[str]] = {}  # all peer lists share this, so it is never changed
+        self.was_ready = False  # whether it has had a placement, under this proxy or an earlier one
         self._proxy_id = proxy_id
         self._identity = identity
-        self._heartbeat_timeout_s = heartbeat_timeout_s
+        self._policy = policy
         self._num_registrations = 0
         self._topology: Topology | None = None
 
@@ -127,12 +132,14 @@ class Fleet:
         self._check_identity(heartbeat.info)
         self._num_registrations += 1
         self.workers[heartbeat.info.id] = Worker(self._proxy_id, self._num_registrations, heartbeat, now)
+        self.was_ready |= heartbeat.was_in_ready_fleet
         self._on_workers_changed()
 
     def update(self, worker: Worker, heartbeat: Heartbeat, now: float) -> None:
-        before = (worker.info, worker.is_draining, worker.linked_peers)
+        before = (worker.info, worker.is_draining, worker.linked_peers, self.was_ready)
         worker.update(heartbeat, now)
-        if (worker.info, worker.is_draining, worker.linked_peers) != before:
+        self.was_ready |= heartbeat.was_in_ready_fleet
+        if (worker.info, worker.is_draining, worker.linked_peers, self.was_ready) != before:
             self._topology = None
 
     def remove(self, worker: Worker) -> None:
@@ -143,7 +150,7 @@ class Fleet:
         return [worker for worker in self.workers.values() if not worker.is_draining]
 
     def silent_workers(self, now: float) -> list[Worker]:
-        timeout_s = self._heartbeat_timeout_s
+        timeout_s = self._policy.heartbeat_timeout_s
         return [worker for worker in self.workers.values() if now - worker.heard_at > timeout_s]
 
     def topology(self) -> Topology:
@@ -159,7 +166,19 @@ class Fleet:
             # A worker with no open link at all is not even eligible. It is idle, so the router would always
             # wish for its links, and for no others.
             self._topology = Topology(everyone.colocated, everyone.prefill, everyone.decode)
+            self.was_ready |= bool(self._topology)
+            if self.was_ready and self._policy.role_fallback and not everyone.prefill:
+                self._topology = Topology(colocated=ready, prefill=[], decode=[])
         return self._topology
+
+    @property
+    def in_role_fallback(self) -> bool:
+        return any(worker.info.role != "colocated" for worker in self.topology().colocated)
+
+    def migration_targets(self) -> list[Worker]:
+        """The workers that decode, in the role fallback or by their role, even if no link leads to them."""
+        in_role_fallback = self.in_role_fallback
+        return [worker for worker in self.ready_workers() if worker.decodes or in_role_fallback]
 
     def require_topology(self) -> Topology:
         """Raises a 503 that says what is missing if there is no placement."""

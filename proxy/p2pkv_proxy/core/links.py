@@ -36,8 +36,8 @@ class LinkPlanner:
 
     def receivers(self, sender: Worker) -> list[str]:
         receiver_ids = self._standing[sender.id].union(self._wanted_until[sender.id])
-        if sender.is_draining and sender.decodes:  # its migration targets
-            receiver_ids.update(worker.id for worker in self._fleet.ready_workers() if worker.decodes)
+        if sender.is_draining and (sender.decodes or sender.streams.num_tokens):
+            receiver_ids.update(worker.id for worker in self._fleet.migration_targets())
         return sorted(receiver_ids & self._fleet.workers.keys())
 
     def standing_receivers(self, sender: Worker) -> list[str]:

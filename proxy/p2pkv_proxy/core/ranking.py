@@ -57,6 +57,12 @@ class Ranking:
         lookup = self._whole_lookup if worker.decodes else self._prompt_lookup
         return lookup.hit(worker)
 
+    def num_device_tokens(self, worker: Worker) -> int:
+        return self._prompt_lookup.num_device_tokens(worker)
+
+    def is_in_doubt(self, pair: Pair) -> bool:
+        return pair.prefill in self._in_doubt or pair.decode in self._in_doubt
+
     def rank(self, pair: Pair) -> _PairRank:
         return _combine(self._prefill_rank(pair.prefill), self._decode_rank(pair.decode))
 

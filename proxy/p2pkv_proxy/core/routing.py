@@ -5,24 +5,22 @@ takes when it sends the request.
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from math import lcm
 
 from p2pkv.protocol.prefixes import Reuse
 from p2pkv.protocol.requests import Request
 from p2pkv_proxy.core.fleet import Fleet, Topology
+from p2pkv_proxy.core.forecast import strain
 from p2pkv_proxy.core.keeper import assign_keeper
 from p2pkv_proxy.core.links import LinkPlanner
 from p2pkv_proxy.core.no_fit import explain_no_fit
 from p2pkv_proxy.core.placement import Pair, Placement
-from p2pkv_proxy.core.policy import Policy
+from p2pkv_proxy.core.policy import Policy, Targets
 from p2pkv_proxy.core.prefixes import RequestPrefix
 from p2pkv_proxy.core.pulls import Pull, can_cache_kv_of, plan_pull
 from p2pkv_proxy.core.ranking import Ranking
-from p2pkv_proxy.core.worker import Worker
-
-# A worker whose last heartbeat is older than this may be frozen. It is the last choice, and never a source.
-QUIET_S = 1
+from p2pkv_proxy.core.worker import QUIET_S, Worker
 
 
 class Router:
@@ -73,6 +71,8 @@ class Router:
             pair = ranking.best_alone([*fitting.colocated, *fitting.decode_in_link_order()])
         else:
             pair, unlinked_pair = _best_placement(fitting, ranking)
+            if targets := self._policy.targets:
+                pair = _cheapest_on_target(_by_cost(pair, fitting, ranking), request, ranking, targets)
         hit = ranking.hit(pair.prefill)
         return Placement(pair.prefill, pair.decode, prefix, hit, may_reuse, unlinked_pair, now)
 
@@ -93,12 +93,11 @@ class Router:
 
     def choose_migration_target(self, source: Worker, request: Request, num_tokens: int) -> Worker | None:
         """The least used peer of a draining worker, if it has room now for a request of this many tokens."""
-        workers = self._fleet.workers
-        peers = [workers[peer_id] for peer_id in sorted(source.linked_peers) if peer_id in workers]
+        peers = sorted(self._fleet.migration_targets(), key=lambda peer: peer.id)
         utilizations = {
             peer: peer.utilization_with(num_tokens, request.num_seqs)
             for peer in peers
-            if peer.decodes and not peer.is_draining and peer.capacity.can_decode(request)
+            if peer.id in source.linked_peers and peer.capacity.can_decode(request)
         }
         with_room = [peer for peer, utilization in utilizations.items() if utilization <= 1]
         return min(with_room, key=utilizations.__getitem__, default=None)
@@ -124,6 +123,8 @@ class Router:
         prefill.record_placement(self._num_placements)
         decode.record_placement(self._num_placements)
         self._record_pull(placement)
+        if prefill is decode and prefill.info.role != "colocated" and not placement.reuses_output:
+            self.counts["fallback_requests" if self._fleet.in_role_fallback else "local_prefills"] += 1
         if hands_off:
             self._want_both_links(Pair(prefill, decode), placement.chosen_at)
         if placement.unlinked_pair:
@@ -173,6 +174,31 @@ def _best_placement(topology: Topology, ranking: Ranking) -> tuple[Pair, Pair | 
     if best_unlinked != best and ranking.rank(best_unlinked) < ranking.rank(best):
         return best, best_unlinked
     return best, None
+
+
+def _by_cost(usual: Pair, topology: Topology, ranking: Ranking) -> Iterator[Pair]:
+    """The choices that targets allow, beginning with the one that takes the least of the workers' time."""
+    num_held_tokens = ranking.num_device_tokens(usual.prefill)
+    if holders := [each for each in topology.decode if ranking.num_device_tokens(each) > num_held_tokens]:
+        yield ranking.best_alone(holders)  # its history then needs neither a pull nor a handoff
+    yield usual
+    if topology.prefill and usual.prefill is usual.decode:
+        best_split, _ = ranking.best_pairs(topology)
+        yield best_split
+    if topology.decode:
+        yield ranking.best_alone(topology.colocated + topology.decode)
+
+
+def _cheapest_on_target(pairs: Iterator[Pair], request: Request, ranking: Ranking, targets: Targets) -> Pair:
+    """If none would meet the targets, it is the one that misses them by the least."""
+    misses = {}
+    for pair in pairs:
+        miss = strain(pair, ranking.hit(pair.prefill), len(request.prompt), request.num_seqs, targets)
+        is_in_doubt = ranking.is_in_doubt(pair)
+        if miss <= 1 and not is_in_doubt:
+            return pair
+        misses[pair] = is_in_doubt, miss
+    return min(misses, key=misses.__getitem__)
 
 
 def _pull_after_preemption(placement: Placement) -> Pull | None:

@@ -47,9 +47,9 @@ from p2pkv_proxy.core.errors import ApiError
 from p2pkv_proxy.core.outbox import Outbox
 from p2pkv_proxy.core.placement import Placement
 from p2pkv_proxy.core.policy import Policy
-from p2pkv_proxy.core.routing import QUIET_S, Router
+from p2pkv_proxy.core.routing import Router
 from p2pkv_proxy.core.transcript import OutputOutOfPlace, Transcript
-from p2pkv_proxy.core.worker import Worker
+from p2pkv_proxy.core.worker import QUIET_S, Worker
 
 log = logging.getLogger(__name__)
 
@@ -201,8 +201,6 @@ class RequestTracker:
         decode = placement.decode
         if request.max_tokens == 1:  # the prefill worker samples the only token
             decode = prefill
-        if prefill.info.role == "decode" and not placement.reuses_output:
-            self.counts["local_prefills"] += 1
 
         hands_off = decode is not prefill
         prefill_reuse, decode_reuse = self._router.record(placement, hands_off)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from p2pkv.protocol.control import Heartbeat, WorkerInfo
+from p2pkv.protocol.costs import StepShape, attention_pairs
 from p2pkv.protocol.requests import Request
 from p2pkv_proxy.core.prefix_index import PrefixIndex
 
@@ -11,6 +12,8 @@ from p2pkv_proxy.core.prefix_index import PrefixIndex
 # reused tokens in a queue cost as much as one computed token. Otherwise a burst with one prefix and short
 # questions would all queue on the worker that has the prefix.
 REUSED_TOKENS_PER_COST = 16
+# A worker whose last heartbeat is older than this may be frozen. It is the last choice, and never a source.
+QUIET_S = 1
 
 
 class Capacity(NamedTuple):
@@ -68,6 +71,7 @@ class Capacity(NamedTuple):
 @dataclass(slots=True)
 class Load:
     prompt_tokens: int = 0  # that are still to be computed
+    attention_pairs: int = 0  # that those take
     reused_tokens: int = 0  # the rest of those prompts; heartbeats do not have this
     sequences: int = 0
     blocks: int = 0
@@ -110,6 +114,7 @@ class Worker:
         stats = heartbeat.stats
         self._other_load = Load(
             prompt_tokens=max(0, stats.queued_prompt_tokens - self.own_load.prompt_tokens),
+            attention_pairs=max(0, stats.queued_attention_pairs - self.own_load.attention_pairs),
             sequences=max(0, stats.sequences - self.own_load.sequences),
             blocks=max(0, stats.blocks_in_use + stats.blocks_wanted - self.own_load.blocks),
         )
@@ -126,6 +131,23 @@ class Worker:
     def decodes(self) -> bool:
         """True for decode workers and for colocated ones."""
         return self.info.role != "prefill"
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.own_load.prompt_tokens + self._other_load.prompt_tokens
+
+    @property
+    def queued_pairs(self) -> int:
+        return self.own_load.attention_pairs + self._other_load.attention_pairs
+
+    @property
+    def streams(self) -> StepShape:
+        """A step that decodes all the requests that will decode here."""
+        num_context_tokens = self._num_blocks * self.info.block_size if self._num_sequences else 0
+        return StepShape.of_streams(self._num_sequences, num_context_tokens)
+
+    def is_quiet(self, now: float) -> bool:
+        return now - self.heard_at > QUIET_S
 
     def has_failed_link(self, peer_id: str) -> bool:
         return any(link.peer == peer_id and link.state == "failed" for link in self.heartbeat.links)
@@ -165,13 +187,14 @@ class Worker:
     def leave_attempt(self) -> None:
         self.num_attempts -= 1
 
-    def add_prompt(self, num_tokens: int, num_reused_tokens: int) -> None:
-        self.own_load.prompt_tokens += num_tokens - num_reused_tokens
-        self.own_load.reused_tokens += num_reused_tokens
+    def add_prompt(self, num_tokens: int, num_reused_tokens: int, sign: int = 1) -> None:
+        self.own_load.prompt_tokens += sign * (num_tokens - num_reused_tokens)
+        self.own_load.attention_pairs += sign * int(attention_pairs(num_reused_tokens, num_tokens))
+        self.own_load.reused_tokens += sign * num_reused_tokens
         self._add_up_load()
 
     def remove_prompt(self, num_tokens: int, num_reused_tokens: int) -> None:
-        self.add_prompt(-num_tokens, -num_reused_tokens)
+        self.add_prompt(num_tokens, num_reused_tokens, sign=-1)
 
     def add_sequences(self, num_seqs: int, num_blocks: int) -> None:
         self.own_load.sequences += num_seqs

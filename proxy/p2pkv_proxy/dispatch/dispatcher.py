@@ -99,7 +99,7 @@ class Dispatcher:
         self._control_plane = ControlPlane(secrets.token_hex(4), identity, policy)
         self.fleet = self._control_plane.fleet
         self.router = self._control_plane.router
-        self.statuses = self._control_plane.statuses
+        self.status = self._control_plane.status
         self.is_shutting_down = False
         self.accepts_requests = True
         self._max_requests = max_requests

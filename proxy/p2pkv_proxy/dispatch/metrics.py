@@ -1,6 +1,7 @@
 """The proxy's Prometheus metrics. No label takes a value that a client chose."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -10,6 +11,8 @@ from prometheus_client.registry import Collector
 from p2pkv.protocol.control import Role
 from p2pkv.protocol.prefixes import Tier
 from p2pkv.protocol.stages import BUCKETS_S, STAGE_METRIC
+from p2pkv_proxy.core.balancing.balancer import Balancer
+from p2pkv_proxy.core.balancing.decision import Cause
 from p2pkv_proxy.core.control_plane import ControlPlane
 from p2pkv_proxy.core.errors import ApiError
 
@@ -19,7 +22,8 @@ _COUNTS = {
     "workers_lost": "Workers that disconnected, fell silent or lost messages.",
     "failovers": "Attempts that failed and were made again.",
     "moves": "Running requests that left a draining worker with their KV.",
-    "local_prefills": "Prompts that a decode worker computed itself, under --local-prefill-tokens.",
+    "local_prefills": "Prompts that a decode worker computed itself, for a target or --local-prefill-tokens.",
+    "fallback_requests": "Attempts that a prefill or decode worker ran alone, for want of the other role.",
     "pulls_named": "Attempts whose worker was told to pull a prefix from a peer.",
     "pulls_skipped_no_link": "Attempts whose best source of a prefix had no open link to their worker.",
     "pulls_skipped_slower": "Attempts that passed a source over, because computing was quicker.",
@@ -53,8 +57,32 @@ class _HubMetrics(Collector):
         yield indexed
         num_placements = fleet.topology().count_placements()
         yield GaugeMetricFamily(
-            "p2pkv_paths", "Pairs with an open link, and colocated workers.", num_placements
+            "p2pkv_paths", "Pairs with an open link, and workers that do both phases.", num_placements
         )
+        yield GaugeMetricFamily(
+            "p2pkv_role_fallback",
+            "1 while workers do both phases for want of a role.",
+            fleet.in_role_fallback,
+        )
+        if balancer := self._control_plane.balancer:
+            yield from _balancing(balancer)
+
+
+def _balancing(balancer: Balancer) -> Iterator[Metric]:
+    yield GaugeMetricFamily(
+        "p2pkv_workers_needed",
+        "Workers that the load needs, to meet the targets.",
+        balancer.num_workers_needed,
+    )
+    yield GaugeMetricFamily(
+        "p2pkv_balancer_lease", "1 while this proxy changes the roles.", balancer.holds_lease
+    )
+    changes = CounterMetricFamily(
+        "p2pkv_role_changes", "Roles that this proxy's balancer has ordered.", labels=["role", "cause"]
+    )
+    for role, cause in product(get_args(Role), get_args(Cause)):
+        changes.add_metric([role, cause], balancer.role_changes[role, cause])
+    yield changes
 
 
 class Metrics:

@@ -1,0 +1,93 @@
+"""How long a worker's step takes. The scheduler, the router, the balancer and the planner all ask this."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+
+from p2pkv.protocol.codec import Message
+
+Seconds = Annotated[float, Meta(ge=0, le=1e6)]
+
+# Steps aim at this share of the target for the time per output token. The rest is for the handoff, and for
+# the model's errors.
+STEP_SHARE_OF_TARGET = 0.9
+# If the streams alone are too slow, prompts may still make a step this much longer, so that none starves.
+MIN_SLOWDOWN = 1.1
+MIN_PROMPT_TOKENS = 16
+
+
+def attention_pairs(start: float, stop: float) -> float:
+    """The pairs of a query and a key that it takes to compute a sequence's tokens from `start` to `stop`."""
+    return (stop * stop - start * start) / 2
+
+
+class StepShape(NamedTuple):
+    """What a step's time depends on. It may be the mean of several steps."""
+
+    num_tokens: float = 0
+    num_chunks: float = 0
+    num_context_tokens: float = 0  # whose KV is read
+    num_attention_pairs: float = 0  # in the chunks of prompts
+
+    @staticmethod
+    def of_chunks(chunks: Iterable[tuple[int, int]]) -> "StepShape":
+        """Each chunk is given by its start and its stop."""
+        num_tokens = 0
+        num_chunks = 0
+        num_context_tokens = 0
+        num_pairs = 0.0
+        for start, stop in chunks:
+            num_tokens += stop - start
+            num_chunks += 1
+            num_context_tokens += start
+            if stop - start > 1:
+                num_pairs += attention_pairs(start, stop)
+        return StepShape(num_tokens, num_chunks, num_context_tokens, num_pairs)
+
+    @staticmethod
+    def of_streams(num_streams: float, num_context_tokens: float) -> "StepShape":
+        return StepShape(num_streams, num_streams, num_context_tokens)
+
+    def with_chunk(self, start: float, num_tokens: float) -> "StepShape":
+        return StepShape(
+            self.num_tokens + num_tokens,
+            self.num_chunks + 1,
+            self.num_context_tokens + start,
+            self.num_attention_pairs + attention_pairs(start, start + num_tokens),
+        )
+
+
+class CostModel(Message):
+    """A step takes the time of its matrix products, plus a time for each of its other counts.
+
+    The products' time is a curve and not a line. A small step only reads the weights, and with experts it
+    reads more of them as it grows.
+    """
+
+    products_s: Annotated[tuple[Seconds, ...], Meta(min_length=2, max_length=64)]  # for 1, 2, 4, ... tokens
+    per_chunk_s: Seconds
+    per_context_token_s: Seconds
+    per_attention_pair_s: Seconds
+
+    def step_s(self, shape: StepShape) -> float:
+        num_tokens, num_chunks, num_context_tokens, num_attention_pairs = shape
+        index = min(int(num_tokens / 2).bit_length(), len(self.products_s) - 2)
+        lower_s = self.products_s[index]
+        upper_s = self.products_s[index + 1]
+        return (
+            lower_s
+            + (upper_s - lower_s) * max(0, num_tokens / (1 << index) - 1)
+            + self.per_chunk_s * num_chunks
+            + self.per_context_token_s * num_context_tokens
+            + self.per_attention_pair_s * num_attention_pairs
+        )
+
+    def max_chunk_tokens(self, streams: StepShape, start: float, target_tpot_s: float, at_most: int) -> int:
+        """The longest chunk of a prompt, from its token `start`, that keeps these streams on target."""
+        limit_s = max(STEP_SHARE_OF_TARGET * target_tpot_s, MIN_SLOWDOWN * self.step_s(streams))
+        num_tokens = bisect_right(
+            range(1, at_most + 1), limit_s, key=lambda length: self.step_s(streams.with_chunk(start, length))
+        )
+        return min(at_most, max(num_tokens, MIN_PROMPT_TOKENS))

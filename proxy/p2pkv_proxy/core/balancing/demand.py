@@ -1,0 +1,65 @@
+"""The work that clients ask of the whole fleet. It comes from the workers, so every proxy sees all of it."""
+
+from collections import deque
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from p2pkv.protocol.control import WorkerStats
+from p2pkv_proxy.core.worker import Worker
+
+WINDOW_S = 6
+
+
+class Demand(NamedTuple):
+    """All but the last are counts for each second. Prompt tokens that are reused do not count."""
+
+    prompt_tokens: float
+    attention_pairs: float
+    output_tokens: float
+    context_tokens: float  # that decodes read
+    mean_prompt_tokens: float
+
+
+def _totals(stats: WorkerStats) -> NDArray[np.int64]:
+    """Queued work counts too. Otherwise an overloaded fleet would seem to be asked only for what it does."""
+    num_computed_tokens = stats.prompt_tokens_computed + stats.tokens_recomputed
+    return np.array(
+        [
+            num_computed_tokens + stats.queued_prompt_tokens,
+            stats.attention_pairs_computed + stats.queued_attention_pairs,
+            stats.tokens_generated,
+            stats.context_tokens_read,
+            num_computed_tokens,
+            stats.prompts_started,
+        ]
+    )
+
+
+class DemandMeter:
+    """Owns the last window's readings of the workers' counters. Only the event loop calls it."""
+
+    def __init__(self) -> None:
+        self._workers: set[Worker] = set()
+        self._readings = deque[tuple[float, NDArray[np.int64]]]()
+
+    def read(self, workers: Collection[Worker], now: float) -> Demand | None:
+        """None until the same workers have been read for a whole window."""
+        if self._workers != set(workers):
+            self._workers = set(workers)
+            self._readings.clear()
+        if not workers:
+            return None
+        totals = np.sum([_totals(worker.heartbeat.stats) for worker in workers], axis=0)
+        self._readings.append((now, totals))
+        while len(self._readings) > 1 and now - self._readings[1][0] >= WINDOW_S:
+            self._readings.popleft()
+        earlier_at, earlier_totals = self._readings[0]
+        if now - earlier_at < WINDOW_S:
+            return None
+        rates = np.maximum(0, totals - earlier_totals) / (now - earlier_at)
+        prompt_tokens, attention_pairs, output_tokens, context_tokens, computed, prompts = rates.tolist()
+        mean_prompt_tokens = computed / max(prompts, 1 / WINDOW_S)
+        return Demand(prompt_tokens, attention_pairs, output_tokens, context_tokens, mean_prompt_tokens)

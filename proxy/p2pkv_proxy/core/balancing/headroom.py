@@ -1,0 +1,118 @@
+"""Predicts a layout's headroom: the factor by which the load could grow before it misses the targets."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from p2pkv.protocol.control import WorkerInfo
+from p2pkv.protocol.costs import STEP_SHARE_OF_TARGET, CostModel, StepShape
+from p2pkv_proxy.core.balancing.demand import Demand
+from p2pkv_proxy.core.policy import Targets
+
+MIN_HEADROOM = 1 / 64
+MAX_HEADROOM = 1024
+PRECISION = 1.005
+POOL_SHARE = 0.85  # streams come and go, so their mean must leave some of the pool and of the slots free
+# Decode workers get prompts only once prefill is about to miss its target, so not all of their time is of use.
+OVERFLOW_SHARE = 0.8
+
+
+class TypicalWorker(NamedTuple):
+    info: WorkerInfo
+    costs: CostModel
+
+
+@dataclass(frozen=True)
+class LoadModel:
+    """A steady load, spread evenly over workers that are all like the typical one of their side."""
+
+    demand: Demand
+    targets: Targets
+    prefill: TypicalWorker
+    decode: TypicalWorker
+    link_tokens_per_s: float = math.inf  # that one prefill worker can send
+
+    def headroom(self, num_prefill: int, num_decoding: int) -> float:
+        """With no prefill workers, those that decode are colocated. It is 0 if even a trickle would miss."""
+        prefill_tokens_per_s = self._prefill_capacity(num_prefill)
+
+        def can_take(factor: float) -> bool:
+            spare_tokens_per_s = self._spare_capacity(num_decoding, factor)
+            if spare_tokens_per_s is None:
+                return False
+            if num_prefill:
+                spare_tokens_per_s *= OVERFLOW_SHARE
+            return factor * self.demand.prompt_tokens <= prefill_tokens_per_s + spare_tokens_per_s
+
+        low = MIN_HEADROOM
+        high = float(MAX_HEADROOM)
+        if not can_take(low):
+            return 0
+        while high > PRECISION * low:
+            middle = math.sqrt(low * high)
+            if can_take(middle):
+                low = middle
+            else:
+                high = middle
+        return low
+
+    def _prefill_capacity(self, num_workers: int) -> float:
+        """The prompt tokens that prefill workers can take each second."""
+        info, costs = self.prefill
+        # Steps must be short against the target, since a prompt waits for those that are already launched.
+        num_tokens = costs.max_chunk_tokens(
+            StepShape(), self._depth, self.targets.ttft_s / 3, info.max_num_batched_tokens
+        )
+        tokens_per_s = num_tokens / costs.step_s(self._with_prompts(StepShape(), num_tokens))
+        return self._without_long_waits(num_workers, min(tokens_per_s, self.link_tokens_per_s), wait_s=0)
+
+    def _spare_capacity(self, num_workers: int, factor: float) -> float | None:
+        """The prompt tokens that decoding workers can take each second, or None if their streams are late.
+
+        The longer its steps are, the more streams a worker has, since each of them lasts longer.
+        """
+        info, costs = self.decode
+        output_tokens_per_s = factor * self.demand.output_tokens / num_workers
+        context_tokens_per_s = factor * self.demand.context_tokens / num_workers
+        step_s = min(
+            STEP_SHARE_OF_TARGET * self.targets.tpot_s,
+            costs.step_s(StepShape(info.max_num_batched_tokens, 1, info.blocks_total * info.block_size)),
+            POOL_SHARE * info.max_num_seqs / max(output_tokens_per_s, 1e-9),
+            POOL_SHARE * info.blocks_total * info.block_size / max(context_tokens_per_s, 1e-9),
+        )
+        streams = StepShape.of_streams(output_tokens_per_s * step_s, context_tokens_per_s * step_s)
+        if costs.step_s(streams) > step_s:
+            return None
+        at_most = max(1, info.max_num_batched_tokens - int(streams.num_tokens))
+        num_tokens = costs.max_chunk_tokens(streams, self._depth, step_s / STEP_SHARE_OF_TARGET, at_most)
+        mixed_step_s = costs.step_s(self._with_prompts(streams, num_tokens))
+        # A step with a whole chunk may be shorter than the mean may be, or, with the least chunk, longer.
+        tokens_per_s = num_tokens / mixed_step_s
+        if mixed_step_s > step_s:
+            tokens_per_s *= (step_s - costs.step_s(streams)) / (mixed_step_s - costs.step_s(streams))
+        return self._without_long_waits(
+            num_workers, tokens_per_s, wait_s=min(step_s, self.targets.ttft_s / 3)
+        )
+
+    def _without_long_waits(self, num_workers: int, tokens_per_s: float, wait_s: float) -> float:
+        """A queue's delay grows with the time that a prompt takes, and as the idle share of the time falls."""
+        if not num_workers or tokens_per_s <= 0:
+            return 0
+        prompt_s = self.demand.mean_prompt_tokens / tokens_per_s
+        slack_s = self.targets.ttft_s - wait_s - 2 * prompt_s  # many prompts are longer than the mean
+        if slack_s <= 0:
+            return 0
+        return num_workers * tokens_per_s / (1 + 2 * prompt_s / (num_workers * slack_s))
+
+    @property
+    def _depth(self) -> float:
+        """The mean number of keys that a prompt token attends to."""
+        return self.demand.attention_pairs / max(self.demand.prompt_tokens, 1e-9)
+
+    def _with_prompts(self, streams: StepShape, num_tokens: int) -> StepShape:
+        return StepShape(
+            num_tokens=streams.num_tokens + num_tokens,
+            num_chunks=streams.num_chunks + 1,
+            num_context_tokens=streams.num_context_tokens + self._depth,
+            num_attention_pairs=num_tokens * self._depth,
+        )
