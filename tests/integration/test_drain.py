@@ -7,7 +7,7 @@ import time
 import httpx
 import pytest
 
-from p2pkv_proxy.core.routing import QUIET_S
+from p2pkv_proxy.core.worker import QUIET_S
 from tests.support.checkpoints import greedy
 from tests.support.cluster import PATHS, Cluster, wait_for
 from tests.support.traffic import InFlight

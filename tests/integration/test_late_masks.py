@@ -18,7 +18,7 @@ from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.loading import load_runner
 from p2pkv.worker.loop import Inbox, StepLoop
-from p2pkv_proxy.core.routing import QUIET_S
+from p2pkv_proxy.core.worker import QUIET_S
 from tests.support import checkpoints
 from tests.support.checkpoints import EOS, VOCAB, greedy, random_prompt
 from tests.support.cluster import PATHS, Cluster, at_once, wait_for

@@ -192,7 +192,7 @@ class RandomFleet:
         self.now = 0
         self.link_density = self.rng.choice([0.2, 0.6, 1])
         policy = Policy(self.rng.choice(["load", "load", "round-robin"]), self.rng.choice([0, 0, 130]))
-        self.fleet = Fleet("x", {}, heartbeat_timeout_s=4)
+        self.fleet = Fleet("x", {}, Policy(role_fallback=False))
         self.router = Router(self.fleet, LinkPlanner(self.fleet), policy)
         self.brute_force = BruteForceRouter(policy)
         for name in self.rng.sample(NAMES, self.rng.randint(1, len(NAMES))):

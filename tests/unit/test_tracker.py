@@ -37,7 +37,7 @@ def test_only_short_prompts_stay_on_decode_and_they_are_counted():
     fleet = ScriptedFleet(Policy(local_prefill_tokens=3), p=["d"], d=[])
     assert fleet.open([1] * 3) == ["d"]
     assert fleet.open([1] * 4) == ["p", "d"]
-    assert fleet.control_plane.tracker.counts["local_prefills"] == 1
+    assert fleet.control_plane.counts()["local_prefills"] == 1
 
 
 # Handoffs.

@@ -289,7 +289,7 @@ class LoadConfig:
     seed: Annotated[int, "The same seed gives the same prompts and arrival times."] = 0
     goodput: Annotated[
         list[str] | None,
-        "The limits that a good request meets: any of ttft:MS tpot:MS e2el:MS, and itl:MS for its longest gap.",
+        "The limits that a good request meets: ttft:MS, tpot:MS, e2el:MS, or itl:MS for its longest gap.",
     ] = None
     canary: Annotated[bool, "Repeat a greedy request under load, and fail if its answer is garbled."] = False
     canary_tolerance: Annotated[float, "How far a canary's log-probs may be from the idle server's."] = 1.0

@@ -13,7 +13,7 @@ MIN_HEADROOM = 1 / 64
 MAX_HEADROOM = 1024
 PRECISION = 1.005
 POOL_SHARE = 0.85  # streams come and go, so their mean must leave some of the pool and of the slots free
-# Decode workers get prompts only once prefill is about to miss its target, so not all of their time is of use.
+# Decode workers get prompts only once prefill is about to miss its target, so not all their time is of use.
 OVERFLOW_SHARE = 0.8
 
 
@@ -95,7 +95,7 @@ class LoadModel:
         )
 
     def _without_long_waits(self, num_workers: int, tokens_per_s: float, wait_s: float) -> float:
-        """A queue's delay grows with the time that a prompt takes, and as the idle share of the time falls."""
+        """A queue's delay grows with the time that a prompt takes, and as the workers' idle time falls."""
         if not num_workers or tokens_per_s <= 0:
             return 0
         prompt_s = self.demand.mean_prompt_tokens / tokens_per_s
