@@ -79,7 +79,7 @@ async def stream(port: int, prompt: int | list[int], max_tokens: int) -> Stream:
 
 async def stream_from(port: int, route: str, fields: Mapping[str, object], max_tokens: int) -> Stream:
     options = {"temperature": 0, "ignore_eos": True, "stream": True, "return_token_ids": True}
-    body = json.dumps({**fields, "max_tokens": max_tokens, **options})
+    body = json.dumps({**options, **fields, "max_tokens": max_tokens})
     head = f"POST {route} HTTP/1.1\r\nHost: p2pkv\r\nConnection: close\r\nContent-Length: {len(body)}"
     connection, recorder = await asyncio.get_running_loop().create_connection(_Recorder, "127.0.0.1", port)
     sent_at = time.monotonic()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from p2pkv.cli import bench, doctor, logs, operate, process, streams
+from p2pkv.cli import bench, doctor, logs, operate, plan, process, streams
 from p2pkv.cli.daemon_command import DaemonCommand, FileConfig
 from p2pkv.cli.flags import build_config, option, with_flags
 from p2pkv.cli.logs import LogConfig
@@ -141,6 +141,7 @@ _add_worker_command(
 _add_worker_command("decode", "Run a worker that continues the requests that prefill workers hand off.")
 _add_worker_command("colocated", "Run a worker that does both prefill and decode.")
 app.add_typer(operate.app)
+app.add_typer(plan.app)
 app.add_typer(doctor.app)
 app.add_typer(bench.app, name="bench")
 

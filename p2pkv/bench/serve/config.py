@@ -68,7 +68,7 @@ def _changed_flags(config: Any) -> list[str]:
     return [field.name for field in fields(config) if getattr(config, field.name) != field.default]
 
 
-def _require_flags_of_dataset(config: object, dataset: Dataset) -> None:
+def require_flags_of_dataset(config: object, dataset: Dataset) -> None:
     for name in _changed_flags(config):
         for prefix, datasets in _DATASETS_BY_FLAG_PREFIX.items():
             if name.startswith(prefix) and dataset not in datasets:
@@ -167,7 +167,7 @@ class PromptsConfig:
         return self.output_len or self.sharegpt_output_len or custom_output_len
 
     def __post_init__(self) -> None:
-        _require_flags_of_dataset(self, self.dataset_name)
+        require_flags_of_dataset(self, self.dataset_name)
         if self.dataset_name in _DATASETS_BY_FLAG_PREFIX["dataset_path"] and not self.dataset_path:
             _reject("dataset_name", f"{self.dataset_name} needs --dataset-path")
         _require_at_least(self, 0, "random_prefix_len", "prefix_repetition_prefix_len")
@@ -381,8 +381,8 @@ class LoadTestConfig:
 
     def __post_init__(self) -> None:
         dataset = self.prompts.dataset_name
-        _require_flags_of_dataset(self.turns, dataset)
-        _require_flags_of_dataset(self.trace, dataset)
+        require_flags_of_dataset(self.turns, dataset)
+        require_flags_of_dataset(self.trace, dataset)
         if self.server.backend == "openai-chat":
             if self.is_trace:
                 _reject("dataset_name", "timed_trace sends token ids, so it needs --backend openai or vllm")

@@ -53,10 +53,10 @@ class GeneratedWorkload:
             ]
         else:
             conversations = [[prompt] for prompt in self._generator.batch(count)]
-        fitting = [_turns_that_fit(conversation, self._max_model_len) for conversation in conversations]
+        fitting = [turns_that_fit(conversation, self._max_model_len) for conversation in conversations]
         num_requests = sum(map(len, conversations))
         num_too_long = num_requests - sum(map(len, fitting))
-        _report_too_long(num_too_long, num_requests, self._max_model_len)
+        report_too_long(num_too_long, num_requests, self._max_model_len)
         return Batch([conversation for conversation in fitting if conversation], num_too_long=num_too_long)
 
     def possible_hit_rate(self, replies: list[Reply]) -> float | None:
@@ -106,7 +106,7 @@ class TraceWorkload:
         fitting = [row for row in rows if limit is None or row.input_len + row.output_len <= limit]
         num_too_long = len(rows) - len(fitting)
         log.info("taking the first %d of the trace's %d requests", len(rows), len(self._rows))
-        _report_too_long(num_too_long, len(rows), limit)
+        report_too_long(num_too_long, len(rows), limit)
         chunk_size = self._trace.timed_trace_chunk_hash_size
         prompts = trace_prompts(fitting, chunk_size, self._tokenizer.ordinary_ids, self._rng)
         offsets_s = None if self._trace.self_timed is False else self._offsets_s(fitting)
@@ -128,7 +128,7 @@ class TraceWorkload:
 Workload = GeneratedWorkload | TraceWorkload
 
 
-def _turns_that_fit(conversation: Conversation, max_model_len: int | None) -> Conversation:
+def turns_that_fit(conversation: Conversation, max_model_len: int | None) -> Conversation:
     """A conversation ends before the first turn that could outgrow the context."""
     num_tokens = 0
     for index, turn in enumerate(conversation):
@@ -138,7 +138,7 @@ def _turns_that_fit(conversation: Conversation, max_model_len: int | None) -> Co
     return conversation
 
 
-def _report_too_long(num_too_long: int, num_requests: int, max_model_len: int | None) -> None:
+def report_too_long(num_too_long: int, num_requests: int, max_model_len: int | None) -> None:
     problem = f"a prompt and output that exceed the context of {max_model_len} tokens (--max-model-len)"
     if num_too_long == num_requests:
         raise SetupError(f"all {num_requests} requests have {problem}")

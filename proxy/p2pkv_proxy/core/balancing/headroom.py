@@ -34,7 +34,7 @@ class LoadModel:
 
     def headroom(self, num_prefill: int, num_decoding: int) -> float:
         """With no prefill workers, those that decode are colocated. It is 0 if even a trickle would miss."""
-        prefill_tokens_per_s = self._prefill_capacity(num_prefill)
+        prefill_tokens_per_s = self.prefill_capacity(num_prefill)
 
         def can_take(factor: float) -> bool:
             spare_tokens_per_s = self._spare_capacity(num_decoding, factor)
@@ -56,7 +56,7 @@ class LoadModel:
                 high = middle
         return low
 
-    def _prefill_capacity(self, num_workers: int) -> float:
+    def prefill_capacity(self, num_workers: int) -> float:
         """The prompt tokens that prefill workers can take each second."""
         info, costs = self.prefill
         # Steps must be short against the target, since a prompt waits for those that are already launched.

@@ -1,0 +1,78 @@
+"""What a simulated worker can hold, as its scheduler and as the proxy need to know it."""
+
+from p2pkv.planner.profile import Profile
+from p2pkv.protocol.cache_specs import CacheGroup, FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
+from p2pkv.protocol.control import GroupInfo, Role, WorkerInfo
+from p2pkv.scheduling.config import SchedulerConfig
+
+VOCAB_SIZE = 1 << 30  # every tokenizer's ids are below this
+
+
+def scheduler_config(profile: Profile, max_num_batched_tokens: int) -> SchedulerConfig:
+    """No memory is allocated, so the specs' element types and heads stand for nothing."""
+    full_attention = FullAttentionSpec(dtype="bfloat16", num_heads=1, head_dim=1)
+    groups = [CacheGroup(full_attention, num_layers=int(profile.kv_bytes_per_token > 0))]
+    num_blocks = {"window": 0, "state": 0}
+    for cache in profile.other_caches:
+        num_blocks[cache.kind] = cache.num_blocks
+        window = SlidingWindowSpec(
+            dtype="bfloat16", num_heads=1, head_dim=1, window=cache.num_tokens_to_resume + 1
+        )
+        state = RecurrentStateSpec(dtype="float32", num_heads=1, num_elements=1)
+        groups.append(CacheGroup(window if cache.kind == "window" else state, num_layers=1))
+    has_states = any(cache.kind == "state" for cache in profile.other_caches)
+    return SchedulerConfig(
+        cache_groups=tuple(groups),
+        block_size=profile.block_size,
+        num_blocks=profile.num_blocks,
+        num_window_blocks=num_blocks["window"],
+        num_state_slots=profile.max_num_seqs if has_states else 0,
+        num_state_snapshots=num_blocks["state"],
+        num_host_blocks=_host_blocks(profile),
+        enable_prefix_caching=profile.prefix_caching,
+        max_num_seqs=profile.max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_model_len=profile.max_model_len,
+        vocab_size=VOCAB_SIZE,
+        eos_ids=frozenset(),
+    )
+
+
+def _host_blocks(profile: Profile) -> tuple[int, ...]:
+    """A profile has only the first group's. Windows get half as many, and states as many bytes."""
+    if not profile.num_host_blocks:
+        return ()
+    num_bytes = profile.num_host_blocks * profile.block_size * profile.kv_bytes_per_token
+    other_counts = [
+        profile.num_host_blocks // 2 if cache.kind == "window" else num_bytes // max(1, cache.bytes_per_token)
+        for cache in profile.other_caches
+    ]
+    return profile.num_host_blocks, *(max(1, count) for count in other_counts)
+
+
+def worker_info(worker_id: str, role: Role, profile: Profile, config: SchedulerConfig) -> WorkerInfo:
+    return WorkerInfo(
+        id=worker_id,
+        role=role,
+        pid=0,
+        device="simulated",
+        metrics_address="none",
+        kv_address=worker_id,
+        identity={},
+        vocab_size=config.vocab_size,
+        max_model_len=config.max_model_len,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        block_size=config.block_size,
+        blocks_total=config.num_blocks,
+        prefix_caching=config.enable_prefix_caching,
+        state_slots_total=config.num_state_slots + config.num_state_snapshots,
+        host_blocks_total=profile.num_host_blocks,
+        kv_bytes_per_token=profile.kv_bytes_per_token,
+        other_groups=tuple(
+            GroupInfo(cache.num_tokens_to_resume, cache.num_blocks, cache.bytes_per_token)
+            for cache in profile.other_caches
+        ),
+        window_blocks_total=config.num_window_blocks,
+        max_windowed_seqs=config.max_windowed_seqs,
+    )
