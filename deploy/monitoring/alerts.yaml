@@ -33,6 +33,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} caught damaged KV or a copy out of bounds. Drain it, and check its GPU."
 
+      - alert: P2pkvRoleFallback
+        expr: p2pkv_role_fallback == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} lacks a role or every link, so its workers do both phases."
+
       - alert: P2pkvDaemonDown
         expr: up{job=~".*p2pkv.*"} == 0
         for: 2m

@@ -83,7 +83,7 @@ class ControlClient:
         """Start a drain and print its progress. Return the heartbeat that `is_done`, or None if it left."""
         _check_id(worker)
         self.send(Command())
-        if warning := _last_of_role_warning(self.status, worker, new_role):
+        if warning := last_of_role_warning(self.status, worker, new_role):
             print(f"warning: {warning}", file=sys.stderr, flush=True)
         heartbeat: Heartbeat | None = self.send(Command(worker, new_role))[worker]
         ordered_at = time.monotonic()
@@ -107,7 +107,7 @@ def _check_id(worker: str) -> None:
         raise SetupError(f"{worker[:64]!r} is no worker's id")
 
 
-def _last_of_role_warning(status: FleetStatus, worker: str, new_role: Role | None) -> str | None:
+def last_of_role_warning(status: FleetStatus, worker: str, new_role: Role | None) -> str | None:
     roles = {each.info.id: each.info.role for each in status.workers if not each.drain}
     old_role = roles.pop(worker, None)
     remaining = [*roles.values(), *filter(None, [new_role])]

@@ -17,7 +17,8 @@ from p2pkv.planner.simulation.clients import Outcome
 from p2pkv.planner.simulation.fleet import Layout
 
 JSON_VERSION = 1
-MIN_RUN_TO_LATENCY = 10  # in a shorter run, a queue that grows without end may not show yet
+# In a run that lasts fewer times these mean latencies, a queue that grows without end may not show yet.
+MIN_RUN_TO_LATENCY = {"ttft": 20, "e2el": 4}
 _COLOURS = {"split": "tab:blue", "colocated": "tab:gray", "balanced": "tab:green"}
 
 
@@ -114,8 +115,9 @@ class Plan:
         figure = Figure(figsize=(7.5, 1.3 + 0.3 * len(layouts)), dpi=120, layout="constrained")
         axes = figure.subplots()
         bars = axes.barh(
-            [layout.name for layout in layouts],
+            range(len(layouts)),
             [self._searches[layout].goodput for layout in layouts],
+            tick_label=[layout.name for layout in layouts],
             color=[_COLOURS[_kind(layout)] for layout in layouts],
         )
         axes.bar_label(bars, fmt="%.3g", padding=3)
@@ -162,12 +164,14 @@ class Plan:
         assert best.at_goodput
         count = len(self._workload.conversations)
         run_s = count / best.goodput
-        needed_s = MIN_RUN_TO_LATENCY * best.at_goodput.mean_ms["e2el"] / 1000
+        means_ms = best.at_goodput.mean_ms
+        needed_s = max(times * means_ms[name] / 1000 for name, times in MIN_RUN_TO_LATENCY.items())
         if run_s >= needed_s:
             return None
+        num_needed = math.ceil(count * needed_s / run_s / 100) * 100
         return (
             f"At the best rate the requests all arrive within {run_s:.1f} s, which flatters every layout. "
-            f"For a load that lasts, use --num-prompts {math.ceil(count * needed_s / run_s / 100) * 100} or more."
+            f"For a load that lasts, use --num-prompts {num_needed} or more."
         )
 
 

@@ -252,3 +252,30 @@ def test_monitoring_takes_the_alerts_and_the_dashboard_unchanged():
 def test_values_that_would_be_ignored_are_refused(values, named):
     with pytest.raises(ValueError, match=named):
         render(**values)
+
+
+TARGETS = {"flags": {"target-ttft-ms": 500}}
+
+
+def test_the_autoscaler_owns_the_number_of_one_set_of_workers():
+    objects = render(autoscaling={"enabled": True, "maxWorkers": 12}, proxy=TARGETS)
+    autoscaler = objects["HorizontalPodAutoscaler", "llm-p2pkv-colocated"]["spec"]
+    assert (autoscaler["minReplicas"], autoscaler["maxReplicas"]) == (2, 12)
+    assert [name for kind, name in objects if kind == "Deployment"] == [autoscaler["scaleTargetRef"]["name"]]
+    assert "replicas" not in workload(objects, "colocated")  # or each upgrade would reset the number
+    assert container(objects, "colocated")["args"][0] == "colocated"
+    assert ("PodDisruptionBudget", "llm-p2pkv-colocated") in objects
+    assert not any(kind == "HorizontalPodAutoscaler" for kind, _ in render())
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({}, "needs proxy.flags.target-ttft-ms"),
+        ({"proxy": TARGETS, "decode": {"replicas": 3}}, "in place of prefill and decode"),
+        ({"proxy": TARGETS, "autoscaling": {"enabled": True, "minWorkers": 9}}, "exceeds"),
+    ],
+)
+def test_autoscaling_refuses_values_that_it_would_ignore(values, cause):
+    with pytest.raises(ValueError, match=cause):
+        render(**{"autoscaling": {"enabled": True}} | values)

@@ -26,6 +26,7 @@ HEALTHY = {
     'p2pkv_requests_total{outcome="error"}': FLAT,
     'p2pkv_refusals_total{status="429"}': FLAT,
     "p2pkv_workers_lost_total": FLAT,
+    "p2pkv_role_fallback": FLAT,
     "p2pkv_worker_checksum_mismatches_total": FLAT,
     "p2pkv_worker_copy_violations_total": FLAT,
     "p2pkv_worker_preemptions_total": FLAT,
@@ -44,6 +45,7 @@ FAULTS = {
     "P2pkvNoPath": {"p2pkv_paths": FLAT},
     "P2pkvRequestsFail": {'p2pkv_requests_total{outcome="error"}': "0+2x30"},
     "P2pkvDamagedKv": {"p2pkv_worker_copy_violations_total": "0x20 1x10"},
+    "P2pkvRoleFallback": {"p2pkv_role_fallback": "1x30"},
     "P2pkvDaemonDown": {'up{job="p2pkv-worker"}': FLAT},
     "P2pkvWorkerLost": {"p2pkv_workers_lost_total": "0x20 1x10"},
     "P2pkvLinkDown": {"p2pkv_link_up": FLAT},
@@ -98,7 +100,10 @@ def test_every_dashboard_query_has_data_and_a_dead_worker_raises_alerts(tiny, tm
         return any(math.isfinite(float(value)) for _, value in samples)
 
     with Cluster(tiny, kv_offloading_size=0.01) as cluster:
-        decode = cluster.start().workers[0]
+        cluster.start_proxy(target_ttft_ms=60000)
+        cluster.start_worker("prefill")
+        decode = cluster.start_worker("decode")
+        cluster.ready()
         targets = [f"127.0.0.1:{cluster.port}", *(each["metrics_address"] for each in cluster.status())]
         for target in targets:
             metrics = httpx.get(f"http://{target}/metrics").content
@@ -119,7 +124,7 @@ def test_every_dashboard_query_has_data_and_a_dead_worker_raises_alerts(tiny, tm
                 for text in dashboard_queries():
                     wait_for(lambda text=text: has_finite_value(text), text, timeout=10)
                 cluster.end(decode)
-                expected = {"P2pkvNoPath", "P2pkvDaemonDown", "P2pkvWorkerLost"}
+                expected = {"P2pkvRoleFallback", "P2pkvDaemonDown", "P2pkvWorkerLost"}
                 wait_for(
                     lambda: expected <= {each["metric"]["alertname"] for each in query("ALERTS")}, "alerts"
                 )

@@ -109,7 +109,8 @@ def test_the_metrics_count_each_stage_and_link_and_have_all_that_is_queried(clus
     assert gains["prefill"]["p2pkv_link_busy_seconds_total", peer] > 0
     assert gains["decode"]["p2pkv_worker_steps_total",] == 3
     queried = set(re.findall(r"p2pkv_\w+", " ".join([*dashboard_queries(), *alerts().values()])))
-    assert queried <= {name for each in after.values() for name, *_ in each}
+    only_with_targets = {"p2pkv_workers_needed", "p2pkv_role_changes_total"}
+    assert queried - only_with_targets <= {name for each in after.values() for name, *_ in each}
 
 
 def test_a_later_turn_is_counted_by_source_with_its_pull_and_its_fetch(cluster):

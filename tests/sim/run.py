@@ -7,13 +7,14 @@ import itertools
 import logging
 import sys
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 from msgspec import structs
 
 from p2pkv.protocol.control import Drain
 from p2pkv.protocol.requests import Request
-from p2pkv_proxy.core.policy import Policy
+from p2pkv_proxy.core.policy import Policy, Targets
 from tests.sim.proxy import Proxy
 from tests.sim.worker import TIMEOUT_S, Worker
 from tests.sim.world import World
@@ -25,6 +26,7 @@ MAX_CONVERSATION_TOKENS = 64  # the smallest pool holds this many
 START_S = 1  # for the fleet to form
 FAULTS_S = 3  # requests and faults begin within this time
 DEADLINE_S = 60  # by now every request must have ended, and everything must be free
+DEMAND_WINDOW_S = 0.4
 REUSE_COUNTERS = (
     "host_tokens", "peer_tokens", "host_copies_failed",
     "pulls_complete", "pulls_short", "pulls_failed", "pulls_late", "pulls_cancelled",
@@ -46,6 +48,7 @@ class Scenario:
         kind = self.rng.choice(["attention", "recurrent", "windowed"])
         self._is_recurrent = kind == "recurrent"
         self._window = self.rng.choice([2, 5, 8, 11]) if kind == "windowed" else None
+        self._is_balanced = self.rng.random() < 0.4
         self._proxy_addresses = [f"proxy{number}:1" for number in range(self.rng.randint(1, 2))]
         for address in self._proxy_addresses:
             self._start_proxy(address)
@@ -156,7 +159,10 @@ class Scenario:
         return all(process.is_free() for process in self.workers + self.proxies if process.alive)
 
     def _counts(self):
-        counts = sum((proxy.control_plane.tracker.counts for proxy in self.proxies), Counter())
+        counts = sum((proxy.control_plane.counts() for proxy in self.proxies), Counter())
+        for proxy in self.proxies:
+            if balancer := proxy.control_plane.balancer:
+                counts["role_changes"] += balancer.role_changes.total()
         counts.update(
             answers=sum(bool(proxy.answers.get(request.id)) for proxy, request in self.submitted),
             preemptions=sum(worker.scheduler.counters.preemptions for worker in self.workers),
@@ -164,9 +170,6 @@ class Scenario:
         )
         for worker in self.workers:
             counts.update({name: getattr(worker.scheduler.counters, name) for name in REUSE_COUNTERS})
-        counts["prefixes_dropped"] = sum(
-            each.control_plane.counts()["prefixes_dropped"] for each in self.proxies
-        )
         return counts
 
     def _start_proxy(self, address):
@@ -175,6 +178,11 @@ class Scenario:
         policy = Policy(
             routing, max_local_prefill_tokens, TIMEOUT_S, max_attempts=99, failover_timeout_s=DEADLINE_S
         )
+        if self._is_balanced:
+            targets = Targets(ttft_s=self.rng.choice([0.3, 3]), tpot_s=self.rng.choice([0.1, 1]))
+            policy = replace(policy, routing="load", targets=targets, demand_window_s=DEMAND_WINDOW_S)
+        elif self.rng.random() < 0.3:
+            policy = replace(policy, role_fallback=False)
         name = f"p{next(self._process_numbers)}"
         self.proxies.append(Proxy(self.world, address, name, policy, self._on_migration))
 
@@ -185,7 +193,9 @@ class Scenario:
         )
 
     def _replace_missing_roles(self):
-        """Do what a supervisor would."""
+        """Do what a supervisor would. Beside a balancer it only sees to it that there is a worker."""
+        if self._is_balanced and any(worker.alive for worker in self.workers):
+            return
         for role in "prefill", "decode":
             if not any(worker.alive and worker.membership.role == role for worker in self.workers):
                 self._start_worker(role)

@@ -17,6 +17,7 @@ def test_each_request_ends_once_with_the_right_tokens_and_everything_is_freed():
     assert seen["answers"] > 3000
     assert seen["failovers"] > 500
     assert min(seen["moves"], seen["preemptions"]) > 50
+    assert min(seen["role_changes"], seen["fallback_requests"], seen["local_prefills"]) > 100
     assert seen["late_masks"] > 1000
     assert min(seen["host_tokens"], seen["peer_tokens"]) > 1000
     for event in "host_copies_failed", "pulls_short", "pulls_failed", "pulls_cancelled", "prefixes_dropped":

@@ -9,6 +9,7 @@ from p2pkv.models.shards import ShardRange
 from p2pkv.protocol.cache_specs import STATE_ROWS
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Heartbeat, WorkerInfo, decode_to_worker
+from p2pkv.protocol.costs import CostModel
 from p2pkv.protocol.membership import Membership
 from p2pkv.scheduling.reuse.commands import PullPrefix
 from p2pkv.scheduling.runner_io import ForwardInput
@@ -84,6 +85,23 @@ class _FakeCopier:
             blocks = pairs if command.target == "host" else pairs[::-1]
             for head in source.by_head:
                 yield source.by_head[head], target.by_head[head], *blocks
+
+
+class _ErraticCosts:
+    """Now and then it draws another model, so that balancers keep changing their minds."""
+
+    def __init__(self, rng, max_step_s):
+        self._rng = rng
+        self._max_step_s = max_step_s
+        self._draw()
+
+    def add_step(self, shape, seconds):
+        if self._rng.random() < 0.05:
+            self._draw()
+
+    def _draw(self):
+        rises_s = [self._max_step_s * self._rng.random() ** 2 for _ in range(5)]
+        self.model = CostModel(tuple(itertools.accumulate(rises_s)), 0, self._rng.random() / 1000, 0)
 
 
 class _Rank:
@@ -195,12 +213,15 @@ class Worker(Process):
         self.membership = Membership(self.address, role, proxies, drain_timeout_s=rng.choice([0.5, 5]))
         self.grammars = FakeGrammars(self)
         self._coordinator = TransferCoordinator(self.ranks[0].transfers, self._broadcast, self._inbox.put)
+        self._max_step_s = rng.choice([0.02, 0.1, 0.2])
+        self._costs = _ErraticCosts(rng, self._max_step_s)
         self._loop = StepLoop(
             self.scheduler,
             FakeRunner(config, kv_pools, state_pool, rng, window_pools),
             self._inbox,
             self._report,
             coordinator=self._coordinator,
+            costs=self._costs,
             grammars=self.grammars,
             broadcast=self._broadcast,
             clock=lambda: world.now,
@@ -219,6 +240,7 @@ class Worker(Process):
             blocks_total=config.num_blocks,
             kv_address=self.address,
             takes_priorities=True,
+            max_num_batched_tokens=config.max_num_batched_tokens,
             follower_addresses=tuple(rank.engine.address for rank in self.ranks[1:]),
             host_blocks_total=max(config.num_host_blocks, default=0),
             other_groups=describe_other_groups(config, lambda *_: 0, tp_size),
@@ -226,7 +248,6 @@ class Worker(Process):
             max_windowed_seqs=config.max_windowed_seqs,
             state_slots_total=config.num_state_slots + config.num_state_snapshots,
         )
-        self._max_step_s = rng.choice([0.02, 0.1, 0.2])
         self._is_stepping = False
         self._wake_at = math.inf
         self.every(HEARTBEAT_INTERVAL_S, self._send_heartbeats)
@@ -290,7 +311,7 @@ class Worker(Process):
             rank.engine.runtime.tick()
         links = self._coordinator.merge_links([link for rank in self.ranks for link in rank.engine.links()])
         self.membership.tick(self.world.now, idle=stats.is_idle)
-        self._send(self.membership.heartbeats(Heartbeat(self._info, stats, links)))
+        self._send(self.membership.heartbeats(Heartbeat(self._info, stats, links, costs=self._costs.model)))
 
     def _report(self, results):
         self._send(self.membership.reports(results))

@@ -130,9 +130,9 @@ class Cluster:
         self.workers = []  # those that should be in the fleet now
         self.proxy = None
 
-    def start_proxy(self, **flags):
+    def start_proxy(self, fault=None, **flags):
         flags |= {"port": self.port, "control_port": self.control_port}
-        self.proxy = Daemon("proxy", self.model, *as_flags(flags), environment=self.environment)
+        self.proxy = Daemon("proxy", self.model, *as_flags(flags), fault=fault, environment=self.environment)
         self.daemons.append(self.proxy)
         return self.proxy
 

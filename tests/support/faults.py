@@ -8,6 +8,7 @@ import threading
 import time
 from array import array
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from msgspec import structs
@@ -21,6 +22,7 @@ from p2pkv.scheduling.step import Step
 from p2pkv.transfer.copier import Copier
 from p2pkv.transfer.link import PROBE_NUMBER, PROBE_REGION, ReceiveLink
 from p2pkv.worker.kv_transfer import host_copier
+from p2pkv_proxy.app.config import ProxyConfig
 from p2pkv_proxy.core.control_plane import ControlPlane
 
 SCRIPT_MARK = "script:"
@@ -123,6 +125,20 @@ def slow_steps():
     """Make a request last long enough to be interrupted."""
 
     _before(ModelRunner, "sample", lambda *_: time.sleep(0.02))
+
+
+def steps_that_favour_a_split():
+    """A large step does far more in a second than a small one, as with experts on a GPU."""
+
+    def sleep(self, forward_input, *_):
+        time.sleep(0.02 * sum(len(chunk.token_ids) for chunk in forward_input.chunks) ** 0.3)
+
+    _before(ModelRunner, "forward", sleep)
+
+
+def quick_balancer():
+    policy = ProxyConfig.policy
+    ProxyConfig.policy = lambda self: replace(policy(self), demand_window_s=2)
 
 
 def late_results():

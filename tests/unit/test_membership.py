@@ -1,8 +1,18 @@
-"""When a proxy's rejection stops a worker, and what a worker keeps when a proxy restarts."""
+"""When a rejection stops a worker, what a worker keeps when a proxy restarts, and who sets its role."""
 
 import pytest
+from msgspec import structs
 
-from p2pkv.protocol.control import Heartbeat, PeerList, Rejection, WorkerInfo, WorkerStats
+from p2pkv.protocol.control import (
+    ChangeRole,
+    Drain,
+    Heartbeat,
+    PeerList,
+    Rejection,
+    Unpin,
+    WorkerInfo,
+    WorkerStats,
+)
 from p2pkv.protocol.membership import DISCOVERY_S, Membership, Peers, Stop
 
 REJECTION = Rejection("dtype differs")
@@ -68,3 +78,40 @@ def test_a_heartbeat_tells_lost_orders_from_a_silent_proxy():
     membership.tick(now=6, idle=True)
     assert next_heartbeat().ended_registration == "p/2"
     assert not next_heartbeat().lost_orders
+
+
+def registered_with_two_balancers():
+    """Each proxy's address is its id."""
+    membership = make_membership("a", "b")
+    for proxy in "ba":
+        membership.on_message(proxy, structs.replace(peer_list(f"{proxy}/1"), balances=True), now=0)
+    return membership
+
+
+def test_only_one_proxy_may_change_the_role_until_its_lease_expires():
+    membership = registered_with_two_balancers()
+    membership.on_message("b", ChangeRole("prefill", 0, ""), now=3)
+    assert membership.role == "decode"
+    membership.tick(now=5, idle=True)  # `a` has been silent for too long
+    membership.on_message("a", ChangeRole("colocated", 0, ""), now=5)
+    membership.on_message("b", ChangeRole("prefill", 0, ""), now=5)
+    assert membership.role == "prefill"
+
+
+def test_an_order_that_was_decided_before_the_last_change_is_refused():
+    membership = registered_with_two_balancers()
+    membership.on_message("a", ChangeRole("prefill", 0, ""), now=1)
+    membership.on_message("a", ChangeRole("colocated", 0, ""), now=1)
+    assert membership.role == "prefill"
+
+
+def test_no_balancer_overrides_an_operators_role_or_drain():
+    membership = registered_with_two_balancers()
+    membership.on_message("b", Drain("decode"), now=1)
+    membership.on_message("a", ChangeRole("prefill", 0, ""), now=1)
+    assert membership.role == "decode"
+    membership.on_message("b", Unpin(), now=1)
+    membership.on_message("a", ChangeRole("prefill", 0, ""), now=1)
+    membership.on_message("b", Drain(), now=1)
+    membership.on_message("a", ChangeRole("colocated", 1, ""), now=1)
+    assert membership.role == "prefill"

@@ -65,6 +65,13 @@ prefill:
 decode:
   replicas: 1
 
+# Scales the workers to the number that the load needs, in place of prefill and decode above. It needs
+# proxy.flags.target-ttft-ms or target-tpot-ms, and a metrics adapter; see docs/deployment.md.
+autoscaling:
+  enabled: false
+  minWorkers: 2
+  maxWorkers: 8
+
 # For the Prometheus Operator, and Grafana's sidecar.
 monitoring:
   podMonitor: false

@@ -35,7 +35,11 @@ class ControlPlane:
         self.router = Router(self.fleet, self._links, policy)
         self.caches = CacheControl(proxy_id, self.fleet, self._outbox)
         self.tracker = RequestTracker(proxy_id, self.router, self.caches, policy, self._outbox)
-        self.balancer = policy.targets and Balancer(proxy_id, self.fleet, policy.targets, self._outbox)
+        self.balancer = None
+        if policy.targets:
+            self.balancer = Balancer(
+                proxy_id, self.fleet, policy.targets, policy.demand_window_s, self._outbox
+            )
         self._policy = policy
         self._was_in_role_fallback = False
         self._num_workers_lost = 0

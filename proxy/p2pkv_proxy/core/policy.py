@@ -22,3 +22,4 @@ class Policy:
     failover_timeout_s: float = 60
     role_fallback: bool = True
     targets: Targets | None = None  # they switch balancing on
+    demand_window_s: float = 6  # the balancer goes by the load of this last while

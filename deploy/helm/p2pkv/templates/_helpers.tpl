@@ -10,6 +10,11 @@ app.kubernetes.io/name: p2pkv
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{/* The roles that workers start in. An autoscaler scales one Deployment, and the balancer gives out the roles. */}}
+{{- define "p2pkv.workerRoles" -}}
+{{ ternary "colocated" "prefill decode" .Values.autoscaling.enabled }}
+{{- end }}
+
 {{/* toJson keeps a large number from being printed as 1e+06. */}}
 {{- define "p2pkv.text" -}}
 {{ ternary . (toJson .) (kindIs "string" .) }}

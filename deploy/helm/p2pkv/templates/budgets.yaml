@@ -1,4 +1,4 @@
-{{- range $role := list "proxy" "prefill" "decode" }}
+{{- range $role := prepend (splitList " " (include "p2pkv.workerRoles" .)) "proxy" }}
 ---
 # Evictions take one pod of a role at a time, so a draining decode worker has a migration target.
 apiVersion: policy/v1

@@ -15,6 +15,7 @@ spec:
       interval: 5s
       relabelings:
         - { action: replace, sourceLabels: [__meta_kubernetes_pod_name], targetLabel: instance }
+        - { action: replace, replacement: {{ .Release.Name | quote }}, targetLabel: release }
 {{- end }}
 {{- with .Values.monitoring.alerts }}
 ---

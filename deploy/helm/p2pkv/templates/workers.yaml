@@ -1,5 +1,5 @@
-{{- range $role := list "prefill" "decode" }}
-{{- $worker := mergeOverwrite (deepCopy $.Values.workers) (get $.Values $role) }}
+{{- range $role := splitList " " (include "p2pkv.workerRoles" .) }}
+{{- $worker := mergeOverwrite (deepCopy $.Values.workers) (get $.Values $role | default dict) }}
 {{- if eq $.Values.device "cuda" }}
 {{- if hasKey ($worker.resources.limits | default dict) $.Values.gpuResource }}
 {{- fail "tensorParallelSize sets the number of GPUs; leave it out of resources" }}
@@ -16,9 +16,11 @@ metadata:
   name: {{ include "p2pkv.name" $ }}-{{ $role }}
   labels: {{- include "p2pkv.labels" $ | nindent 4 }}
 spec:
-  replicas: {{ int $worker.replicas }}
+  {{- with $worker.replicas }}
+  replicas: {{ int . }}
+  {{- end }}
   strategy:
-    {{- if gt (int $worker.replicas) 1 }}
+    {{- if gt (int ($worker.replicas | default $.Values.autoscaling.minWorkers)) 1 }}
     # One worker at a time gives its GPUs to its successor.
     rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
     {{- else }}

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from p2pkv.protocol.control import ChangeRole, Role
 from p2pkv.protocol.costs import StepShape
 from p2pkv_proxy.core.balancing.decision import Cause, Decision, decide
-from p2pkv_proxy.core.balancing.demand import WINDOW_S, Demand, DemandMeter
+from p2pkv_proxy.core.balancing.demand import Demand, DemandMeter
 from p2pkv_proxy.core.balancing.headroom import LoadModel, TypicalWorker
 from p2pkv_proxy.core.balancing.roles import Member, changes_for
 from p2pkv_proxy.core.fleet import Fleet
@@ -17,9 +17,8 @@ from p2pkv_proxy.core.worker import Worker
 
 log = logging.getLogger(__name__)
 
-PERIOD_S = 1
+DECISIONS_PER_WINDOW = 6
 NUM_AGREEING = 3  # this many decisions in a row must want a change in the same direction
-COOL_DOWN_S = WINDOW_S  # after a change, the next is decided on a load that was measured wholly after it
 
 
 class Balancer:
@@ -30,14 +29,17 @@ class Balancer:
     from which the next decision starts afresh.
     """
 
-    def __init__(self, proxy_id: str, fleet: Fleet, targets: Targets, outbox: Outbox) -> None:
+    def __init__(
+        self, proxy_id: str, fleet: Fleet, targets: Targets, window_s: float, outbox: Outbox
+    ) -> None:
         self.role_changes = Counter[tuple[Role, Cause]]()
         self.holds_lease = False
         self._proxy_id = proxy_id
         self._fleet = fleet
         self._targets = targets
         self._outbox = outbox
-        self._meter = DemandMeter()
+        self._window_s = window_s
+        self._meter = DemandMeter(window_s)
         self._recent_causes = deque[Cause](maxlen=NUM_AGREEING)
         self._num_workers_needed: int | None = None
         self._decided_at = -math.inf
@@ -49,7 +51,7 @@ class Balancer:
         return self._num_workers_needed or max(1, len(self._fleet.ready_workers()))
 
     def tick(self, now: float) -> None:
-        if now - self._decided_at < PERIOD_S:
+        if now - self._decided_at < self._window_s / DECISIONS_PER_WINDOW:
             return
         self._decided_at = now
         everyone = self._fleet.workers.values()
@@ -71,7 +73,8 @@ class Balancer:
         self._num_workers_needed = decision.num_workers_needed
         self._recent_causes.append(decision.cause)
         role_age_s = min(worker.heartbeat.role_state.age_s for worker in workers)
-        is_settled = min(role_age_s, now - self._ordered_at) >= COOL_DOWN_S
+        # The next change must rest on a load that was measured wholly after the last.
+        is_settled = min(role_age_s, now - self._ordered_at) >= self._window_s
         if self.holds_lease and is_settled and self._recent_causes.count(decision.cause) == NUM_AGREEING:
             self._order(decision, members, now)
 

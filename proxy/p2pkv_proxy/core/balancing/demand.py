@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 from p2pkv.protocol.control import WorkerStats
 from p2pkv_proxy.core.worker import Worker
 
-WINDOW_S = 6
-
 
 class Demand(NamedTuple):
     """All but the last are counts for each second. Prompt tokens that are reused do not count."""
@@ -41,7 +39,8 @@ def _totals(stats: WorkerStats) -> NDArray[np.int64]:
 class DemandMeter:
     """Owns the last window's readings of the workers' counters. Only the event loop calls it."""
 
-    def __init__(self) -> None:
+    def __init__(self, window_s: float) -> None:
+        self._window_s = window_s
         self._workers: set[Worker] = set()
         self._readings = deque[tuple[float, NDArray[np.int64]]]()
 
@@ -54,12 +53,12 @@ class DemandMeter:
             return None
         totals = np.sum([_totals(worker.heartbeat.stats) for worker in workers], axis=0)
         self._readings.append((now, totals))
-        while len(self._readings) > 1 and now - self._readings[1][0] >= WINDOW_S:
+        while len(self._readings) > 1 and now - self._readings[1][0] >= self._window_s:
             self._readings.popleft()
         earlier_at, earlier_totals = self._readings[0]
-        if now - earlier_at < WINDOW_S:
+        if now - earlier_at < self._window_s:
             return None
         rates = np.maximum(0, totals - earlier_totals) / (now - earlier_at)
         prompt_tokens, attention_pairs, output_tokens, context_tokens, computed, prompts = rates.tolist()
-        mean_prompt_tokens = computed / max(prompts, 1 / WINDOW_S)
+        mean_prompt_tokens = computed / max(prompts, 1 / self._window_s)
         return Demand(prompt_tokens, attention_pairs, output_tokens, context_tokens, mean_prompt_tokens)

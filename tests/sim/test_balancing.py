@@ -1,0 +1,152 @@
+"""The balancer and the router with targets, on the planner's simulated fleets."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from p2pkv.bench.serve.prompts import TokenPrompt
+from p2pkv.planner.simulation.clients import Clients
+from p2pkv.planner.simulation.fleet import Layout
+from p2pkv.planner.workload import Workload
+from p2pkv.protocol.control import ChangeRole, Command
+from p2pkv_proxy.core.policy import Targets
+from tests.support.profiles import slow_profile
+
+LIMITS_MS = {"ttft": 1500, "tpot": 32}
+TARGETS = Targets(1.5, 0.032)
+# A phase has requests a second, their prompt tokens, and their output tokens.
+LONG_PROMPTS = 9, 1000, 8
+LONG_ANSWERS = 12, 100, 160
+LIGHT = 1, 100, 10
+
+
+def workload(*phases, seconds=40, num_turns=1):
+    rng = random.Random(0)
+    conversations = []
+    offsets = []
+    for index, (rate, prompt_len, output_len) in enumerate(phases):
+        for offset in sorted(rng.uniform(0, seconds) for _ in range(int(rate * seconds))):
+            offsets.append(index * seconds + offset)
+            lengths = [prompt_len] + [20] * (num_turns - 1)
+            conversations.append(
+                [TokenPrompt((rng.choices(range(1, 999), k=n),), output_len) for n in lengths]
+            )
+    return Workload(conversations=conversations, offsets_at_one_per_s=offsets)
+
+
+def clients_of(load, targets=TARGETS, **counts):
+    layout = Layout(**counts, max_num_batched_tokens=512, targets=targets)
+    return Clients(slow_profile(), layout, 1e10, load, LIMITS_MS)
+
+
+def roles(clients):
+    return Counter(worker.membership.role for worker in clients.fleet.workers.values())
+
+
+def at(clients, time, observe):
+    """Returns a list, which gets what `observe` gives at that time."""
+    observed = []
+    clients.fleet.clock.at(time, lambda: observed.append(observe()))
+    return observed
+
+
+def wait(clients, seconds):
+    clock = clients.fleet.clock
+    end = clock.now + seconds
+    clock.run_until(lambda: clock.now >= end)
+
+
+def test_the_roles_follow_a_shifting_load_and_beat_every_fixed_layout():
+    load = workload(LONG_PROMPTS, LONG_ANSWERS, LONG_PROMPTS)
+    clients = clients_of(load, prefill=2, decode=2)
+    counts = [at(clients, time, lambda: roles(clients)["prefill"]) for time in (40, 80, 118)]
+    outcome = clients.run(1)
+    (first,), (second,), (third,) = counts
+    assert first == third == 3
+    assert second <= 1
+    assert outcome.num_role_changes <= 14
+    for fixed in {"prefill": 3, "decode": 1}, {"prefill": 2, "decode": 2}, {"colocated": 4}:
+        assert clients_of(load, None, **fixed).run(1, outcome.attainment).attainment < outcome.attainment
+    wait(clients, 1)
+    assert all(worker.scheduler.stats().is_idle for worker in clients.fleet.workers.values())
+
+
+def test_a_steady_load_on_two_decode_workers_changes_nothing_and_needs_them_both():
+    """One of them alone would have 120% of its sequence slots in use."""
+    clients = clients_of(workload((10, 400, 160)), prefill=2, decode=2)
+    balancer = clients.fleet.control_plane.balancer
+    needed = [at(clients, time, lambda: balancer.num_workers_needed) for time in range(14, 40)]
+    outcome = clients.run(1)
+    assert outcome.num_role_changes == 0
+    assert outcome.attainment > 0.95
+    assert {count for (count,) in needed} <= {4, 5}
+
+
+def test_an_idle_fleet_needs_its_minimum_and_still_serves_both_phases():
+    clients = clients_of(workload((30, 1000, 8), seconds=10), prefill=1, decode=2)
+    balancer = clients.fleet.control_plane.balancer
+    in_the_burst = at(clients, 11, lambda: balancer.num_workers_needed)
+    clients.run(1)
+    assert in_the_burst[0] > 6
+    wait(clients, 30)
+    assert balancer.num_workers_needed == 1
+    assert not clients.fleet.control_plane.fleet.in_role_fallback
+    assert clients.fleet.control_plane.fleet.topology()
+
+
+def test_a_worker_whose_figures_stop_is_not_taken_for_idle():
+    clients = clients_of(workload(LIGHT, seconds=20), colocated=3)
+    fleet = clients.fleet
+    balancer = fleet.control_plane.balancer
+    clients.run(1)
+    assert balancer.num_workers_needed == 1
+    heartbeat = fleet.control_plane.heartbeat
+    fleet.control_plane.heartbeat = lambda each, now: each.info.id == "worker-0" or heartbeat(each, now)
+    wait(clients, 3)
+    assert balancer.num_workers_needed == 3
+
+
+def test_a_change_that_only_some_workers_carry_out_is_made_up_for_later():
+    clients = clients_of(workload(LONG_PROMPTS), colocated=4)
+    membership = clients.fleet.workers["worker-3"].membership
+    on_message = membership.on_message
+    refused = []
+
+    def refuse_the_first(proxy, message, now):
+        if isinstance(message, ChangeRole) and not refused:
+            refused.append(message)
+            message = ChangeRole(message.role, message.num_earlier_changes + 1, message.reason)
+        on_message(proxy, message, now)
+
+    membership.on_message = refuse_the_first
+    clients.run(1)
+    assert refused
+    assert roles(clients) == {"prefill": 3, "decode": 1}
+
+
+def test_the_balancer_works_around_the_roles_that_an_operator_has_set():
+    clients = clients_of(workload(LONG_PROMPTS), prefill=1, decode=3)
+    for name in "worker-1", "worker-2":
+        clients.fleet.control_plane.command(Command(name, "decode"))
+    clients.run(1)
+    assert [each.membership.role for each in clients.fleet.workers.values()] == [
+        "prefill",
+        "decode",
+        "decode",
+        "prefill",
+    ]
+
+
+@pytest.mark.parametrize(("targets", "is_local"), [(TARGETS, True), (None, False)])
+def test_a_later_turn_stays_on_the_decode_worker_that_has_its_history(targets, is_local):
+    load = workload((1, 400, 100), seconds=5, num_turns=3)
+    clients = clients_of(load, targets, prefill=1, decode=2)
+    assert clients.run(1).attainment == 1
+    assert clients.fleet.control_plane.counts()["local_prefills"] == (10 if is_local else 0)
+
+
+def test_a_worker_with_streams_computes_prompts_in_chunks_that_keep_them_on_target():
+    load = workload((1, 600, 200), seconds=8)
+    paced, unpaced = (clients_of(load, targets, colocated=1).run(1) for targets in (TARGETS, None))
+    assert paced.mean_ms["itl"] < 32 < 100 < unpaced.mean_ms["itl"]
