@@ -98,7 +98,7 @@ def test_a_canary_finds_one_damaged_block(tiny, bench, backend):
         ("", "--api-key"),
         ("--api-key key --model other", "--served-model-name"),
         ("--api-key key --top-p 7", "top_p"),
-        ("--goodput ttft:5 itl:9", "not 'itl'"),
+        ("--goodput ttft:5 gap:9", "not 'gap'"),
         ("--sweep --request-rate 1", "needs --goodput"),
         ("--dataset-name sharegpt --dataset-path x --random-input-len 9", "is for --dataset-name random"),
         ("--api-key key --result-dir /dev/null/x", "cannot save"),

@@ -75,7 +75,7 @@ def example(info):
         case inspect.ListType():
             return [example(info.item_type)]
         case inspect.VarTupleType():
-            return (example(info.item_type),)
+            return (example(info.item_type),) * (info.min_length or 1)
         case inspect.FrozenSetType():
             return frozenset([example(info.item_type)])
         case inspect.TupleType():

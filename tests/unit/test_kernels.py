@@ -94,7 +94,7 @@ def test_attention_reads_only_its_own_tokens(dtype, queries_per_kv, head_dim, bl
 def test_attention_is_the_same_with_the_tiles_of_a_smaller_gpu(monkeypatch, dtype, tiling_index):
     module = importlib.import_module("p2pkv.ops.kernels.attention")  # `kernels.attention` is the function
     wide = module._wide_tilings(dtype != torch.float32, 32, 2048)[tiling_index]
-    narrow = module._narrow_tilings(dtype != torch.float32, 32, False)[:tiling_index][-1]
+    narrow = module._narrow_tilings(dtype != torch.float32, 32, False, False)[:tiling_index][-1]
     monkeypatch.setattr(module, "_wide_tilings", lambda *_: [wide])
     monkeypatch.setattr(module, "_narrow_tilings", lambda *_, **__: [narrow])
     check_attention(dtype, queries_per_kv=1, head_dim=24, block_size=8)

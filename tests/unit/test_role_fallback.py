@@ -64,6 +64,16 @@ def test_the_last_decode_workers_streams_migrate_to_a_prefill_worker():
     assert [order.target for _, order in fleet.wait(0.25).sent if isinstance(order, Migrate)] == ["p"]
 
 
+def test_streams_leave_a_prefill_worker_once_a_decode_worker_is_back():
+    fleet = ready_fleet()
+    fleet.kill("d")
+    fleet.open()
+    fleet.report("p", Output(FIRST, 0, [3]))
+    assert not fleet.wait(0.25).sent
+    fleet.join("d")
+    assert [order.target for _, order in fleet.wait(0.25).sent if isinstance(order, Migrate)] == ["d"]
+
+
 @pytest.mark.parametrize(
     ("workers", "new_role", "has_fallback", "consequence"),
     [

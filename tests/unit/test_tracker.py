@@ -208,7 +208,7 @@ def test_a_pause_of_the_proxy_excuses_no_later_attempt():
 
 
 def test_a_pause_of_the_proxy_counts_towards_no_timeout():
-    fleet = ScriptedFleet(Policy(failover_timeout_s=3), c=[], d=[])
+    fleet = ScriptedFleet(Policy(failover_timeout_s=3, role_fallback=False), c=[], d=[])
     fleet.open()
     fleet.kill("c")
     assert fleet.wait(2) == NOTHING

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from p2pkv.ops.metadata import Experts
 from p2pkv.ops.quantized import ProductInput, Weight, takes_fp8
-from p2pkv.ops.reference.layers import activate
+from p2pkv.ops.reference.layers import activate, plain_linear
 from p2pkv.ops.reference.quantized import dequantize, quantize
 from p2pkv.ops.routing import Routing
 
@@ -51,6 +51,6 @@ def mixture_of_experts(
 def _expert_linear(x: Tensor, weights: Weight, biases: Tensor | None, expert: int) -> Tensor:
     bias = None if biases is None else biases[expert]
     if isinstance(weights, Tensor):
-        return F.linear(x, weights[expert], bias)
+        return plain_linear(x, weights[expert], bias)
     product = F.linear(x.float(), weights.dequantize(expert), None if bias is None else bias.float())
     return product.to(weights.dtype)

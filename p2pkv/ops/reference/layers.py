@@ -9,6 +9,7 @@ from p2pkv.ops.metadata import AttentionMetadata
 from p2pkv.ops.quantized import scales_for, to_fp8
 
 TYPICAL_NUM_TOKENS = 16  # oneDNN chooses a weight's layout for this many
+MIN_TOKENS_TO_WIDEN = 32  # for fewer, converting the weight takes longer than it saves
 
 
 def _uses_onednn(x: Tensor) -> bool:
@@ -28,7 +29,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
     if _uses_onednn(x):
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product if out is None else out.copy_(product)
-    return F.linear(x, weight, bias) if out is None else torch.mm(x, weight.t(), out=out)
+    return plain_linear(x, weight, bias) if out is None else torch.mm(x, weight.t(), out=out)
+
+
+def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a weight that is not packed. Without 16-bit products, a CPU is six times faster in float32."""
+    if not x.is_cpu or len(x) < MIN_TOKENS_TO_WIDEN:
+        return F.linear(x, weight, bias)
+    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

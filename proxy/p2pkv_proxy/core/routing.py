@@ -91,8 +91,14 @@ class Router:
             and ranking.hit(worker).num_tokens > prefix.prompt_len
         ]
 
+    def sheds_streams(self, worker: Worker) -> bool:
+        """Without targets to pace them, prompts would stall the streams that a fallback left on prefill."""
+        if worker.is_draining:
+            return True
+        return not (worker.decodes or self._policy.targets or self._fleet.in_role_fallback)
+
     def choose_migration_target(self, source: Worker, request: Request, num_tokens: int) -> Worker | None:
-        """The least used peer of a draining worker, if it has room now for a request of this many tokens."""
+        """The least used peer of the source, if it has room now for a request of this many tokens."""
         peers = sorted(self._fleet.migration_targets(), key=lambda peer: peer.id)
         utilizations = {
             peer: peer.utilization_with(num_tokens, request.num_seqs)

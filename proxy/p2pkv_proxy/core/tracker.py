@@ -14,7 +14,7 @@ A request can continue on another worker in three ways:
     From        To          When
     (new)       STARTING    the request is opened
     STARTING    DECODING    the worker that decodes it sends its first output; this completes a handoff
-    DECODING    MIGRATING   that worker is draining, and a peer has room
+    DECODING    MIGRATING   that worker is draining or is back to prefill alone, and a peer has room
     MIGRATING   STARTING    the source reports that the request has left, or the target sends an output
     MIGRATING   DECODING    the migration fails
     any other   WAITING     the attempt fails, or one of its workers is lost; this begins a failover
@@ -138,7 +138,7 @@ class RequestTracker:
             attempt = tracked.attempt
             if attempt is None:  # it is WAITING
                 self._try_to_resubmit(tracked, now)
-            elif attempt.decode.is_draining and tracked.state is State.DECODING:
+            elif tracked.state is State.DECODING and self._router.sheds_streams(attempt.decode):
                 self._try_to_migrate(attempt, now)
 
     def discount_pause(self, paused_s: float, now: float) -> None:
