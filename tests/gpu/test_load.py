@@ -24,7 +24,9 @@ CANARY = checkpoints.random_prompt(96, seed=0, vocab=128000)  # six blocks
 # dummy weights' sharper attention, so both of its gaps are smaller.
 MAX_GAP_OF_LLAMA = 1.0
 MAX_GAP_OF_QWEN = 0.25
-MAX_GAP_OF_QWEN_IN_FP8 = 0.45  # the reference has the same weights, but does not round activations or KV
+# The reference does not round activations or KV to fp8. That alone gives gaps of up to 1, as large as those
+# of one damaged block. So this limit finds only larger damage, and checksums stand in for the rest.
+MAX_GAP_OF_QWEN_IN_FP8 = 1.5
 LOAD = {"prompt": 1024, "output": 1024, "rate": 1}
 
 
@@ -65,7 +67,7 @@ def assert_only_the_damage_shows(model, canaries, damaged, max_gap, **reference_
     damage = checkpoints.logprob_gap(reference, CANARY, list(damaged))
     del reference
     torch.cuda.empty_cache()
-    print(f"{len(canaries)} canaries, worst log-prob gap {worst:.3f}; with one damaged block {damage:.3f}")
+    print(f"{len(canaries)} canaries, worst log-prob gap {worst:.3f}; with damage {damage:.3f}")
     assert worst < max_gap < damage
 
 
@@ -91,33 +93,42 @@ def test_both_clients_agree_no_canary_is_garbled_and_one_damaged_block_would_sho
 
 
 def canaries_of_qwen(decode_flags, **flags):
-    """The canaries that ran beside other requests, and one with a damaged block."""
-    if torch.cuda.get_device_properties(0).total_memory < 130 << 30:
-        pytest.skip("the reference in float32 needs an H200")
+    """The canaries that ran beside other requests, and one whose KV the decode worker damaged."""
     flags |= {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "max_model_len": 2048}
     flags |= {"num_blocks": 2048, "max_num_batched_tokens": 2048}
     prompts = [checkpoints.random_prompt(1024, seed, vocab=128000) for seed in range(16)]
     with Cluster(QWEN3_30B_A3B, **flags) as cluster:
         cluster.start_proxy(tokenizer=TOKENIZER)
         cluster.start_worker("prefill")
-        cluster.start_worker("decode", fault="damage_block", **decode_flags)
+        cluster.start_worker("decode", **decode_flags)
         with repeating_canary(cluster.ready()) as canaries:
             while len(canaries) < 10:
                 salt = uuid.uuid4().hex
                 at_once(partial(cluster.tokens, max_tokens=200, ignore_eos=True, cache_salt=salt), prompts)
         damaged = run_canary(cluster, "damage")
         assert cluster.total("decode", "prompt_tokens_computed") == 0
+        assert cluster.total("decode", "checksum_mismatches") == 0
     return canaries, damaged
 
 
 def test_no_canary_of_a_mixture_of_experts_is_garbled():
-    canaries, damaged = canaries_of_qwen({})
+    if torch.cuda.get_device_properties(0).total_memory < 130 << 30:
+        pytest.skip("two copies of the model need an H200")
+    canaries, damaged = canaries_of_qwen({"fault": "damage_block"})
     assert_only_the_damage_shows(QWEN3_30B_A3B, canaries, damaged, MAX_GAP_OF_QWEN)
 
 
 def test_no_canary_is_garbled_in_fp8_over_nccl():
     overrides = json.dumps({"quantization_config": quantized.CONFIGS["block"]})
-    canaries, damaged = canaries_of_qwen({"kv_cache_dtype": "fp8"}, hf_overrides=overrides, transport="nccl")
+    decode_flags = {"kv_cache_dtype": "fp8", "fault": "shift_layers"}
+    canaries, damaged = canaries_of_qwen(
+        decode_flags, hf_overrides=overrides, transport="nccl", verify_kv=True
+    )
     assert_only_the_damage_shows(
-        QWEN3_30B_A3B, canaries, damaged, MAX_GAP_OF_QWEN_IN_FP8, quantize=rounded_by_block
+        QWEN3_30B_A3B,
+        canaries,
+        damaged,
+        MAX_GAP_OF_QWEN_IN_FP8,
+        quantize=rounded_by_block,
+        reference_dtype=torch.bfloat16,
     )

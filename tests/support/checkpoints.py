@@ -211,11 +211,13 @@ def logprob_gap(model, prompt, output):
 
 
 @torch.no_grad()
-def with_dummy_weights(folder, dtype, device, quantize=lambda name, weight: weight):
-    """transformers' model in float32, holding the weights that `--load-format dummy` makes in `dtype`."""
+def with_dummy_weights(
+    folder, dtype, device, quantize=lambda name, weight: weight, reference_dtype=torch.float32
+):
+    """transformers' model, holding the weights that `--load-format dummy` makes in `dtype`."""
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.from_pretrained(folder), dtype=torch.float32
+            transformers.AutoConfig.from_pretrained(folder), dtype=reference_dtype
         )
     selection_biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
     for name, parameter in *model.named_parameters(), *selection_biases:

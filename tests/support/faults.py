@@ -147,7 +147,11 @@ def late_results():
     ModelRunner.output_is_ready = lambda self: False
 
 
-def damage_block(lasts=False):
+def _repeat_a_block(kv, blocks):
+    kv[:, blocks[1]] = kv[:, blocks[2]]
+
+
+def damage_block(lasts=False, spoil=_repeat_a_block):
     """For requests salted `damage...`, replace the second block with other tokens' valid KV."""
     runner = None
     is_broken = False
@@ -161,11 +165,21 @@ def damage_block(lasts=False):
         blocks = request.sequences[0].block_tables[0] if received_lengths else []
         if len(blocks) > 2 and (is_broken or request.params.cache_salt.startswith("damage")):
             is_broken = lasts
-            kv = runner.caches[0].tensor
-            kv[:, blocks[1]] = kv[:, blocks[2]]
+            spoil(runner.caches[0].tensor, blocks)
 
     _before(ModelRunner, "__init__", remember_runner)
     _before(Scheduler, "_restore", damage)
+
+
+def shift_layers():
+    """As `damage_block`, but each layer gets the prompt's KV of the layer before it."""
+
+    def shift(kv, blocks):
+        for block in blocks[:-1]:
+            raw = kv[:, block].view(torch.uint8)
+            raw.copy_(raw.roll(1, dims=0))
+
+    damage_block(spoil=shift)
 
 
 def lasting_damage():
