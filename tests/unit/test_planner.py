@@ -88,7 +88,7 @@ def test_a_trace_is_sampled_as_whole_conversations():
 def test_every_shipped_profile_opens():
     """They are of version 1, and stay so when a later version is added."""
     assert shipped_names()
-    assert all(read_profile(name).is_gpu for name in shipped_names())
+    assert all(read_profile(name).costs.model().products_s[0] > 0 for name in shipped_names())
 
 
 def test_a_profile_survives_an_editor(tmp_path):

@@ -39,7 +39,9 @@ PARTS = (*GPU_PARTS, "windows", "loading", "proxy", "agents", "routing", "cpu", 
 def in_subprocess(measure: Callable[[torch.device], T], device: torch.device) -> T:
     """Measure in a process of its own, so that its GPU memory is free again afterwards."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, device).result()
+        result = pool.submit(measure, device).result()
+    log.info("measured %s", result)  # a run that is interrupted prints no table
+    return result
 
 
 def _fp8_rows(device: torch.device) -> list[Row]:
