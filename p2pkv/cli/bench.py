@@ -180,6 +180,17 @@ def quality(
 
 
 @app.command()
+def fleet_size(
+    workers: Annotated[int, typer.Option(min=2, max=1024, help="The size of the large fleet.")] = 256,
+    json: JsonPath = None,
+) -> None:
+    """Time the proxy's control plane for each request in a large simulated fleet, and in one of 16."""
+    from p2pkv.planner.proxy_cost import run
+
+    _run_and_publish("cpu", json, lambda _: run(small=16, large=workers))
+
+
+@app.command()
 def reuse(
     only: Annotated[
         list[str] | None,

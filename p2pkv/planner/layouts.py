@@ -49,7 +49,14 @@ def first_rates(
         rates[Layout(colocated=num_workers, max_num_batched_tokens=tokens)] = colocated_rate
     if targets:
         rates[balanced_layout(num_workers, step_tokens, targets)] = max(rates.values())
-    return rates
+    grace_s = limits_ms.get("ttft", 0) / 1000
+    return {layout: _for_a_short_run(rate, workload, grace_s) for layout, rate in rates.items()}
+
+
+def _for_a_short_run(lasting_rate: float, workload: Workload, grace_s: float) -> float:
+    """A fleet may fall behind by `grace_s` before it misses the limit, and a short run ends by then."""
+    run_s = len(workload.conversations) / lasting_rate
+    return lasting_rate * min(2, run_s / max(run_s - grace_s, 1e-9))
 
 
 def balanced_layout(num_workers: int, step_tokens: int, targets: Targets) -> Layout:

@@ -28,6 +28,10 @@ class StepCosts(Struct, frozen=True, forbid_unknown_fields=True):
     per_context_token_s: Seconds
     per_attention_pair_s: Seconds
 
+    def __post_init__(self) -> None:
+        if list(self.products_s) != sorted(self.products_s):
+            raise ValueError("products_s must not fall")
+
     def model(self) -> CostModel:
         return CostModel(
             self.products_s, self.per_chunk_s, self.per_context_token_s, self.per_attention_pair_s
@@ -41,6 +45,10 @@ class OtherCache(Struct, frozen=True, forbid_unknown_fields=True):
     num_tokens_to_resume: Size
     num_blocks: SizeOrZero  # for states, these are the snapshots
     bytes_per_token: Bytes  # for states, of a whole one
+
+    def __post_init__(self) -> None:
+        if self.kind == "window" and not self.num_blocks:
+            raise ValueError("a cache of windows needs blocks")
 
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -61,6 +69,10 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     other_caches: Annotated[list[OtherCache], Meta(max_length=2)]
     costs: StepCosts
     request_overhead_s: Seconds  # what HTTP and the messages add to the first token
+
+    def __post_init__(self) -> None:
+        if self.block_size < 8 or self.block_size.bit_count() != 1:
+            raise ValueError("block_size must be a power of two from 8")
 
 
 class _Versioned(Struct):

@@ -32,7 +32,8 @@ CONTEXT_LENS = 128, 1024, 4096
 POOL_SHARE = 0.8  # that a load may fill, so that nothing is preempted
 # Each series of loads grows until one takes this long. That bounds the whole on a slow device too.
 MAX_LOAD_S = 3
-_MACHINE_FLAGS = "device", "download_dir"  # a plan's command is for another machine
+# A plan's command is for another machine.
+_MACHINE_FLAGS = "device", "download_dir", "host", "advertise_host", "kv_port", "kv_data_port", "metrics_port"
 
 
 def measure_profile(model: str, config: WorkerConfig) -> Profile:

@@ -50,14 +50,16 @@ class Plan:
         self._given_rate = given_rate
         # On a tie the balanced fleet wins, since it also follows a load that changes.
         best = max(searches, key=lambda layout: (searches[layout].goodput, layout.targets is not None))
-        self.best = best if searches[best].goodput else None
+        self._is_unbounded = any(search.is_unbounded for search in searches.values())
+        self.best = best if searches[best].goodput and not self._is_unbounded else None
 
     @property
     def title(self) -> str:
         profile = self._experiment.profile
         num_gpus = sum(next(iter(self._searches)).counts.values()) * profile.tensor_parallel_size
         device_name, _, _ = profile.hardware.partition(",")
-        return f"{profile.model} on {num_gpus} x {device_name}, simulated"
+        noun = "" if profile.is_gpu else " CPU"
+        return f"{profile.model} on {num_gpus} x {device_name}{noun}, simulated"
 
     def print(self) -> None:
         console = Console(markup=False, highlight=False, emoji=False)
@@ -68,6 +70,12 @@ class Plan:
         if self._given_rate:
             console.print(f"At {self._given_rate:g} {self._workload.unit}:")
             console.print(self._latency_table())
+        if self._is_unbounded:
+            console.print(
+                "Some layouts meet the limits at any rate, so there is no best. Raise --num-prompts, and give "
+                "--goodput a ttft or an e2el. Without one, a queue costs nothing."
+            )
+            return
         if self.best is None:
             console.print("No layout meets these limits, even at a low rate.")
             return
@@ -120,9 +128,9 @@ class Plan:
             tick_label=[layout.name for layout in layouts],
             color=[_COLOURS[_kind(layout)] for layout in layouts],
         )
-        axes.bar_label(bars, fmt="%.3g", padding=3)
+        axes.bar_label(bars, [_goodput(search) for search in self._searches.values()], padding=3)
         axes.invert_yaxis()
-        axes.margins(x=0.1)
+        axes.margins(x=0.2)
         limits = ", ".join(f"{name} {ms:g} ms" for name, ms in self._experiment.limits_ms.items())
         axes.set_xlabel(f"Goodput in {self._workload.unit}, within {limits}")
         figure.suptitle(self.title, parse_math=False, fontsize="medium")
@@ -140,7 +148,7 @@ class Plan:
         ]
         table = _table(headers)
         for layout, search in self._searches.items():
-            cells = [f"{'at least ' if math.isinf(search.failing_rate) else ''}{search.goodput:.3g}"]
+            cells = [_goodput(search)]
             if is_trace:
                 cells.append(f"{self._replay_speed(search):.3g}x")
             if outcome := search.at_goodput:
@@ -173,6 +181,11 @@ class Plan:
             f"At the best rate the requests all arrive within {run_s:.1f} s, which flatters every layout. "
             f"For a load that lasts, use --num-prompts {num_needed} or more."
         )
+
+
+def _goodput(search: Search) -> str:
+    rounded = f"{float(f'{search.goodput:.3g}'):g}"
+    return f"at least {rounded}" if search.is_unbounded else rounded
 
 
 def _kind(layout: Layout) -> str:

@@ -6,13 +6,16 @@ import math
 import multiprocessing
 import os
 import signal
+import threading
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 
 from p2pkv.planner.profile import Profile
 from p2pkv.planner.simulation.clients import Clients, Outcome
 from p2pkv.planner.simulation.fleet import Layout
 from p2pkv.planner.workload import Workload
+from p2pkv.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +53,11 @@ class Search:
     at_given_rate: Outcome | None = None
     _step: float = field(default=FIRST_STEP, repr=False)
 
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether every rate has passed, so that its goodput is only where the search stopped."""
+        return math.isinf(self.failing_rate)
+
     def next_rate(self, best_goodput: float) -> float | None:
         if not self.goodput and math.isinf(self.failing_rate):
             return self.first_rate
@@ -77,6 +85,17 @@ def search(
     experiment: Experiment, first_rates: dict[Layout, float], given_rate: float | None
 ) -> dict[Layout, Search]:
     """The searches go in rounds, so that their results do not depend on which simulation ends first."""
+    try:
+        return _search(experiment, first_rates, given_rate)
+    except BrokenProcessPool as error:
+        raise SetupError(
+            "a simulation's process was killed; if memory ran out, lower --num-prompts"
+        ) from error
+
+
+def _search(
+    experiment: Experiment, first_rates: dict[Layout, float], given_rate: float | None
+) -> dict[Layout, Search]:
     searches = {layout: Search(rate) for layout, rate in first_rates.items()}
     num_processes = min(os.cpu_count() or 1, len(searches))
     with ProcessPoolExecutor(
@@ -109,8 +128,16 @@ def _start_process(experiment: Experiment) -> None:
     _experiment = experiment
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     logging.disable(logging.WARNING)  # the simulated daemons' own messages
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     gc.freeze()
     gc.disable()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
 
 
 def _run(layout: Layout, rate: float, may_give_up: bool = True) -> Outcome:

@@ -146,7 +146,8 @@ def test_a_plan_finds_the_split_that_a_limit_on_gaps_needs_and_gives_its_command
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_plan_fails_if_no_layout_meets_the_limits(tmp_path):
-    result = plan(tmp_path, "--gpus", 1, "--goodput", "tpot:5", "--num-prompts", 5, "--output-len", 3)
-    assert result.returncode == 1
-    assert "No layout meets these limits" in result.stdout
+@pytest.mark.parametrize(("limit", "message"), [("tpot:5", "No layout meets"), ("ttft:99000", "at any rate")])
+def test_a_plan_names_no_best_if_the_limits_decide_nothing(tmp_path, limit, message):
+    command = plan(tmp_path, "--gpus", 1, "--goodput", limit, "--num-prompts", 5, "--output-len", 3)
+    assert command.returncode == 1
+    assert message in command.stdout

@@ -2,16 +2,23 @@
 
 import random
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
 from p2pkv.bench.serve.prompts import TokenPrompt
 from p2pkv.planner.simulation.clients import Clients
 from p2pkv.planner.simulation.fleet import Layout
+from p2pkv.planner.simulation.sizes import scheduler_config, worker_info
 from p2pkv.planner.workload import Workload
 from p2pkv.protocol.control import ChangeRole, Command
-from p2pkv_proxy.core.policy import Targets
+from p2pkv_proxy.core.balancing.decision import decide
+from p2pkv_proxy.core.balancing.demand import Demand
+from p2pkv_proxy.core.balancing.headroom import LoadModel, TypicalWorker
+from p2pkv_proxy.core.balancing.roles import Member
+from p2pkv_proxy.core.policy import Policy, Targets
 from tests.support.profiles import slow_profile
+from tests.support.scripted_fleet import ScriptedFleet
 
 LIMITS_MS = {"ttft": 1500, "tpot": 32}
 TARGETS = Targets(1.5, 0.032)
@@ -81,6 +88,26 @@ def test_a_steady_load_on_two_decode_workers_changes_nothing_and_needs_them_both
     assert outcome.num_role_changes == 0
     assert outcome.attainment > 0.95
     assert {count for (count,) in needed} <= {4, 5}
+
+
+def test_the_workers_needed_grow_smoothly_and_do_not_depend_on_how_many_there_are():
+    profile = slow_profile()
+    info = worker_info("any", "colocated", profile, scheduler_config(profile, 512))
+    worker = TypicalWorker(info, profile.costs.model())
+    counts = []
+    for length in range(500, 5000, 100):  # from well within the TTFT target to beyond it
+        load = LoadModel(Demand(2 * length, length**2, 64, 64 * length, length), TARGETS, worker, worker)
+        fleets = [[Member(str(index), "colocated", True, 0) for index in range(size)] for size in (1, 4, 40)]
+        (count,) = {decide(members, load).num_workers_needed for members in fleets}
+        counts.append(count)
+    assert {later - earlier for earlier, later in pairwise(counts)} == {0, 1}
+
+
+def test_a_short_shared_prefix_draws_no_prompt_to_the_decode_worker_that_has_it():
+    fleet = ScriptedFleet(Policy(targets=TARGETS), p=["d"], d=["p"])
+    fleet.store("d", range(32))
+    assert fleet.open([*range(32), *[1] * 1500]) == ["p", "d"]
+    assert fleet.open([*range(32), *[1] * 10]) == ["d"]
 
 
 def test_an_idle_fleet_needs_its_minimum_and_still_serves_both_phases():

@@ -100,7 +100,12 @@ def test_a_profile_survives_an_editor(tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"version": 2}, "of version 2"), ({"num_blocks": 0}, r"\$\.num_blocks"), ({"blocks": 9}, "`blocks`")],
+    [
+        ({"version": 2}, "of version 2"),
+        ({"num_blocks": 0}, r"\$\.num_blocks"),
+        ({"blocks": 9}, "`blocks`"),
+        ({"block_size": 3}, "power of two"),
+    ],
 )
 def test_a_bad_profile_is_refused_with_its_cause(tmp_path, changes, cause):
     path = tmp_path / "profile.json"

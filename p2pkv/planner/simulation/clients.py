@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 from p2pkv.planner.profile import Profile
 from p2pkv.planner.simulation.fleet import Layout, SimulatedFleet
@@ -11,6 +12,8 @@ from p2pkv.planner.simulation.worker import OUTPUT_TOKEN
 from p2pkv.planner.workload import Workload
 from p2pkv.protocol.requests import Request
 from p2pkv_proxy.core.outbox import Deliver, Fail
+
+MAX_IDLE_S = 10
 
 
 @dataclass(slots=True)
@@ -39,8 +42,6 @@ class Outcome:
 class Clients:
     """Owns the open requests and the results so far. It is for one run."""
 
-    fleet_class = SimulatedFleet
-
     def __init__(
         self,
         profile: Profile,
@@ -48,13 +49,16 @@ class Clients:
         link_bytes_per_s: float,
         workload: Workload,
         limits_ms: dict[str, float],
+        fleet_class: type[SimulatedFleet] = SimulatedFleet,
     ) -> None:
-        self.fleet = self.fleet_class(profile, layout, link_bytes_per_s, self._on_action)
+        self.fleet = fleet_class(profile, layout, link_bytes_per_s, self._on_action)
         self._overhead_s = profile.request_overhead_s
         self._workload = workload
         self._limits_ms = limits_ms
         self._streams: dict[str, _Stream] = {}
         self._latencies_ms: dict[str, list[float]] = {"ttft": [], "tpot": [], "itl": [], "e2el": []}
+        self._gaps_s: list[float] = []  # before each conversation
+        self._num_open_conversations = 0
         self._num_ended = 0
         self._num_missed = 0
         self._num_prompt_tokens = 0
@@ -65,8 +69,9 @@ class Clients:
         clock = self.fleet.clock
         num_requests = self._workload.num_requests
         max_missed = (1 - give_up_below) * num_requests + 1e-9
-        for conversation, offset in enumerate(self._workload.offsets_at_one_per_s):
-            clock.at(clock.now + offset / rate, self._send, conversation, 0, [])
+        offsets_s = [offset / rate for offset in self._workload.offsets_at_one_per_s]
+        self._gaps_s = [later - earlier for earlier, later in pairwise([0, *offsets_s])]
+        self._wait_for(0, self._gaps_s[0])
         clock.run_until(lambda: self._num_ended == num_requests or self._num_missed > max_missed)
         members = [worker.membership for worker in self.fleet.workers.values()]
         balancer = self.fleet.control_plane.balancer
@@ -77,6 +82,22 @@ class Clients:
             num_role_changes=balancer.role_changes.total() if balancer else 0,
             final_roles=dict(Counter(each.role for each in members)),
         )
+
+    def _wait_for(self, conversation: int, wait_s: float) -> None:
+        """An idle fleet only sends heartbeats, so a long pause is cut short."""
+        clock = self.fleet.clock
+        if not self._num_open_conversations:
+            wait_s = min(wait_s, MAX_IDLE_S)
+        if wait_s > MAX_IDLE_S:
+            clock.at(clock.now + MAX_IDLE_S, self._wait_for, conversation, wait_s - MAX_IDLE_S)
+        else:
+            clock.at(clock.now + wait_s, self._begin, conversation)
+
+    def _begin(self, conversation: int) -> None:
+        self._num_open_conversations += 1
+        self._send(conversation, 0, [])
+        if conversation + 1 < len(self._gaps_s):
+            self._wait_for(conversation + 1, self._gaps_s[conversation + 1])
 
     def _send(self, conversation: int, turn: int, history: list[int]) -> None:
         new_text = self._workload.conversations[conversation][turn]
@@ -113,6 +134,8 @@ class Clients:
             history = request.prompt + [OUTPUT_TOKEN] * request.max_tokens
             due_at = stream.last_token_at + self._workload.turn_delay_s
             self.fleet.clock.at(due_at, self._send, stream.conversation, stream.turn + 1, history)
+        else:
+            self._num_open_conversations -= 1
 
     def _record(self, stream: _Stream, name: str, seconds: float) -> None:
         self._latencies_ms[name].append(1000 * seconds)

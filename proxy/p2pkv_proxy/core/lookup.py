@@ -90,18 +90,18 @@ class PrefixLookup:
         unlinked_source = None
         skipped_slower = False
         for stop, sources in self._sources_from(own_stop, puller.info.block_size):
-            unlinked = []
-            for source in sources:
+            # A popular prefix has hundreds of sources, of which few have a link to this worker.
+            for source in [each for each in sources if puller.id in each.linked_peers]:
                 if not can_cache_kv_of(puller, source):
                     continue
-                if puller.id not in source.linked_peers:
-                    unlinked.append(source)
-                elif pull := plan_pull(source, puller, own_stop, stop):
+                if pull := plan_pull(source, puller, own_stop, stop):
                     return Hit(stop, load_cost + pull.cost, pull, unlinked_source, skipped_slower)
-                else:
-                    skipped_slower = True
+                skipped_slower = True
             if unlinked_source is None:
-                unlinked_source = next((source for source in unlinked if source is not puller), None)
+                unlinked = (
+                    each for each in sources if each is not puller and puller.id not in each.linked_peers
+                )
+                unlinked_source = next((each for each in unlinked if can_cache_kv_of(puller, each)), None)
         return Hit(own_stop, load_cost, None, unlinked_source, skipped_slower)
 
     def _sources_from(self, start: int, block_size: int) -> list[_Sources]:

@@ -1,6 +1,7 @@
 """Orders the placements for one request by their cost."""
 
 from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 from p2pkv.protocol.requests import Request
 from p2pkv_proxy.core.fleet import Fleet, Topology
@@ -15,6 +16,7 @@ FULL_WORKER_TOKENS = 8192
 # Whether it is in doubt, its cost, when it was last chosen, and what decides a tie.
 _WorkerRank = tuple[bool, float, int, int | str]
 _PairRank = tuple[int, float, int, int]
+Rank = TypeVar("Rank", bound=tuple[Any, ...])
 
 
 class Ranking:
@@ -57,8 +59,15 @@ class Ranking:
         lookup = self._whole_lookup if worker.decodes else self._prompt_lookup
         return lookup.hit(worker)
 
-    def num_device_tokens(self, worker: Worker) -> int:
-        return self._prompt_lookup.num_device_tokens(worker)
+    def holders_of_history(self, workers: list[Worker], rival: Worker) -> list[Worker]:
+        """Those whose devices have at least half of the prompt, and more of it than the rival's has."""
+        lookup = self._prompt_lookup
+        if 2 * lookup.max_hit < self._prompt_len:
+            return []
+        at_least = max(self._prompt_len / 2, lookup.num_device_tokens(rival) + 1)
+        if lookup.max_hit < at_least:
+            return []
+        return [worker for worker in workers if lookup.num_device_tokens(worker) >= at_least]
 
     def is_in_doubt(self, pair: Pair) -> bool:
         return pair.prefill in self._in_doubt or pair.decode in self._in_doubt
@@ -68,7 +77,15 @@ class Ranking:
 
     def best_alone(self, workers: list[Worker]) -> Pair:
         """The best of these workers for both the prompt and the decoding."""
-        return min((Pair(worker, worker) for worker in workers), key=self.rank)
+        prefill_bounds = self._prefill_bounds(workers, self._whole_lookup)
+        decode_bounds = self._decode_bounds(workers)
+        # A tie goes to the one that comes first.
+        bounds = {
+            worker: (*_combine(prefill_bounds[worker], decode_bounds[worker]), place)
+            for place, worker in enumerate(workers)
+        }
+        best, _ = _least(workers, bounds, lambda each: (*self.rank(Pair(each, each)), bounds[each][-1]))
+        return Pair(best, best)
 
     def best_pairs(self, topology: Topology) -> tuple[Pair, Pair]:
         """The best pair with an open link, and the best of all. They are found without ranking every pair.
@@ -76,7 +93,7 @@ class Ranking:
         A pair's rank is made of its two workers' ranks. So each prefill worker needs only the best decode
         worker that it is linked to. Workers are first compared by their bounds, which need no lookup.
         """
-        prefill_bounds = self._prefill_bounds(topology.eligible_prefill)
+        prefill_bounds = self._prefill_bounds(topology.eligible_prefill, self._prompt_lookup)
         decode_bounds = self._decode_bounds(topology.eligible_decode)
         best_prefill, _ = _least(topology.eligible_prefill, prefill_bounds, self._prefill_rank)
         best_decode, best_decode_rank = _least(topology.eligible_decode, decode_bounds, self._decode_rank)
@@ -117,11 +134,11 @@ class Ranking:
     # A worker's bound is the rank that it would have if it held the longest hit in the fleet. These two run
     # over every worker for every request, so they make as few calls as they can.
 
-    def _prefill_bounds(self, workers: list[Worker]) -> dict[Worker, _WorkerRank]:
+    def _prefill_bounds(self, workers: list[Worker], lookup: PrefixLookup) -> dict[Worker, _WorkerRank]:
         if not self._by_load:
             return {worker: self._prefill_rank(worker) for worker in workers}
         in_doubt = self._in_doubt
-        num_new_tokens = self._num_tokens - self._prompt_lookup.max_hit
+        num_new_tokens = self._num_tokens - lookup.max_hit
         return {
             worker: (
                 worker in in_doubt,
@@ -150,8 +167,8 @@ class Ranking:
 
 
 def _least(
-    workers: list[Worker], bounds: dict[Worker, _WorkerRank], rank: Callable[[Worker], _WorkerRank]
-) -> tuple[Worker, _WorkerRank]:
+    workers: list[Worker], bounds: dict[Worker, Rank], rank: Callable[[Worker], Rank]
+) -> tuple[Worker, Rank]:
     """The worker with the lowest rank. Only those whose bounds give them a chance are ranked."""
     best = min(workers, key=bounds.__getitem__)
     best_rank = rank(best)

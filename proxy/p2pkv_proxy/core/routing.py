@@ -184,8 +184,7 @@ def _best_placement(topology: Topology, ranking: Ranking) -> tuple[Pair, Pair | 
 
 def _by_cost(usual: Pair, topology: Topology, ranking: Ranking) -> Iterator[Pair]:
     """The choices that targets allow, beginning with the one that takes the least of the workers' time."""
-    num_held_tokens = ranking.num_device_tokens(usual.prefill)
-    if holders := [each for each in topology.decode if ranking.num_device_tokens(each) > num_held_tokens]:
+    if holders := ranking.holders_of_history(topology.decode, rival=usual.prefill):
         yield ranking.best_alone(holders)  # its history then needs neither a pull nor a handoff
     yield usual
     if topology.prefill and usual.prefill is usual.decode:

@@ -21,7 +21,7 @@ _REFUSAL_STATUSES = 400, 401, 403, 404, 405, 408, 413, 429, 431, 503
 _COUNTS = {
     "workers_lost": "Workers that disconnected, fell silent or lost messages.",
     "failovers": "Attempts that failed and were made again.",
-    "moves": "Running requests that left a draining worker with their KV.",
+    "moves": "Running requests that migrated with their KV, in a drain or after a role fallback.",
     "local_prefills": "Prompts that a decode worker computed itself, for a target or --local-prefill-tokens.",
     "fallback_requests": "Attempts that a prefill or decode worker ran alone, for want of the other role.",
     "pulls_named": "Attempts whose worker was told to pull a prefix from a peer.",

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from p2pkv.protocol.control import WorkerInfo
@@ -12,6 +13,7 @@ from p2pkv_proxy.core.policy import Targets
 MIN_HEADROOM = 1 / 64
 MAX_HEADROOM = 1024
 PRECISION = 1.005
+MIN_TTFT_IN_PROMPTS = 4
 POOL_SHARE = 0.85  # streams come and go, so their mean must leave some of the pool and of the slots free
 # Decode workers get prompts only once prefill is about to miss its target, so not all their time is of use.
 OVERFLOW_SHARE = 0.8
@@ -32,25 +34,24 @@ class LoadModel:
     decode: TypicalWorker
     link_tokens_per_s: float = math.inf  # that one prefill worker can send
 
+    def can_take(self, factor: float, num_prefill: int, num_decoding: int) -> bool:
+        """Whether this multiple of the load meets the targets. With no prefill, the rest are colocated."""
+        spare_tokens_per_s = self._spare_capacity(num_decoding, factor)
+        if spare_tokens_per_s is None:
+            return False
+        if num_prefill:
+            spare_tokens_per_s *= OVERFLOW_SHARE
+        return factor * self.demand.prompt_tokens <= self.prefill_capacity(num_prefill) + spare_tokens_per_s
+
     def headroom(self, num_prefill: int, num_decoding: int) -> float:
-        """With no prefill workers, those that decode are colocated. It is 0 if even a trickle would miss."""
-        prefill_tokens_per_s = self.prefill_capacity(num_prefill)
-
-        def can_take(factor: float) -> bool:
-            spare_tokens_per_s = self._spare_capacity(num_decoding, factor)
-            if spare_tokens_per_s is None:
-                return False
-            if num_prefill:
-                spare_tokens_per_s *= OVERFLOW_SHARE
-            return factor * self.demand.prompt_tokens <= prefill_tokens_per_s + spare_tokens_per_s
-
+        """It is 0 if even a trickle would miss."""
         low = MIN_HEADROOM
         high = float(MAX_HEADROOM)
-        if not can_take(low):
+        if not self.can_take(low, num_prefill, num_decoding):
             return 0
         while high > PRECISION * low:
             middle = math.sqrt(low * high)
-            if can_take(middle):
+            if self.can_take(middle, num_prefill, num_decoding):
                 low = middle
             else:
                 high = middle
@@ -58,13 +59,23 @@ class LoadModel:
 
     def prefill_capacity(self, num_workers: int) -> float:
         """The prompt tokens that prefill workers can take each second."""
+        return self._without_long_waits(num_workers, self._prefill_tokens_per_s, wait_s=0)
+
+    @cached_property
+    def _prefill_tokens_per_s(self) -> float:
+        """Steps must be short against the target, since a prompt waits for those already launched."""
         info, costs = self.prefill
-        # Steps must be short against the target, since a prompt waits for those that are already launched.
         num_tokens = costs.max_chunk_tokens(
-            StepShape(), self._depth, self.targets.ttft_s / 3, info.max_num_batched_tokens
+            StepShape(), self._depth, self._ttft_s / 3, info.max_num_batched_tokens
         )
         tokens_per_s = num_tokens / costs.step_s(self._with_prompts(StepShape(), num_tokens))
-        return self._without_long_waits(num_workers, min(tokens_per_s, self.link_tokens_per_s), wait_s=0)
+        return min(tokens_per_s, self.link_tokens_per_s)
+
+    @cached_property
+    def _ttft_s(self) -> float:
+        """No layout can meet a target that the prompts are too long for, so the aim is then what one can."""
+        prompt_s = self.prefill.costs.step_s(self._with_prompts(StepShape(), self.demand.mean_prompt_tokens))
+        return max(self.targets.ttft_s, MIN_TTFT_IN_PROMPTS * prompt_s)
 
     def _spare_capacity(self, num_workers: int, factor: float) -> float | None:
         """The prompt tokens that decoding workers can take each second, or None if their streams are late.
@@ -90,16 +101,14 @@ class LoadModel:
         tokens_per_s = num_tokens / mixed_step_s
         if mixed_step_s > step_s:
             tokens_per_s *= (step_s - costs.step_s(streams)) / (mixed_step_s - costs.step_s(streams))
-        return self._without_long_waits(
-            num_workers, tokens_per_s, wait_s=min(step_s, self.targets.ttft_s / 3)
-        )
+        return self._without_long_waits(num_workers, tokens_per_s, wait_s=min(step_s, self._ttft_s / 3))
 
     def _without_long_waits(self, num_workers: int, tokens_per_s: float, wait_s: float) -> float:
         """A queue's delay grows with the time that a prompt takes, and as the workers' idle time falls."""
         if not num_workers or tokens_per_s <= 0:
             return 0
         prompt_s = self.demand.mean_prompt_tokens / tokens_per_s
-        slack_s = self.targets.ttft_s - wait_s - 2 * prompt_s  # many prompts are longer than the mean
+        slack_s = self._ttft_s - wait_s - 2 * prompt_s  # many prompts are longer than the mean
         if slack_s <= 0:
             return 0
         return num_workers * tokens_per_s / (1 + 2 * prompt_s / (num_workers * slack_s))
@@ -109,7 +118,7 @@ class LoadModel:
         """The mean number of keys that a prompt token attends to."""
         return self.demand.attention_pairs / max(self.demand.prompt_tokens, 1e-9)
 
-    def _with_prompts(self, streams: StepShape, num_tokens: int) -> StepShape:
+    def _with_prompts(self, streams: StepShape, num_tokens: float) -> StepShape:
         return StepShape(
             num_tokens=streams.num_tokens + num_tokens,
             num_chunks=streams.num_chunks + 1,
