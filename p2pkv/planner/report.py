@@ -72,8 +72,8 @@ class Plan:
             console.print(self._latency_table())
         if self._is_unbounded:
             console.print(
-                "Some layouts meet the limits at any rate, so there is no best. Raise --num-prompts, and give "
-                "--goodput a ttft or an e2el. Without one, a queue costs nothing."
+                "Some layouts meet the limits at any rate, so there is no best. Raise --num-prompts, and "
+                "give --goodput a ttft or an e2el. Without one, a queue costs nothing."
             )
             return
         if self.best is None:
