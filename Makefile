@@ -14,9 +14,9 @@ comma := ,
 serve: .venv/.serve
 	$(BIN)/p2pkv serve $(ARGS)
 
-# Much of the tests' time is waiting for daemons, so two run at once. More threads each would only spin.
+# Much of the tests' time is waiting for daemons, so three run at once. More threads each would only spin.
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
