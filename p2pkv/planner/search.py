@@ -59,13 +59,13 @@ class Search:
         return math.isinf(self.failing_rate)
 
     def next_rate(self, best_goodput: float) -> float | None:
-        if not self.goodput and math.isinf(self.failing_rate):
+        if not self.goodput and self.is_unbounded:
             return self.first_rate
         if not self.goodput:
             return (
                 self.failing_rate / self._step if self.failing_rate > self.first_rate / MAX_DISTANCE else None
             )
-        if math.isinf(self.failing_rate):
+        if self.is_unbounded:
             return self.goodput * self._step if self.goodput < self.first_rate * MAX_DISTANCE else None
         precision = PRECISION if self.failing_rate > CONTENDER_SHARE * best_goodput else ROUGH_PRECISION
         is_precise = self.failing_rate <= precision * self.goodput * (1 + 1e-9)

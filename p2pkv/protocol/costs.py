@@ -58,6 +58,15 @@ class StepShape(NamedTuple):
             self.num_attention_pairs + attention_pairs(start, start + num_tokens),
         )
 
+    def with_prompts(self, depth: float, num_tokens: float) -> "StepShape":
+        """Adds a typical chunk of several prompts, whose tokens attend to `depth` keys on average."""
+        return StepShape(
+            self.num_tokens + num_tokens,
+            self.num_chunks + 1,
+            self.num_context_tokens + depth,
+            self.num_attention_pairs + num_tokens * depth,
+        )
+
 
 class CostModel(Message):
     """A step takes the time of its matrix products, plus a time for each of its other counts.

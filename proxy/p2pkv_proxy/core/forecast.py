@@ -43,10 +43,5 @@ def _first_token_s(worker: Worker, hit: Hit, prompt_len: int, targets: Targets) 
         chunk_tokens = costs.max_chunk_tokens(streams, depth, targets.tpot_s, chunk_tokens)
         launched_s = 2 * costs.step_s(streams)  # one step runs, and the next is already planned
     num_steps = math.ceil(num_tokens / chunk_tokens)
-    step = StepShape(
-        num_tokens=streams.num_tokens + num_tokens / num_steps,
-        num_chunks=streams.num_chunks + 1,
-        num_context_tokens=streams.num_context_tokens + depth,
-        num_attention_pairs=num_pairs / num_steps,
-    )
+    step = streams.with_prompts(depth, num_tokens / num_steps)
     return launched_s + num_steps * costs.step_s(step)

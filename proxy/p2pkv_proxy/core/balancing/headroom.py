@@ -68,13 +68,14 @@ class LoadModel:
         num_tokens = costs.max_chunk_tokens(
             StepShape(), self._depth, self._ttft_s / 3, info.max_num_batched_tokens
         )
-        tokens_per_s = num_tokens / costs.step_s(self._with_prompts(StepShape(), num_tokens))
+        tokens_per_s = num_tokens / costs.step_s(StepShape().with_prompts(self._depth, num_tokens))
         return min(tokens_per_s, self.link_tokens_per_s)
 
     @cached_property
     def _ttft_s(self) -> float:
         """No layout can meet a target that the prompts are too long for, so the aim is then what one can."""
-        prompt_s = self.prefill.costs.step_s(self._with_prompts(StepShape(), self.demand.mean_prompt_tokens))
+        mean_prompt = StepShape().with_prompts(self._depth, self.demand.mean_prompt_tokens)
+        prompt_s = self.prefill.costs.step_s(mean_prompt)
         return max(self.targets.ttft_s, MIN_TTFT_IN_PROMPTS * prompt_s)
 
     def _spare_capacity(self, num_workers: int, factor: float) -> float | None:
@@ -96,7 +97,7 @@ class LoadModel:
             return None
         at_most = max(1, info.max_num_batched_tokens - int(streams.num_tokens))
         num_tokens = costs.max_chunk_tokens(streams, self._depth, step_s / STEP_SHARE_OF_TARGET, at_most)
-        mixed_step_s = costs.step_s(self._with_prompts(streams, num_tokens))
+        mixed_step_s = costs.step_s(streams.with_prompts(self._depth, num_tokens))
         # A step with a whole chunk may be shorter than the mean may be, or, with the least chunk, longer.
         tokens_per_s = num_tokens / mixed_step_s
         if mixed_step_s > step_s:
@@ -117,11 +118,3 @@ class LoadModel:
     def _depth(self) -> float:
         """The mean number of keys that a prompt token attends to."""
         return self.demand.attention_pairs / max(self.demand.prompt_tokens, 1e-9)
-
-    def _with_prompts(self, streams: StepShape, num_tokens: float) -> StepShape:
-        return StepShape(
-            num_tokens=streams.num_tokens + num_tokens,
-            num_chunks=streams.num_chunks + 1,
-            num_context_tokens=streams.num_context_tokens + self._depth,
-            num_attention_pairs=num_tokens * self._depth,
-        )
