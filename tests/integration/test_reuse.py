@@ -229,7 +229,7 @@ def test_a_preempted_request_gets_its_prompt_back_without_computing_it(tiny, pat
 
 def test_a_failover_takes_the_prompt_from_the_host_tier(tiny):
     with Cluster(tiny) as cluster:
-        cluster.start_proxy()
+        cluster.start_proxy(role_fallback=False)  # or the new worker could take it before its link opens
         cluster.start_worker("prefill", num_blocks=16, kv_offloading_size=HOST_GIB)
         decode = cluster.start_worker("decode", fault="slower_steps")
         prompt = random_prompt(200, seed=1)
