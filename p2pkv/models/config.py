@@ -14,7 +14,7 @@ from p2pkv.models.families import find_family, read_supported
 from p2pkv.models.family import DecoderConfig
 from p2pkv.models.overrides import ROPE_KEYS, parse_overrides
 from p2pkv.models.quantization import Quantization, read_quantization, with_flag
-from p2pkv.models.sublayer_configs import AttentionConfig, MoeConfig, SublayerConfig
+from p2pkv.models.sublayer_configs import AttentionConfig, MoeConfig, RecurrentConfig, SublayerConfig
 from p2pkv.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class ModelConfig:
 
     @property
     def has_recurrent_layers(self) -> bool:
-        return any(sublayer.is_recurrent for sublayer in self.sublayers)
+        return any(isinstance(sublayer, RecurrentConfig) for sublayer in self.sublayers)
 
     @property
     def has_experts(self) -> bool:
@@ -69,6 +69,8 @@ def read_config(
 def _read_config(folder: Path, hf_overrides: str | None) -> ModelConfig:
     raw_config = read_supported(folder, hf_overrides)
     family = find_family(raw_config)
+    if raw_config["model_type"] in family.other_model_types:
+        raw_config = raw_config | {"model_type": family.model_type}
     try:
         config = AutoConfig.for_model(**raw_config)
     except Exception as error:  # transformers' validators raise many types

@@ -5,7 +5,7 @@ transformers.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from p2pkv.models.sublayer_configs import LayerConfig
@@ -22,7 +22,16 @@ class ModuleNames:
     # Parts of tensors' names as some checkpoints store them, and what replaces each to give the usual name.
     renames: dict[str, str] = field(default_factory=dict)
     # Modules that are left unread without a warning: those for images, and those that draft tokens.
-    skipped: tuple[str, ...] = ("model.vision_tower", "model.multi_modal_projector", "model.mtp")
+    skipped: tuple[str, ...] = (
+        "model.vision_tower",
+        "model.visual",
+        "model.multi_modal_projector",
+        "model.mtp",
+    )
+
+    def skipping_layers(self, indexes: range) -> "ModuleNames":
+        """Some checkpoints number the layers that draft tokens on from the model's own."""
+        return replace(self, skipped=(*self.skipped, *(f"{self.layers}.{index}" for index in indexes)))
 
 
 # Most families' checkpoints use these.
@@ -60,6 +69,7 @@ class Family(ABC):
     """A family raises `SetupError` for every setting that p2pkv would compute wrongly, and names it."""
 
     model_type: str  # as in `config.json`
+    other_model_types: tuple[str, ...] = ()  # of checkpoints that differ from it only in this name
     architecture: str  # the name of transformers' class that generates text
     multimodal_wrapper: MultimodalWrapper | None = None
     default_dtype = "float32"  # of a checkpoint whose config names none

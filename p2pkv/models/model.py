@@ -10,28 +10,42 @@ from torch import Tensor
 
 from p2pkv.models.config import ModelConfig
 from p2pkv.models.layers.attention import Attention
+from p2pkv.models.layers.delta_net import GatedDeltaNet
+from p2pkv.models.layers.latent_attention import LatentAttention
 from p2pkv.models.layers.mamba import MambaMixer
 from p2pkv.models.layers.matrix import Matrix
 from p2pkv.models.layers.mlp import Mlp
 from p2pkv.models.layers.moe import MixtureOfExperts
+from p2pkv.models.layers.paged import PagedAttention
 from p2pkv.models.layers.rope import RopeTables
 from p2pkv.models.layers.settings import LayerSettings
 from p2pkv.models.layers.sublayer import LayerCache, Sublayer
 from p2pkv.models.layers.vocabulary import Vocabulary
-from p2pkv.models.shards import ShardRange, WeightShard
-from p2pkv.models.sublayer_configs import AttentionConfig, MambaConfig, MlpConfig, MoeConfig, SublayerConfig
+from p2pkv.models.shards import WeightShard
+from p2pkv.models.sublayer_configs import (
+    AttentionConfig,
+    DeltaNetConfig,
+    LatentAttentionConfig,
+    MambaConfig,
+    MlpConfig,
+    MoeConfig,
+    SublayerConfig,
+)
+from p2pkv.ops.attention_plan import AttentionPlanner
 from p2pkv.ops.backend import ops_for
 from p2pkv.ops.group import TensorParallelGroup
 from p2pkv.ops.metadata import CacheMetadata
 from p2pkv.ops.quantized import ProductInput, unquantized
-from p2pkv.ops.rows import FP8_HEAD_DIM_MULTIPLE, Fp8View
+from p2pkv.ops.rows import FP8_HEAD_SIZE_MULTIPLE, Fp8View
 from p2pkv.protocol.cache_specs import AttentionSpec, CacheGroup, CacheSpec, group_layers
 
 SUBLAYER_CLASSES: dict[type[SublayerConfig], Callable[[LayerSettings, Any], Sublayer]] = {
     AttentionConfig: Attention,
+    LatentAttentionConfig: LatentAttention,
     MlpConfig: Mlp,
     MoeConfig: MixtureOfExperts,
     MambaConfig: MambaMixer,
+    DeltaNetConfig: GatedDeltaNet,
 }
 
 # Takes a cache group's index, and how many of its layers have had their writes launched in this step.
@@ -135,25 +149,23 @@ class Model:
             for matrix, module in sublayer.matrices().items()
         }
 
-    def attention_modules(self) -> dict[str, Attention]:
+    def attention_modules(self) -> dict[str, PagedAttention]:
         return {
             f"{layer_name}.{config.name}": sublayer
             for layer_name, config, sublayer in self._named_sublayers()
-            if isinstance(sublayer, Attention)
+            if isinstance(sublayer, PagedAttention)
         }
 
     def fp8_view(self, group: CacheGroup) -> Fp8View | None:
         """How transfers convert a group's cache for a peer with fp8 KV. None if they never do."""
         spec = group.spec
-        scales = [each.kv_scales for each in self.attention_modules().values() if each.cache_spec == spec]
-        if (
-            not scales
-            or not isinstance(spec, AttentionSpec)
-            or spec.is_fp8
-            or spec.head_dim % FP8_HEAD_DIM_MULTIPLE
-        ):
+        if not isinstance(spec, AttentionSpec) or not group.num_layers or spec.is_fp8:
             return None
-        return Fp8View(self.dtype, spec.head_dim, torch.stack(scales))
+        head_size = math.prod(spec.head_shape)
+        if head_size % FP8_HEAD_SIZE_MULTIPLE:
+            return None
+        scales = torch.stack([each.kv_scales for each in self._attention_layers(group)])
+        return Fp8View(self.dtype, head_size // 2, scales)
 
     def finish_loading(self, fingerprint: str) -> None:
         self.fingerprint = fingerprint
@@ -170,7 +182,7 @@ class Model:
 
         It starts as NaN, so that a request that reads unwritten memory fails instead of giving wrong text.
         """
-        shape = (group.num_layers, num_blocks, *self._block_shape(group.spec, block_size))
+        shape = (group.num_layers, num_blocks, *group.spec.block_shape(block_size, self.tp_group.size))
         return torch.full(shape, torch.nan, dtype=getattr(torch, group.spec.dtype), device=self.device)
 
     def bytes_per_block(self, kind: type[CacheSpec], block_size: int) -> int:
@@ -178,15 +190,15 @@ class Model:
         total = 0
         for group in self.cache_groups:
             if isinstance(group.spec, kind):
-                num_elements = group.num_layers * math.prod(self._block_shape(group.spec, block_size))
+                num_elements = group.num_layers * math.prod(
+                    group.spec.block_shape(block_size, self.tp_group.size)
+                )
                 total += num_elements * getattr(torch, group.spec.dtype).itemsize
         return total
 
-    def attention_heads(self, group_index: int) -> tuple[int, int]:
-        """This rank's query heads and KV heads, in the layers of an attention group."""
-        sublayer = self._sublayers[self._cache_group_indexes.index(group_index)]
-        assert isinstance(sublayer, Attention)
-        return sublayer.num_local_heads, sublayer.num_local_kv_heads
+    def attention_planner(self, group: CacheGroup, block_size: int) -> AttentionPlanner | None:
+        """None if the group's steps need no plan."""
+        return self._attention_layers(group)[0].planner(block_size) if group.num_layers else None
 
     def new_hidden_states(self, num_tokens: int) -> HiddenStates:
         normed = torch.zeros(num_tokens, self.config.hidden_size, dtype=self.dtype, device=self.device)
@@ -263,9 +275,8 @@ class Model:
             layer_caches.append(LayerCache(tensor, metadata[group_index], notify))
         return layer_caches
 
-    def _block_shape(self, spec: CacheSpec, block_size: int) -> tuple[int, ...]:
-        local_heads = ShardRange.share(spec.num_heads, self.tp_group.rank, self.tp_group.size)
-        return spec.block_shape(block_size, local_heads.length)
+    def _attention_layers(self, group: CacheGroup) -> list[PagedAttention]:
+        return [each for each in self.attention_modules().values() if each.cache_spec == group.spec]
 
 
 def _scale_in_place(x: Tensor, factor: float) -> Tensor:

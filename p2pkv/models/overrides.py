@@ -12,6 +12,7 @@ _SCALING_KEYS = {
     *("rope_type", "type", "factor", "original_max_position_embeddings", *_MOVED_ROPE_KEYS),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),  # YaRN's
     *("low_freq_factor", "high_freq_factor"),  # Llama 3's
+    *("mrope_section", "mrope_interleaved"),  # how images are rotated, which text need not know
 }
 
 

@@ -15,7 +15,9 @@ FP8_BLOCK = 128  # the outputs, and the inputs, that share a block's scale
 MIN_GROUP = 32  # ranks must cut a matrix with scales along its inputs at a multiple of this
 
 Scaling = Literal["tensor", "channel", "block", "mxfp4"]  # the first three are fp8
-MatrixKind = Literal["dense", "experts", "router"]
+# The last two always run unquantized. A small matrix, such as a router, would save little and make other
+# choices. One that is used head by head goes through torch's batched product, which takes no scales.
+MatrixKind = Literal["dense", "experts", "small", "per head"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +28,6 @@ class Quantization:
     quantizes_inputs: bool = True  # of the products with fp8 weights
 
     def scaling_of(self, kind: MatrixKind) -> Scaling | None:
-        """A router is small, and rounding it would change which experts are chosen."""
         return {"dense": self.dense, "experts": self.experts}.get(kind)
 
 

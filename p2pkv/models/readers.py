@@ -6,7 +6,7 @@
 import math
 from typing import Any
 
-from p2pkv.models.sublayer_configs import AttentionConfig, MambaConfig
+from p2pkv.models.sublayer_configs import AttentionConfig, MambaConfig, MlpConfig, MoeConfig
 from p2pkv.ops.routing import Routing
 from p2pkv.protocol.errors import SetupError
 
@@ -97,29 +97,45 @@ def read_routing(config: Any, num_experts_key: str, **settings: Any) -> Routing:
     return routing
 
 
+def read_sigmoid_experts(config: Any, name: str, norm_name: str, shared_size: int) -> MoeConfig:
+    """Experts as DeepSeek-V3 introduced them: in groups, with a selection bias and a shared expert."""
+    shared_expert = MlpConfig(
+        name=f"{name}.shared_experts", norm_name=norm_name, intermediate_size=shared_size
+    )
+    return MoeConfig(
+        name=name,
+        norm_name=norm_name,
+        routing=read_routing(
+            config,
+            "n_routed_experts",
+            scoring="sigmoid",
+            renormalize=bool(config.norm_topk_prob),
+            scale=read_positive(config, "routed_scaling_factor"),
+            num_groups=read_count(config, "n_group"),
+            top_groups=read_count(config, "topk_group"),
+        ),
+        intermediate_size=read_count(config, "moe_intermediate_size"),
+        router_in_float32=True,
+        selection_bias_name="e_score_correction_bias",
+        shared_expert=shared_expert if shared_size else None,
+    )
+
+
+def read_recurrent_sizes(config: Any, **keys: str) -> dict[str, Any]:
+    """The sizes in `RecurrentConfig`. Families keep them under different keys, and an error names the key."""
+    sizes = {field: read_positive(config, key) for field, key in keys.items()}
+    if sizes["num_heads"] % sizes["num_groups"]:
+        raise SetupError(f"{keys['num_heads']} must be a multiple of {keys['num_groups']}")
+    if not 2 <= sizes["conv_kernel"] <= MAX_CONV_KERNEL:
+        raise SetupError(
+            f"{keys['conv_kernel']} must be from 2 to {MAX_CONV_KERNEL}, not {sizes['conv_kernel']}"
+        )
+    return sizes
+
+
 def read_mamba(
-    config: Any,
-    *,
-    name: str,
-    norm_name: str,
-    num_heads_key: str,
-    head_dim_key: str,
-    num_groups_key: str,
-    state_size_key: str,
-    conv_kernel_key: str,
-    conv_bias: bool,
-    projection_bias: bool,
+    config: Any, *, name: str, norm_name: str, conv_bias: bool, projection_bias: bool, **size_keys: str
 ) -> MambaConfig:
-    """Read a mixer's sizes. Families keep them under different keys, and an error names the key."""
-    num_heads = read_positive(config, num_heads_key)
-    head_dim = read_positive(config, head_dim_key)
-    num_groups = read_positive(config, num_groups_key)
-    state_size = read_positive(config, state_size_key)
-    conv_kernel = read_positive(config, conv_kernel_key)
-    if num_heads % num_groups:
-        raise SetupError(f"{num_heads_key} must be a multiple of {num_groups_key}")
-    if not 2 <= conv_kernel <= MAX_CONV_KERNEL:
-        raise SetupError(f"{conv_kernel_key} must be from 2 to {MAX_CONV_KERNEL}, not {conv_kernel}")
     dt_limits = getattr(config, "time_step_limit", None) or (0, math.inf)
     if len(dt_limits) != 2 or not dt_limits[0] <= dt_limits[1]:
         raise SetupError(f"time_step_limit must be a lower and an upper bound, not {dt_limits}")
@@ -127,14 +143,10 @@ def read_mamba(
     return MambaConfig(
         name=name,
         norm_name=norm_name,
-        num_heads=num_heads,
-        head_dim=head_dim,
-        num_groups=num_groups,
-        state_size=state_size,
-        conv_kernel=conv_kernel,
         conv_bias=bool(conv_bias),
         projection_bias=bool(projection_bias),
         dt_limits=(float(dt_min), float(dt_max)),
+        **read_recurrent_sizes(config, **size_keys),
     )
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from p2pkv.models.config import ModelConfig
 from p2pkv.models.quantization import MIN_GROUP
-from p2pkv.models.sublayer_configs import RECURRENT_SUBLAYER_KINDS, AttentionConfig
+from p2pkv.models.sublayer_configs import RecurrentConfig
+from p2pkv.protocol.cache_specs import STATE_ALIGNMENT
 from p2pkv.protocol.control import MAX_RANKS
 from p2pkv.protocol.errors import SetupError
 
@@ -45,12 +46,29 @@ class ShardRange(NamedTuple):
         """The same range in a smaller unit, such as a range of heads in elements."""
         return ShardRange(self.start * factor, self.stop * factor, self.full_length * factor)
 
-    def in_both_halves(self) -> tuple["ShardRange", "ShardRange"]:
-        """This range in each half of a dimension that is twice as long."""
-        size = self.full_length
-        return ShardRange(self.start, self.stop, 2 * size), ShardRange(
-            size + self.start, size + self.stop, 2 * size
-        )
+
+def end_to_end(ranges: list[ShardRange]) -> list[ShardRange]:
+    """The same ranges in one dimension, in which their own dimensions follow one another."""
+    return interleaved(ranges, num_groups=1)
+
+
+def interleaved(ranges: list[ShardRange], num_groups: int) -> list[ShardRange]:
+    """The same ranges in one dimension of equal groups, each of which has a part of all their dimensions.
+
+    The result has the first range's pieces, then the second's, and so on.
+    """
+    full_length = sum(each.full_length for each in ranges)
+    pieces = []
+    offset_in_group = 0
+    for each in ranges:
+        size = each.full_length // num_groups
+        for group in range(each.start // size, -(-each.stop // size)):
+            origin = group * (full_length // num_groups) + offset_in_group
+            start = max(each.start - group * size, 0)
+            stop = min(each.stop - group * size, size)
+            pieces.append(ShardRange(origin + start, origin + stop, full_length))
+        offset_in_group += size
+    return pieces
 
 
 class WeightShard(NamedTuple):
@@ -128,17 +146,18 @@ def check_split(config: ModelConfig, tp_size: int, expert_parallel: bool = False
 
 
 def _split_error(config: ModelConfig, tp_size: int, expert_parallel: bool) -> str | None:
-    if config.has_recurrent_layers:
-        return f"{RECURRENT_SUBLAYER_KINDS} layers run on one rank only"
     for sublayer in config.sublayers:
         for name, size in sublayer.split_sizes(expert_parallel).items():
             if size % tp_size:
                 return f"it does not divide the {name}, {size}"
     for sublayer in config.sublayers:
-        if isinstance(sublayer, AttentionConfig):
-            num_kv_heads = sublayer.num_kv_heads
-            if num_kv_heads % tp_size and tp_size % num_kv_heads:
-                return f"it must divide num_key_value_heads, {num_kv_heads}, or be a multiple of it"
+        for name, size in sublayer.shared_sizes().items():
+            if size % tp_size and tp_size % size:
+                return f"it must divide {name}, {size}, or be a multiple of it"
+        if isinstance(sublayer, RecurrentConfig) and any(
+            section.head_size % STATE_ALIGNMENT for section in sublayer.state_sections
+        ):
+            return f"a recurrent state is divided only if its heads' sizes are multiples of {STATE_ALIGNMENT}"
         for kind, size in sublayer.split_inputs(expert_parallel).items():
             scaling = config.quantization.scaling_of(kind) if config.quantization else None
             if scaling in ("block", "mxfp4") and size // tp_size % MIN_GROUP:

@@ -8,7 +8,15 @@ from torch import Tensor
 from p2pkv.ops import reference
 from p2pkv.ops.activation import Activation
 from p2pkv.ops.attention_plan import AttentionPlanner
-from p2pkv.ops.metadata import AttentionMetadata, Experts, RecurrentMetadata, SamplingMetadata, ScanParameters
+from p2pkv.ops.metadata import (
+    AttentionMetadata,
+    DecayParameters,
+    Experts,
+    LatentParameters,
+    RecurrentMetadata,
+    SamplingMetadata,
+    ScanParameters,
+)
 from p2pkv.ops.quantized import Fp8Rows, ProductInput, QuantizedWeight
 from p2pkv.ops.routing import Routing
 from p2pkv.ops.rows import Rows
@@ -27,7 +35,10 @@ class Ops(Protocol):
         """Add `x` to `residual` in place, and return the normalized sum. With None, only normalize `x`."""
 
     def gated_activation(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """The gate is the first half of each row, and `up` is the second."""
+        """If the activation has a gate, that is the first half of each row, and `up` is the second."""
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """`x * sigmoid(gate)`. The gate has a column for each of `x`'s, or one for all."""
 
     def quantize(self, x: Tensor) -> Fp8Rows:
         """For an input whose rows are made in parts, so that no earlier kernel knows a row's scale."""
@@ -96,6 +107,37 @@ class Ops(Protocol):
         a cache in fp8, each head of each query is quantized first.
         """
 
+    def latent_rope_and_store(
+        self,
+        q: Tensor,
+        rotated_q: Tensor,
+        compressed: Tensor,
+        parameters: LatentParameters,
+        latent_cache: Tensor,
+        metadata: AttentionMetadata,
+        kv_scales: Tensor | None = None,
+    ) -> None:
+        """Rotate `q` into `rotated_q`, and write each token's normalized latent and rotated key to the cache.
+
+        Both are [tokens, heads, rope_dim]. `compressed` is [tokens, latent_dim + rope_dim], and the cache
+        is [slots, 1, latent_dim + rope_dim]. The two `kv_scales` are equal.
+        """
+
+    def latent_attention_planner(
+        self, num_heads: int, block_size: int, device: torch.device
+    ) -> AttentionPlanner | None: ...
+
+    def latent_attention(
+        self,
+        q: Tensor,
+        latent_cache: Tensor,
+        metadata: AttentionMetadata,
+        scale: float,
+        latent_dim: int,
+        kv_scales: Tensor | None = None,
+    ) -> Tensor:
+        """As `attention`. A cached row is every head's key, and its first `latent_dim` are the value."""
+
     def causal_conv1d(
         self,
         xbc: Tensor,
@@ -121,6 +163,28 @@ class Ops(Protocol):
 
     def gated_rms_norm(self, y: Tensor, gate: Tensor, weight: Tensor, num_groups: int, eps: float) -> Tensor:
         """`y * silu(gate)`, with each group of its columns normalized separately."""
+
+    def gated_delta_rule(
+        self,
+        qkv: Tensor,
+        ba: Tensor,
+        parameters: DecayParameters,
+        states: Tensor,
+        metadata: RecurrentMetadata,
+    ) -> Tensor:
+        """Each token's output. It updates `states`, which is [slots, heads, head_dim, key_dim].
+
+        A row of `qkv` has each group's query, each group's key and each head's value. One of `ba` has each
+        head's b, and then each head's a.
+        """
+
+    def rms_norm_then_gate(
+        self, y: Tensor, gate: Tensor, weight: Tensor, eps: float, positions: Tensor
+    ) -> Tensor:
+        """Normalize each head of `y` with the same weight, and multiply by `silu(gate)`.
+
+        The padding of a CUDA graph gets zeros, so that all of it is alike and goes to the same few experts.
+        """
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
         """Write each row's token to `out`. A row with a NaN, or without a finite maximum, gives -1."""

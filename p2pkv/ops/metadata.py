@@ -15,6 +15,7 @@ from p2pkv.ops.activation import Activation
 from p2pkv.ops.quantized import Weight
 
 QUERY_TILE = 128  # the most tokens in a query tile
+KEY_NORM_EPS = 1e-6  # with which a delta net normalizes its queries and keys
 MAX_KEYS_PER_GATHER = 4096  # the reference attention gathers about this many keys at once
 
 # The columns of the state table. In one step, a sequence's state may be copied from a source slot to its own
@@ -146,12 +147,30 @@ class ScanParameters:
 
 
 @dataclass(kw_only=True)
+class DecayParameters:
+    """In float32. Each token multiplies a head's state by exp(-exp(a_log) * softplus(a + dt_bias))."""
+
+    dt_bias: Tensor
+    a_log: Tensor
+
+
+@dataclass(kw_only=True)
+class LatentParameters:
+    """How a token's compressed key and value become its row of a latent cache."""
+
+    norm_weight: Tensor  # of the RMS norm on the latent
+    norm_eps: float
+    cos_sin: Tensor
+    is_interleaved: bool  # whether neighbouring dimensions rotate together, and not the two halves'
+
+
+@dataclass(kw_only=True)
 class Experts:
     """The weights of the experts that one rank holds, whole or in part. Their ids begin at `first_id`."""
 
     first_id: int
     # Gate and up rows alternate, so that one tile of the product has both inputs of the activation.
-    gate_up: Weight  # [experts, 2 * width, hidden_size]
+    gate_up: Weight  # [experts, 2 * width, hidden_size], or half as many rows if there is no gate
     gate_up_bias: Tensor | None  # [experts, 2 * width]
     down: Weight  # [experts, hidden_size, width]
     down_bias: Tensor | None  # [experts, hidden_size]

@@ -10,13 +10,13 @@ from torch import Tensor
 # A `faults` tensor holds the number of refused addresses, and then the table row, the table column and the
 # block id of one of them.
 FAULT_WORDS = 4
-FP8_HEAD_DIM_MULTIPLE = 8  # so that one head's key and value in fp8 are a multiple of 16 bytes
+FP8_HEAD_SIZE_MULTIPLE = 16  # of what one head caches for a token, so that in fp8 its bytes stay aligned
 
 
 class Fp8View(Struct, frozen=True):
     """Makes a pool of unquantized KV look like one in fp8. Copies and checksums convert as they go.
 
-    A row has a key and then a value for each head.
+    A row has a key and then a value for each head. A latent counts as both, with half of it each.
     """
 
     dtype: torch.dtype  # in which the pool is stored

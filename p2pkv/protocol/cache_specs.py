@@ -5,27 +5,39 @@ block table for each group. The scheduler and the transfers loop over the groups
 whatever differs between them.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # A recurrent state is stored as one block of this many rows, because a whole layer's state could be
 # larger than one piece of a transfer.
 STATE_ROWS = 16
+STATE_ALIGNMENT = 4  # the copy kernels need rows that are a multiple of 16 bytes, or four float32 elements
+
+
+def heads_per_rank(num_heads: int, tp_size: int) -> int:
+    """With more ranks than heads, several ranks hold the same one."""
+    return max(1, num_heads // tp_size)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSpec(ABC):
     dtype: str  # torch's name for the element type
-    num_heads: int  # tensor-parallel ranks divide a row by heads
 
     @property
     def is_fp8(self) -> bool:
         return self.dtype == "float8_e4m3fn"
 
+    @property
     @abstractmethod
-    def block_shape(self, block_size: int, num_local_heads: int) -> tuple[int, ...]:
-        """The shape of one block in one layer, on a rank with this many heads. It begins with the rows."""
+    def head_counts(self) -> set[int]:
+        """Tensor-parallel ranks divide a block by heads, of which it may have several kinds."""
+
+    @abstractmethod
+    def block_shape(self, block_size: int, tp_size: int) -> tuple[int, ...]:
+        """The shape of one block in one layer, on one rank. It begins with the rows."""
 
     @abstractmethod
     def first_token_needed(self, num_tokens: int, block_size: int = 1) -> int:
@@ -43,23 +55,32 @@ class CacheSpec(ABC):
         return self.rows_of(max(start, self.first_token_needed(stop)), stop)
 
     @abstractmethod
-    def num_final_rows(self, num_computed_tokens: int, num_tokens: int) -> int:
-        """How many rows may already be sent, when only some of a sequence's tokens are computed."""
+    def num_final_rows(self, num_rows: int, num_computed_tokens: int, num_tokens: int) -> int:
+        """How many of a sequence's rows may already be sent, when only some of its tokens are computed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec(CacheSpec):
     """A row for each token, with the key and the value of each head. A written row never changes."""
 
+    num_heads: int
     head_dim: int
 
-    def block_shape(self, block_size: int, num_local_heads: int) -> tuple[int, ...]:
-        return block_size, num_local_heads, 2, self.head_dim
+    @property
+    def head_counts(self) -> set[int]:
+        return {self.num_heads}
+
+    @property
+    def head_shape(self) -> tuple[int, ...]:
+        return 2, self.head_dim
+
+    def block_shape(self, block_size: int, tp_size: int) -> tuple[int, ...]:
+        return block_size, heads_per_rank(self.num_heads, tp_size), *self.head_shape
 
     def rows_of(self, start: int, stop: int) -> range:
         return range(start, stop)
 
-    def num_final_rows(self, num_computed_tokens: int, num_tokens: int) -> int:
+    def num_final_rows(self, num_rows: int, num_computed_tokens: int, num_tokens: int) -> int:
         return num_computed_tokens
 
 
@@ -67,6 +88,15 @@ class AttentionSpec(CacheSpec):
 class FullAttentionSpec(AttentionSpec):
     def first_token_needed(self, num_tokens: int, block_size: int = 1) -> int:
         return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentSpec(FullAttentionSpec):
+    """A row has one head, which is a token's latent and its rotated key. So every rank holds all of it."""
+
+    @property
+    def head_shape(self) -> tuple[int, ...]:
+        return (self.head_dim,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,16 +118,35 @@ class SlidingWindowSpec(AttentionSpec):
         return first - first % block_size
 
 
+class StateSection(NamedTuple):
+    """A part of a recurrent state that ranks divide by its own heads."""
+
+    num_heads: int
+    head_size: int  # in elements
+
+
 @dataclass(frozen=True, kw_only=True)
 class RecurrentStateSpec(CacheSpec):
     """One block for each sequence, called its state slot. Every token rewrites the whole of it."""
 
-    num_elements: int
+    sections: tuple[StateSection, ...]  # a rank's shares of them lie end to end, whatever the rows are
 
-    def block_shape(self, block_size: int, num_local_heads: int) -> tuple[int, ...]:
-        # The copy kernels need rows that are a multiple of 16 bytes, which is four float32 elements.
-        row_length = -(-self.num_elements // (4 * STATE_ROWS)) * 4
-        return STATE_ROWS, row_length
+    @property
+    def head_counts(self) -> set[int]:
+        return {section.num_heads for section in self.sections}
+
+    @property
+    def common_head_size(self) -> int:
+        """Between workers of unequal sizes, a state travels in parts of this many elements."""
+        return math.gcd(*(section.head_size for section in self.sections))
+
+    def row_length(self, tp_size: int) -> int:
+        num_elements = sum(heads_per_rank(each.num_heads, tp_size) * each.head_size for each in self.sections)
+        alignment = math.lcm(STATE_ALIGNMENT, self.common_head_size)
+        return -(-num_elements // (alignment * STATE_ROWS)) * alignment
+
+    def block_shape(self, block_size: int, tp_size: int) -> tuple[int, ...]:
+        return STATE_ROWS, self.row_length(tp_size)
 
     def first_token_needed(self, num_tokens: int, block_size: int = 1) -> int:
         return max(0, num_tokens - 1)  # the state after the last token stands for all of them
@@ -105,8 +154,8 @@ class RecurrentStateSpec(CacheSpec):
     def rows_of(self, start: int, stop: int) -> range:
         return range(STATE_ROWS)
 
-    def num_final_rows(self, num_computed_tokens: int, num_tokens: int) -> int:
-        return STATE_ROWS if num_computed_tokens == num_tokens else 0
+    def num_final_rows(self, num_rows: int, num_computed_tokens: int, num_tokens: int) -> int:
+        return num_rows if num_computed_tokens == num_tokens else 0
 
 
 @dataclass(frozen=True)

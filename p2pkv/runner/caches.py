@@ -22,7 +22,13 @@ from p2pkv.ops.metadata import (
     WorkList,
 )
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
-from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
+from p2pkv.protocol.cache_specs import (
+    CacheSpec,
+    FullAttentionSpec,
+    LatentSpec,
+    RecurrentStateSpec,
+    SlidingWindowSpec,
+)
 from p2pkv.runner.attention_inputs import AttentionPlanInputs
 from p2pkv.runner.host import InputBuffer, upload
 from p2pkv.runner.inputs import BatchShape, max_tiles_per_step, max_tokens_per_step
@@ -106,13 +112,8 @@ class AttentionCache(GroupCache):
         self.tensor = model.new_cache(group, num_blocks, config.block_size)
         self._words = PagedPool(self.tensor).words if len(self.tensor) else None
         self._table_starts = buffer.add_array(max_tokens_per_step(config))
-        self._plan = None
-        if group.num_layers:
-            num_heads, num_kv_heads = model.attention_heads(index)
-            planner = model.ops.attention_planner(
-                num_heads, num_kv_heads, config.block_size, self._window, model.device
-            )
-            self._plan = AttentionPlanInputs(planner, config, buffer) if planner else None
+        planner = model.attention_planner(group, config.block_size)
+        self._plan = AttentionPlanInputs(planner, config, buffer) if planner else None
 
     @property
     def fits_decode_graph(self) -> bool:
@@ -232,6 +233,7 @@ class RecurrentStateCache(GroupCache):
 
 GROUP_CACHES: dict[type[CacheSpec], type[GroupCache]] = {
     FullAttentionSpec: AttentionCache,
+    LatentSpec: AttentionCache,
     SlidingWindowSpec: AttentionCache,
     RecurrentStateSpec: RecurrentStateCache,
 }

@@ -16,9 +16,8 @@ from p2pkv.models.loading.arithmetic import Arithmetic
 from p2pkv.models.loading.load import load_model
 from p2pkv.models.model import Model
 from p2pkv.models.shards import check_split
-from p2pkv.models.sublayer_configs import RECURRENT_SUBLAYER_KINDS, AttentionConfig
 from p2pkv.ops.group import SINGLE_RANK, TensorParallelGroup
-from p2pkv.ops.rows import FP8_HEAD_DIM_MULTIPLE
+from p2pkv.ops.rows import FP8_HEAD_SIZE_MULTIPLE
 from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
@@ -55,8 +54,7 @@ def load_runner(
     max_model_len = _max_model_len(config, model_config)
     if (config.num_state_slots or config.num_state_snapshots) and not model_config.has_recurrent_layers:
         raise SetupError(
-            "--num-state-slots and --num-state-snapshots are for models with "
-            f"{RECURRENT_SUBLAYER_KINDS} layers"
+            "--num-state-slots and --num-state-snapshots are for models with Mamba2 layers or delta nets"
         )
     if config.num_window_blocks and not model_config.has_windows:
         raise SetupError("--num-window-blocks is for models with sliding-window layers")
@@ -114,14 +112,15 @@ def load_runner(
 
 
 def check_fp8_kv(model_config: ModelConfig) -> None:
-    head_dims = {each.head_dim for each in model_config.sublayers if isinstance(each, AttentionConfig)}
-    if not head_dims:
+    head_sizes = {each.cached_head_size for each in model_config.sublayers if each.cached_head_size}
+    if not head_sizes:
         raise SetupError(
             "--kv-cache-dtype fp8 is for models with attention; recurrent states stay in float32"
         )
-    if any(head_dim % FP8_HEAD_DIM_MULTIPLE for head_dim in head_dims):
+    if any(size % FP8_HEAD_SIZE_MULTIPLE for size in head_sizes):
         raise SetupError(
-            f"--kv-cache-dtype fp8 needs a head_dim that is a multiple of {FP8_HEAD_DIM_MULTIPLE}"
+            f"--kv-cache-dtype fp8 needs a head_dim that is a multiple of {FP8_HEAD_SIZE_MULTIPLE // 2}, "
+            f"or a latent of a multiple of {FP8_HEAD_SIZE_MULTIPLE} dimensions"
         )
 
 

@@ -44,7 +44,8 @@ class _FakeShardedPool:
     """One rank's memory for one cache group, as a `FakePool` for each of its heads."""
 
     def __init__(self, group, block_size, rank, tp_size):
-        heads = ShardRange.share(group.spec.num_heads, rank, tp_size)
+        (self.num_heads,) = group.spec.head_counts
+        heads = ShardRange.share(self.num_heads, rank, tp_size)
         self.spec = group.spec
         self.num_layers = group.num_layers
         self.rows_per_block = block_size
@@ -54,7 +55,9 @@ class _FakeShardedPool:
         pass
 
     def spans(self, block_table, rows, heads, peer):
-        return [Span(self.by_head[head], block_table, rows.start, rows.stop) for head in heads]
+        return [
+            Span(self.by_head[head], block_table, rows.start, rows.stop) for head in heads[self.num_heads]
+        ]
 
 
 class _FakeCopier:
@@ -153,7 +156,7 @@ class _Rank:
                     (each.block_tables[group], pool.spec.rows_to_transfer(each.start, each.stop))
                     for each in command.sequences
                 ]
-            for head, (blocks, rows) in itertools.product(heads[group], claims):
+            for head, (blocks, rows) in itertools.product(heads[pool.num_heads], claims):
                 pool.by_head[head].claim(command.transfer_id, blocks, rows)
 
     def _on_event(self, event):
@@ -165,8 +168,8 @@ class _Rank:
         heads = self._incoming.get((event.transfer_id, event.ranks))
         if heads is None:
             return
-        for pool, group_heads in zip(self.pools, heads, strict=True):
-            for head in group_heads:
+        for pool in self.pools:
+            for head in heads[pool.num_heads]:
                 pool.by_head[head].release(lambda writer: writer == event.transfer_id)
         if isinstance(event, RankTransferEnded):
             del self._incoming[event.transfer_id, event.ranks]

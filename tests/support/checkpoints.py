@@ -44,6 +44,28 @@ GRANITE_FACTORS = {
     "rms_norm_eps": 0.01,
 }
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+GATED_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+SIGMOID_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "moe_intermediate_size": 32,
+}
 # What each family's checkpoint sets besides the shape in `make`.
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE},
@@ -81,16 +103,31 @@ FAMILIES = {
         "norm_topk_prob": True,
         "mlp_only_layers": [1],
     },
-    "glm4_moe": {
-        "head_dim": 32,
-        "n_routed_experts": 12,
-        "num_experts_per_tok": 3,
-        "n_group": 4,
-        "topk_group": 2,
-        "routed_scaling_factor": 2.5,
-        "moe_intermediate_size": 32,
-        "attention_bias": True,
-        "use_qk_norm": True,
+    "glm4_moe": SIGMOID_EXPERTS | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "qwen3_next": DELTA_NET | GATED_EXPERTS | {"mlp_only_layers": [1], "attention_bias": True},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | GATED_EXPERTS,
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 48,
+        "kv_lora_rank": 40,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 24,
+        "rope_parameters": YARN_ROPE | {"mscale": 1.0, "mscale_all_dim": 0.7},
+        **SIGMOID_EXPERTS,
+    },
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp", "linear_attention"],
+        "head_dim": 16,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+        "moe_shared_expert_intermediate_size": 48,
+        **SIGMOID_EXPERTS,
     },
     "gpt_oss": EXPERTS
     | {"head_dim": 16, "sliding_window": WINDOW, "swiglu_limit": 1.5, "rope_parameters": YARN_ROPE},

@@ -22,6 +22,7 @@ from p2pkv.protocol.cache_specs import (
     FullAttentionSpec,
     RecurrentStateSpec,
     SlidingWindowSpec,
+    StateSection,
 )
 from p2pkv.protocol.requests import Beams, Request
 from p2pkv.scheduling.config import SchedulerConfig
@@ -34,7 +35,7 @@ NUM_LAYERS = 2
 NUM_KV_HEADS = 2
 ROW_BYTES = 16
 ATTENTION = CacheGroup(FullAttentionSpec(dtype="float32", num_heads=NUM_KV_HEADS, head_dim=2), NUM_LAYERS)
-RECURRENT = CacheGroup(RecurrentStateSpec(dtype="float32", num_heads=1, num_elements=1), NUM_LAYERS)
+RECURRENT = CacheGroup(RecurrentStateSpec(dtype="float32", sections=(StateSection(1, 1),)), NUM_LAYERS)
 
 
 def windowed_group(window):

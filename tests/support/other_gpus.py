@@ -15,9 +15,9 @@ from triton.runtime.errors import OutOfResources
 
 from p2pkv.models.loading.arithmetic import Arithmetic
 from p2pkv.ops import kernels
-from p2pkv.ops.activation import GELU_TANH, Activation
+from p2pkv.ops.activation import GELU_TANH, SQUARED_RELU, Activation
 from p2pkv.ops.kernels.attention import SOME_TOKENS
-from p2pkv.ops.metadata import Experts, SamplingMetadata, ScanParameters
+from p2pkv.ops.metadata import DecayParameters, Experts, LatentParameters, SamplingMetadata, ScanParameters
 from p2pkv.ops.quantized import FP8
 from p2pkv.ops.routing import Routing
 from p2pkv.ops.rows import FAULT_WORDS, Fp8View, Rows
@@ -128,11 +128,41 @@ def mamba(dtype, state_size):
     kernels.gated_rms_norm(y, y, y[0], 1, 1e-5)
 
 
+def delta_net(dtype, key_dim):
+    num_heads = 4
+    metadata = recurrent_metadata([(5, 1), (0, 127)], num_slots=2, device="cpu")
+    qkv = torch.zeros(128, 2 * 2 * key_dim + num_heads * 128, dtype=dtype)
+    ba = torch.zeros(128, 2 * num_heads, dtype=dtype)
+    parameters = DecayParameters(dt_bias=torch.zeros(num_heads), a_log=torch.zeros(num_heads))
+    y = kernels.gated_delta_rule(qkv, ba, parameters, torch.zeros(2, num_heads, 128, key_dim), metadata)
+    kernels.rms_norm_then_gate(y, y, y[0, :128], 1e-6, metadata.positions)
+
+
+def latent(dtype, num_heads, is_fp8=False):
+    planner = kernels.latent_attention_planner(num_heads, 16, torch.device("cpu"))
+    metadata = attention_metadata([(500, 1), (0, 40)], 16, num_blocks=256, device="cpu", planner=planner)
+    q = torch.zeros(41, num_heads, 576, dtype=dtype)
+    cache = torch.zeros(64, 1, 576, dtype=FP8 if is_fp8 else dtype)
+    kv_scales = torch.ones(2) if is_fp8 else None
+    parameters = LatentParameters(
+        norm_weight=q[0, 0, :512], norm_eps=1e-6, cos_sin=torch.zeros(2, 64), is_interleaved=True
+    )
+    kernels.latent_rope_and_store(q[..., 512:], q[..., 512:], q[:, 0], parameters, cache, metadata, kv_scales)
+    kernels.latent_attention(q, cache, metadata, 0.1, 512, kv_scales)
+
+
+def fp8_latent(dtype, num_heads):
+    latent(dtype, num_heads, is_fp8=True)
+
+
 def layers(dtype, hidden_size):
     x = torch.zeros(2, hidden_size, dtype=dtype)
     kernels.add_rms_norm(x, x, x[0], 1e-5)
     kernels.add_rms_norm(x, None, x[0].float(), 1e-5)
     kernels.gated_activation(x, GELU_TANH)
+    kernels.gated_activation(x, SQUARED_RELU)
+    kernels.sigmoid_gate(x, x)
+    kernels.sigmoid_gate(x, x[:, :1])
     metadata = attention_metadata([(0, 2)], block_size=16, num_blocks=4, device="cpu")
     qkv = torch.zeros(2, 20, 256, dtype=dtype)
     kv_cache = torch.zeros(64, 2, 2, 256, dtype=dtype)

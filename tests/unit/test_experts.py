@@ -5,7 +5,7 @@ import importlib
 import pytest
 import torch
 
-from p2pkv.ops.activation import SILU, Activation
+from p2pkv.ops.activation import SILU, SQUARED_RELU, Activation
 from p2pkv.ops.metadata import Experts
 from p2pkv.ops.routing import Routing
 from tests.support.batches import DTYPES, assert_close
@@ -24,8 +24,8 @@ def random_experts(
 
     return Experts(
         first_id=first_id,
-        gate_up=randn(num_experts, 2 * width, hidden),
-        gate_up_bias=randn(num_experts, 2 * width) if has_bias else None,
+        gate_up=randn(num_experts, activation.num_inputs * width, hidden),
+        gate_up_bias=randn(num_experts, activation.num_inputs * width) if has_bias else None,
         down=randn(num_experts, hidden, width),
         down_bias=randn(num_experts, hidden) if has_bias else None,
         activation=activation,
@@ -65,9 +65,10 @@ def expected_output(x, logits, routing, bias, experts):
                 out[token] += weight * experts.down_bias[expert].float()
             gate = gate_up[0::2].clamp(max=limit)
             up = gate_up[1::2].clamp(-limit, limit) + activation.up_offset
-            out[token] += (
-                weight * experts.down[expert].float() @ (gate * (activation.slope * gate).sigmoid() * up)
-            )
+            hidden = gate * (activation.slope * gate).sigmoid() * up
+            if not activation.has_gate:
+                hidden = gate_up.clamp(min=0) ** 2
+            out[token] += weight * experts.down[expert].float() @ hidden
     return out
 
 
@@ -96,6 +97,13 @@ def test_a_selection_bias_and_groups_decide_the_choice_but_not_the_weights(backe
     ops, device = backend
     bias = mean_bias + (torch.rand(12) - 0.5) / 5
     check(ops, distinct_logits(24, 12) / 8, GROUPED, random_experts(12, dtype, device), bias)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_experts_without_a_gate(backend, dtype):
+    ops, device = backend
+    routing = Routing(num_experts=6, top_k=2)
+    check(ops, distinct_logits(5, 6), routing, random_experts(6, dtype, device, SQUARED_RELU))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -70,6 +70,9 @@ def generate(runner, *rounds):
         pytest.param("mamba2", {}, marks=SLOW),
         pytest.param("granitemoehybrid", {}, marks=SLOW),
         pytest.param("gpt_oss", {"sliding_window": 8}, marks=SLOW),
+        pytest.param("qwen3_5_moe_text", {}, marks=SLOW),
+        pytest.param("deepseek_v3", {}, marks=SLOW),
+        pytest.param("nemotron_h", {"moe_latent_size": 32}, marks=SLOW),
     ],
 )
 def test_chunks_decodes_and_shared_prefixes_in_graphs(tmp_path, monkeypatch, family, changes):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from p2pkv.ops import reference
-from p2pkv.ops.activation import GELU_TANH, SILU, Activation
+from p2pkv.ops.activation import GELU_TANH, SILU, SQUARED_RELU, Activation
 from p2pkv.ops.attention_plan import KEY_START, KEY_STOP
 from p2pkv.ops.metadata import SamplingMetadata
 from p2pkv.ops.noise import sample_key
@@ -54,11 +54,19 @@ def test_a_norm_without_a_residual_and_with_float32_weights(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("activation", [SILU, GELU_TANH, Activation(slope=1.7, limit=0.5, up_offset=1)])
+@pytest.mark.parametrize("activation", [SILU, GELU_TANH, SQUARED_RELU, Activation(slope=1.7, limit=0.5, up_offset=1)])
 def test_gated_activation(dtype, activation):
     gate_up = randn(3, 2 * 1536, dtype=dtype)
     expected = reference.gated_activation(gate_up, activation)
     assert_close(kernels.gated_activation(gate_up, activation), expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("gate_width", [1, 1100])
+def test_a_sigmoid_gate_for_each_column_or_for_all(dtype, gate_width):
+    x = randn(3, 1100, dtype=dtype)
+    gate = randn(3, 1200, dtype=dtype)[:, 16 : 16 + gate_width]
+    assert_close(kernels.sigmoid_gate(x, gate), x / (1 + (-gate.float()).exp()), dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -34,6 +34,16 @@ GRANITE = "granitemoehybrid"
         ("glm4_moe", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "use_qk_norm": False}),
         ("glm4_moe", {"rope_parameters": checkpoints.YARN_ROPE | {"partial_rotary_factor": 0.25}}),
         ("gemma3_text", {"tie_word_embeddings": True, "attention_bias": True}),
+        ("qwen3_next", {"norm_topk_prob": False, "linear_conv_kernel_dim": 2, "linear_num_key_heads": 4}),
+        ("qwen3_5_text", {"tie_word_embeddings": True, "layer_types": ["linear_attention"] * 3}),
+        ("qwen3_5_moe_text", {"rope_parameters": checkpoints.YARN_ROPE | {"partial_rotary_factor": 0.25}}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "rope_parameters": None}),
+        (
+            "deepseek_v3",
+            {"attention_bias": True, "rms_norm_eps": 0.1, "rope_parameters": checkpoints.YARN_ROPE},
+        ),
+        ("nemotron_h", {"moe_latent_size": 32, "use_bias": True}),
+        ("nemotron_h", {"mlp_bias": True, "n_groups": 1}),
     ],
 )
 def test_each_variant_equals_transformers(tmp_path, family, changes):
@@ -207,7 +217,7 @@ def test_flags_that_would_have_no_effect_are_refused(tiny):
         load(tiny, enable_expert_parallel=True)
     with pytest.raises(SetupError, match="for models with sliding-window layers"):
         load(tiny, num_window_blocks=4)
-    with pytest.raises(SetupError, match="for models with Mamba2 layers"):
+    with pytest.raises(SetupError, match="for models with Mamba2 layers or delta nets"):
         load(tiny, num_state_slots=4)
     with pytest.raises(SetupError, match="prefix caching, which is switched off"):
         WorkerConfig(num_state_snapshots=4, enable_prefix_caching=False)

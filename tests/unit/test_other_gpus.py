@@ -39,7 +39,7 @@ def launches_on(gpu, *cases):
 
 def programs_per_task(launches):
     """For each launch of attention, how many programs share a task's rows. The wide tasks come second."""
-    return [each["grid"][1] for each in launches if each["kernel"] == "_run_tasks"]
+    return [each["grid"][1] for each in launches if each["kernel"] == "run_tasks"]
 
 
 @pytest.mark.parametrize(
@@ -76,11 +76,15 @@ def test_every_kernel_fits_at_the_largest_sizes_of_real_models(gpu, dtype):
         *(("quantized_products", num_tokens) for num_tokens in (1, 128, 2048)),
         ("mamba", 128),
         ("mamba", 256),
+        ("delta_net", 128),
+        ("latent", 16),
+        ("latent", 128),
+        ("fp8_latent", 16),
         ("layers", 16384),
         ("sample", 262144),
         ("copies", 1024),
     ]
     launches = launches_on(gpu, *[(operation, dtype, size) for operation, size in sizes])
-    assert len({each["kernel"] for each in launches} - {"_dense_product", "_quantize"}) == 17
+    assert len({each["kernel"] for each in launches} - {"_dense_product", "_quantize"}) == 23
     if gpu == H100:
         assert set(programs_per_task(launches)[:8]) == {1}  # the short steps come after these

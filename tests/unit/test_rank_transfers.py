@@ -32,10 +32,10 @@ def test_each_rank_gets_each_of_its_heads_once_from_a_rank_that_has_it(kv_heads)
         assert found[0].ranks == (0, 0)
         assert len({each.ranks for each in found}) == len(found)
         for rank in range(receivers):
-            received = [head for each in found if each.receiver == rank for head in each.heads[0]]
+            received = [head for each in found if each.receiver == rank for head in each.heads[kv_heads]]
             assert received == heads_of(rank, receivers, kv_heads)
         for each in found:
-            assert set(each.heads[0]) <= set(heads_of(each.sender, senders, kv_heads))
+            assert set(each.heads[kv_heads]) <= set(heads_of(each.sender, senders, kv_heads))
         assert senders != receivers or all(each.sender == each.receiver for each in found)
 
 

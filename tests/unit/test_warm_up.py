@@ -27,6 +27,8 @@ kernels = pytest.importorskip("p2pkv.ops.kernels")
         ("llama", {}),
         ("mamba2", {}),
         pytest.param("gpt_oss", {"sliding_window": 8}, marks=pytest.mark.load),
+        pytest.param("qwen3_5_moe_text", {"layer_types": ["linear_attention"]}, marks=pytest.mark.load),
+        pytest.param("deepseek_v3", {}, marks=pytest.mark.load),
         pytest.param("glm4_moe", {"first_k_dense_replace": 0}, marks=pytest.mark.load),
         pytest.param(
             "gemma3_text",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from p2pkv.models.checkpoint import read_json
+from p2pkv.models.families.deepseek_v3 import DeepseekV3
 from p2pkv.models.families.gemma3 import Gemma3
 from p2pkv.models.families.glm4_moe import Glm4Moe
 from p2pkv.models.families.gpt_oss import GptOss
@@ -18,9 +19,12 @@ from p2pkv.models.families.llama import Llama
 from p2pkv.models.families.mamba2 import Mamba2
 from p2pkv.models.families.mistral import Mistral
 from p2pkv.models.families.mixtral import Mixtral
+from p2pkv.models.families.nemotron_h import NemotronH
 from p2pkv.models.families.qwen2 import Qwen2
 from p2pkv.models.families.qwen3 import Qwen3
+from p2pkv.models.families.qwen3_5 import Qwen35, Qwen35Moe
 from p2pkv.models.families.qwen3_moe import Qwen3Moe
+from p2pkv.models.families.qwen3_next import Qwen3Next
 from p2pkv.models.family import Family
 from p2pkv.models.overrides import apply_overrides
 from p2pkv.models.quantization import read_quantization
@@ -33,6 +37,10 @@ FAMILIES: tuple[Family, ...] = (
     Qwen2(),
     Qwen3(),
     Qwen3Moe(),
+    Qwen3Next(),
+    Qwen35(),
+    Qwen35Moe(),
+    DeepseekV3(),
     Gemma3(),
     Glm4Moe(),
     GptOss(),
@@ -40,6 +48,7 @@ FAMILIES: tuple[Family, ...] = (
     GraniteMoe(),
     GraniteMoeHybrid(),
     Mamba2(),
+    NemotronH(),
 )
 # The frequencies of these do not change with a sequence's length, so cached keys stay valid.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -48,8 +57,12 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 def read_supported(folder: Path, hf_overrides: str | None = None) -> dict[str, Any]:
     """`config.json` with the overrides. Raises `SetupError` if it shows that p2pkv cannot run the model."""
     raw_config = apply_overrides(read_json(folder / "config.json"), hf_overrides)
-    family = find_family(raw_config)
     text_config = _text_config(raw_config)
+    if text_config.get("index_topk"):
+        raise SetupError(
+            "the config sets index_topk, but sparse attention (DeepSeek-V3.2 and later) is not supported"
+        )
+    family = find_family(raw_config)
     family.check_supported(text_config)
     read_quantization(folder, raw_config)
     if family.uses_rope(text_config):
@@ -73,7 +86,7 @@ def find_family(raw_config: dict[str, Any]) -> Family:
 
     for family in FAMILIES:
         wrapper = family.multimodal_wrapper
-        if family.model_type == model_type:
+        if model_type in (family.model_type, *family.other_model_types):
             expected = family.architecture
         elif wrapper and wrapper.model_type == model_type:
             expected = wrapper.architecture

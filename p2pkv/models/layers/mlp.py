@@ -1,11 +1,11 @@
-"""The gated MLP. Ranks divide its intermediate size."""
+"""The MLP. Ranks divide its intermediate size."""
 
 from torch import Tensor
 
 from p2pkv.models.layers.linear import Linear
 from p2pkv.models.layers.settings import LayerSettings
 from p2pkv.models.layers.sublayer import LayerCache, Sublayer
-from p2pkv.models.shards import ShardRange
+from p2pkv.models.shards import ShardRange, end_to_end
 from p2pkv.models.sublayer_configs import MlpConfig
 from p2pkv.ops.quantized import ProductInput
 
@@ -17,12 +17,13 @@ class Mlp(Sublayer):
         self._activation = config.activation
         hidden = ShardRange.unsplit(settings.hidden_size)
         local = settings.local_range(config.intermediate_size)
-        gate = up = local
-        if config.gate_name == config.up_name:  # one tensor holds both, with the gate in its first half
-            gate, up = local.in_both_halves()
-        self._gate_up_proj = Linear(
-            settings, hidden, [(config.gate_name, gate), (config.up_name, up)], config.bias
-        )
+        if not config.activation.has_gate:
+            outputs = [(config.up_name, local)]
+        elif config.gate_name == config.up_name:
+            outputs = [(config.up_name, each) for each in end_to_end([local, local])]
+        else:
+            outputs = [(config.gate_name, local), (config.up_name, local)]
+        self._gate_up_proj = Linear(settings, hidden, outputs, config.bias)
         self._down_proj = Linear(settings, local, [(config.down_name, hidden)], config.bias)
         self.linears = self._gate_up_proj, self._down_proj
 

@@ -14,7 +14,7 @@ from p2pkv.models.layers.matrix import Matrix, MatrixPart
 from p2pkv.models.layers.mlp import Mlp
 from p2pkv.models.layers.settings import LayerSettings
 from p2pkv.models.layers.sublayer import LayerCache, Sublayer
-from p2pkv.models.shards import ShardRange, WeightShard
+from p2pkv.models.shards import ShardRange, WeightShard, end_to_end
 from p2pkv.models.sublayer_configs import MoeConfig
 from p2pkv.ops.metadata import Experts
 from p2pkv.ops.quantized import ProductInput, takes_fp8, unquantized
@@ -28,14 +28,14 @@ class MixtureOfExperts(Sublayer):
         self.config = config
         self._ops = settings.ops
         num_experts = config.routing.num_experts
-        hidden_size = settings.hidden_size
-        self._hidden = ShardRange.unsplit(hidden_size)
+        hidden = ShardRange.unsplit(settings.hidden_size)
+        self._hidden = ShardRange.unsplit(config.latent_size or settings.hidden_size)  # as the experts see it
 
         float32_settings = replace(settings, dtype=torch.float32)
         router_settings = float32_settings if config.router_in_float32 else settings
         self._router_dtype = router_settings.dtype
         router_outputs = [(config.router_name, ShardRange.unsplit(num_experts))]
-        self._router = Linear(router_settings, self._hidden, router_outputs, config.router_bias, "router")
+        self._router = Linear(router_settings, hidden, router_outputs, config.router_bias, "small")
         # Published biases are large and close together, so 16 bits would change which experts are chosen.
         self._selection_bias = (
             float32_settings.new_weight(num_experts) if config.selection_bias_name else None
@@ -51,8 +51,9 @@ class MixtureOfExperts(Sublayer):
         width = self._local_width.length
         ids = self.local_experts
         by_columns = config.is_stored_by_columns
+        gate_up_name = "experts.gate_up_proj" if config.activation.has_gate else "experts.up_proj"
         gate_up_parts = [
-            MatrixPart("experts.gate_up_proj", (ids, outputs, self._hidden), rows, by_columns)
+            MatrixPart(gate_up_name, (ids, outputs, self._hidden), rows, by_columns)
             for outputs, rows in self._gate_up_rows()
         ]
         down_part = MatrixPart(
@@ -63,9 +64,21 @@ class MixtureOfExperts(Sublayer):
         self._gate_up_bias = settings.new_weight(num_local, 2 * width) if config.expert_bias else None
         # If the width is split, the ranks' products are added up, so only the first rank adds the bias.
         adds_down_bias = config.expert_bias and self._local_width.start == 0
-        self._down_bias = settings.new_weight(num_local, hidden_size) if adds_down_bias else None
+        self._down_bias = settings.new_weight(num_local, self._hidden.length) if adds_down_bias else None
         self._shared_expert = Mlp(settings, config.shared_expert) if config.shared_expert else None
-        self.linears = self._router, *(self._shared_expert.linears if self._shared_expert else ())
+        self._shared_expert_gate = None
+        if name := config.shared_expert_gate_name:
+            self._shared_expert_gate = Linear(
+                settings, hidden, [(name, ShardRange.unsplit(1))], False, "small"
+            )
+        self._to_latent = None
+        self._from_latent = None
+        if config.latent_size:
+            self._to_latent = Linear(settings, hidden, [("fc1_latent_proj", self._hidden)], bias=False)
+            self._from_latent = Linear(settings, self._hidden, [("fc2_latent_proj", hidden)], bias=False)
+        own_linears = self._router, self._shared_expert_gate, self._to_latent, self._from_latent
+        self._own_linears = [each for each in own_linears if each]
+        self.linears = *self._own_linears, *(self._shared_expert.linears if self._shared_expert else ())
 
     @cached_property
     def experts(self) -> Experts:
@@ -81,19 +94,20 @@ class MixtureOfExperts(Sublayer):
 
     @property
     def takes_fp8(self) -> bool:
-        return takes_fp8(self._gate_up.weight)
+        return self._to_latent.takes_fp8 if self._to_latent else takes_fp8(self._gate_up.weight)
 
     def forward(self, x: ProductInput, cache: LayerCache | None) -> Tensor:
-        logits = self._router(unquantized(x).to(self._router_dtype))
-        if self.takes_fp8 and isinstance(x, Tensor):
-            x = self._ops.quantize(x)._replace(unquantized=x)
-        out = self._ops.mixture_of_experts(x, logits, self.config.routing, self._selection_bias, self.experts)
+        out = self._run_routed_experts(x)
         if self._shared_expert:
-            out += self._shared_expert.forward(x, None)
+            shared = self._shared_expert.forward(x, None)
+            if self._shared_expert_gate:
+                shared = self._ops.sigmoid_gate(shared, self._shared_expert_gate(unquantized(x)))
+            out += shared
         return out
 
     def matrices(self) -> dict[Matrix, str]:
-        own = dict.fromkeys((self._router.matrix, self._gate_up, self._down), self.config.name)
+        matrices = *(each.matrix for each in self._own_linears), self._gate_up, self._down
+        own = dict.fromkeys(matrices, self.config.name)
         return own | (self._shared_expert.matrices() if self._shared_expert else {})
 
     def weight_shards(self) -> list[WeightShard]:
@@ -104,6 +118,15 @@ class MixtureOfExperts(Sublayer):
         shards += [shard.within("experts") for shard in self._expert_bias_shards()]
         shards = [shard.within(self.config.name) for shard in shards]
         return shards + (self._shared_expert.weight_shards() if self._shared_expert else [])
+
+    def _run_routed_experts(self, x: ProductInput) -> Tensor:
+        logits = self._router(unquantized(x).to(self._router_dtype))
+        if self._to_latent:
+            x = self._to_latent(x)
+        if takes_fp8(self._gate_up.weight) and isinstance(x, Tensor):
+            x = self._ops.quantize(x)
+        out = self._ops.mixture_of_experts(x, logits, self.config.routing, self._selection_bias, self.experts)
+        return self._from_latent(out) if self._from_latent else out
 
     def _expert_bias_shards(self) -> list[WeightShard]:
         if self._gate_up_bias is None:
@@ -122,7 +145,9 @@ class MixtureOfExperts(Sublayer):
 
     def _gate_up_rows(self) -> list[tuple[ShardRange, slice]]:
         """Ranges of the checkpoint's outputs, each with its rows here, where gate and up rows alternate."""
-        if self.config.is_stored_by_columns:
-            return [(self._local_width.scaled(2), slice(None))]
-        gate, up = self._local_width.in_both_halves()
+        width = self._local_width
+        activation = self.config.activation
+        if self.config.is_stored_by_columns or not activation.has_gate:
+            return [(width.scaled(activation.num_inputs), slice(None))]
+        gate, up = end_to_end([width, width])
         return [(gate, slice(0, None, 2)), (up, slice(1, None, 2))]

@@ -5,7 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from p2pkv.models.sublayer_configs import AttentionConfig
+from p2pkv.models.sublayer_configs import RopeParameters
 from p2pkv.protocol.errors import SetupError
 
 
@@ -18,21 +18,23 @@ class RopeTables:
         self._device = device
         self._tables: dict[tuple[int, str], Tensor] = {}
 
-    def get(self, config: AttentionConfig) -> Tensor:
+    def get(self, head_dim: int, rope: RopeParameters) -> Tensor:
         """float32 [max_model_len, rotary_dim]: the cosines of each position's angles, and then the sines."""
-        key = config.head_dim, repr(config.rope_parameters)
+        key = head_dim, repr(rope)
         if key not in self._tables:
-            frequencies, scale = _checked_frequencies(config, self._max_positions)
+            frequencies, scale = _checked_frequencies(head_dim, rope, self._max_positions)
             angles = torch.outer(torch.arange(self._max_model_len, dtype=torch.float32), frequencies)
             self._tables[key] = (torch.cat((angles.cos(), angles.sin()), dim=-1) * scale).to(self._device)
         return self._tables[key]
 
 
-def _checked_frequencies(config: AttentionConfig, max_positions: int | None) -> tuple[Tensor, float]:
-    message = f"the RoPE settings are not valid: {config.rope_parameters}"
+def _checked_frequencies(
+    head_dim: int, rope: RopeParameters, max_positions: int | None
+) -> tuple[Tensor, float]:
+    message = f"the RoPE settings are not valid: {rope}"
     try:
-        frequencies, scale = _frequencies(config, max_positions)
-        is_valid = 0 < 2 * len(frequencies) <= config.head_dim and (frequencies * scale).isfinite().all()
+        frequencies, scale = _frequencies(head_dim, rope, max_positions)
+        is_valid = 0 < 2 * len(frequencies) <= head_dim and (frequencies * scale).isfinite().all()
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise SetupError(f"{message}: {error}") from error
     if not is_valid:
@@ -40,26 +42,22 @@ def _checked_frequencies(config: AttentionConfig, max_positions: int | None) -> 
     return frequencies, scale
 
 
-def _frequencies(config: AttentionConfig, max_positions: int | None) -> tuple[Tensor, float]:
+def _frequencies(head_dim: int, rope: RopeParameters, max_positions: int | None) -> tuple[Tensor, float]:
     """The angle by which each pair of dimensions rotates from one position to the next, and YaRN's scale."""
-    rope = config.rope_parameters
     if not rope:
-        return torch.zeros(
-            config.head_dim // 2
-        ), 1  # a rotation by 0 changes nothing, so the same kernel serves
+        return torch.zeros(head_dim // 2), 1  # a rotation by 0 changes nothing, so the same kernel serves
     if rope["rope_type"] == "default":
-        rotary_dim = int(config.head_dim * (rope.get("partial_rotary_factor") or 1))
-        return 1.0 / rope["rope_theta"] ** (
-            torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
-        ), 1
+        rotary_dim = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
+        return 1.0 / rope["rope_theta"] ** exponents, 1
     settings = PreTrainedConfig()
     settings.update(
         {
             "rope_parameters": dict(rope),
             "max_position_embeddings": max_positions,
-            "head_dim": config.head_dim,
-            "hidden_size": config.num_heads * config.head_dim,
-            "num_attention_heads": config.num_heads,
+            "head_dim": head_dim,
+            "hidden_size": head_dim,
+            "num_attention_heads": 1,
         }
     )
     frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](settings)

@@ -62,7 +62,7 @@ class MatrixConverter:
             )
         if isinstance(weight, QuantizedWeight):
             weight = self._fit_to_device(matrix, weight)
-        if isinstance(weight, Tensor) and matrix.kind != "experts":
+        if isinstance(weight, Tensor) and matrix.kind in ("dense", "small"):
             return self.ops.pack(weight)
         return weight
 
@@ -79,8 +79,10 @@ class MatrixConverter:
         name = "MXFP4" if weight.is_mxfp4 else "fp8"
         dtype = str(weight.dtype).removeprefix("torch.")
         is_mixed = not weight.is_mxfp4 and weight.values.dtype != FP8
-        if is_mixed or matrix.kind == "router":
-            self._counts[f"are routers or only partly in fp8, and run unquantized in {dtype}"] += 1
+        if is_mixed or matrix.kind in ("small", "per head"):
+            self._counts[
+                f"are routers, gates, used head by head or only partly in fp8, and run unquantized in {dtype}"
+            ] += 1
             return _unpack(weight)
         if self.arithmetic is Arithmetic.UNPACKED:
             self._counts[
@@ -130,21 +132,26 @@ def _to_fp8(
         ]
     ).float()
     scales = torch.empty_like(largest)
-    for part in matrix.parts:
-        *experts, outputs, inputs = part.ranges
+    for name in dict.fromkeys(part.name for part in matrix.parts):
+        parts = [part for part in matrix.parts if part.name == name]
+        *experts, outputs, inputs = parts[0].ranges
         grid_shape = {
             "tensor": (1, 1),
             "channel": (outputs.full_length, 1),
             "block": (-(-outputs.full_length // FP8_BLOCK), -(-inputs.full_length // FP8_BLOCK)),
         }[scaling]
-        rows, columns = places_in_grid(part.ranges, grid_shape, group_size)
-        places = (rows[:, None] * grid_shape[1] + columns).to(weight.device)
         grid = largest.new_zeros(*(each.full_length for each in experts), math.prod(grid_shape))
         own_grid = grid[tuple(slice(each.start, each.stop) for each in experts)]
-        own_largest = largest[part.place].flatten(-2)
-        own_grid.scatter_reduce_(-1, places.flatten().expand_as(own_largest), own_largest, "amax")
+        places_of_parts = []
+        for part in parts:
+            rows, columns = places_in_grid(part.ranges, grid_shape, group_size)
+            places = (rows[:, None] * grid_shape[1] + columns).to(weight.device)
+            own_largest = largest[part.place].flatten(-2)
+            own_grid.scatter_reduce_(-1, places.flatten().expand_as(own_largest), own_largest, "amax")
+            places_of_parts.append(places)
         tp_group.all_reduce_max(grid)
-        scales[part.place] = scales_for(own_grid[..., places])
+        for part, places in zip(parts, places_of_parts, strict=True):
+            scales[part.place] = scales_for(own_grid[..., places])
 
     values = torch.empty_like(weight, dtype=FP8)
     for some in _slices(weight.shape):

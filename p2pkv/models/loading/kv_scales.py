@@ -19,11 +19,13 @@ def load_kv_scales(model: Model, stored: StoredTensors) -> list[str]:
     """Returns the names of the tensors that it has read. Of a scale for each head, it takes the largest."""
     used_names = []
     for module, attention in model.attention_modules().items():
+        scales = [1.0, 1.0]
         for index, letter in enumerate("kv"):
             names = (f"{module}.{pattern.format(letter)}" for pattern in _NAMES)
             if name := next((name for name in names if name in stored), None):
-                attention.kv_scales[index] = _read_scale(stored[name])
+                scales[index] = _read_scale(stored[name])
                 used_names.append(name)
+        attention.set_kv_scales(*scales)
     return used_names
 
 

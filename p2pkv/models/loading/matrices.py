@@ -23,7 +23,11 @@ FP8_TYPE = "F8_E4M3"
 # What follows a weight's name in its scale's. In spite of the first one's name, both multiply.
 _SCALE_SUFFIXES = "_scale_inv", "_scale"
 # A checkpoint may store each expert by itself. These are the modules that a fused tensor's rows then lie in.
-_EXPERT_MODULES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_EXPERT_MODULES = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj",),
+}
 
 
 class _Source(NamedTuple):

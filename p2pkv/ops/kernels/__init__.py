@@ -5,19 +5,28 @@ compiled while a worker serves. So a value that changes from step to step is eit
 `do_not_specialize`, or passed through the grid or a tensor.
 """
 
-from p2pkv.ops.kernels.attention import attention, attention_planner
+from p2pkv.ops.kernels.attention import (
+    attention,
+    attention_planner,
+    latent_attention,
+    latent_attention_planner,
+)
 from p2pkv.ops.kernels.copy import checksum_rows, copy_rows
+from p2pkv.ops.kernels.delta_net import gated_delta_rule, rms_norm_then_gate
 from p2pkv.ops.kernels.dense import quantized_linear
 from p2pkv.ops.kernels.experts import mixture_of_experts
 from p2pkv.ops.kernels.fp8 import quantize
+from p2pkv.ops.kernels.latent import latent_rope_and_store
 from p2pkv.ops.kernels.layers import (
     add_rms_norm,
     add_rms_norm_to_fp8,
     gated_activation,
     gated_activation_to_fp8,
     rope_and_store,
+    sigmoid_gate,
 )
-from p2pkv.ops.kernels.mamba import causal_conv1d, gated_rms_norm, selective_scan
+from p2pkv.ops.kernels.mamba import gated_rms_norm, selective_scan
+from p2pkv.ops.kernels.recurrent import causal_conv1d
 from p2pkv.ops.kernels.sample import sample
 from p2pkv.ops.kernels.state_copy import copy_states
 from p2pkv.ops.reference import linear, pack  # on a GPU, torch hands these to cuBLAS
@@ -33,13 +42,19 @@ __all__ = [
     "copy_states",
     "gated_activation",
     "gated_activation_to_fp8",
+    "gated_delta_rule",
     "gated_rms_norm",
+    "latent_attention",
+    "latent_attention_planner",
+    "latent_rope_and_store",
     "linear",
     "mixture_of_experts",
     "pack",
     "quantize",
     "quantized_linear",
+    "rms_norm_then_gate",
     "rope_and_store",
     "sample",
     "selective_scan",
+    "sigmoid_gate",
 ]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from p2pkv.ops.activation import Activation
 from p2pkv.ops.kernels.fp8 import quantize
-from p2pkv.ops.kernels.layers import activate, activation_args
+from p2pkv.ops.kernels.layers import activate, activation_args, squared_relu
 from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
 from p2pkv.ops.kernels.products import (
     SMALLER_TILINGS,
@@ -113,7 +113,7 @@ def _product_tile(
     x, x_scales, weights, weight_scales, biases, out, assignments, num_assignments, expert, output_tile,
     NUM_INPUTS: tl.constexpr, NUM_OUTPUTS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     ASSIGNMENTS_PER_ROW: tl.constexpr, ROW_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
-    INPUT_TILE: tl.constexpr, IS_GATED: tl.constexpr, SLOPE: tl.constexpr, CUBIC: tl.constexpr,
+    INPUT_TILE: tl.constexpr, ACTIVATION_INPUTS: tl.constexpr, SLOPE: tl.constexpr, CUBIC: tl.constexpr,
     LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr, num_stages: tl.constexpr,
 ):  # fmt: skip
     """Compute one tile of an expert's outputs, for the first `ROW_TILE` of these assignments."""
@@ -128,12 +128,14 @@ def _product_tile(
     if biases is not None:
         acc += tl.load(biases + expert * NUM_OUTPUTS + outputs)[None, :].to(tl.float32)
 
-    if IS_GATED:
+    if ACTIVATION_INPUTS == 2:
         gate, up = tl.split(tl.reshape(acc, [ROW_TILE, OUTPUT_TILE // 2, 2]))
         result = activate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
+    elif ACTIVATION_INPUTS == 1:
+        result = squared_relu(acc)
     else:
         result = acc
-    num_columns: tl.constexpr = NUM_OUTPUTS // 2 if IS_GATED else NUM_OUTPUTS
+    num_columns: tl.constexpr = NUM_OUTPUTS // 2 if ACTIVATION_INPUTS == 2 else NUM_OUTPUTS
     columns = (output_tile * result.shape[1] + tl.arange(0, result.shape[1]))[None, :]
     tl.store(
         out + numbers[:, None] * num_columns + columns, result, row_mask[:, None] & (columns < num_columns)
@@ -145,7 +147,7 @@ def _grouped_product(
     x, x_scales, weights, weight_scales, biases, out, counts, assignments, num_tokens,
     NUM_LOCAL: tl.constexpr, PADDED_LOCAL: tl.constexpr, NUM_INPUTS: tl.constexpr, NUM_OUTPUTS: tl.constexpr,
     GROUP_SIZE: tl.constexpr, ASSIGNMENTS_PER_ROW: tl.constexpr, ROW_TILE: tl.constexpr,
-    OUTPUT_TILE: tl.constexpr, INPUT_TILE: tl.constexpr, IS_GATED: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr, INPUT_TILE: tl.constexpr, ACTIVATION_INPUTS: tl.constexpr,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
     num_stages: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
@@ -172,13 +174,13 @@ def _grouped_product(
         _product_tile(
             x, x_scales, weights, weight_scales, biases, out, remaining, num_remaining, expert, output_tile,
             NUM_INPUTS, NUM_OUTPUTS, GROUP_SIZE, ASSIGNMENTS_PER_ROW, ROW_TILE // 2, OUTPUT_TILE, INPUT_TILE,
-            IS_GATED, SLOPE, CUBIC, LIMIT, UP_OFFSET, num_stages,
+            ACTIVATION_INPUTS, SLOPE, CUBIC, LIMIT, UP_OFFSET, num_stages,
         )  # fmt: skip
     else:
         _product_tile(
             x, x_scales, weights, weight_scales, biases, out, remaining, num_remaining, expert, output_tile,
             NUM_INPUTS, NUM_OUTPUTS, GROUP_SIZE, ASSIGNMENTS_PER_ROW, ROW_TILE, OUTPUT_TILE, INPUT_TILE,
-            IS_GATED, SLOPE, CUBIC, LIMIT, UP_OFFSET, num_stages,
+            ACTIVATION_INPUTS, SLOPE, CUBIC, LIMIT, UP_OFFSET, num_stages,
         )  # fmt: skip
 
 
@@ -281,7 +283,7 @@ def _product(
     num_tokens = lists.assignments.shape[1]
     top_k = lists.routing.top_k
     num_assignments = num_tokens * top_k
-    num_columns = num_outputs // 2 if activation else num_outputs
+    num_columns = num_outputs // activation.num_inputs if activation else num_outputs
     out = operands.x.new_empty(num_assignments, num_columns, dtype=weights.dtype)
     shape_args = (
         num_local,
@@ -302,11 +304,11 @@ def _product(
         _grouped_product[(max_row_tiles * triton.cdiv(num_outputs, tiling.output_tile),)](
             *operands, biases, out, lists.counts, lists.assignments, num_tokens, *shape_args,
             tiling.row_tile, tiling.output_tile, tiling.input_tile,
-            activation is not None, *activation_args(activation or Activation()),
+            activation.num_inputs if activation else 0, *activation_args(activation or Activation()),
             num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=can_overlap(out.device),
         )  # fmt: skip
 
     tilings = _tilings(weights, out.device, num_assignments / lists.routing.num_experts)
-    variant = operands.x.dtype, operands.weights.dtype, shape_args, tilings[0]
+    variant = operands.x.dtype, operands.weights.dtype, activation, shape_args, tilings[0]
     launch_first_fitting("experts", out.device, variant, tilings, launch)
     return out

@@ -83,13 +83,19 @@ def activate(
     return gate * tl.sigmoid(logit) * (up + UP_OFFSET)
 
 
+@triton.jit
+def squared_relu(x):
+    x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+    return x * x
+
+
 def activation_args(activation: Activation) -> tuple[float, float, float | None, float]:
     return activation.slope, activation.cubic, activation.limit, activation.up_offset
 
 
 @triton.jit
 def _gated_activation(
-    gate_up, out, fp8_scales, SIZE: tl.constexpr, TILE: tl.constexpr,
+    gate_up, out, fp8_scales, SIZE: tl.constexpr, TILE: tl.constexpr, HAS_GATE: tl.constexpr,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
     launch_pdl: tl.constexpr,
 ):  # fmt: skip
@@ -98,9 +104,12 @@ def _gated_activation(
     token = tl.program_id(0).to(tl.int64) // tl.cdiv(SIZE, TILE)
     columns = tl.program_id(0) % tl.cdiv(SIZE, TILE) * TILE + tl.arange(0, TILE)
     mask = columns < SIZE
-    gate = tl.load(gate_up + token * 2 * SIZE + columns, mask, 0.0).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, mask, 0.0).to(tl.float32)
-    result = activate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
+    if HAS_GATE:
+        gate = tl.load(gate_up + token * 2 * SIZE + columns, mask, 0.0).to(tl.float32)
+        up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, mask, 0.0).to(tl.float32)
+        result = activate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
+    else:
+        result = squared_relu(tl.load(gate_up + token * SIZE + columns, mask, 0.0).to(tl.float32))
     if fp8_scales is None:
         tl.store(out + token * SIZE + columns, result, mask)
     else:
@@ -109,10 +118,10 @@ def _gated_activation(
 
 def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     num_tokens = len(gate_up)
-    size = gate_up.shape[1] // 2
+    size = gate_up.shape[1] // activation.num_inputs
     out = gate_up.new_empty(num_tokens, size)
     _gated_activation[(num_tokens * triton.cdiv(size, ACTIVATION_TILE),)](
-        gate_up, out, None, size, ACTIVATION_TILE, *activation_args(activation),
+        gate_up, out, None, size, ACTIVATION_TILE, activation.has_gate, *activation_args(activation),
         launch_pdl=can_overlap(out.device),
     )  # fmt: skip
     return out
@@ -120,18 +129,50 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
 
 def gated_activation_to_fp8(gate_up: Tensor, activation: Activation) -> Fp8Rows:
     num_tokens = len(gate_up)
-    size = gate_up.shape[1] // 2
+    size = gate_up.shape[1] // activation.num_inputs
     padded_size = triton.next_power_of_2(size)
     out = new_fp8_rows(num_tokens, size, gate_up.device)
     _gated_activation[(num_tokens,)](
-        gate_up, as_argument(out.values), out.scales, size, padded_size, *activation_args(activation),
-        num_warps=warps_for_row(padded_size), launch_pdl=can_overlap(gate_up.device),
+        gate_up, as_argument(out.values), out.scales, size, padded_size, activation.has_gate,
+        *activation_args(activation), num_warps=warps_for_row(padded_size),
+        launch_pdl=can_overlap(gate_up.device),
     )  # fmt: skip
     return out
 
 
 @triton.jit
-def _store(pointers, values, mask, scale):
+def _sigmoid_gate(
+    x, gate, out, SIZE: tl.constexpr, GATE_STRIDE: tl.constexpr, IS_SHARED: tl.constexpr, TILE: tl.constexpr,
+    launch_pdl: tl.constexpr,
+):  # fmt: skip
+    wait_for_earlier_kernels(launch_pdl)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    mask = columns < SIZE
+    own_gate = gate + token * GATE_STRIDE
+    logits = tl.load(own_gate) if IS_SHARED else tl.load(own_gate + columns, mask, 0.0)
+    values = tl.load(x + token * SIZE + columns, mask, 0.0)
+    tl.store(out + token * SIZE + columns, values * tl.sigmoid(logits.to(tl.float32)), mask)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    num_tokens, size = x.shape
+    out = torch.empty_like(x)
+    _sigmoid_gate[num_tokens, triton.cdiv(size, ACTIVATION_TILE)](
+        x,
+        gate,
+        out,
+        size,
+        gate.stride(0),
+        gate.shape[1] == 1,
+        ACTIVATION_TILE,
+        launch_pdl=can_overlap(x.device),
+    )
+    return out
+
+
+@triton.jit
+def store_cached(pointers, values, mask, scale):
     """With a scale, the target is in fp8."""
     if scale is not None:
         values = encode_fp8(values.to(tl.float32) * (1 / scale), pointers.dtype.element_ty)
@@ -153,15 +194,15 @@ def _rotate(
         x2 *= scale * tl.load(norm + seconds, mask, 0.0)
     # Rounding to the model's type first gives the same fp8 as a transfer from an unquantized cache does.
     dtype: tl.constexpr = source.dtype.element_ty
-    _store(target + firsts, (x1 * cos - x2 * sin).to(dtype), mask, target_scale)
-    _store(target + seconds, (x2 * cos + x1 * sin).to(dtype), mask, target_scale)
+    store_cached(target + firsts, (x1 * cos - x2 * sin).to(dtype), mask, target_scale)
+    store_cached(target + seconds, (x2 * cos + x1 * sin).to(dtype), mask, target_scale)
 
 
 @triton.jit
 def _rope_and_store(
     qkv, cos_sin, qk_norm, eps, kv_cache, kv_scales, positions, block_table_starts, block_tables,
-    NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HALF_DIM: tl.constexpr,
-    NUM_ROTATED: tl.constexpr, BLOCK_SIZE: tl.constexpr, HAS_NORM: tl.constexpr,
+    QKV_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr,
+    HALF_DIM: tl.constexpr, NUM_ROTATED: tl.constexpr, BLOCK_SIZE: tl.constexpr, HAS_NORM: tl.constexpr,
     PADDED_QUERIES: tl.constexpr, PADDED_HALF_DIM: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes one KV head of one token, and the query heads that share it."""
@@ -185,7 +226,7 @@ def _rope_and_store(
         seconds = tl.where(rotates, pairs + NUM_ROTATED, seconds)
 
     head_dim: tl.constexpr = 2 * HALF_DIM
-    first_head = qkv + token * (QUERIES_PER_KV + 2) * NUM_KV_HEADS * head_dim
+    first_head = qkv + token * QKV_STRIDE
     queries = tl.arange(0, PADDED_QUERIES)[:, None]
     q = first_head + (kv_head * QUERIES_PER_KV + queries) * head_dim
     k = first_head + (QUERIES_PER_KV * NUM_KV_HEADS + kv_head) * head_dim
@@ -200,8 +241,8 @@ def _rope_and_store(
     query_mask = mask & (queries < QUERIES_PER_KV)
     _rotate(q, q, None, firsts, seconds, query_mask, cos, sin, qk_norm, eps, head_dim, HAS_NORM)
     _rotate(k, cached, k_scale, firsts, seconds, mask, cos, sin, qk_norm + head_dim, eps, head_dim, HAS_NORM)
-    _store(cached + head_dim + pairs, v1, mask, v_scale)
-    _store(cached + head_dim + HALF_DIM + pairs, v2, mask, v_scale)
+    store_cached(cached + head_dim + pairs, v1, mask, v_scale)
+    store_cached(cached + head_dim + HALF_DIM + pairs, v2, mask, v_scale)
 
 
 def rope_and_store(
@@ -227,6 +268,7 @@ def rope_and_store(
         metadata.positions,
         metadata.block_table_starts,
         metadata.block_tables,
+        qkv.stride(0),
         num_kv_heads,
         queries_per_kv,
         half_dim,

@@ -1,7 +1,9 @@
 """Every operation in plain torch. The CPU path runs these, and the kernels are tested against them."""
 
 from p2pkv.ops.reference.copy import checksum_rows, copy_rows, copy_states
+from p2pkv.ops.reference.delta_net import gated_delta_rule, rms_norm_then_gate
 from p2pkv.ops.reference.experts import mixture_of_experts
+from p2pkv.ops.reference.latent import latent_attention, latent_attention_planner, latent_rope_and_store
 from p2pkv.ops.reference.layers import (
     add_rms_norm,
     attention,
@@ -10,14 +12,16 @@ from p2pkv.ops.reference.layers import (
     linear,
     pack,
     rope_and_store,
+    sigmoid_gate,
 )
-from p2pkv.ops.reference.mamba import causal_conv1d, gated_rms_norm, selective_scan
+from p2pkv.ops.reference.mamba import gated_rms_norm, selective_scan
 from p2pkv.ops.reference.quantized import (
     add_rms_norm_to_fp8,
     gated_activation_to_fp8,
     quantize,
     quantized_linear,
 )
+from p2pkv.ops.reference.recurrent import causal_conv1d
 from p2pkv.ops.reference.sample import sample
 
 __all__ = [
@@ -31,13 +35,19 @@ __all__ = [
     "copy_states",
     "gated_activation",
     "gated_activation_to_fp8",
+    "gated_delta_rule",
     "gated_rms_norm",
+    "latent_attention",
+    "latent_attention_planner",
+    "latent_rope_and_store",
     "linear",
     "mixture_of_experts",
     "pack",
     "quantize",
     "quantized_linear",
+    "rms_norm_then_gate",
     "rope_and_store",
     "sample",
     "selective_scan",
+    "sigmoid_gate",
 ]

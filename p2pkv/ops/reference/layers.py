@@ -49,7 +49,7 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float)
     return _rms_norm(total, weight, eps).to(x.dtype)
 
 
-def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     if activation == SILU:  # torch has one pass for it
         return F.silu(gate).mul_(up)
     if activation.limit is not None:
@@ -62,8 +62,14 @@ def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 
 def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
+    if not activation.has_gate:
+        return gate_up.relu().square()
     gate, up = gate_up.chunk(2, dim=-1)
-    return activate(gate, up, activation)
+    return _activate(gate, up, activation)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return (x * gate.float().sigmoid()).to(x.dtype)
 
 
 def rope_and_store(

@@ -1,50 +1,11 @@
-"""The parts of a Mamba2 mixer. All decodes are computed as one batch, and each longer chunk by itself."""
-
-from collections.abc import Iterator
+"""The parts of a Mamba2 mixer, other than its convolution."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from p2pkv.ops.metadata import OWN_COLUMN, RecurrentMetadata, ScanParameters
-
-SCAN_TOKENS = 64  # the scan advances by this many tokens at a time
-
-
-def _batches_with_states(pool: Tensor, metadata: RecurrentMetadata) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each batch's token indexes [sequences, tokens], and a copy of its sequences' states.
-
-    The caller updates the copy in place. It is written back to the pool when the loop continues.
-    """
-    num_decodes = int(metadata.decodes.length)
-    num_seqs = num_decodes + int(metadata.prefills.length)
-    batches = [slice(num_decodes)] if num_decodes else []
-    batches += [slice(index, index + 1) for index in range(num_decodes, num_seqs)]
-    for sequences in batches:
-        first_tokens, lengths = metadata.prefills.items[sequences].unbind(1)
-        slots = metadata.state_table[sequences, OWN_COLUMN]
-        in_pool = (slots >= 0) & (slots < len(pool))
-        states = pool[slots.where(in_pool, 0)]
-        states[metadata.positions[first_tokens] == 0] = 0  # a new sequence ignores what its slot holds
-        states[~in_pool] = torch.nan  # a slot outside the pool fails its request, and is never written
-        yield first_tokens[:, None] + torch.arange(int(lengths[0]), device=pool.device), states
-        pool[slots[in_pool]] = states if in_pool.all() else states[in_pool]
-
-
-def causal_conv1d(
-    xbc: Tensor, weight: Tensor, bias: Tensor | None, conv_states: Tensor, metadata: RecurrentMetadata
-) -> Tensor:
-    out = xbc.new_empty(xbc.shape)
-    conv_kernel = weight.shape[2]
-    for token_indexes, states in _batches_with_states(conv_states, metadata):
-        num_tokens = token_indexes.shape[1]
-        inputs = torch.cat((states, xbc[token_indexes].float()), dim=1)
-        total = (inputs.unfold(1, conv_kernel, 1) * weight[:, 0]).sum(3)
-        if bias is not None:
-            total = total + bias
-        out[token_indexes] = F.silu(total).to(out.dtype)
-        states.copy_(inputs[:, num_tokens:])
-    return out
+from p2pkv.ops.metadata import RecurrentMetadata, ScanParameters
+from p2pkv.ops.reference.recurrent import SCAN_TOKENS, batches_with_states
 
 
 def selective_scan(
@@ -61,7 +22,7 @@ def selective_scan(
     log_decay = -parameters.a_log.float().exp().view(num_groups, -1) * dt
     inputs = x * dt[..., None]
     y: Tensor = x * parameters.d.view(num_groups, -1, 1)
-    for token_indexes, states in _batches_with_states(ssm_states, metadata):
+    for token_indexes, states in batches_with_states(ssm_states, metadata):
         grouped_states = states.view(len(states), num_groups, -1, head_dim, state_size)
         for tokens in token_indexes.split(SCAN_TOKENS, dim=1):
             y[tokens] += _advance(grouped_states, inputs[tokens], b[tokens], c[tokens], log_decay[tokens])

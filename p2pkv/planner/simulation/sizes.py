@@ -1,7 +1,13 @@
 """What a simulated worker can hold, as its scheduler and as the proxy need to know it."""
 
 from p2pkv.planner.profile import Profile
-from p2pkv.protocol.cache_specs import CacheGroup, FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
+from p2pkv.protocol.cache_specs import (
+    CacheGroup,
+    FullAttentionSpec,
+    RecurrentStateSpec,
+    SlidingWindowSpec,
+    StateSection,
+)
 from p2pkv.protocol.control import GroupInfo, Role, WorkerInfo
 from p2pkv.scheduling.config import SchedulerConfig
 
@@ -18,7 +24,7 @@ def scheduler_config(profile: Profile, max_num_batched_tokens: int) -> Scheduler
         window = SlidingWindowSpec(
             dtype="bfloat16", num_heads=1, head_dim=1, window=cache.num_tokens_to_resume + 1
         )
-        state = RecurrentStateSpec(dtype="float32", num_heads=1, num_elements=1)
+        state = RecurrentStateSpec(dtype="float32", sections=(StateSection(1, 1),))
         groups.append(CacheGroup(window if cache.kind == "window" else state, num_layers=1))
     has_states = any(cache.kind == "state" for cache in profile.other_caches)
     return SchedulerConfig(

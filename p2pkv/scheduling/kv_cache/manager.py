@@ -2,7 +2,13 @@
 
 import itertools
 
-from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
+from p2pkv.protocol.cache_specs import (
+    CacheSpec,
+    FullAttentionSpec,
+    LatentSpec,
+    RecurrentStateSpec,
+    SlidingWindowSpec,
+)
 from p2pkv.protocol.prefixes import CacheUpdate, Tier
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.kv_cache.block_pool import BlockPool
@@ -16,6 +22,7 @@ from p2pkv.scheduling.sequence import Sequence
 
 GROUP_MANAGERS: dict[type[CacheSpec], type[GroupManager]] = {
     FullAttentionSpec: FullAttentionManager,
+    LatentSpec: FullAttentionManager,
     SlidingWindowSpec: SlidingWindowManager,
     RecurrentStateSpec: RecurrentStateManager,
 }

@@ -87,5 +87,4 @@ class RankPulls:
         # A span's block table begins at the sequence's first row. Its entries before the run are never read.
         first_row = pool.spec.rows_of(first_token, run.stop).start
         block_table = [0] * (first_row // pool.rows_per_block) + blocks
-        heads = dict(zip(pools, plan.heads, strict=True))[run.group]
-        return pool.spans(block_table, pool.spec.rows_of(run.start, run.stop), heads, layout)
+        return pool.spans(block_table, pool.spec.rows_of(run.start, run.stop), plan.heads, layout)

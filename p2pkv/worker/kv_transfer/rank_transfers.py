@@ -113,7 +113,9 @@ class RankTransferRunner:
         self._pools = pools
         self._host_tier = host_tier
         self._pulls = RankPulls(engine, {"device": pools, "host": host_tier.pools if host_tier else {}})
-        self._num_heads_by_group = tuple(pool.spec.num_heads for pool in pools.values())
+        self._head_counts = tuple(
+            sorted({count for pool in pools.values() for count in pool.spec.head_counts})
+        )
         self._rank = rank
         self._streaming = streaming
         self._emit = emit
@@ -128,8 +130,8 @@ class RankTransferRunner:
     def plan(self, peer_tp_size: int, sending: bool) -> tuple[RankTransferPlan, ...]:
         """The rank transfers of all of this worker's ranks, for one transfer with such a peer."""
         if sending:
-            return plan_rank_transfers(self._num_heads_by_group, self.tp_size, peer_tp_size)
-        return plan_rank_transfers(self._num_heads_by_group, peer_tp_size, self.tp_size)
+            return plan_rank_transfers(self._head_counts, self.tp_size, peer_tp_size)
+        return plan_rank_transfers(self._head_counts, peer_tp_size, self.tp_size)
 
     def run(self, command: RankCommand) -> None:
         match command:
@@ -185,7 +187,7 @@ class RankTransferRunner:
         for outgoing, spans in transfer.outgoing.items():
             for index, (group, span) in enumerate(spans):
                 pool = self._pools[group]
-                stop = pool.spec.num_final_rows(chunk.stop, transfer.num_tokens)
+                stop = pool.spec.num_final_rows(span.stop, chunk.stop, transfer.num_tokens)
                 if stop <= span.start:
                     continue
                 layers_per_piece = pool.num_layers
@@ -262,9 +264,9 @@ class RankTransferRunner:
         transfer.outgoing[outgoing] = spans
         transfer.num_tokens = label.lengths[0]
         if self._streaming:
-            for index, (group, _) in enumerate(spans):
+            for index, (group, span) in enumerate(spans):
                 spec = self._pools[group].spec
-                if stop := spec.num_final_rows(command.num_computed_tokens, transfer.num_tokens):
+                if stop := spec.num_final_rows(span.stop, command.num_computed_tokens, transfer.num_tokens):
                     outgoing.advance(stop, span=index)
         return outgoing
 
@@ -289,10 +291,10 @@ class RankTransferRunner:
     ) -> list[_GroupSpan]:
         """Both ends list a transfer's spans in this order: by cache group, then by sequence, then by head."""
         spans = []
-        for (group, pool), heads in zip(self._pools.items(), rank_transfer.heads, strict=True):
+        for group, pool in self._pools.items():
             for sequence in sequences:
                 rows = pool.spec.rows_to_transfer(sequence.start, sequence.stop)
-                for span in pool.spans(sequence.block_tables[group], rows, heads, layout):
+                for span in pool.spans(sequence.block_tables[group], rows, rank_transfer.heads, layout):
                     spans.append(_GroupSpan(group, span))
         return spans
 

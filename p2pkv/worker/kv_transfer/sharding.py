@@ -1,11 +1,9 @@
 """Which heads go from which rank to which, when two workers differ in tensor-parallel size or KV format."""
 
-import math
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from p2pkv.models.shards import ShardRange
@@ -15,6 +13,7 @@ from p2pkv.transfer import PagedPool, Span
 from p2pkv.transfer.pool import BlockMajorPool, PoolAsFp8
 from p2pkv.transfer.worker_engine import WorkerEngine
 from p2pkv.worker.kv_transfer.messages import RankPair
+from p2pkv.worker.kv_transfer.row_parts import MovedHeads, cutter_for
 
 
 def engine_name(worker: str, rank: int) -> str:
@@ -38,7 +37,7 @@ class RankTransferPlan(NamedTuple):
 
     sender: int
     receiver: int
-    heads: tuple[range, ...]  # for each cache group
+    heads: MovedHeads
 
     @property
     def ranks(self) -> RankPair:
@@ -62,13 +61,13 @@ def assign_heads(num_heads: int, num_senders: int, num_receivers: int) -> dict[R
 
 @cache
 def plan_rank_transfers(
-    num_heads_by_group: tuple[int, ...], num_senders: int, num_receivers: int
+    head_counts: tuple[int, ...], num_senders: int, num_receivers: int
 ) -> tuple[RankTransferPlan, ...]:
     """The rank transfers that make up one transfer. The first is always between the two ranks 0."""
-    assignments = [assign_heads(num_heads, num_senders, num_receivers) for num_heads in num_heads_by_group]
-    pairs = {pair: None for assignment in assignments for pair in assignment}
+    assignments = {count: assign_heads(count, num_senders, num_receivers) for count in head_counts}
+    pairs = {pair: None for assignment in assignments.values() for pair in assignment}
     return tuple(
-        RankTransferPlan(*pair, tuple(assignment.get(pair, range(0)) for assignment in assignments))
+        RankTransferPlan(*pair, {count: each.get(pair, range(0)) for count, each in assignments.items()})
         for pair in pairs
     )
 
@@ -91,42 +90,31 @@ class ShardedPool:
         self.spec = spec
         self._engine = engine
         self._fp8_view = fp8_view
-        self._local_heads = ShardRange.share(spec.num_heads, rank, tp_size)
         self._pool = self._register(tensor)
         self.num_layers = self._pool.layers
         self.rows_per_block = self._pool.block_size
-        self._views = {self._local_heads.length: self._pool}  # by the heads in a row
+        self._cutter = cutter_for(spec, self.rows_per_block, rank, tp_size)
+        self._views: dict[int | None, PagedPool] = {None: self._pool}  # by the parts that a row is cut into
 
     def prepare_for(self, peer: PeerLayout) -> None:
         """Register the view that such a peer needs, so that a link which opens later maps it in advance."""
-        self._view(self._heads_per_row(peer))
+        self._view_for(peer)
 
-    def spans(self, block_table: Sequence[int], rows: range, heads: range, peer: PeerLayout) -> list[Span]:
+    def spans(
+        self, block_table: Sequence[int], rows: range, heads: MovedHeads, peer: PeerLayout
+    ) -> list[Span]:
         """Some rows of one sequence, for some of this rank's heads."""
-        heads_per_row = self._heads_per_row(peer)
-        view = self._view(heads_per_row)
+        view = self._view_for(peer)
         if peer.has_fp8_kv and self._fp8_view:
             view = PoolAsFp8(view, self._fp8_view)
-        if heads_per_row == self._local_heads.length:
-            return [Span(view, block_table, rows.start, rows.stop)] if heads else []
-        # A narrow view has one row in each block, so a block table can pick out any heads of any tokens.
-        block_size = self._pool.block_size
-        token_rows = (np.array(block_table, np.int64)[:, None] * block_size + np.arange(block_size)).ravel()
-        spans = []
-        for head in heads[::heads_per_row]:
-            head_rows = token_rows * self._local_heads.length + head - self._local_heads.start
-            spans.append(Span(view, (head_rows // heads_per_row).tolist(), rows.start, rows.stop))
-        return spans
+        selections = self._cutter.select(block_table, rows, heads, peer.tp_size)
+        return [Span(view, each.block_table, each.rows.start, each.rows.stop) for each in selections]
 
-    def _heads_per_row(self, peer: PeerLayout) -> int:
-        """Both ends of a transfer must have rows of the same size."""
-        peer_heads = ShardRange.share(self.spec.num_heads, 0, peer.tp_size)
-        return math.gcd(self._local_heads.length, peer_heads.length)
-
-    def _view(self, heads_per_row: int) -> PagedPool:
-        if heads_per_row not in self._views:
-            self._views[heads_per_row] = self._narrow(self._local_heads.length // heads_per_row)
-        return self._views[heads_per_row]
+    def _view_for(self, peer: PeerLayout) -> PagedPool:
+        parts_per_row = self._cutter.parts_per_row(peer.tp_size)
+        if parts_per_row and parts_per_row not in self._views:
+            self._views[parts_per_row] = self._narrow(parts_per_row)
+        return self._views[parts_per_row]
 
     def _register(self, tensor: Tensor) -> PagedPool:
         return self._engine.register(tensor)
@@ -141,7 +129,9 @@ class ShardedHostPool(ShardedPool):
 
     _pool: BlockMajorPool
 
-    def spans(self, block_table: Sequence[int], rows: range, heads: range, peer: PeerLayout) -> list[Span]:
+    def spans(
+        self, block_table: Sequence[int], rows: range, heads: MovedHeads, peer: PeerLayout
+    ) -> list[Span]:
         ids = [block * self.num_layers for block in block_table]
         return super().spans(ids, rows, heads, peer)
 
