@@ -10,6 +10,7 @@ from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive, encode
 from p2pkv.protocol.logprobs import MAX_TOP_LOGPROBS, Record
 
 MAX_SEQS_PER_REQUEST = 128  # samples or beams of one prompt
+MAX_BRANCH_POINTS = 8
 BAN = -100  # the bias that rules a token out
 
 FinishReason = Literal["stop", "length"]
@@ -71,6 +72,8 @@ class Request(Message):
     score_prompt: bool = False  # return log-probs for the prompt too
     prompt_only: bool = False  # the proxy drops the one token that is sampled, so that token needs no room
     cache_salt: str = ""
+    # How many tokens later prompts are likely to share with this one. A worker keeps what resumes them.
+    branch_points: Annotated[list[Count], Meta(max_length=MAX_BRANCH_POINTS)] | None = None
     priority: int = 0  # a lower number goes first
 
     @property

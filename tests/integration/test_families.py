@@ -1,4 +1,4 @@
-"""The families with experts or sliding windows, through real daemons and against transformers."""
+"""The families beyond Llama and Qwen, through real daemons and against transformers."""
 
 import pytest
 from transformers import AutoTokenizer
@@ -11,6 +11,7 @@ from tests.support.generation import logits_of
 # Prompt lengths around the window of 24, the blocks of 8 and 16, the 40 tokens of a step, and the query tile.
 EDGES = [1, 2, 15, 16, 17, 23, 24, 25, 39, 40, 41, 48, 49, 64, 65, 200]
 TWO_RANKS = {"tensor_parallel_size": 2}
+FOUR_RANKS = {"tensor_parallel_size": 4}
 TWO_RANKS_OF_EXPERTS = TWO_RANKS | {"enable_expert_parallel": True}
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -36,10 +37,15 @@ def check_greedy(cluster, prompt, max_tokens=12):
         ("gemma3_text", {}, TWO_RANKS, {}),
         ("mixtral", {}, {}, TWO_RANKS),
         ("granitemoe", {}, TWO_RANKS_OF_EXPERTS, {}),
-        ("granitemoehybrid", checkpoints.EXPERTS, {}, {}),
+        ("granitemoehybrid", checkpoints.EXPERTS | {"mamba_n_groups": 1}, TWO_RANKS, {}),
         ("qwen3_moe", {}, {}, TWO_RANKS_OF_EXPERTS),
         ("glm4_moe", {}, TWO_RANKS_OF_EXPERTS, {}),
-        ("gpt_oss", {}, TWO_RANKS_OF_EXPERTS, {"tensor_parallel_size": 4}),
+        ("gpt_oss", {}, TWO_RANKS_OF_EXPERTS, FOUR_RANKS),
+        ("qwen3_next", {}, FOUR_RANKS, {}),
+        ("qwen3_5_text", {}, {}, FOUR_RANKS),
+        ("qwen3_5_moe_text", {}, TWO_RANKS_OF_EXPERTS, FOUR_RANKS),
+        ("deepseek_v3", {}, FOUR_RANKS, TWO_RANKS),
+        ("nemotron_h", {}, {}, TWO_RANKS),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -15,7 +15,7 @@ COUNTERS = ("device_tokens", "host_tokens", "peer_tokens", "prompt_tokens_comput
 
 @pytest.fixture(scope="module")
 def models(tiny, tmp_path_factory):
-    families = "mamba2", "granitemoehybrid"
+    families = "mamba2", "granitemoehybrid", "qwen3_5_text", "deepseek_v3"
     return {"llama": tiny} | {
         each: checkpoints.make(each, tmp_path_factory.mktemp(each)) for each in families
     }
@@ -65,14 +65,16 @@ def wait_for_true_index(cluster):
         ("llama", {"block_size": 8}, {"block_size": 32, "verify_kv": True}),
         ("llama", {"block_size": 32}, {"block_size": 8, "tensor_parallel_size": 2}),
         ("granitemoehybrid", {"block_size": 32}, {"block_size": 16}),
+        ("qwen3_5_text", {"block_size": 32}, {"block_size": 16, "tensor_parallel_size": 2}),
+        ("deepseek_v3", {"block_size": 32, "tensor_parallel_size": 2}, {"block_size": 16}),
     ],
-    ids=["verified", "tensor-parallel", "hybrid"],
+    ids=["verified", "tensor-parallel", "hybrid", "delta net", "latent"],
 )
 def test_prefill_pulls_from_decodes_device_and_from_its_host_tier(
     models, path, family, prefill_flags, decode_flags
 ):
     device, transport = path
-    snapshots = {} if family == "llama" else {"num_state_snapshots": 2}
+    snapshots = {} if family in ("llama", "deepseek_v3") else {"num_state_snapshots": 2}
     with Cluster(models[family], device=device, transport=transport, **snapshots) as cluster:
         cluster.start_proxy()
         prefill, decode = (

@@ -155,7 +155,7 @@ def test_ranks_drain_freeze_and_die_as_one_worker_and_no_request_is_lost(tiny, c
     [
         ("llama", 3, "does not divide the num_attention_heads, 4"),
         ("qwen2", 3, "does not divide the MLP's width, 160"),
-        ("granitemoehybrid", 2, "Mamba2 layers run on one rank only"),
+        ("mamba2", 3, "does not divide the number of Mamba2 heads, 4"),
     ],
 )
 def test_what_cannot_be_split_is_refused_at_start(tmp_path, family, size, cause):

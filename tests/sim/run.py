@@ -80,6 +80,7 @@ class Scenario:
             if number % 3 == 0:
                 request = structs.replace(request, grammar="any")
             if number % 5 < 2:
+                request = structs.replace(request, branch_points=[number % 13, number % 29])
                 request = structs.replace(request, priority=number % 7 - 3)
             if number % 4 == 1:
                 request = structs.replace(request, stop_strings=["abc", "ee"])

@@ -156,6 +156,20 @@ _TEMPLATE = """\
 {%- if enable_thinking is false %}{{ '<' + 'think' + '></' + 'think' + '>' }}{% endif %}
 {%- endif %}"""
 
+# As Qwen3.5's does, it opens the reply's reasoning, and keeps reasoning only since the user's last message.
+DROPS_OLD_REASONING = """\
+{#- <tool_call> <think> -#}
+{%- set state = namespace(last_user=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set state.last_user = loop.index %}{% endif %}{% endfor %}
+{%- if tools %}{{ tools | tojson }}{% endif %}
+{%- for m in messages %}
+{{- '<|start|>' + m.role + '\\n' }}
+{%- if m.role == 'assistant' and loop.index > state.last_user %}<think>{{ m.reasoning_content }}</think>
+{%- endif %}
+{{- m.content }}{% for call in m.tool_calls or [] %}{{ call.function.name }}{% endfor %}<|stop|>
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|start|>assistant\\n<think>\\nStep by step, then:' }}{% endif %}"""
+
 
 def template(name):
     """The variable `ending` is appended to the prompt."""

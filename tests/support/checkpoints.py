@@ -234,6 +234,17 @@ def _greedy(model, prompt, max_tokens, ignore_eos):
     return output[0, len(prompt) :].tolist()
 
 
+@torch.no_grad()
+def assert_greedy(model, prompt, output, max_tokens, ignore_eos=False):
+    """As `output == greedy(...)`, but in one forward pass."""
+    own = reference(model)
+    logits = own(torch.tensor([prompt + output[:-1]]), use_cache=False).logits[0]
+    assert output == logits[len(prompt) - 1 :].argmax(1).tolist()
+    eos_ids = [] if ignore_eos else torch.tensor(own.generation_config.eos_token_id).flatten().tolist()
+    lengths = (length for length, token in enumerate(output, 1) if token in eos_ids)
+    assert len(output) == min(next(lengths, max_tokens), max_tokens)
+
+
 def random_prompt(length, seed, vocab=VOCAB):
     return torch.randint(3, vocab, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 

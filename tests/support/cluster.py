@@ -275,9 +275,8 @@ class Cluster:
         """Send all prompts at once. Each must give transformers' greedy output, with no prefill on decode."""
         outputs = at_once(lambda prompt: self.tokens(prompt, max_tokens=max_tokens, **fields), prompts)
         ignore_eos = fields.get("ignore_eos", False)
-        assert outputs == [
-            checkpoints.greedy(self.model, prompt, max_tokens, ignore_eos) for prompt in prompts
-        ]
+        for prompt, output in zip(prompts, outputs, strict=True):
+            checkpoints.assert_greedy(self.model, prompt, output, max_tokens, ignore_eos)
         for worker in self.idle():
             if worker["role"] == "decode":
                 assert worker["prompt_tokens_computed"] == 0

@@ -21,6 +21,7 @@ from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.step import Step
 from p2pkv.transfer.copier import Copier
 from p2pkv.transfer.link import PROBE_NUMBER, PROBE_REGION, ReceiveLink
+from p2pkv.transfer.worker_engine import WorkerEngine
 from p2pkv.worker.kv_transfer import host_copier
 from p2pkv_proxy.app.config import ProxyConfig
 from p2pkv_proxy.core.control_plane import ControlPlane
@@ -139,6 +140,11 @@ def steps_that_favour_a_split():
 def quick_balancer():
     policy = ProxyConfig.policy
     ProxyConfig.policy = lambda self: replace(policy(self), demand_window_s=2)
+
+
+def lasting_links():
+    """However slowly a test runs, no link closes for being idle."""
+    WorkerEngine._idle_link_s = 600
 
 
 def late_results():

@@ -13,7 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from tests.support.checkpoints import reference
 
 FP8 = torch.float8_e4m3fn
-MATRIX_NAME = re.compile(r"layers\..*(_proj|\.w[123]|put_linear)(\.weight)?$")
+MATRIX_NAME = re.compile(r"layers\..*(_proj(_qkvz?|_z|_with_mqa)?|\.w[123]|put_linear)(\.weight)?$")
 FP8_NUMBERS = {"type": "float", "num_bits": 8, "symmetric": True}
 
 

@@ -1,6 +1,5 @@
 """The Mamba2 operations of both backends, against the recurrence computed token by token in float64."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

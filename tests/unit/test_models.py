@@ -18,6 +18,11 @@ from tests.support.in_process import DEVICES, PROMPT, assert_equals_transformers
 GRANITE = "granitemoehybrid"
 
 
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -116,7 +121,7 @@ def test_an_override_of_one_layer_types_rope_keeps_both_bases(tmp_path):
         read_config(tmp_path, json.dumps({"rope_parameters": scaling}))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "qwen3_5_moe_text", "nemotron_h"])
 def test_fused_experts_load_as_the_published_form_does_in_pieces_of_any_size(tmp_path, monkeypatch, family):
     published = checkpoints.make(family, tmp_path)
     fingerprint = load(published, max_num_seqs=1).model.fingerprint
@@ -125,7 +130,15 @@ def test_fused_experts_load_as_the_published_form_does_in_pieces_of_any_size(tmp
     assert assert_equals_transformers(tmp_path).model.fingerprint == fingerprint
 
 
-@pytest.mark.parametrize(("wrapper", "family"), [("gemma3", "gemma3_text"), ("mistral3", "mistral")])
+@pytest.mark.parametrize(
+    ("wrapper", "family"),
+    [
+        ("gemma3", "gemma3_text"),
+        ("mistral3", "mistral"),
+        ("qwen3_5", "qwen3_5_text"),
+        ("qwen3_5_moe", "qwen3_5_moe_text"),
+    ],
+)
 @pytest.mark.parametrize("is_published_form", [True, False])
 def test_the_text_model_of_a_multimodal_checkpoint_is_served(
     tmp_path, caplog, wrapper, family, is_published_form
@@ -133,6 +146,14 @@ def test_the_text_model_of_a_multimodal_checkpoint_is_served(
     text_folder = checkpoints.make(family, tmp_path / "text")
     text_model = checkpoints.reference(text_folder)
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if "qwen" in wrapper:
+        vision = {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "depth": 1,
+            "num_heads": 2,
+            "out_hidden_size": 64,
+        }
     config = transformers.AutoConfig.for_model(
         wrapper, text_config=text_model.config.to_dict(), vision_config=vision, tie_word_embeddings=False
     )
@@ -157,6 +178,30 @@ def test_draft_layers_are_skipped_by_name_and_any_other_extra_tensor_is_reported
     assert warning.endswith("no place for: model.layers.4.eh_proj.weight")
 
 
+def test_kimi_k2_is_deepseek_v3_under_another_name(tmp_path):
+    checkpoints.make("deepseek_v3", tmp_path)
+    checkpoints.reference(tmp_path)
+    edit_config(tmp_path, model_type="kimi_k2")
+    assert_equals_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("deepseek_v3", {"model_type": "deepseek_v32", "index_topk": 2048}, "sparse attention"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func softmax is not supported"),
+        ("qwen3_next", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5_text", {"linear_num_value_heads": 5}, "must be a multiple of linear_num_key_heads"),
+        ("nemotron_h", {"mlp_hidden_act": "gelu"}, "activation gelu"),
+    ],
+)
+def test_a_setting_that_would_be_computed_wrongly_is_refused(tmp_path, family, changes, cause):
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(SetupError, match=cause):
+        read_config(tmp_path)
+
+
 def test_a_selection_bias_stays_in_float32_when_the_model_is_in_bf16(tmp_path):
     checkpoints.make("glm4_moe", tmp_path)
     name = "model.layers.1.mlp.gate.e_score_correction_bias"
@@ -177,7 +222,7 @@ def test_dummy_weights_in_bf16_stay_close_to_the_reference_and_depend_on_the_who
     assert checkpoints.logprob_gap(reference, PROMPT[-10:], output) > 1
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe"])
+@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe", "qwen3_next", "deepseek_v3", "nemotron_h"])
 def test_dummy_experts_are_those_of_the_reference(tmp_path, family):
     checkpoints.make(family, tmp_path)
     output = generate(load(tmp_path, load_format="dummy", num_blocks=16, max_num_seqs=2), 20)

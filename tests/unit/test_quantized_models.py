@@ -33,6 +33,8 @@ SHAPES = {
     "granitemoe": WIDE | {"head_dim": 40, "intermediate_size": 160},
     "granitemoehybrid": {},
     "glm4_moe": {},
+    "qwen3_next": WIDE | {"num_hidden_layers": 3, "linear_value_head_dim": 40},
+    "deepseek_v3": {"hidden_size": 160, "initializer_range": 0.08, "kv_lora_rank": 136},
     "gpt_oss": {"hidden_size": 160, "intermediate_size": 96, "initializer_range": 0.08},
 }
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -55,6 +57,10 @@ def plain_model(tmp_path, family, **changes):
         ("granitemoe", "tensor"),
         ("granitemoehybrid", "channel"),
         ("gpt_oss", "mxfp4"),
+        ("qwen3_next", "block"),
+        ("qwen3_5_moe_text", "block"),
+        ("deepseek_v3", "block"),
+        ("nemotron_h", "tensor"),
     ],
 )
 def test_each_format_equals_transformers_on_the_dequantized_weights(tmp_path, caplog, family, scheme):
@@ -73,7 +79,7 @@ def test_the_stored_type_decides_and_not_the_list_of_modules_to_skip(tmp_path, c
     folder, dequantized = quantized.make(plain_model(tmp_path, "qwen3_moe"), "block", kept, config)
     assert_equals_transformers(folder, dequantized)
     load(folder, arithmetic=Arithmetic.FP8, **SMALL_POOLS)
-    assert "2 matrices are routers or only partly in fp8" in caplog.text
+    assert "2 matrices are small, used head by head or only partly in fp8" in caplog.text
     assert "5 matrices in fp8 run with activations in fp8" in caplog.text
 
 
@@ -207,7 +213,15 @@ def mean_logprob_error(folder, reference_folder, **flags):
 )
 @pytest.mark.parametrize(
     ("family", "scheme"),
-    [("llama", "channel"), ("qwen3_moe", "block"), ("granitemoehybrid", "tensor"), ("gpt_oss", "mxfp4")],
+    [
+        ("llama", "channel"),
+        ("qwen3_moe", "block"),
+        ("granitemoehybrid", "tensor"),
+        ("gpt_oss", "mxfp4"),
+        ("qwen3_5_moe_text", "channel"),
+        ("deepseek_v3", "channel"),
+        ("nemotron_h", "channel"),
+    ],
 )
 def test_a_whole_model_stays_within_a_gap_that_a_wrong_scale_breaks(
     tmp_path, device, arithmetic, family, scheme

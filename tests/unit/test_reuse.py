@@ -8,6 +8,7 @@ import pytest
 
 from p2pkv.protocol.prefixes import PrefixHashes, PrefixSource, PullAnswer, PullRequest, Reuse, TokenRun
 from p2pkv.protocol.requests import Output, Request
+from p2pkv.scheduling.kv_cache.block_pool import BlockPool
 from p2pkv.scheduling.reuse.commands import CopyBlocks, PullPrefix, ServePrefix
 from p2pkv.scheduling.reuse.server import MAX_SERVED_PULLS, PIN_TIMEOUTS
 from p2pkv.scheduling.reuse.transfers import LET_GO_S, Outcome
@@ -34,8 +35,10 @@ class Worker(FakeWorker):
         self.outputs = defaultdict(list)  # by request id
         self.counters = self.scheduler.counters
 
-    def submit(self, prompt, max_tokens=1, source_tokens=0, **hints):
-        request = Request(f"r{next(_request_numbers)}", prompt, max_tokens, ignore_eos=True)
+    def submit(self, prompt, max_tokens=1, source_tokens=0, branch_points=None, **hints):
+        request = Request(
+            f"r{next(_request_numbers)}", prompt, max_tokens, ignore_eos=True, branch_points=branch_points
+        )
         source = PrefixSource("peer", BLOCK, source_tokens, TIMEOUT_S) if source_tokens else None
         self.scheduler.submit(request, reuse=Reuse(source=source, **hints))
         return request
@@ -240,6 +243,21 @@ def test_hybrid_conversations_with_one_system_prompt_all_come_back_from_the_host
     worker.finish_copies()
     worker.run()
     assert [worker.cached_tokens(request) for request in requests] == [40] * 8
+
+
+@pytest.mark.parametrize("tier", ["device", "host"])
+def test_the_snapshot_from_before_a_long_run_of_tool_calls_outlives_those_within_it(tier):
+    worker = Worker(40, budget=64, snapshots=4, host_blocks=40 if tier == "host" else 0)
+    recurrent = worker.scheduler.kv_cache.groups[1]
+    if tier == "host":
+        recurrent.host = BlockPool(4)
+    history = prompt_of(120, seed=0)
+    for length in range(30, 120, 10):
+        worker.compute(history[:length], branch_points=[22])
+    if tier == "host":
+        recurrent.cache.drop(recurrent.cache.cached_hashes())
+        assert worker.compute(history[:111]) == 108
+    assert worker.compute([*history[:23], 0, 1, 2]) == 20
 
 
 def test_a_kept_answer_begins_where_the_largest_blocks_of_its_prompt_end():

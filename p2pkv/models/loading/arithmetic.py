@@ -81,7 +81,7 @@ class MatrixConverter:
         is_mixed = not weight.is_mxfp4 and weight.values.dtype != FP8
         if is_mixed or matrix.kind in ("small", "per head"):
             self._counts[
-                f"are routers, gates, used head by head or only partly in fp8, and run unquantized in {dtype}"
+                f"are small, used head by head or only partly in fp8, and run unquantized in {dtype}"
             ] += 1
             return _unpack(weight)
         if self.arithmetic is Arithmetic.UNPACKED:

@@ -148,6 +148,12 @@ class BlockPool:
                     del self._evictable[block]
                     self._empty.append(block)
 
+    def touch(self, hashes: Iterable[bytes]) -> None:
+        """Make any of these the last to be evicted."""
+        blocks = [self._block_by_hash[each] for each in hashes if each in self._block_by_hash]
+        self.acquire(blocks)
+        self.release(blocks)
+
     def evict_first(self, hashes: Iterable[bytes]) -> None:
         """Make any of these the next to be evicted, beginning with the last."""
         for block_hash in hashes:

@@ -76,6 +76,17 @@ class GroupManager(ABC):
         """The indexes of the request's blocks that belong in the host tier, if they are cached."""
         return range(len(request.known_block_hashes()))
 
+    def _branch_blocks(self, request: WorkerRequest, hit: PrefixHit) -> list[int]:
+        """The lengths of the prefixes that later prompts are likely to share with this one.
+
+        The proxy names some for a chat. And where this prompt parts from an earlier one, later ones may too.
+        """
+        last_token = len(request.params.prompt) - 1  # it is always computed, for its logits
+        points = [min(point, last_token) for point in request.params.branch_points or []]
+        # Any worker may want to pull them, whatever the size of its blocks.
+        named = [(point - point % request.fleet_block_size) // self._block_size for point in points]
+        return sorted({*named, hit.num_blocks, hit.num_known_blocks} - {0})
+
     # Admission.
 
     def longest_hit(self, request: WorkerRequest, demand: Demand, max_blocks: int) -> int:

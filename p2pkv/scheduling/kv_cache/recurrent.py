@@ -21,6 +21,7 @@ class _RequestSlots:
     slots: list[int]
     initial_snapshot: int | None = None  # the hit that its first chunk starts from
     snapshot_positions: list[int] = field(default_factory=list)  # where in the prompt a chunk should end
+    valued_blocks: set[int] = field(default_factory=set)  # the lengths of its prefixes that are worth keeping
     answer_snapshot: bytes | None = None  # the hash of the latest one that it has taken after its prompt
 
 
@@ -50,6 +51,12 @@ class RecurrentStateManager(GroupManager):
                 return num_blocks
         return min(start, max_blocks)
 
+    def blocks_worth_keeping(self, request: WorkerRequest) -> list[int]:
+        """The snapshots of a conversation's earlier turns are left to age, unless they are at a branch."""
+        record = self._requests.get(request)
+        num_known = len(request.known_block_hashes())
+        return [each - 1 for each in sorted(record.valued_blocks) if each <= num_known] if record else []
+
     def longest_hit(self, request: WorkerRequest, demand: Demand, max_blocks: int) -> int:
         if demand.is_received:
             return max_blocks  # the transfer brings the whole state, so no snapshot is needed
@@ -62,11 +69,13 @@ class RecurrentStateManager(GroupManager):
         record = _RequestSlots(self.pool.allocate(_num_slots_needed(request)))
         self._requests[request] = record
         if not demand.is_received:
-            # Where this prompt parts from an earlier one, later prompts are likely to part too. And the
-            # whole prompt may come again, or be continued.
-            branch_position = hit.num_known_blocks * self._block_size
-            last_token = len(request.params.prompt) - 1  # it is always computed, for its logits
-            record.snapshot_positions = [branch_position, last_token - last_token % self._block_size]
+            branches = self._branch_blocks(request, hit)
+            # A long run of tool calls must not push out the snapshot from before it.
+            self.cache.touch(request.block_hash(num_blocks - 1) for num_blocks in branches)
+            # The whole prompt may also come again, or be continued. Its last token is always computed.
+            lengths = [*branches, (len(request.params.prompt) - 1) // self._block_size]
+            record.snapshot_positions = [num_blocks * self._block_size for num_blocks in lengths]
+            record.valued_blocks = set(lengths) - {0}
             if hit.num_blocks:
                 snapshot = self.cache[request.block_hash(hit.num_blocks - 1)]
                 self.cache.acquire([snapshot])  # until the first chunk has been read back
@@ -162,8 +171,9 @@ class RecurrentStateManager(GroupManager):
         """An answer keeps only its latest snapshot."""
         block_hash = request.block_hash(position // self._block_size - 1)
         is_new = self.cache.cache_block(snapshot, block_hash)
+        record = self._requests[request]
+        record.valued_blocks.add(position // self._block_size)
         if position > len(request.params.prompt):
-            record = self._requests[request]
             if record.answer_snapshot:
                 self.cache.drop([record.answer_snapshot])
             record.answer_snapshot = block_hash if is_new else None

@@ -102,13 +102,10 @@ class SlidingWindowManager(FullAttentionManager):
         if demand.is_received:  # a block that arrives only in part must not be cached
             first_token = self._spec.first_token_needed(demand.num_tokens - 1)
             self._num_cached_blocks[request] = max(hit.num_blocks, self._config.blocks_for(first_token))
-        # Where this prompt parts from an earlier one, later prompts are likely to part too. And the whole
-        # prompt may come again, or be continued.
-        self._valued_windows[request] = [
-            self.blocks_to_resume(hit.num_blocks),
-            self.blocks_to_resume(hit.num_known_blocks),
-            self._window_with_slack(len(request.params.prompt)),
-        ]
+        at_branches = [self.blocks_to_resume(num_blocks) for num_blocks in self._branch_blocks(request, hit)]
+        self.cache.touch(request.block_hash(index) for window in at_branches for index in window)
+        # The whole prompt may also come again, or be continued.
+        self._valued_windows[request] = [*at_branches, self._window_with_slack(len(request.params.prompt))]
         return block_table
 
     def fork_to_receive(self, request: WorkerRequest, num_tokens: int) -> list[int]:

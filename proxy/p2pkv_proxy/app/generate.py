@@ -52,7 +52,8 @@ class PromptHandler:
     def model_limits(self) -> ModelLimits:
         """Only workers know these, so this raises a 503 while there are none."""
         topology = self._dispatcher.fleet.require_topology()
-        return ModelLimits(topology.context_len, topology.vocab_size)
+        any_worker = next(iter(self._dispatcher.fleet.workers.values()))
+        return ModelLimits(topology.context_len, topology.vocab_size, bool(any_worker.info.other_groups))
 
     async def tokenize(self, raw_body: bytes) -> bytes:
         def write_reply(fields: Json, limits: ModelLimits) -> bytes:

@@ -11,8 +11,9 @@ from p2pkv_proxy.api.adapter import Adapter, Reply, ReplyContext
 from p2pkv_proxy.api.completions.bodies import DetokenizeBody
 from p2pkv_proxy.api.validation import Body, validate_body
 from p2pkv_proxy.app.choices import ChoiceWriter
-from p2pkv_proxy.app.prompts import ModelLimits, check_token_ids, read_prompts, to_token_ids
+from p2pkv_proxy.app.prompts import ModelLimits, check_token_ids, read_prompts, tokenize_prompt
 from p2pkv_proxy.app.sampling_defaults import SamplingDefaults
+from p2pkv_proxy.chat.branches import find_branches
 from p2pkv_proxy.chat.parser import ReplyParser
 from p2pkv_proxy.chat.template import ChatTemplate, ReplyPlan
 from p2pkv_proxy.core.errors import ApiError
@@ -64,7 +65,7 @@ class Preparer:
         first, *others = self._given_prompts(request)
         if others:
             raise ApiError(400, "/tokenize takes one prompt", "prompt")
-        return to_token_ids(first, request, self.tokenizer, limits, may_exceed_context=True)
+        return tokenize_prompt(first, request, self.tokenizer, limits, [], may_exceed_context=True).tokens
 
     def detokenize(self, fields: Json, limits: ModelLimits) -> str:
         body, _ = self._validate(DetokenizeBody, fields)
@@ -77,10 +78,15 @@ class Preparer:
         request = self._with_length_limit(adapter.read_request(body), adapter.default_max_tokens)
         given_prompts = self._given_prompts(request)
         plan = ReplyPlan(constraint=request.constraint)
+        branches = []
         if isinstance(request.input, Conversation):
-            plan = self._chat.plan_reply(request.input, str(given_prompts[0]), request.constraint)
+            rendered = str(given_prompts[0])
+            plan = self._chat.plan_reply(request.input, rendered, request.constraint)
+            if limits.needs_branch_points:
+                branches = find_branches(request.input, rendered, self._chat.render)
         template = self._complete_template(request.template, plan, limits)
-        prompts = read_prompts(given_prompts, request, tokenizer, limits)
+        prompts = read_prompts(given_prompts, request, tokenizer, limits, branches)
+        template = structs.replace(template, branch_points=prompts[0].branch_points or None)
         token_ids = [prompt.tokens for prompt in prompts]
         request = replace(request, input=list(token_ids), template=template, constraint=plan.constraint)
         _check_echo_size(request, sum(map(len, token_ids)))

@@ -62,7 +62,7 @@ def _calls_of(message: Json) -> list[Json]:
     return calls if isinstance(calls, list) and all(isinstance(call, dict) for call in calls) else []
 
 
-def _is_system(message: Json) -> bool:
+def is_system(message: Json) -> bool:
     return message["role"] in SYSTEM_ROLES
 
 
@@ -75,13 +75,11 @@ def _with_one_system_message(messages: list[Json]) -> list[Json]:
 
     It joins the user messages beside it, because some templates require that users and assistants alternate.
     """
-    leading = list(takewhile(_is_system, messages))
+    leading = list(takewhile(is_system, messages))
     fitted = [_joined(leading, leading[0]["role"])] if leading else []
-    for _, group in groupby(
-        messages[len(leading) :], lambda each: _is_system(each) or each["role"] == "user"
-    ):
+    for _, group in groupby(messages[len(leading) :], lambda each: is_system(each) or each["role"] == "user"):
         run = list(group)
-        fitted += [_joined(run, "user")] if any(map(_is_system, run)) else run
+        fitted += [_joined(run, "user")] if any(map(is_system, run)) else run
     return fitted
 
 
@@ -162,7 +160,7 @@ def _with_tools_listed(messages: list[Json], tools: list[Tool], tool_format: Too
     listing = f"You may call these tools:\n\n{definitions}\n\nWrite a call exactly like this:\n\n"
     system = {"role": "system", "content": listing + _example_call(tool_format)}
     first, *others = messages
-    if _is_system(first):
+    if is_system(first):
         return [_joined([first, system], first["role"]), *others]
     return [system, *messages]
 

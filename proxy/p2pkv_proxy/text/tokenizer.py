@@ -1,5 +1,6 @@
 """Converts prompts to token ids, exactly as transformers does."""
 
+from bisect import bisect_left
 from collections.abc import Container
 from functools import cache
 from itertools import accumulate, islice
@@ -47,6 +48,21 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens: list[int] = self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return tokens
+
+    def encode_and_locate(
+        self, text: str, add_special_tokens: bool, offsets: list[int]
+    ) -> tuple[list[int], list[int]]:
+        """The tokens, and how many of them come before each offset.
+
+        A token that ends just at an offset does not count, since other text behind it could merge with it.
+        """
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+
+        def end_of(index: int) -> int:
+            _, end = encoding.token_to_chars(index) or (0, 0)  # the tokenizer may add a token of its own
+            return int(end)
+
+        return encoding.ids, [bisect_left(range(len(encoding)), each, key=end_of) for each in offsets]
 
     def is_far_too_long(self, text: str, context_len: int, token_limit: int) -> bool:
         """Whether a text surely has over `token_limit` tokens, or is too long for any `context_len` tokens.
