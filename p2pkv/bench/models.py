@@ -16,6 +16,7 @@ LLAMA_8B = Path(__file__).parent / "llama-8b-shape"
 HYBRID_3B = Path(__file__).parent / "hybrid-3b-shape"
 QWEN3_0_6B = Path(__file__).parent / "qwen3-0.6b-shape"
 QWEN3_30B_A3B = Path(__file__).parent / "qwen3-30b-a3b-shape"
+QWEN3_5_35B_A3B = Path(__file__).parent / "qwen3.5-35b-a3b-shape"
 GPT_OSS_20B = Path(__file__).parent / "gpt-oss-20b-shape"
 PROMPT_IDS = range(10, 1000)  # they are valid for every model in this file
 TINY = {

@@ -149,9 +149,9 @@ def engine(
     only: Annotated[
         list[str] | None,
         typer.Option(
-            help="Run only this part: steps, shapes, http, hybrid, experts, fp8, mxfp4, saturated, "
-            "windows, loading, proxy, agents, routing, cpu or memory; repeatable. Default: all that suit the "
-            "device, except experts, fp8, mxfp4, saturated and loading."
+            help="Run only this part: steps, shapes, http, hybrid, experts, fp8, mxfp4, delta-net, latent, "
+            "saturated, windows, loading, proxy, agents, routing, cpu or memory; repeatable. Default: all "
+            "that suit the device, except those from experts to saturated, and loading."
         ),
     ] = None,
     device: Device = "auto",

@@ -86,6 +86,7 @@ VLLM_FLAGS = {
     # Memory.
     **_switches("--calculate-kv-scales", "scales for KV come from the checkpoint, or else are 1", OFF),
     **_valued("--mamba-ssm-cache-dtype", "recurrent states are kept in float32", "auto", "float32"),
+    **_valued("--mamba-cache-mode", "snapshots of recurrent states are taken at block boundaries", "align"),
     **_valued("--num-gpu-blocks-override --kv-cache-memory-bytes", "--num-blocks sets the KV pool's size"),
     **_valued(
         "--swap-space",

@@ -47,6 +47,15 @@ class ShardRange(NamedTuple):
         return ShardRange(self.start * factor, self.stop * factor, self.full_length * factor)
 
 
+def full_shape_of(ranges: tuple[ShardRange, ...]) -> list[int]:
+    return [each.full_length for each in ranges]
+
+
+def slices_of(ranges: tuple[ShardRange, ...]) -> tuple[slice, ...]:
+    """What selects a shard from the full tensor."""
+    return tuple(slice(each.start, each.stop) for each in ranges)
+
+
 def end_to_end(ranges: list[ShardRange]) -> list[ShardRange]:
     """The same ranges in one dimension, in which their own dimensions follow one another."""
     return interleaved(ranges, num_groups=1)
@@ -95,18 +104,9 @@ class WeightShard(NamedTuple):
     def within(self, module: str) -> "WeightShard":
         return self._replace(name=f"{module}.{self.name}")
 
-    @property
-    def full_shape(self) -> list[int]:
-        return [each.full_length for each in self.ranges]
-
-    @property
-    def slices(self) -> tuple[slice, ...]:
-        """What selects this shard from the full tensor."""
-        return tuple(slice(each.start, each.stop) for each in self.ranges)
-
     def to_full_indexes(self, local_indexes: Tensor) -> Tensor:
         """Convert flat indexes into this shard to flat indexes into the full tensor."""
-        if self.tensor.numel() == math.prod(self.full_shape):
+        if self.tensor.numel() == math.prod(full_shape_of(self.ranges)):
             return local_indexes
         full_indexes = local_indexes.new_zeros(local_indexes.shape)
         stride = 1
@@ -123,8 +123,7 @@ def to_local_coordinates(
     """Which flat indexes into a full tensor lie in this shard of it, and the coordinates here of each."""
     starts = np.array([[each.start] for each in ranges])
     stops = np.array([[each.stop] for each in ranges])
-    full_shape = [each.full_length for each in ranges]
-    coordinates = np.array(np.unravel_index(full_indexes, full_shape))  # [dimensions, indexes]
+    coordinates = np.array(np.unravel_index(full_indexes, full_shape_of(ranges)))  # [dimensions, indexes]
     is_local = np.asarray(((starts <= coordinates) & (coordinates < stops)).all(0))
     return is_local, (coordinates - starts)[:, is_local]
 

@@ -161,8 +161,13 @@ class Ops(Protocol):
     ) -> Tensor:
         """Each token's output. It updates `ssm_states`, which is [slots, heads, head_dim, state_size]."""
 
-    def gated_rms_norm(self, y: Tensor, gate: Tensor, weight: Tensor, num_groups: int, eps: float) -> Tensor:
-        """`y * silu(gate)`, with each group of its columns normalized separately."""
+    def gated_rms_norm(
+        self, y: Tensor, gate: Tensor, weight: Tensor, num_groups: int, eps: float, positions: Tensor
+    ) -> Tensor:
+        """`y * silu(gate)`, with each group of its columns normalized separately.
+
+        The padding of a CUDA graph gets zeros, so that all of it is alike and goes to the same few experts.
+        """
 
     def gated_delta_rule(
         self,
@@ -181,10 +186,7 @@ class Ops(Protocol):
     def rms_norm_then_gate(
         self, y: Tensor, gate: Tensor, weight: Tensor, eps: float, positions: Tensor
     ) -> Tensor:
-        """Normalize each head of `y` with the same weight, and multiply by `silu(gate)`.
-
-        The padding of a CUDA graph gets zeros, so that all of it is alike and goes to the same few experts.
-        """
+        """Normalize each head of `y` with one weight, and multiply by `silu(gate)`. Padding gets zeros."""
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
         """Write each row's token to `out`. A row with a NaN, or without a finite maximum, gives -1."""

@@ -125,7 +125,7 @@ def mamba(dtype, state_size):
     dt = torch.zeros(128, num_heads, dtype=dtype)
     ssm_states = torch.zeros(2, num_heads, head_dim, state_size)
     y = kernels.selective_scan(xbc, dt, parameters, ssm_states, metadata)
-    kernels.gated_rms_norm(y, y, y[0], 1, 1e-5)
+    kernels.gated_rms_norm(y, y, y[0], 1, 1e-5, metadata.positions)
 
 
 def delta_net(dtype, key_dim):

@@ -96,14 +96,17 @@ def check_scan(ops, device, dtype, num_heads, head_dim, num_groups, state_size, 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("num_groups", [1, 3])
-def test_the_gated_norm_normalizes_each_group_separately(backend, dtype, num_groups):
+def test_the_gated_norm_normalizes_each_group_separately_and_padding_gets_zeros(backend, dtype, num_groups):
     ops, device = backend
     y = randn(device, 5, 120, dtype=dtype)
     weight = randn(device, 120, dtype=dtype)
     gate = randn(device, 5, 200, dtype=dtype)[:, :120]
     groups = (y.double() * F.silu(gate.double())).chunk(num_groups, 1)
     expected = torch.cat([each / (each.square().mean(1, keepdim=True) + 0.01).sqrt() for each in groups], 1)
-    assert_close(ops.gated_rms_norm(y, gate, weight, num_groups, 0.01), expected * weight, dtype)
+    y[4] = torch.nan
+    expected[4] = 0
+    positions = int32([9, 0, 1, 2, -1], device)
+    assert_close(ops.gated_rms_norm(y, gate, weight, num_groups, 0.01, positions), expected * weight, dtype)
 
 
 def run_mixer(ops, device, conv_states, ssm_states, metadata):

@@ -64,4 +64,4 @@ def test_warming_up_leaves_the_pools_poisoned_and_later_output_unchanged(
         pass
     for choice in 0, 1:
         tokens = [output.tokens[0] for output in outputs if output.choice == choice]
-        assert tokens == checkpoints.greedy(folder, prompt, 3)
+        checkpoints.assert_greedy(folder, prompt, tokens, 3)

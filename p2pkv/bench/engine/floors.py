@@ -24,17 +24,14 @@ class Floors:
 
     def decode_ms(self, batch_size: int, context_len: float) -> float:
         """The matrix products, plus reading the batch's KV and rewriting its states at full bandwidth."""
-        state_bytes = batch_size * self._model.bytes_per_block(RecurrentStateSpec, block_size=1)
         products_ms = self.products_ms(batch_size, num_sampled=batch_size)
-        return (
-            products_ms + self.reading_kv_ms(batch_size * context_len) + 2 * state_bytes / self._bytes_per_ms
-        )
+        return products_ms + batch_size * self._sequence_ms(context_len)
 
     def reading_kv_ms(self, num_tokens: float) -> float:
         return num_tokens * self._model.bytes_per_block(FullAttentionSpec, block_size=1) / self._bytes_per_ms
 
     def reading_ms(self, batch_size: int, context_len: float, num_experts_used: float) -> float:
-        """Reading the batch's KV, and the weights that a decode step of a model with experts uses."""
+        """The batch's KV and states, and reading the weights that a decode step with experts uses."""
         model = self._model
         expert_bytes = sum(
             (each.experts.gate_up.nbytes + each.experts.down.nbytes) // each.local_experts.length
@@ -44,9 +41,12 @@ class Floors:
             sum(each.matrix.weight.nbytes for each in model.linears) + model.vocabulary.lm_head.nbytes
         )
         weights_ms = float(num_experts_used * expert_bytes + other_bytes) / self._bytes_per_ms
-        return weights_ms + batch_size * (
-            self.reading_kv_ms(context_len) + self._reading_windows_ms(context_len)
-        )
+        return weights_ms + batch_size * self._sequence_ms(context_len)
+
+    def _sequence_ms(self, context_len: float) -> float:
+        """Reading one sequence's KV, and reading and writing its states."""
+        states_ms = 2 * self._model.bytes_per_block(RecurrentStateSpec, block_size=1) / self._bytes_per_ms
+        return self.reading_kv_ms(context_len) + self._reading_windows_ms(context_len) + states_ms
 
     def _reading_windows_ms(self, context_len: float) -> float:
         """For one sequence. The benchmark's windows all have one length."""

@@ -20,6 +20,7 @@ from p2pkv.models.config import read_config
 from p2pkv.models.loading.load import load_model
 from p2pkv.models.loading.stored import NUM_READERS, PIECE_BYTES
 from p2pkv.models.model import Model
+from p2pkv.models.shards import full_shape_of
 from p2pkv.ops.group import SINGLE_RANK
 
 MAX_MODEL_LEN = 1024
@@ -55,7 +56,7 @@ def measure(device: torch.device, **model_changes: int) -> list[Row]:
 
 def _write_checkpoint(folder: Path) -> None:
     model = Model(read_config(folder), MAX_MODEL_LEN, torch.bfloat16, torch.device("cpu"), SINGLE_RANK)
-    shapes = [(shard.name, shard.full_shape) for shard in model.weight_shards()]
+    shapes = [(shard.name, full_shape_of(shard.ranges)) for shard in model.weight_shards()]
     for matrix, module in model.matrices().items():
         shapes += [(f"{module}.{part.name}", [each.length for each in part.ranges]) for part in matrix.parts]
     del model  # its memory was never touched

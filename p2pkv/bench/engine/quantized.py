@@ -1,4 +1,4 @@
-"""`--only fp8` and `--only mxfp4`: the step loop with quantized weights. The fp8 models also have fp8 KV."""
+"""`--only fp8`, `mxfp4` and `delta-net`: the step loop with quantized weights, and fp8 KV beside fp8."""
 
 import gc
 import json
@@ -10,7 +10,7 @@ from p2pkv.bench.engine import experts
 from p2pkv.bench.engine.floors import Floors
 from p2pkv.bench.engine.step_timer import NUM_TIMED_STEPS, StepTimer
 from p2pkv.bench.engine.steps import CONTEXT_LEN
-from p2pkv.bench.models import GPT_OSS_20B, LLAMA_8B, QWEN3_30B_A3B
+from p2pkv.bench.models import GPT_OSS_20B, LLAMA_8B, QWEN3_5_35B_A3B, QWEN3_30B_A3B
 from p2pkv.bench.report import Row, against, figure
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.loading import load_runner
@@ -62,6 +62,15 @@ def qwen_rows(device: torch.device) -> list[Row]:
     return experts.decode_rows("fp8 experts", runner, BATCH_SIZES) + experts.prefill_rows(
         "fp8 experts", runner
     )
+
+
+def delta_net_rows(device: torch.device) -> list[Row]:
+    torch.cuda.set_device(device)
+    num_states = max(BATCH_SIZES)
+    config = replace(_fp8_config("block"), num_state_slots=num_states, num_state_snapshots=num_states)
+    runner = load_runner(str(QWEN3_5_35B_A3B), config, device)
+    gc.freeze()
+    return experts.decode_rows("delta net", runner, BATCH_SIZES) + experts.prefill_rows("delta net", runner)
 
 
 def gpt_oss_rows(device: torch.device) -> list[Row]:

@@ -14,6 +14,7 @@ from p2pkv.bench.engine import (
     cpu,
     experts,
     hybrid,
+    latent,
     loading,
     memory,
     proxy,
@@ -32,7 +33,18 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-GPU_PARTS = ("steps", "shapes", "http", "hybrid", "experts", "fp8", "mxfp4", "saturated")
+GPU_PARTS = (
+    "steps",
+    "shapes",
+    "http",
+    "hybrid",
+    "experts",
+    "fp8",
+    "mxfp4",
+    "delta-net",
+    "latent",
+    "saturated",
+)
 PARTS = (*GPU_PARTS, "windows", "loading", "proxy", "agents", "routing", "cpu", "memory")
 
 
@@ -74,6 +86,8 @@ def run(device: torch.device, parts: list[str]) -> list[Row]:
         "experts": lambda: in_subprocess(experts.measure, device),
         "fp8": lambda: _fp8_rows(device),
         "mxfp4": lambda: in_subprocess(quantized.gpt_oss_rows, device),
+        "delta-net": lambda: in_subprocess(quantized.delta_net_rows, device),
+        "latent": lambda: in_subprocess(latent.measure, device),
         "saturated": lambda: saturated.measure(device),
         "windows": lambda: windows.measure(device),
         "loading": lambda: in_subprocess(loading.measure, device),

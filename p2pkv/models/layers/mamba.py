@@ -42,16 +42,18 @@ class MambaMixer(RecurrentMixer):
         xbc, ssm_states, metadata = self._convolve(xbc, cache)
         y = self._ops.selective_scan(xbc, dt, self._scan_parameters, ssm_states, metadata)
         if self._tp_group.size > self._config.num_groups:
-            return self._out_proj(self._gated_norm_across_ranks(y, gate))
+            return self._out_proj(self._gated_norm_across_ranks(y, gate, metadata.positions))
         num_groups = self._local_groups.length
-        y = self._ops.gated_rms_norm(y, gate, self._gated_norm_weight, num_groups, self._norm_eps)
+        y = self._ops.gated_rms_norm(
+            y, gate, self._gated_norm_weight, num_groups, self._norm_eps, metadata.positions
+        )
         return self._out_proj(y)
 
-    def _gated_norm_across_ranks(self, y: Tensor, gate: Tensor) -> Tensor:
+    def _gated_norm_across_ranks(self, y: Tensor, gate: Tensor, positions: Tensor) -> Tensor:
         """This rank has only a part of its group, so the group's ranks add up their squares."""
         num_groups = self._config.num_groups
         group = self._local_groups.start
-        gated = y.float() * F.silu(gate.float())
+        gated = (y.float() * F.silu(gate.float())).masked_fill_(positions[:, None] < 0, 0)
         squares = gated.new_zeros(len(gated), num_groups)
         squares[:, group] = gated.square().sum(1)
         mean_square = self._tp_group.all_reduce(squares)[:, group, None] * (

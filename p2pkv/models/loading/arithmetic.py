@@ -14,6 +14,7 @@ from torch import Tensor
 from p2pkv.models.layers.matrix import Matrix
 from p2pkv.models.loading.matrices import group_size_for, mxfp4_weight, places_in_grid
 from p2pkv.models.quantization import FP8_BLOCK, Quantization, Scaling
+from p2pkv.models.shards import full_shape_of, slices_of
 from p2pkv.ops import mxfp4
 from p2pkv.ops.backend import Ops
 from p2pkv.ops.group import TensorParallelGroup
@@ -134,14 +135,15 @@ def _to_fp8(
     scales = torch.empty_like(largest)
     for name in dict.fromkeys(part.name for part in matrix.parts):
         parts = [part for part in matrix.parts if part.name == name]
-        *experts, outputs, inputs = parts[0].ranges
+        experts = parts[0].ranges[:-2]
+        outputs, inputs = parts[0].ranges[-2:]
         grid_shape = {
             "tensor": (1, 1),
             "channel": (outputs.full_length, 1),
             "block": (-(-outputs.full_length // FP8_BLOCK), -(-inputs.full_length // FP8_BLOCK)),
         }[scaling]
-        grid = largest.new_zeros(*(each.full_length for each in experts), math.prod(grid_shape))
-        own_grid = grid[tuple(slice(each.start, each.stop) for each in experts)]
+        grid = largest.new_zeros(*full_shape_of(experts), math.prod(grid_shape))
+        own_grid = grid[slices_of(experts)]
         places_of_parts = []
         for part in parts:
             rows, columns = places_in_grid(part.ranges, grid_shape, group_size)

@@ -35,7 +35,9 @@ def _dummy_distribution(shard: WeightShard) -> tuple[float, float]:
     """The mean and the standard deviation of a dummy tensor's values."""
     if len(shard.ranges) > 1:
         module_and_parameter = ".".join(shard.name.split(".")[-2:])
-        return 0.0, _DUMMY_MATRIX_GAINS.get(module_and_parameter, 1.0) / math.sqrt(shard.full_shape[-1])
+        return 0.0, _DUMMY_MATRIX_GAINS.get(module_and_parameter, 1.0) / math.sqrt(
+            shard.ranges[-1].full_length
+        )
     for suffix, distribution in _DUMMY_VECTORS.items():
         if shard.name.endswith(suffix):
             return distribution

@@ -22,7 +22,7 @@ from p2pkv.models.loading.kv_scales import load_kv_scales, log_fp8_kv
 from p2pkv.models.loading.matrices import find_matrix
 from p2pkv.models.loading.stored import Piece, StoredTensors, cut_into_pieces, list_tensors, read_pieces
 from p2pkv.models.model import Model
-from p2pkv.models.shards import WeightShard
+from p2pkv.models.shards import WeightShard, full_shape_of, slices_of
 from p2pkv.ops.group import SINGLE_RANK, TensorParallelGroup
 from p2pkv.ops.quantized import Weight
 from p2pkv.protocol.errors import SetupError
@@ -136,9 +136,9 @@ def _read_files(
 
     pieces: list[Piece] = []
     for shard in shards:
-        stored[shard.name].check(shard.full_shape)
+        stored[shard.name].check(full_shape_of(shard.ranges))
         if shard.tensor.numel():
-            pieces += cut_into_pieces(stored[shard.name], shard.slices, shard.tensor)
+            pieces += cut_into_pieces(stored[shard.name], slices_of(shard.ranges), shard.tensor)
     for batch in _batches(stored_matrices):
         for matrix in batch:
             pieces += stored_matrices[matrix].start_reading(model.device)

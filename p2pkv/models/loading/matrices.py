@@ -14,7 +14,7 @@ from torch import Tensor
 from p2pkv.models.layers.matrix import Matrix, MatrixPart
 from p2pkv.models.loading.stored import FLOAT_TYPES, Piece, StoredTensor, StoredTensors, cut_into_pieces
 from p2pkv.models.quantization import FP8_BLOCK, MIN_GROUP
-from p2pkv.models.shards import ShardRange, WeightShard
+from p2pkv.models.shards import ShardRange, WeightShard, full_shape_of, slices_of
 from p2pkv.ops import mxfp4
 from p2pkv.ops.quantized import FP8, MIN_SCALE, QuantizedWeight, Weight
 from p2pkv.protocol.errors import SetupError
@@ -37,14 +37,6 @@ class _Source(NamedTuple):
     ranges: tuple[ShardRange, ...]  # as in `MatrixPart`
     place: tuple[int | slice, ...]  # what selects it from the matrix
     is_stored_by_columns: bool = False
-
-    @property
-    def full_shape(self) -> list[int]:
-        return [each.full_length for each in self.ranges]
-
-    @property
-    def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(each.start, each.stop) for each in self.ranges)
 
 
 def find_matrix(matrix: Matrix, module: str, stored: StoredTensors) -> "StoredMatrix":
@@ -118,8 +110,8 @@ class _FloatMatrix(StoredMatrix):
             if source.is_stored_by_columns:
                 shard = shard.transposed()
             tensor = self._stored[source.name]
-            tensor.check(shard.full_shape, (*FLOAT_TYPES, FP8_TYPE))
-            yield from cut_into_pieces(tensor, shard.slices, shard.tensor)
+            tensor.check(full_shape_of(shard.ranges), (*FLOAT_TYPES, FP8_TYPE))
+            yield from cut_into_pieces(tensor, slices_of(shard.ranges), shard.tensor)
 
     def finish_reading(self) -> Weight:
         values = self._values
@@ -135,7 +127,7 @@ class _FloatMatrix(StoredMatrix):
         scales = torch.ones(*values.shape[:-1], -(-inputs.length // group_size))
         for source, grid in grids:
             rows, columns = places_in_grid(source.ranges, grid.shape, group_size)
-            scales[source.place] = grid[source.slices[:-2]][..., rows[:, None], columns]
+            scales[source.place] = grid[slices_of(source.ranges)[:-2]][..., rows[:, None], columns]
         return QuantizedWeight(
             values=values,
             scales=scales.clamp_(min=MIN_SCALE).to(values.device).mT.contiguous(),
@@ -158,7 +150,7 @@ class _FloatMatrix(StoredMatrix):
         """[experts if the tensor has any, rows, columns]. A scale is for a whole side, a block, or a row."""
         tensor = self._stored[self._scale_name(source.name)]
         grid = tensor.read_scales()
-        *experts, num_outputs, num_inputs = source.full_shape
+        *experts, num_outputs, num_inputs = full_shape_of(source.ranges)
         if grid.numel() == 1:
             grid = grid.reshape(()).expand(*experts, 1, 1)
         elif grid.dim() < len(source.ranges):
@@ -170,7 +162,7 @@ class _FloatMatrix(StoredMatrix):
         if grid_experts != experts or not rows_fit or num_columns not in (1, -(-num_inputs // FP8_BLOCK)):
             raise SetupError(
                 f"{tensor.name} has shape {tensor.shape}, which is not a scale for each tensor, channel or "
-                f"block of {FP8_BLOCK} x {FP8_BLOCK} of a weight of shape {source.full_shape}"
+                f"block of {FP8_BLOCK} x {FP8_BLOCK} of a weight of shape {full_shape_of(source.ranges)}"
             )
         return grid
 
@@ -206,8 +198,8 @@ class _Mxfp4Matrix(StoredMatrix):
         self._exponents = torch.empty(*others, num_inputs // mxfp4.GROUP, dtype=torch.uint8, device=device)
         self._blocks = self._exponents.new_empty(*self._exponents.shape, bytes_per_group)
         for source in self._sources:
-            *outer_shape, full_inputs = source.full_shape
-            *outer_slices, inputs = source.slices
+            *outer_shape, full_inputs = full_shape_of(source.ranges)
+            *outer_slices, inputs = slices_of(source.ranges)
             shape = [*outer_shape, -(-full_inputs // mxfp4.GROUP)]
             slices = *outer_slices, slice(inputs.start // mxfp4.GROUP, inputs.stop // mxfp4.GROUP)
             blocks, exponents = self._tensors_of(source)

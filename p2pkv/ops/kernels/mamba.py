@@ -181,7 +181,7 @@ def selective_scan(
 
 @triton.jit
 def _gated_rms_norm(
-    y, gate, weight, out, eps,
+    y, gate, weight, out, positions, eps,
     GATE_STRIDE: tl.constexpr, NUM_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
     launch_pdl: tl.constexpr,
 ):  # fmt: skip
@@ -190,19 +190,22 @@ def _gated_rms_norm(
     token = tl.program_id(0).to(tl.int64)
     mask = tl.arange(0, PADDED_SIZE) < GROUP_SIZE
     columns = tl.program_id(1) * GROUP_SIZE + tl.arange(0, PADDED_SIZE)
-    z = tl.load(gate + token * GATE_STRIDE + columns, mask, 0.0).to(tl.float32)
-    gated = tl.load(y + token * NUM_GROUPS * GROUP_SIZE + columns, mask, 0.0) * z * tl.sigmoid(z)
+    is_real = tl.arange(0, PADDED_SIZE) < tl.where(tl.load(positions + token) < 0, 0, GROUP_SIZE)
+    z = tl.load(gate + token * GATE_STRIDE + columns, is_real, 0.0).to(tl.float32)
+    gated = tl.load(y + token * NUM_GROUPS * GROUP_SIZE + columns, is_real, 0.0) * z * tl.sigmoid(z)
     weights = tl.load(weight + columns, mask)
     normed = gated * tl.rsqrt(tl.sum(gated * gated) / GROUP_SIZE + eps)
     tl.store(out + token * NUM_GROUPS * GROUP_SIZE + columns, weights * normed.to(weights.dtype), mask)
 
 
-def gated_rms_norm(y: Tensor, gate: Tensor, weight: Tensor, num_groups: int, eps: float) -> Tensor:
+def gated_rms_norm(
+    y: Tensor, gate: Tensor, weight: Tensor, num_groups: int, eps: float, positions: Tensor
+) -> Tensor:
     group_size = y.shape[1] // num_groups
     padded_size = triton.next_power_of_2(group_size)
     out = torch.empty_like(y)
     _gated_rms_norm[len(y), num_groups](
-        y, gate, weight, out, eps, gate.stride(0), num_groups, group_size, padded_size,
+        y, gate, weight, out, positions, eps, gate.stride(0), num_groups, group_size, padded_size,
         num_warps=8, launch_pdl=can_overlap(y.device),
     )  # fmt: skip
     return out

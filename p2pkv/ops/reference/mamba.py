@@ -54,6 +54,9 @@ def _advance(states: Tensor, inputs: Tensor, b: Tensor, c: Tensor, log_decay: Te
     return outputs
 
 
-def gated_rms_norm(y: Tensor, gate: Tensor, weight: Tensor, num_groups: int, eps: float) -> Tensor:
-    gated = (y.float() * F.silu(gate.float())).view(len(y), num_groups, -1)
+def gated_rms_norm(
+    y: Tensor, gate: Tensor, weight: Tensor, num_groups: int, eps: float, positions: Tensor
+) -> Tensor:
+    gated = (y.float() * F.silu(gate.float())).masked_fill_(positions[:, None] < 0, 0)
+    gated = gated.view(len(y), num_groups, -1)
     return weight * F.rms_norm(gated, gated.shape[2:], eps=eps).flatten(1).to(y.dtype)
