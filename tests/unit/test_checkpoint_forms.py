@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from p2pkv.models import checkpoint
 from p2pkv.models.config import read_config
 from p2pkv.models.loading.load import load_model
-from p2pkv.models.shards import WeightShard
+from p2pkv.models.shards import WeightShard, slices_of
 from p2pkv.protocol.errors import SetupError
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.loading import identity, load_runner, load_tokenizer
@@ -68,7 +68,7 @@ def assert_loads_as_in_transformers(our_folder, reference_folder):
             for part in matrix.parts
         ]
     for shard in shards:
-        assert torch.equal(shard.tensor, expected[shard.name][shard.slices])
+        assert torch.equal(shard.tensor, expected[shard.name][slices_of(shard.ranges)])
     not_loaded = expected.keys() - {shard.name for shard in shards}
     if model.config.tie_word_embeddings:
         assert not_loaded == {HEAD}
