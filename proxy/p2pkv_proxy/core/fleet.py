@@ -1,8 +1,9 @@
 """The registered workers, and the placements that their links allow."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import takewhile
 
 from p2pkv.protocol.control import Heartbeat, WorkerInfo
 from p2pkv_proxy.core.errors import ApiError
@@ -122,6 +123,8 @@ class Fleet:
         self._policy = policy
         self._num_registrations = 0
         self._topology: Topology | None = None
+        self._in_role_fallback = False  # it is as old as the topology
+        self._by_silence = OrderedDict[str, Worker]()  # the one that was heard longest ago is first
 
     def __contains__(self, worker: Worker) -> bool:
         """False for an earlier registration of a worker that has joined again."""
@@ -131,23 +134,30 @@ class Fleet:
         """Raises `WorkerRefused` if the worker would give other answers than the fleet."""
         self._check_identity(heartbeat.info)
         self._num_registrations += 1
-        self.workers[heartbeat.info.id] = Worker(self._proxy_id, self._num_registrations, heartbeat, now)
+        worker = Worker(self._proxy_id, self._num_registrations, heartbeat, now)
+        self.workers[worker.id] = worker
+        self._by_silence[worker.id] = worker
         self.was_ready |= heartbeat.was_in_ready_fleet
         self._on_workers_changed()
 
     def update(self, worker: Worker, heartbeat: Heartbeat, now: float) -> None:
         before = (worker.info, worker.is_draining, worker.linked_peers, self.was_ready)
         worker.update(heartbeat, now)
+        self._by_silence.move_to_end(worker.id)
         self.was_ready |= heartbeat.was_in_ready_fleet
         if (worker.info, worker.is_draining, worker.linked_peers, self.was_ready) != before:
             self._topology = None
 
     def remove(self, worker: Worker) -> None:
         del self.workers[worker.id]
+        del self._by_silence[worker.id]
         self._on_workers_changed()
 
     def ready_workers(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if not worker.is_draining]
+
+    def quiet_workers(self, now: float) -> set[Worker]:
+        return set(takewhile(lambda worker: worker.is_quiet(now), self._by_silence.values()))
 
     def silent_workers(self, now: float) -> list[Worker]:
         timeout_s = self._policy.heartbeat_timeout_s
@@ -169,16 +179,17 @@ class Fleet:
             self.was_ready |= bool(self._topology)
             if self.was_ready and self._policy.role_fallback and not everyone.prefill:
                 self._topology = Topology(colocated=ready, prefill=[], decode=[])
+            self._in_role_fallback = len(self._topology.colocated) > len(everyone.colocated)
         return self._topology
 
     @property
     def in_role_fallback(self) -> bool:
-        return any(worker.info.role != "colocated" for worker in self.topology().colocated)
+        self.topology()
+        return self._in_role_fallback
 
-    def migration_targets(self) -> list[Worker]:
-        """The workers that decode, in the role fallback or by their role, even if no link leads to them."""
-        in_role_fallback = self.in_role_fallback
-        return [worker for worker in self.ready_workers() if worker.decodes or in_role_fallback]
+    def is_migration_target(self, worker: Worker) -> bool:
+        """Whether it decodes, in the role fallback or by its role, even if no link leads to it."""
+        return not worker.is_draining and (worker.decodes or self.in_role_fallback)
 
     def require_topology(self) -> Topology:
         """Raises a 503 that says what is missing if there is no placement."""

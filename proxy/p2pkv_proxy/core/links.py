@@ -37,7 +37,9 @@ class LinkPlanner:
     def receivers(self, sender: Worker) -> list[str]:
         receiver_ids = self._standing[sender.id].union(self._wanted_until[sender.id])
         if sender.is_draining and (sender.decodes or sender.streams.num_tokens):
-            receiver_ids.update(worker.id for worker in self._fleet.migration_targets())
+            receiver_ids.update(
+                worker.id for worker in filter(self._fleet.is_migration_target, self._fleet.workers.values())
+            )
         return sorted(receiver_ids & self._fleet.workers.keys())
 
     def standing_receivers(self, sender: Worker) -> list[str]:

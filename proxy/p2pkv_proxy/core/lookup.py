@@ -3,8 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection
-from itertools import repeat
-from math import gcd
+from itertools import compress, repeat
 from operator import attrgetter, contains
 from typing import NamedTuple
 
@@ -64,23 +63,30 @@ class PrefixLookup:
         return self._hits[worker]
 
     def _find_max_hit(self, limit: int) -> int:
-        """A binary search for a token that is in no worker's blocks."""
+        """Finds a token that is in no worker's blocks.
+
+        Only a miss has to ask every worker. So this follows one holder to its end before it asks the rest.
+        """
         block_sets = self._fleet.block_sets
         if not block_sets or limit < min(block_sets):
             return 0
         self._hashes = self._prefix.hashes
+        position = 0
+        while (stop := self._follow_a_holder(position, limit)) > position:
+            position = stop
+        return position
 
-        def is_nowhere(position: int) -> bool:
-            for block_size, sets in block_sets.items():
-                stop = position - position % block_size + block_size
-                if stop <= limit and any(map(contains, sets, repeat(self._hashes.at(stop)))):
-                    return False
-            return True
-
-        if is_nowhere(0):
-            return 0
-        step = gcd(*block_sets)
-        return step * bisect_left(range(0, limit, step), True, lo=1, key=is_nowhere)
+    def _follow_a_holder(self, position: int, limit: int) -> int:
+        """Where the blocks end in some tier that has this token, or `position` if none has it."""
+        hashes = self._hashes
+        for block_size, sets in self._fleet.block_sets.items():
+            stops = range(position - position % block_size + block_size, limit + 1, block_size)
+            if not stops:
+                continue
+            if names := next(compress(sets, map(contains, sets, repeat(hashes.at(stops[0])))), None):
+                num_held = bisect_left(stops, True, lo=1, key=lambda stop: hashes.at(stop) not in names)
+                return stops[num_held - 1]
+        return position
 
     def _find_hit(self, puller: Worker) -> Hit:
         own_stop = puller.index.resumable_stop(self._hashes, 0, self.max_hit)

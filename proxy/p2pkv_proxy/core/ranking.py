@@ -77,13 +77,7 @@ class Ranking:
 
     def best_alone(self, workers: list[Worker]) -> Pair:
         """The best of these workers for both the prompt and the decoding."""
-        prefill_bounds = self._prefill_bounds(workers, self._whole_lookup)
-        decode_bounds = self._decode_bounds(workers)
-        # A tie goes to the one that comes first.
-        bounds = {
-            worker: (*_combine(prefill_bounds[worker], decode_bounds[worker]), place)
-            for place, worker in enumerate(workers)
-        }
+        bounds = self._alone_bounds(workers)
         best, _ = _least(workers, bounds, lambda each: (*self.rank(Pair(each, each)), bounds[each][-1]))
         return Pair(best, best)
 
@@ -93,7 +87,7 @@ class Ranking:
         A pair's rank is made of its two workers' ranks. So each prefill worker needs only the best decode
         worker that it is linked to. Workers are first compared by their bounds, which need no lookup.
         """
-        prefill_bounds = self._prefill_bounds(topology.eligible_prefill, self._prompt_lookup)
+        prefill_bounds = self._prefill_bounds(topology.eligible_prefill)
         decode_bounds = self._decode_bounds(topology.eligible_decode)
         best_prefill, _ = _least(topology.eligible_prefill, prefill_bounds, self._prefill_rank)
         best_decode, best_decode_rank = _least(topology.eligible_decode, decode_bounds, self._decode_rank)
@@ -131,14 +125,34 @@ class Ranking:
             cost = FULL_WORKER_TOKENS * worker.utilization_with(num_new_tokens, self._num_seqs)
         return worker in self._in_doubt, cost, worker.last_chosen, worker.id
 
-    # A worker's bound is the rank that it would have if it held the longest hit in the fleet. These two run
+    # A worker's bound is the rank that it would have if it held the longest hit in the fleet. These three run
     # over every worker for every request, so they make as few calls as they can.
 
-    def _prefill_bounds(self, workers: list[Worker], lookup: PrefixLookup) -> dict[Worker, _WorkerRank]:
+    def _alone_bounds(self, workers: list[Worker]) -> dict[Worker, tuple[int, float, int, int, int]]:
+        """Each ends with the worker's place, since a tie goes to the one that comes first."""
+        if not self._by_load:
+            return {worker: (*self.rank(Pair(worker, worker)), place) for place, worker in enumerate(workers)}
+        in_doubt = self._in_doubt
+        num_new_tokens = self._num_tokens - self._whole_lookup.max_hit
+        num_seqs = self._num_seqs
+        return {
+            worker: (
+                2 if worker in in_doubt else 0,
+                worker.queue_cost
+                + num_new_tokens
+                + FULL_WORKER_TOKENS * worker.utilization_with(num_new_tokens, num_seqs),
+                worker.last_chosen,
+                worker.last_chosen,
+                place,
+            )
+            for place, worker in enumerate(workers)
+        }
+
+    def _prefill_bounds(self, workers: list[Worker]) -> dict[Worker, _WorkerRank]:
         if not self._by_load:
             return {worker: self._prefill_rank(worker) for worker in workers}
         in_doubt = self._in_doubt
-        num_new_tokens = self._num_tokens - lookup.max_hit
+        num_new_tokens = self._num_tokens - self._prompt_lookup.max_hit
         return {
             worker: (
                 worker in in_doubt,

@@ -20,7 +20,7 @@ from p2pkv_proxy.core.policy import Policy, Targets
 from p2pkv_proxy.core.prefixes import RequestPrefix
 from p2pkv_proxy.core.pulls import Pull, can_cache_kv_of, plan_pull
 from p2pkv_proxy.core.ranking import Ranking
-from p2pkv_proxy.core.worker import QUIET_S, Worker
+from p2pkv_proxy.core.worker import Worker
 
 
 class Router:
@@ -56,12 +56,11 @@ class Router:
             raise explain_no_fit(topology, request)
 
         prefix = prefix or RequestPrefix(request)
-        workers = self._fleet.workers.values()
-        in_doubt = {worker for worker in workers if now - worker.heard_at > QUIET_S}.union(suspects)
+        in_doubt = self._fleet.quiet_workers(now).union(suspects)
         may_reuse = not (request.score_prompt or prefix.is_tainted)
         by_load = self._policy.routing == "load"
         # A lone worker has no rival and no source, so the prompt is not even hashed.
-        looks_up = may_reuse and len(workers) > 1
+        looks_up = may_reuse and len(self._fleet.workers) > 1
         ranking = Ranking(self._fleet, request, prefix, in_doubt, by_load, looks_up)
 
         unlinked_pair = None
@@ -72,7 +71,8 @@ class Router:
         else:
             pair, unlinked_pair = _best_placement(fitting, ranking)
             if targets := self._policy.targets:
-                pair = _cheapest_on_target(_by_cost(pair, fitting, ranking), request, ranking, targets)
+                choices = _by_cost(pair, request, fitting, ranking)
+                pair = _cheapest_on_target(choices, request, ranking, targets)
         hit = ranking.hit(pair.prefill)
         return Placement(pair.prefill, pair.decode, prefix, hit, may_reuse, unlinked_pair, now)
 
@@ -99,14 +99,14 @@ class Router:
 
     def choose_migration_target(self, source: Worker, request: Request, num_tokens: int) -> Worker | None:
         """The least used peer of the source, if it has room now for a request of this many tokens."""
-        peers = sorted(self._fleet.migration_targets(), key=lambda peer: peer.id)
+        peers = filter(None, map(self._fleet.workers.get, source.linked_peers))
         utilizations = {
             peer: peer.utilization_with(num_tokens, request.num_seqs)
             for peer in peers
-            if peer.id in source.linked_peers and peer.capacity.can_decode(request)
+            if self._fleet.is_migration_target(peer) and peer.capacity.can_decode(request)
         }
         with_room = [peer for peer, utilization in utilizations.items() if utilization <= 1]
-        return min(with_room, key=utilizations.__getitem__, default=None)
+        return min(with_room, key=lambda peer: (utilizations[peer], peer.id), default=None)
 
     def reuse_for_migration(self, prefix: RequestPrefix, source_reuse: Reuse) -> Reuse:
         """What to tell a migration target. If the draining worker was the keeper, the target takes over."""
@@ -182,7 +182,7 @@ def _best_placement(topology: Topology, ranking: Ranking) -> tuple[Pair, Pair | 
     return best, None
 
 
-def _by_cost(usual: Pair, topology: Topology, ranking: Ranking) -> Iterator[Pair]:
+def _by_cost(usual: Pair, request: Request, topology: Topology, ranking: Ranking) -> Iterator[Pair]:
     """The choices that targets allow, beginning with the one that takes the least of the workers' time."""
     if holders := ranking.holders_of_history(topology.decode, rival=usual.prefill):
         yield ranking.best_alone(holders)  # its history then needs neither a pull nor a handoff
@@ -192,6 +192,8 @@ def _by_cost(usual: Pair, topology: Topology, ranking: Ranking) -> Iterator[Pair
         yield best_split
     if topology.decode:
         yield ranking.best_alone(topology.colocated + topology.decode)
+    if able := [worker for worker in topology.prefill if worker.capacity.can_decode(request)]:
+        yield ranking.best_alone(able)
 
 
 def _cheapest_on_target(pairs: Iterator[Pair], request: Request, ranking: Ranking, targets: Targets) -> Pair:

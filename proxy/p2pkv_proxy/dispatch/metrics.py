@@ -22,7 +22,7 @@ _COUNTS = {
     "workers_lost": "Workers that disconnected, fell silent or lost messages.",
     "failovers": "Attempts that failed and were made again.",
     "moves": "Running requests that migrated with their KV, in a drain or after a role fallback.",
-    "local_prefills": "Prompts that a decode worker computed itself, for a target or --local-prefill-tokens.",
+    "local_prefills": "Requests that a split ran on one worker, for a target or --local-prefill-tokens.",
     "fallback_requests": "Attempts that a prefill or decode worker ran alone, for want of the other role.",
     "pulls_named": "Attempts whose worker was told to pull a prefix from a peer.",
     "pulls_skipped_no_link": "Attempts whose best source of a prefix had no open link to their worker.",
