@@ -6,6 +6,7 @@ If a count is wrong, the worker's registration ends, just as it does when heartb
 
 import hashlib
 import json
+import math
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field, structs
@@ -223,7 +224,9 @@ class PeerList(Message, tag=True):
     fp8_peers: list[Name] = field(default_factory=list)  # those that keep their KV in fp8
     fleet_was_ready: bool = False
     balances: bool = False  # whether this proxy asks for the worker's lease
-    target_tpot_s: Annotated[float, Meta(gt=0)] | None = None
+    # A target that the proxy does not state is infinite.
+    target_tpot_s: Annotated[float, Meta(gt=0)] = math.inf
+    target_itl_s: Annotated[float, Meta(gt=0)] = math.inf
 
 
 class Rejection(Message, tag=True):

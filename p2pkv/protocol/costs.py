@@ -1,5 +1,6 @@
 """How long a worker's step takes. The scheduler, the router, the balancer and the planner all ask this."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterable
 from typing import Annotated, NamedTuple
@@ -10,12 +11,19 @@ from p2pkv.protocol.codec import Message
 
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 
-# Steps aim at this share of the target for the time per output token. The rest is for the handoff, and for
-# the model's errors.
-STEP_SHARE_OF_TARGET = 0.9
+# A stream's steps aim at this share of the TPOT target on average. The rest is for the handoff.
+STEP_SHARE_OF_TARGET = 0.97
+# One step aims at this share of the target for the gaps. The rest is for the model's errors.
+GAP_SHARE_OF_TARGET = 0.9
+MAX_GAP_IN_TPOTS = 8  # if there is no target for the gaps
 # If the streams alone are too slow, prompts may still make a step this much longer, so that none starves.
 MIN_SLOWDOWN = 1.1
 MIN_PROMPT_TOKENS = 16
+
+
+def longest_step_s(tpot_s: float, itl_s: float) -> float:
+    """For a step with streams that have these targets. One that is not stated is infinite."""
+    return GAP_SHARE_OF_TARGET * itl_s if math.isfinite(itl_s) else MAX_GAP_IN_TPOTS * tpot_s
 
 
 def attention_pairs(start: float, stop: float) -> float:
@@ -93,9 +101,9 @@ class CostModel(Message):
             + self.per_attention_pair_s * num_attention_pairs
         )
 
-    def max_chunk_tokens(self, streams: StepShape, start: float, target_tpot_s: float, at_most: int) -> int:
-        """The longest chunk of a prompt, from its token `start`, that keeps these streams on target."""
-        limit_s = max(STEP_SHARE_OF_TARGET * target_tpot_s, MIN_SLOWDOWN * self.step_s(streams))
+    def max_chunk_tokens(self, streams: StepShape, start: float, limit_s: float, at_most: int) -> int:
+        """The longest chunk of a prompt, from its token `start`, that fits a step with these streams."""
+        limit_s = max(limit_s, MIN_SLOWDOWN * self.step_s(streams))
         num_tokens = bisect_right(
             range(1, at_most + 1), limit_s, key=lambda length: self.step_s(streams.with_chunk(start, length))
         )

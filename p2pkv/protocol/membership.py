@@ -73,10 +73,11 @@ class Peers:
 
 
 @dataclass(frozen=True)
-class TargetChanged:
-    """The time per output token that the worker's streams should keep, or None if no proxy states one."""
+class StreamTargets:
+    """The targets for the worker's streams have changed. One that no proxy states is infinite."""
 
-    tpot_s: float | None
+    tpot_s: float = math.inf
+    itl_s: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Stop:
 
 
 _StepLoopOrder = Submit | Reserve | Migrate | Cancel | DropPrefix | ResetPrefixCache
-ControlEvent = _StepLoopOrder | Registered | RegistrationEnded | Peers | TargetChanged | Stop
+ControlEvent = _StepLoopOrder | Registered | RegistrationEnded | Peers | StreamTargets | Stop
 
 
 @dataclass
@@ -130,7 +131,7 @@ class Membership:
         self._drain_deadline = 0.0
         self._role_state = RoleState()
         self._role_changed_at = -math.inf
-        self._target_tpot_s: float | None = None
+        self._targets = StreamTargets()
         self._was_in_ready_fleet = False
 
     @property
@@ -292,10 +293,14 @@ class Membership:
         self._update_target()
 
     def _update_target(self) -> None:
-        targets = [each.target_tpot_s for each in self._peer_lists() if each.target_tpot_s]
-        if (strictest := min(targets, default=None)) != self._target_tpot_s:
-            self._target_tpot_s = strictest
-            self.events.append(TargetChanged(strictest))
+        peer_lists = self._peer_lists()
+        strictest = StreamTargets(
+            tpot_s=min((each.target_tpot_s for each in peer_lists), default=math.inf),
+            itl_s=min((each.target_itl_s for each in peer_lists), default=math.inf),
+        )
+        if strictest != self._targets:
+            self._targets = strictest
+            self.events.append(strictest)
 
     def _on_rejection(self, state: _ProxyState, reason: str, now: float) -> None:
         """Only a worker that has never been registered exits.

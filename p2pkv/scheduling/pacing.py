@@ -1,23 +1,62 @@
-"""Keeps a worker's streams on their target, by limiting the prompt tokens that share a step with them."""
+"""Keeps a worker's streams on their targets, by limiting the prompt tokens that share a step with them.
 
+The TPOT target is for a stream's mean. So a step may spend the time that earlier steps have saved, and some
+that later ones are sure enough to save.
+"""
+
+import math
+from collections import deque
 from itertools import chain
 from typing import NamedTuple
 
-from p2pkv.protocol.costs import CostModel, StepShape
+from p2pkv.protocol.costs import STEP_SHARE_OF_TARGET, CostModel, StepShape, longest_step_s
 from p2pkv.scheduling.queues import RequestQueues
 from p2pkv.scheduling.request import WorkerRequest
-from p2pkv.scheduling.sequence import Sequence
+from p2pkv.scheduling.sequence import Sequence, StreamStart
 from p2pkv.scheduling.status import Status
 
 Running = list[tuple[WorkerRequest, Sequence]]
 
+# While a stream catches up, prompts still get this share of the time that the streams leave of their target.
+CATCH_UP_PROMPT_SHARE = 0.25
+# A stream may end at any token. It is expected to last as long as this share of the recent ones did.
+SURE_SHARE = 0.9
+NUM_RECENT_STREAMS = 64
+MAX_EXPECTED_TOKENS = 128
+
 
 class Pacing(NamedTuple):
-    costs: CostModel
-    target_tpot_s: float
+    """What the step loop knows of the next step. A target that no proxy states is infinite."""
 
-    def token_budget(self, queues: RequestQueues, decodes: Running, prefills: Running, at_most: int) -> int:
+    costs: CostModel
+    tpot_s: float
+    itl_s: float
+    now: float
+    begins_at: float  # when the device will turn to it
+
+
+class Pacer:
+    """Owns each sequence's `stream_start`, and the lengths of recent streams. Only the scheduler calls it."""
+
+    def __init__(self) -> None:
+        self._recent_lengths = deque[int](maxlen=NUM_RECENT_STREAMS)
+        self._expected_length = MAX_EXPECTED_TOKENS
+        self._busy_since: float | None = None  # when the last step was planned, if it had anything to run
+
+    def on_finished(self, request: WorkerRequest) -> None:
+        for sequence in request.sequences:
+            if sequence.stream_start:
+                self._recent_lengths.append(len(sequence.choice.tokens))
+                lengths = sorted(self._recent_lengths)
+                short_length = lengths[int((1 - SURE_SHARE) * len(lengths))]
+                self._expected_length = min(short_length, MAX_EXPECTED_TOKENS)
+
+    def token_budget(
+        self, pacing: Pacing, queues: RequestQueues, decodes: Running, prefills: Running, at_most: int
+    ) -> int:
         """The whole budget, unless there are both prompts to compute and streams that they would delay."""
+        self._note_new_streams(pacing, decodes)
+        self._busy_since = pacing.now if decodes or prefills else None
         starts = [sequence.num_computed_tokens for _, sequence in prefills]
         for request in chain(
             queues.with_status(Status.FETCHING), filter(None, [queues.first(Status.WAITING)])
@@ -25,11 +64,44 @@ class Pacing(NamedTuple):
             starts.append(max(request.reuse.num_expected_tokens, request.num_likely_cached_tokens))
         if not starts or len(decodes) >= at_most:
             return at_most
-        has_streams = any(not request.decode_worker for request, _ in decodes)
+        has_streams = any(sequence.stream_start for _, sequence in decodes)
         if not (has_streams or queues.first(Status.RECEIVING)):
             return at_most
+
         streams = StepShape.of_streams(len(decodes), sum(each.num_computed_tokens for _, each in decodes))
+        limit_s = longest_step_s(pacing.tpot_s, pacing.itl_s)
+        if math.isfinite(pacing.tpot_s):
+            limit_s = min(limit_s, self._affordable_step_s(pacing, queues, decodes, streams))
         # The later a chunk is in its prompt, the more its attention costs.
-        return len(decodes) + self.costs.max_chunk_tokens(
-            streams, max(starts), self.target_tpot_s, at_most - len(decodes)
+        num_prompt_tokens = pacing.costs.max_chunk_tokens(
+            streams, max(starts), limit_s, at_most - len(decodes)
         )
+        return len(decodes) + num_prompt_tokens
+
+    def _note_new_streams(self, pacing: Pacing, decodes: Running) -> None:
+        for request, sequence in decodes:
+            if sequence.stream_start is None and not request.decode_worker:
+                # The loop hears of a handoff only between steps, so that stream may have waited for two.
+                time = (self._busy_since or pacing.now) if request.sender else pacing.begins_at
+                sequence.stream_start = StreamStart(time, sequence.num_computed_tokens)
+
+    def _affordable_step_s(
+        self, pacing: Pacing, queues: RequestQueues, decodes: Running, streams: StepShape
+    ) -> float:
+        """After a step of this length, every stream can still end with its mean on target."""
+        target_s = STEP_SHARE_OF_TARGET * pacing.tpot_s
+        saving_s = (1 - CATCH_UP_PROMPT_SHARE) * max(0, target_s - pacing.costs.step_s(streams))
+        slack_s = math.inf
+        for request, sequence in decodes:
+            if start := sequence.stream_start:
+                position = sequence.num_computed_tokens
+                saved_s = (position - start.position) * target_s - (pacing.begins_at - start.time)
+                num_tokens = position + 2 - len(sequence.prompt)  # that it has after this step
+                slack_s = min(slack_s, saved_s + saving_s * self._num_later_tokens(request, num_tokens))
+        for request in queues.with_status(Status.RECEIVING):
+            # It may have its first token by now, and then this step gives it none for its time.
+            slack_s = min(slack_s, saving_s * self._num_later_tokens(request, num_tokens=1) - target_s)
+        return target_s + max(slack_s, -saving_s)
+
+    def _num_later_tokens(self, request: WorkerRequest, num_tokens: int) -> int:
+        return max(0, min(request.params.max_tokens, self._expected_length) - num_tokens)

@@ -23,7 +23,7 @@ from p2pkv.scheduling.kv_cache.manager import KVCacheManager
 from p2pkv.scheduling.late_masks import LateMasks
 from p2pkv.scheduling.output_processor import OutputProcessor
 from p2pkv.scheduling.overtaking import Overtaking
-from p2pkv.scheduling.pacing import Pacing, Running
+from p2pkv.scheduling.pacing import Pacer, Pacing, Running
 from p2pkv.scheduling.queues import RequestQueues, StageListener
 from p2pkv.scheduling.request import NO_HINTS, WorkerRequest
 from p2pkv.scheduling.reuse.prefix_mover import PrefixMover
@@ -63,6 +63,7 @@ class Scheduler:
         )
         self._overtaking = Overtaking(config, self._queues, self.kv_cache, self._admission)
         self._late_masks = LateMasks()
+        self._pacer = Pacer()
 
     def stats(self) -> WorkerStats:
         return worker_stats(self.config, self._queues.all(), self.counters, self.kv_cache.usage())
@@ -218,7 +219,7 @@ class Scheduler:
         decodes, prefills = self._running_sequences()
         token_budget = self.config.max_num_batched_tokens
         if pacing:
-            token_budget = pacing.token_budget(self._queues, decodes, prefills, token_budget)
+            token_budget = self._pacer.token_budget(pacing, self._queues, decodes, prefills, token_budget)
         batch = Batch(self.kv_cache, token_budget)
         # Decodes go before prompt chunks, so that a long prompt slows the streams but never stops them.
         self._select(batch, decodes + prefills)
@@ -343,6 +344,7 @@ class Scheduler:
             self._send_handoff(request, request.generation.handoff(request.resume))
             self._queues.set_status(request, Status.SENDING)
         elif request.generation.is_finished:
+            self._pacer.on_finished(request)
             self._finish(request)
         else:
             self._queues.report_stage(request)

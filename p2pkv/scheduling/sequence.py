@@ -1,6 +1,7 @@
 """A sequence is an unfinished choice together with its KV on this worker."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from p2pkv.scheduling.beams import BeamCandidates
 from p2pkv.scheduling.choice import Choice
@@ -16,6 +17,13 @@ class DeferredSample:
 
     choices: list[Choice]
     logits_id: int
+
+
+class StreamStart(NamedTuple):
+    """When a sequence began to decode on this worker, and how many tokens were computed by then."""
+
+    time: float
+    position: int
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +47,7 @@ class Sequence:
     # A beam keeps its candidates here until the other beams have theirs.
     beam_candidates: BeamCandidates | None = None
     deferred_sample: DeferredSample | None = None
+    stream_start: StreamStart | None = None  # only a worker that paces its steps notes it
 
     @property
     def num_tokens(self) -> int:
@@ -64,3 +73,4 @@ class Sequence:
         self.num_pending_samples = 0
         self.beam_candidates = None
         self.deferred_sample = None
+        self.stream_start = None

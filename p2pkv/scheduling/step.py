@@ -36,6 +36,7 @@ class Step:
     scheduled: list[ScheduledSequence] = field(default_factory=list)
     logits_to_restore: list[int] = field(default_factory=list)
     num_sample_rows: int = 0
+    _shape: StepShape | None = None
 
     def add(
         self, request: WorkerRequest, sequence: Sequence, chunk: Chunk | None, choices: list[Choice]
@@ -63,8 +64,14 @@ class Step:
             for choice in scheduled.choices
         ]
 
+    @property
     def shape(self) -> StepShape:
-        return StepShape.of_chunks((each.chunk.start, each.position) for each in self.scheduled if each.chunk)
+        """Ask for it only once the step is complete."""
+        if self._shape is None:
+            self._shape = StepShape.of_chunks(
+                (each.chunk.start, each.position) for each in self.scheduled if each.chunk
+            )
+        return self._shape
 
     def grammar_rows(self) -> list[tuple[str, Matcher | None]]:
         """For each sample, its request's id, and its matcher if it needs a grammar mask."""

@@ -1,6 +1,7 @@
 """The step loop, the same for every role. It waits for events and for its own device, never for a peer."""
 
 import itertools
+import math
 import queue
 import time
 from collections.abc import Callable, Sequence
@@ -28,7 +29,7 @@ from p2pkv.protocol.membership import (
     RegistrationEnded,
     Results,
     Stop,
-    TargetChanged,
+    StreamTargets,
 )
 from p2pkv.protocol.prefixes import PrefixHashes
 from p2pkv.protocol.requests import Failure, Migrated, Output
@@ -151,12 +152,13 @@ class StepLoop:
         self._report = report
         self._coordinator = coordinator
         self._costs = costs
-        self._target_tpot_s: float | None = None
+        self._targets = StreamTargets()
         self._grammars = grammars
         self._broadcast = broadcast
         self._clock = clock
         self._launched: Step | None = None
-        self._step_began_at = 0.0  # when the device turned to the step that will be read next
+        # When the step that will be read next began. Any host time that the device waits for belongs to it.
+        self._step_began_at = 0.0
         self._results = Results()  # for the next report
         self.prefill_rate = PrefillRate()
         self.stopped = False
@@ -178,6 +180,8 @@ class StepLoop:
     def step(self) -> bool:
         """Launch step n+1 and then read step n, so that the device never waits. Returns False if idle."""
         had_work = self._launched is not None
+        if not had_work:
+            self._step_began_at = self._clock()
         # On a CPU the output is always ready.
         if had_work and (self._runner.output_is_ready() or self._scheduler.must_wait_for_beams):
             self._read_launched_step()
@@ -196,13 +200,17 @@ class StepLoop:
         return had_work or step is not None
 
     def _pacing(self) -> Pacing | None:
-        if self._costs and self._target_tpot_s:
-            return Pacing(self._costs.model, self._target_tpot_s)
-        return None
+        targets = self._targets
+        if self._costs is None or math.isinf(min(targets.tpot_s, targets.itl_s)):
+            return None
+        model = self._costs.model
+        now = self._clock()
+        begins_at = now
+        if self._launched:
+            begins_at = max(now, self._step_began_at + model.step_s(self._launched.shape))
+        return Pacing(model, targets.tpot_s, targets.itl_s, now, begins_at)
 
     def _forward(self, step: Step) -> None:
-        if self._launched is None:
-            self._step_began_at = self._clock()
         forward_input = step.forward_input()
         self._broadcast(forward_input)
         on_written = self._coordinator.stream_callback(forward_input.chunks) if self._coordinator else None
@@ -227,10 +235,9 @@ class StepLoop:
             self._launched = None
             self._scheduler.update_from_output(step, output)
             self._run_actions()
-            shape = step.shape()
-            self.prefill_rate.add_step(shape, step_s)
+            self.prefill_rate.add_step(step.shape, step_s)
             if self._costs:
-                self._costs.add_step(shape, step_s)
+                self._costs.add_step(step.shape, step_s)
 
     def wait_for_work(self) -> None:
         """Return after an event, or at a pull's deadline.
@@ -289,8 +296,8 @@ class StepLoop:
             case Peers():
                 assert self._coordinator
                 self._coordinator.set_peers(event)
-            case TargetChanged(tpot_s):
-                self._target_tpot_s = tpot_s
+            case StreamTargets():
+                self._targets = event
             case Stop(str(error)):
                 raise SetupError(error)
             case Stop():

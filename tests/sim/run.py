@@ -180,7 +180,8 @@ class Scenario:
             routing, max_local_prefill_tokens, TIMEOUT_S, max_attempts=99, failover_timeout_s=DEADLINE_S
         )
         if self._is_balanced:
-            targets = Targets(ttft_s=self.rng.choice([0.3, 3]), tpot_s=self.rng.choice([0.1, 1]))
+            ttft_s = self.rng.choice([0.3, 3])
+            targets = self.rng.choice([Targets(ttft_s, tpot_s=0.1, itl_s=0.2), Targets(ttft_s, tpot_s=1)])
             policy = replace(policy, routing="load", targets=targets, demand_window_s=DEMAND_WINDOW_S)
         elif self.rng.random() < 0.3:
             policy = replace(policy, role_fallback=False)

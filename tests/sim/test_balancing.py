@@ -81,7 +81,7 @@ def test_the_roles_follow_a_shifting_load_and_beat_every_fixed_layout():
 
 def test_a_steady_load_on_two_decode_workers_changes_nothing_and_needs_them_both():
     """One of them alone would have 120% of its sequence slots in use."""
-    clients = clients_of(workload((10, 400, 160)), prefill=2, decode=2)
+    clients = clients_of(workload((10, 520, 160)), prefill=2, decode=2)
     balancer = clients.fleet.control_plane.balancer
     needed = [at(clients, time, lambda: balancer.num_workers_needed) for time in range(14, 40)]
     outcome = clients.run(1)
@@ -108,6 +108,13 @@ def test_a_short_shared_prefix_draws_no_prompt_to_the_decode_worker_that_has_it(
     fleet.store("d", range(32))
     assert fleet.open([*range(32), *[1] * 1500]) == ["p", "d"]
     assert fleet.open([*range(32), *[1] * 10]) == ["d"]
+
+
+def test_a_prefill_worker_runs_a_request_alone_while_decode_has_no_room():
+    load = workload((20, 50, 150), seconds=2.5)  # 50 streams, and a worker has 32 slots
+    clients = clients_of(load, prefill=1, decode=1)
+    assert clients.run(1).attainment == 1
+    assert clients.fleet.workers["worker-0"].scheduler.counters.tokens_generated > 10 * 150
 
 
 def test_an_idle_fleet_needs_its_minimum_and_still_serves_both_phases():
@@ -173,7 +180,34 @@ def test_a_later_turn_stays_on_the_decode_worker_that_has_its_history(targets, i
     assert clients.fleet.control_plane.counts()["local_prefills"] == (10 if is_local else 0)
 
 
-def test_a_worker_with_streams_computes_prompts_in_chunks_that_keep_them_on_target():
+def test_a_target_for_the_gaps_limits_every_step_that_has_streams():
     load = workload((1, 600, 200), seconds=8)
+    paced, unpaced = (
+        clients_of(load, targets, colocated=1).run(1) for targets in (Targets(itl_s=0.04), None)
+    )
+    assert paced.mean_ms["itl"] < 40 < 100 < unpaced.mean_ms["itl"]
+
+
+def test_streams_with_time_to_spare_let_a_prompt_take_whole_steps():
+    load = workload((0.5, 600, 200), seconds=8)
     paced, unpaced = (clients_of(load, targets, colocated=1).run(1) for targets in (TARGETS, None))
-    assert paced.mean_ms["itl"] < 32 < 100 < unpaced.mean_ms["itl"]
+    assert paced.mean_ms["itl"] > 2 * 32
+    assert paced.mean_ms["ttft"] == pytest.approx(unpaced.mean_ms["ttft"], rel=0.02)
+
+
+def test_a_queue_of_prompts_takes_no_stream_beyond_its_mean():
+    load = workload((10, 1000, 30), seconds=2)
+    paced, unpaced = (
+        Clients(slow_profile(), layout, 1e10, load, {"tpot": 32}).run(1)
+        for layout in (
+            Layout(colocated=1, max_num_batched_tokens=512, targets=targets) for targets in (TARGETS, None)
+        )
+    )
+    assert paced.attainment == 1
+    assert unpaced.attainment < 0.3
+
+
+def test_a_few_requests_are_no_reason_to_change_roles():
+    """Within any 6 s, they look like a load of long prompts alone or of long answers alone."""
+    clients = clients_of(workload(*[(2, 2000, 8), (2, 100, 100)] * 2, seconds=7), colocated=3)
+    assert clients.run(1).num_role_changes == 0

@@ -72,7 +72,7 @@ def test_a_chunk_is_shorter_the_deeper_it_is_but_a_prompt_never_starves():
     model = CostFit(start_up_steps(), 4096).model
     decodes = [(1000, 1001)] * 40
     streams = StepShape.of_chunks(decodes)
-    lengths = [model.max_chunk_tokens(streams, start, 0.03, at_most=4096) for start in (0, 50000)]
+    lengths = [model.max_chunk_tokens(streams, start, 0.027, at_most=4096) for start in (0, 50000)]
     assert lengths[0] > 2 * lengths[1]
     for start, length in zip((0, 50000), lengths, strict=True):
         assert 0.025 < true_s([*decodes, (start, start + length)]) < 0.03

@@ -82,7 +82,10 @@ class ProxyConfig:
         float | None, "The time to the first token that requests should keep. It switches balancing on."
     ] = None
     target_tpot_ms: Annotated[
-        float | None, "The time per output token that streams should keep. It switches balancing on."
+        float | None, "The mean time per output token that streams should keep. It switches balancing on."
+    ] = None
+    target_itl_ms: Annotated[
+        float | None, "The longest gap between tokens that streams should have. It switches balancing on."
     ] = None
     role_fallback: Annotated[bool, "If a role or every link is lost, let the survivors do both phases."] = (
         Policy.role_fallback
@@ -105,12 +108,6 @@ class ProxyConfig:
         return "https" if self.ssl_certfile else "http"
 
     def policy(self) -> Policy:
-        targets = None
-        if self.target_ttft_ms or self.target_tpot_ms:
-            targets = Targets(
-                ttft_s=(self.target_ttft_ms or math.inf) / 1000,
-                tpot_s=(self.target_tpot_ms or math.inf) / 1000,
-            )
         return Policy(
             routing=self.routing,
             local_prefill_tokens=self.local_prefill_tokens,
@@ -118,7 +115,7 @@ class ProxyConfig:
             max_attempts=self.max_attempts,
             failover_timeout_s=self.failover_timeout,
             role_fallback=self.role_fallback,
-            targets=targets,
+            targets=Targets.from_ms(self.target_ttft_ms, self.target_tpot_ms, self.target_itl_ms),
         )
 
     def model_names(self, model: str) -> list[str]:
@@ -177,6 +174,7 @@ class ProxyConfig:
         for flag, target in (
             ("--target-ttft-ms", self.target_ttft_ms),
             ("--target-tpot-ms", self.target_tpot_ms),
+            ("--target-itl-ms", self.target_itl_ms),
         ):
             if target is None:
                 continue

@@ -207,6 +207,7 @@ class ControlPlane:
                 fp8_peers=fp8_peers,
                 fleet_was_ready=self.fleet.was_ready,
                 balances=targets is not None,
-                target_tpot_s=targets.tpot_s if targets and math.isfinite(targets.tpot_s) else None,
+                target_tpot_s=targets.tpot_s if targets else math.inf,
+                target_itl_s=targets.itl_s if targets else math.inf,
             )
             self._outbox.send_peer_list(worker, peer_list)

@@ -2,7 +2,7 @@
 
 import math
 
-from p2pkv.protocol.costs import STEP_SHARE_OF_TARGET, StepShape, attention_pairs
+from p2pkv.protocol.costs import StepShape, attention_pairs
 from p2pkv_proxy.core.lookup import Hit
 from p2pkv_proxy.core.placement import Pair
 from p2pkv_proxy.core.policy import Targets
@@ -22,7 +22,7 @@ def strain(pair: Pair, hit: Hit, prompt_len: int, num_seqs: int, targets: Target
     step_s = decode.heartbeat.costs.step_s(streams) if decode.heartbeat.costs else 0
     return max(
         _first_token_s(pair.prefill, hit, prompt_len, targets) / (TTFT_SHARE_OF_TARGET * targets.ttft_s),
-        step_s / (STEP_SHARE_OF_TARGET * targets.tpot_s),
+        step_s / targets.step_s,
         decode.utilization_with(prompt_len, num_seqs),
     )
 
@@ -40,7 +40,7 @@ def _first_token_s(worker: Worker, hit: Hit, prompt_len: int, targets: Targets) 
     chunk_tokens = max(1, worker.info.max_num_batched_tokens - int(streams.num_tokens))
     launched_s = 0.0
     if streams.num_tokens:
-        chunk_tokens = costs.max_chunk_tokens(streams, depth, targets.tpot_s, chunk_tokens)
+        chunk_tokens = costs.max_chunk_tokens(streams, depth, targets.step_s, chunk_tokens)
         launched_s = 2 * costs.step_s(streams)  # one step runs, and the next is already planned
     num_steps = math.ceil(num_tokens / chunk_tokens)
     step = streams.with_prompts(depth, num_tokens / num_steps)

@@ -56,15 +56,15 @@ class Balancer:
         self._decided_at = now
         everyone = self._fleet.workers.values()
         workers = self._fleet.ready_workers()
-        members = [self._member(worker) for worker in workers]
         self.holds_lease = 2 * sum(map(self._has_lease_of, workers)) > len(workers)
-        demand = self._meter.read(everyone, now)
+        members = [self._member(worker) for worker in workers]
+        measurement = self._meter.read(everyone, now)
         # Counters that have stopped coming would look like a worker with nothing to do.
         is_known = all(not worker.is_quiet(now) and worker.heartbeat.costs for worker in everyone)
         decision = None
-        if demand and workers and is_known and self._fleet.was_ready:
-            decision = decide(members, self._load_model(demand, workers))
-        if decision is None:
+        if measurement and workers and is_known and self._fleet.was_ready:
+            decision = decide(members, self._load_model(measurement.demand, workers))
+        if measurement is None or decision is None:
             self._recent_causes.clear()
             if (self._num_workers_needed or 0) < len(workers):
                 self._num_workers_needed = None
@@ -74,7 +74,11 @@ class Balancer:
         self._recent_causes.append(decision.cause)
         role_age_s = min(worker.heartbeat.role_state.age_s for worker in workers)
         # The next change must rest on a load that was measured wholly after the last.
-        is_settled = min(role_age_s, now - self._ordered_at) >= self._window_s
+        unchanged_s = min(role_age_s, now - self._ordered_at)
+        if decision.cause == "mixed_roles":
+            is_settled = unchanged_s >= self._window_s  # the load has no part in this change
+        else:
+            is_settled = measurement.is_sure and unchanged_s >= measurement.window_s
         if self.holds_lease and is_settled and self._recent_causes.count(decision.cause) == NUM_AGREEING:
             self._order(decision, members, now)
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from p2pkv.protocol.control import WorkerInfo
-from p2pkv.protocol.costs import STEP_SHARE_OF_TARGET, CostModel, StepShape
+from p2pkv.protocol.costs import CostModel, StepShape
 from p2pkv_proxy.core.balancing.demand import Demand
 from p2pkv_proxy.core.policy import Targets
 
@@ -59,7 +59,8 @@ class LoadModel:
 
     def prefill_capacity(self, num_workers: int) -> float:
         """The prompt tokens that prefill workers can take each second."""
-        return self._without_long_waits(num_workers, self._prefill_tokens_per_s, wait_s=0)
+        tokens_per_s = self._prefill_tokens_per_s
+        return self._without_long_waits(num_workers, tokens_per_s, tokens_per_s, wait_s=0)
 
     @cached_property
     def _prefill_tokens_per_s(self) -> float:
@@ -87,32 +88,44 @@ class LoadModel:
         output_tokens_per_s = factor * self.demand.output_tokens / num_workers
         context_tokens_per_s = factor * self.demand.context_tokens / num_workers
         step_s = min(
-            STEP_SHARE_OF_TARGET * self.targets.tpot_s,
+            self.targets.step_s,
             costs.step_s(StepShape(info.max_num_batched_tokens, 1, info.blocks_total * info.block_size)),
             POOL_SHARE * info.max_num_seqs / max(output_tokens_per_s, 1e-9),
             POOL_SHARE * info.blocks_total * info.block_size / max(context_tokens_per_s, 1e-9),
         )
         streams = StepShape.of_streams(output_tokens_per_s * step_s, context_tokens_per_s * step_s)
-        if costs.step_s(streams) > step_s:
+        streams_s = costs.step_s(streams)
+        if streams_s > step_s:
             return None
+        # Prompts can take a little of every step, or much of a few. The first suits a device whose small
+        # steps only read the weights, and the second one on which large steps are more efficient.
         at_most = max(1, info.max_num_batched_tokens - int(streams.num_tokens))
-        num_tokens = costs.max_chunk_tokens(streams, self._depth, step_s / STEP_SHARE_OF_TARGET, at_most)
-        mixed_step_s = costs.step_s(streams.with_prompts(self._depth, num_tokens))
-        # A step with a whole chunk may be shorter than the mean may be, or, with the least chunk, longer.
-        tokens_per_s = num_tokens / mixed_step_s
-        if mixed_step_s > step_s:
-            tokens_per_s *= (step_s - costs.step_s(streams)) / (mixed_step_s - costs.step_s(streams))
-        return self._without_long_waits(num_workers, tokens_per_s, wait_s=min(step_s, self._ttft_s / 3))
+        tokens_per_s = 0.0
+        peak_tokens_per_s = 0.0
+        for limit_s in step_s, min(self.targets.longest_step_s, self._ttft_s / 3):
+            num_tokens = costs.max_chunk_tokens(streams, self._depth, limit_s, at_most)
+            mixed_s = costs.step_s(streams.with_prompts(self._depth, num_tokens))
+            interval_s = mixed_s
+            if mixed_s > step_s:
+                interval_s = step_s * (mixed_s - streams_s) / max(step_s - streams_s, 1e-9)
+            tokens_per_s = max(tokens_per_s, num_tokens / interval_s)
+            peak_tokens_per_s = max(peak_tokens_per_s, num_tokens / mixed_s)
+        wait_s = min(step_s, self._ttft_s / 3)
+        return self._without_long_waits(num_workers, tokens_per_s, peak_tokens_per_s, wait_s)
 
-    def _without_long_waits(self, num_workers: int, tokens_per_s: float, wait_s: float) -> float:
-        """A queue's delay grows with the time that a prompt takes, and as the workers' idle time falls."""
-        if not num_workers or tokens_per_s <= 0:
+    def _without_long_waits(
+        self, num_workers: int, tokens_per_s: float, peak_tokens_per_s: float, wait_s: float
+    ) -> float:
+        """A queue's delay grows with the time that a prompt takes, and as the workers' idle time falls.
+
+        A worker can keep up `tokens_per_s`, and computes a prompt that finds no queue at the peak rate.
+        """
+        prompt_tokens = self.demand.mean_prompt_tokens
+        # Many prompts are longer than the mean.
+        slack_s = self._ttft_s - wait_s - 2 * prompt_tokens / peak_tokens_per_s
+        if not num_workers or slack_s <= 0:
             return 0
-        prompt_s = self.demand.mean_prompt_tokens / tokens_per_s
-        slack_s = self._ttft_s - wait_s - 2 * prompt_s  # many prompts are longer than the mean
-        if slack_s <= 0:
-            return 0
-        return num_workers * tokens_per_s / (1 + 2 * prompt_s / (num_workers * slack_s))
+        return num_workers * tokens_per_s / (1 + 2 * prompt_tokens / tokens_per_s / (num_workers * slack_s))
 
     @property
     def _depth(self) -> float:
