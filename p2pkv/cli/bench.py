@@ -18,6 +18,7 @@ from p2pkv.bench.serve.config import (
 )
 from p2pkv.cli import process
 from p2pkv.cli.flags import MultiValueCommand, build_config, with_flags
+from p2pkv.planner.config import MAX_GPUS, MAX_PROMPTS
 from p2pkv.protocol.errors import SetupError
 
 if TYPE_CHECKING:
@@ -33,7 +34,15 @@ Device = Annotated[str, typer.Option(help="auto (a GPU if there is one), cpu, cu
 JsonPath = Annotated[
     Path | None, typer.Option("--json", dir_okay=False, help="Also save the figures in this JSON file.")
 ]
+ProfileName = Annotated[
+    str, typer.Option(help="A file from `p2pkv profile`, or the name of a shipped profile.")
+]
 Repeats = Annotated[int, typer.Option(min=1, help="Number of timed runs that each median is taken from.")]
+
+
+def _require_folder(json_path: Path | None) -> None:
+    if json_path and not json_path.parent.is_dir():
+        raise SetupError(f"--json: there is no folder {json_path.parent}")
 
 
 def _run_and_publish(
@@ -42,8 +51,7 @@ def _run_and_publish(
     from p2pkv.bench.report import publish
     from p2pkv.worker.devices import choose_devices
 
-    if json_path and not json_path.parent.is_dir():
-        raise SetupError(f"--json: there is no folder {json_path.parent}")
+    _require_folder(json_path)
     device = choose_devices(device_name)[0]
     publish(run(device), device, json_path)
 
@@ -188,6 +196,70 @@ def fleet_size(
     from p2pkv.planner.proxy_cost import run
 
     _run_and_publish("cpu", json, lambda _: run(small=16, large=workers))
+
+
+@app.command()
+def plan(
+    profile: ProfileName,
+    seconds: Annotated[
+        int, typer.Option(min=1, max=3600, help="About how long the requests of each run keep arriving.")
+    ] = 4,
+    json: JsonPath = None,
+) -> None:
+    """Compare a plan's predictions with real daemons. Run it on the machine that the profile is from."""
+    from p2pkv.planner.profile import read_profile
+
+    _require_folder(json)
+    measured = read_profile(profile)
+    from p2pkv.bench.report import hardware, publish_as_they_come
+    from p2pkv.planner.accuracy import mean_errors, run
+    from p2pkv.worker.devices import choose_devices
+
+    device = choose_devices("cuda" if measured.is_gpu else "cpu")[0]
+    publish_as_they_come(run(measured, device, seconds), hardware(device), json, mean_errors)
+
+
+@app.command(cls=MultiValueCommand)
+def balancing(
+    profile: ProfileName,
+    gpus: Annotated[int, typer.Option(min=2, max=MAX_GPUS, help="Number of GPUs to divide.")] = 8,
+    azure_trace: Annotated[
+        list[Path] | None,
+        typer.Option(exists=True, dir_okay=False, help="A trace in Azure's CSV format; repeatable."),
+    ] = None,
+    mooncake_trace: Annotated[
+        list[Path] | None,
+        typer.Option(exists=True, dir_okay=False, help="A trace in Mooncake's format; repeatable."),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Run only this load: agents, shifting, or a trace's file name without its suffix; "
+            "repeatable. Default: all."
+        ),
+    ] = None,
+    goodput: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="The limits, as for `p2pkv plan`. Default: by the profile and each load's prompts."
+        ),
+    ] = None,
+    num_prompts: Annotated[
+        int, typer.Option(min=24, max=MAX_PROMPTS, help="Number of requests in each load.")
+    ] = 2000,
+    json: JsonPath = None,
+) -> None:
+    """Simulate the balanced fleet, the best split and the best colocated workers on several loads."""
+    from p2pkv.planner.profile import read_profile
+
+    _require_folder(json)
+    measured = read_profile(profile)
+    from p2pkv.bench.report import publish_as_they_come
+    from p2pkv.planner.comparison import Loads, run
+
+    loads = Loads(measured, num_prompts, azure_trace or [], mooncake_trace or [])
+    heading = f"Simulated: {measured.model} on {gpus} x {measured.hardware}"
+    publish_as_they_come(run(measured, gpus, loads, only or [], goodput), heading, json)
 
 
 @app.command()

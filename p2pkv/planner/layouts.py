@@ -2,6 +2,7 @@
 
 import math
 
+from p2pkv.planner.config import MAX_GPUS
 from p2pkv.planner.profile import Profile
 from p2pkv.planner.simulation.fleet import Layout
 from p2pkv.planner.simulation.sizes import scheduler_config, worker_info
@@ -13,13 +14,7 @@ from p2pkv_proxy.core.policy import Targets
 
 MAX_SPLITS = 7  # of a large fleet's, only the most promising are simulated
 COLOCATED_STEP_TOKENS = 256, 512, 1024, 2048
-
-
-def targets_for(limits_ms: dict[str, float]) -> Targets | None:
-    """A worker paces each single step, so a limit on the gaps is one on its time per token."""
-    ttft_ms = limits_ms.get("ttft", math.inf)
-    tpot_ms = min(limits_ms.get("tpot", math.inf), limits_ms.get("itl", math.inf))
-    return Targets(ttft_ms / 1000, tpot_ms / 1000) if min(ttft_ms, tpot_ms) < math.inf else None
+MIN_RATE = 0.01
 
 
 def first_rates(
@@ -27,34 +22,57 @@ def first_rates(
 ) -> dict[Layout, float]:
     """The balancer's prediction for one conversation a second is a layout's rate."""
     step_tokens = profile.max_num_batched_tokens
-    targets = targets_for(limits_ms)
-    info = worker_info("typical", "colocated", profile, scheduler_config(profile, step_tokens))
-    worker = TypicalWorker(info, profile.costs.model())
-    demand = _demand_of_one_per_s(workload)
-    # Without limits every layout has some rate, even one that the model would rule out.
-    tpot_s = max(targets.tpot_s if targets else math.inf, 1.5 * worker.costs.step_s(StepShape(1, 1)))
-    load = LoadModel(demand, Targets(math.inf, tpot_s), worker, worker)
-    colocated_rate = max(load.headroom(0, num_workers), 0.01)
+    targets = Targets.from_ms(limits_ms.get("ttft"), limits_ms.get("tpot"), limits_ms.get("itl"))
+    tpot_s = min(limits_ms.get("tpot", math.inf), limits_ms.get("itl", math.inf)) / 1000
+    load = _load_model(profile, workload, tpot_s, step_tokens)
+    # A fleet may fall behind by these times before it misses a limit, and a short run ends by then.
+    prefill_grace_s = limits_ms.get("ttft", 0) / 1000
+    output_len = load.demand.output_tokens * len(workload.conversations) / workload.num_requests
+    decode_grace_s = prefill_grace_s + (output_len * tpot_s / 2 if math.isfinite(tpot_s) else 0)
 
     splits = {}
     for num_prefill in range(1, num_workers):
         layout = Layout(
             prefill=num_prefill, decode=num_workers - num_prefill, max_num_batched_tokens=step_tokens
         )
-        prefill_rate = load.prefill_capacity(num_prefill) / demand.prompt_tokens
-        splits[layout] = max(min(load.headroom(num_prefill, layout.decode), prefill_rate), 0.01)
+        prefill_rate = load.prefill_capacity(num_prefill) / load.demand.prompt_tokens
+        decode_rate = load.headroom(num_prefill * MAX_GPUS, layout.decode)  # as if prefill had no limit
+        splits[layout] = min(
+            _for_a_short_run(prefill_rate, workload, prefill_grace_s),
+            _for_a_short_run(decode_rate, workload, decode_grace_s),
+        )
     promising = sorted(splits, key=splits.__getitem__)[-MAX_SPLITS:]
     rates = {layout: rate for layout, rate in splits.items() if layout in promising}
     for tokens in *(each for each in COLOCATED_STEP_TOKENS if each < step_tokens), step_tokens:
-        rates[Layout(colocated=num_workers, max_num_batched_tokens=tokens)] = colocated_rate
+        load = _load_model(profile, workload, tpot_s, tokens)
+        # Prompts go first, so either they or the streams that they leave behind set the limit.
+        lasting_rate = load.headroom(0, num_workers)
+        prefill_rate = load.prefill_capacity(num_workers) / load.demand.prompt_tokens
+        rates[Layout(colocated=num_workers, max_num_batched_tokens=tokens)] = min(
+            _for_a_short_run(prefill_rate, workload, prefill_grace_s),
+            _for_a_short_run(lasting_rate, workload, decode_grace_s),
+        )
     if targets:
         rates[balanced_layout(num_workers, step_tokens, targets)] = max(rates.values())
-    grace_s = limits_ms.get("ttft", 0) / 1000
-    return {layout: _for_a_short_run(rate, workload, grace_s) for layout, rate in rates.items()}
+    return rates
+
+
+def lasting_rate_of_one_worker(profile: Profile, workload: Workload, tpot_s: float) -> float:
+    return max(
+        _load_model(profile, workload, tpot_s, profile.max_num_batched_tokens).headroom(0, 1), MIN_RATE
+    )
+
+
+def _load_model(profile: Profile, workload: Workload, tpot_s: float, step_tokens: int) -> LoadModel:
+    info = worker_info("typical", "colocated", profile, scheduler_config(profile, step_tokens))
+    worker = TypicalWorker(info, profile.costs.model())
+    # With loose limits every layout has some rate, even one that the model would rule out.
+    targets = Targets(tpot_s=max(tpot_s, 1.5 * worker.costs.step_s(StepShape(1, 1))))
+    return LoadModel(_demand_of_one_per_s(workload), targets, worker, worker)
 
 
 def _for_a_short_run(lasting_rate: float, workload: Workload, grace_s: float) -> float:
-    """A fleet may fall behind by `grace_s` before it misses the limit, and a short run ends by then."""
+    lasting_rate = max(lasting_rate, MIN_RATE)
     run_s = len(workload.conversations) / lasting_rate
     return lasting_rate * min(2, run_s / max(run_s - grace_s, 1e-9))
 

@@ -6,10 +6,8 @@ from p2pkv.planner.layouts import first_rates
 from p2pkv.planner.profile import Profile
 from p2pkv.planner.report import Plan
 from p2pkv.planner.search import Experiment, search
-from p2pkv.planner.simulation.sizes import scheduler_config, worker_info
+from p2pkv.planner.simulation.sizes import context_len, count_workers
 from p2pkv.planner.workload import make_workload
-from p2pkv.protocol.errors import SetupError
-from p2pkv_proxy.core.worker import Capacity
 
 
 def make_plan(
@@ -20,21 +18,9 @@ def make_plan(
     turns: MultiTurnConfig,
     trace: TraceConfig,
 ) -> Plan:
-    num_workers, num_left_over = divmod(num_gpus, profile.tensor_parallel_size)
-    if num_left_over:
-        raise SetupError(
-            f"--gpus {num_gpus} is no multiple of the profile's --tensor-parallel-size, "
-            f"{profile.tensor_parallel_size}"
-        )
-    info = worker_info("any", "colocated", profile, scheduler_config(profile, profile.max_num_batched_tokens))
-    workload = make_workload(config, prompts, turns, trace, profile.model, Capacity.of(info).context_len)
-    experiment = Experiment(
-        profile=profile,
-        workload=workload,
-        link_bytes_per_s=config.link_bytes_per_s,
-        limits_ms=config.limits_ms,
-        attainment=config.sweep_attainment,
-    )
+    num_workers = count_workers(profile, num_gpus)
+    workload = make_workload(config, prompts, turns, trace, profile.model, context_len(profile))
+    experiment = Experiment.of(profile, workload, config)
     searches = search(
         experiment, first_rates(profile, num_workers, workload, config.limits_ms), config.request_rate
     )

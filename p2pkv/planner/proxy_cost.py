@@ -5,7 +5,6 @@ fleet, are left out. Heartbeats, ticks and the encoding of every message are cou
 """
 
 import gc
-import logging
 import time
 from collections.abc import Callable
 
@@ -16,7 +15,7 @@ from p2pkv.bench.serve.config import MultiTurnConfig, PromptsConfig, TraceConfig
 from p2pkv.planner.config import PlanConfig
 from p2pkv.planner.profile import StepCosts, read_profile
 from p2pkv.planner.simulation.clients import Clients
-from p2pkv.planner.simulation.fleet import Layout, SimulatedFleet
+from p2pkv.planner.simulation.fleet import Layout, SimulatedFleet, silence_daemons
 from p2pkv.planner.workload import make_workload
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.control import Heartbeat, Report, decode_to_proxy
@@ -62,8 +61,7 @@ class _TimedFleet(SimulatedFleet):
 
 
 def run(small: int, large: int) -> list[Row]:
-    logging.getLogger("p2pkv_proxy").setLevel(logging.ERROR)
-    logging.getLogger("p2pkv.protocol").setLevel(logging.ERROR)
+    silence_daemons()
     cases = [
         ("split", 0.5, None),
         ("split, with targets", 0.5, TARGETS),

@@ -23,16 +23,13 @@ _COLOURS = {"split": "tab:blue", "colocated": "tab:gray", "balanced": "tab:green
 
 
 def command_for(layout: Layout, profile: Profile) -> str:
-    words = ["p2pkv", "serve", profile.model, *profile.flags]
-    for role, count in layout.counts.items():
-        if count:
-            words += f"--{role}", str(count)
+    words = ["p2pkv", "serve", profile.model, *profile.flags, *layout.flags]
     if layout.max_num_batched_tokens != profile.max_num_batched_tokens:
         if "--max-num-batched-tokens" in words:
             index = words.index("--max-num-batched-tokens")
             del words[index : index + 2]
         words += "--max-num-batched-tokens", str(layout.max_num_batched_tokens)
-    for name, target_s in zip(("ttft", "tpot"), layout.targets or (), strict=False):
+    for name, target_s in zip(("ttft", "tpot", "itl"), layout.targets or (), strict=False):
         if math.isfinite(target_s):
             words += f"--target-{name}-ms", f"{1000 * target_s:g}"
     return shlex.join(words)
@@ -126,7 +123,7 @@ class Plan:
             range(len(layouts)),
             [self._searches[layout].goodput for layout in layouts],
             tick_label=[layout.name for layout in layouts],
-            color=[_COLOURS[_kind(layout)] for layout in layouts],
+            color=[_COLOURS[layout.kind] for layout in layouts],
         )
         axes.bar_label(bars, [_goodput(search) for search in self._searches.values()], padding=3)
         axes.invert_yaxis()
@@ -141,6 +138,7 @@ class Plan:
         is_trace = self._workload.trace_rate is not None
         headers = [
             f"goodput, {self._workload.unit}",
+            "fails at",
             *(["replay speed"] if is_trace else []),
             "mean TTFT, ms",
             "mean TPOT, ms",
@@ -148,7 +146,7 @@ class Plan:
         ]
         table = _table(headers)
         for layout, search in self._searches.items():
-            cells = [_goodput(search)]
+            cells = [_goodput(search), "" if search.is_unbounded else _rounded(search.failing_rate)]
             if is_trace:
                 cells.append(f"{self._replay_speed(search):.3g}x")
             if outcome := search.at_goodput:
@@ -183,15 +181,13 @@ class Plan:
         )
 
 
+def _rounded(rate: float) -> str:
+    return f"{float(f'{rate:.3g}'):g}"
+
+
 def _goodput(search: Search) -> str:
-    rounded = f"{float(f'{search.goodput:.3g}'):g}"
+    rounded = _rounded(search.goodput)
     return f"at least {rounded}" if search.is_unbounded else rounded
-
-
-def _kind(layout: Layout) -> str:
-    if layout.targets:
-        return "balanced"
-    return "colocated" if layout.colocated else "split"
 
 
 def _label(layout: Layout, outcome: Outcome | None) -> str:

@@ -13,7 +13,7 @@ from p2pkv.bench.serve.tokenizer import Tokenizer
 from p2pkv.bench.serve.trace_files import HashId, TraceRow, read_trace
 from p2pkv.bench.serve.traces import trace_prompts
 from p2pkv.bench.serve.workload import GeneratedWorkload, report_too_long, turns_that_fit
-from p2pkv.planner.config import PlanConfig
+from p2pkv.planner.config import WorkloadConfig
 from p2pkv.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Workload:
 
 
 def make_workload(
-    config: PlanConfig,
+    config: WorkloadConfig,
     prompts: PromptsConfig,
     turns: MultiTurnConfig,
     trace: TraceConfig,
@@ -63,7 +63,7 @@ def make_workload(
 
 
 def _check_flags(
-    config: PlanConfig, prompts: PromptsConfig, turns: MultiTurnConfig, trace: TraceConfig
+    config: WorkloadConfig, prompts: PromptsConfig, turns: MultiTurnConfig, trace: TraceConfig
 ) -> None:
     require_flags_of_dataset(turns, prompts.dataset_name)
     require_flags_of_dataset(trace, prompts.dataset_name)
@@ -77,7 +77,7 @@ def _check_flags(
         raise SetupError("a plan needs a tokenizer only for --dataset-name sharegpt or custom")
 
 
-def _arrivals(count: int, config: PlanConfig) -> list[float]:
+def _arrivals(count: int, config: WorkloadConfig) -> list[float]:
     """They are those that `p2pkv bench serve` draws from the same seed."""
     return arrival_times(count, 1, config.burstiness, random.Random(config.seed))
 
@@ -109,7 +109,7 @@ def _with_repeated_prefixes(count: int, config: PromptsConfig, rng: random.Rando
 
 
 def _from_trace(
-    config: PlanConfig, prompts: PromptsConfig, trace: TraceConfig, context_len: int, rng: random.Random
+    config: WorkloadConfig, prompts: PromptsConfig, trace: TraceConfig, context_len: int, rng: random.Random
 ) -> Workload:
     assert prompts.dataset_path
     all_rows = read_trace(prompts.dataset_path, trace)

@@ -1,7 +1,9 @@
 """A proxy's real control plane with its simulated workers."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from p2pkv.planner.profile import Profile
 from p2pkv.planner.simulation.clock import Clock
@@ -14,6 +16,12 @@ from p2pkv_proxy.core.outbox import Deliver, Fail, Send
 from p2pkv_proxy.core.policy import Policy, Targets
 
 START_UP_S = 2  # by then the workers have joined, and their links are open
+
+
+def silence_daemons() -> None:
+    """Keep the messages of simulated daemons out of this process's log."""
+    for name in "p2pkv_proxy", "p2pkv.protocol", "p2pkv.scheduling", "p2pkv.worker":
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +37,17 @@ class Layout:
     @property
     def counts(self) -> dict[Role, int]:
         return {"prefill": self.prefill, "decode": self.decode, "colocated": self.colocated}
+
+    @property
+    def flags(self) -> list[str]:
+        """Those of `p2pkv serve` that start these workers."""
+        return [word for role, count in self.counts.items() if count for word in (f"--{role}", str(count))]
+
+    @property
+    def kind(self) -> Literal["split", "colocated", "balanced"]:
+        if self.targets:
+            return "balanced"
+        return "colocated" if self.colocated else "split"
 
     @property
     def name(self) -> str:

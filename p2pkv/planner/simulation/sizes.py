@@ -9,9 +9,26 @@ from p2pkv.protocol.cache_specs import (
     StateSection,
 )
 from p2pkv.protocol.control import GroupInfo, Role, WorkerInfo
+from p2pkv.protocol.errors import SetupError
 from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv_proxy.core.worker import Capacity
 
 VOCAB_SIZE = 1 << 30  # every tokenizer's ids are below this
+
+
+def count_workers(profile: Profile, num_gpus: int) -> int:
+    num_workers, num_left_over = divmod(num_gpus, profile.tensor_parallel_size)
+    if num_left_over:
+        raise SetupError(
+            f"--gpus {num_gpus} is no multiple of the profile's --tensor-parallel-size, "
+            f"{profile.tensor_parallel_size}"
+        )
+    return num_workers
+
+
+def context_len(profile: Profile) -> int:
+    config = scheduler_config(profile, profile.max_num_batched_tokens)
+    return Capacity.of(worker_info("any", "colocated", profile, config)).context_len
 
 
 def scheduler_config(profile: Profile, max_num_batched_tokens: int) -> SchedulerConfig:
