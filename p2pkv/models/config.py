@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from p2pkv.models.checkpoint import read_json
-from p2pkv.models.families import find_family, read_supported
+from p2pkv.models.families import FAMILIES, find_family, read_supported
 from p2pkv.models.family import DecoderConfig
 from p2pkv.models.overrides import ROPE_KEYS, parse_overrides
 from p2pkv.models.quantization import Quantization, read_quantization, with_flag
@@ -66,11 +66,21 @@ def read_config(
     return replace(config, quantization=resulting, quantizes_while_loading=resulting != config.quantization)
 
 
+def register_model_type(folder: Path) -> None:
+    """Tell transformers of a family's other name. Loading a tokenizer reads the config beside it too."""
+    model_type = read_json(folder / "config.json").get("model_type")
+    for family in FAMILIES:
+        if model_type in family.other_model_types and model_type not in CONFIG_MAPPING:
+            usual_class = CONFIG_MAPPING[family.model_type]
+            AutoConfig.register(
+                model_type, type(usual_class.__name__, (usual_class,), {"model_type": model_type})
+            )
+
+
 def _read_config(folder: Path, hf_overrides: str | None) -> ModelConfig:
     raw_config = read_supported(folder, hf_overrides)
     family = find_family(raw_config)
-    if raw_config["model_type"] in family.other_model_types:
-        raw_config = raw_config | {"model_type": family.model_type}
+    register_model_type(folder)
     try:
         config = AutoConfig.for_model(**raw_config)
     except Exception as error:  # transformers' validators raise many types

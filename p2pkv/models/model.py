@@ -165,7 +165,7 @@ class Model:
         if head_size % FP8_HEAD_SIZE_MULTIPLE:
             return None
         scales = torch.stack([each.kv_scales for each in self._attention_layers(group)])
-        return Fp8View(self.dtype, head_size // 2, scales)
+        return Fp8View(self.dtype, head_size // 2, scales)  # a latent's two halves have the same scale
 
     def finish_loading(self, fingerprint: str) -> None:
         self.fingerprint = fingerprint

@@ -6,7 +6,15 @@
 import math
 from typing import Any
 
-from p2pkv.models.sublayer_configs import AttentionConfig, MambaConfig, MlpConfig, MoeConfig
+from p2pkv.models.family import USUAL_NAMES, DecoderConfig
+from p2pkv.models.sublayer_configs import (
+    AttentionConfig,
+    MambaConfig,
+    MlpConfig,
+    MoeConfig,
+    SublayerConfig,
+    layer_with_mlp,
+)
 from p2pkv.ops.routing import Routing
 from p2pkv.protocol.errors import SetupError
 
@@ -121,6 +129,28 @@ def read_sigmoid_experts(config: Any, name: str, norm_name: str, shared_size: in
     )
 
 
+def read_dense_then_experts(config: Any, attention: SublayerConfig) -> DecoderConfig:
+    """Every layer has this attention. The first few then have an MLP, and the rest sigmoid experts."""
+    norm_name = "post_attention_layernorm"
+    mlp = MlpConfig(
+        name="mlp", norm_name=norm_name, intermediate_size=read_count(config, "intermediate_size", least=0)
+    )
+    shared_size = read_count(config, "moe_intermediate_size") * read_count(
+        config, "n_shared_experts", least=0
+    )
+    experts = read_sigmoid_experts(config, "mlp", norm_name, shared_size)
+    num_layers = config.num_hidden_layers
+    num_dense = read_count(config, "first_k_dense_replace", least=0)
+    num_drafting = read_count(config, "num_nextn_predict_layers", least=0)
+    layers = [layer_with_mlp(attention, mlp if index < num_dense else experts) for index in range(num_layers)]
+    return DecoderConfig(
+        names=USUAL_NAMES.skipping_layers(range(num_layers, num_layers + num_drafting)),
+        layers=tuple(layers),
+        norm_eps=config.rms_norm_eps,
+        max_positions=read_max_positions(config),
+    )
+
+
 def read_recurrent_sizes(config: Any, **keys: str) -> dict[str, Any]:
     """The sizes in `RecurrentConfig`. Families keep them under different keys, and an error names the key."""
     sizes = {field: read_positive(config, key) for field, key in keys.items()}
@@ -157,10 +187,10 @@ def read_positive(config: Any, key: str) -> Any:
     return value
 
 
-def read_count(config: Any, key: str) -> int:
+def read_count(config: Any, key: str, least: int = 1) -> int:
     value = getattr(config, key)
-    if not (isinstance(value, int) and value > 0):
-        raise SetupError(f"{key} must be a positive integer, not {value}")
+    if not (isinstance(value, int) and value >= least):
+        raise SetupError(f"{key} must be an integer of at least {least}, not {value}")
     return value
 
 

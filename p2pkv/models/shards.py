@@ -14,7 +14,6 @@ from torch import Tensor
 
 from p2pkv.models.config import ModelConfig
 from p2pkv.models.quantization import MIN_GROUP
-from p2pkv.models.sublayer_configs import RecurrentConfig
 from p2pkv.protocol.cache_specs import STATE_ALIGNMENT
 from p2pkv.protocol.control import MAX_RANKS
 from p2pkv.protocol.errors import SetupError
@@ -153,9 +152,7 @@ def _split_error(config: ModelConfig, tp_size: int, expert_parallel: bool) -> st
         for name, size in sublayer.shared_sizes().items():
             if size % tp_size and tp_size % size:
                 return f"it must divide {name}, {size}, or be a multiple of it"
-        if isinstance(sublayer, RecurrentConfig) and any(
-            section.head_size % STATE_ALIGNMENT for section in sublayer.state_sections
-        ):
+        if any(section.head_size % STATE_ALIGNMENT for section in sublayer.state_sections):
             return f"a recurrent state is divided only if its heads' sizes are multiples of {STATE_ALIGNMENT}"
         for kind, size in sublayer.split_inputs(expert_parallel).items():
             scaling = config.quantization.scaling_of(kind) if config.quantization else None

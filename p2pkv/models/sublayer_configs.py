@@ -28,6 +28,11 @@ class SublayerConfig:
         """The elements that one head caches for each token, if it caches any."""
         return 0
 
+    @property
+    def state_sections(self) -> tuple[StateSection, ...]:
+        """Those of its recurrent state, if it has one."""
+        return ()
+
     def split_sizes(self, expert_parallel: bool) -> dict[str, int]:
         """The sizes that tensor-parallel ranks must divide evenly, under their names in error messages."""
         return {}

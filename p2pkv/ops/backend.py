@@ -34,7 +34,7 @@ class Ops(Protocol):
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the normalized sum. With None, only normalize `x`."""
 
-    def gated_activation(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """If the activation has a gate, that is the first half of each row, and `up` is the second."""
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
@@ -48,8 +48,8 @@ class Ops(Protocol):
     ) -> Fp8Rows:
         """`add_rms_norm` and `quantize` in one pass."""
 
-    def gated_activation_to_fp8(self, gate_up: Tensor, activation: Activation) -> Fp8Rows:
-        """`gated_activation` and `quantize` in one pass."""
+    def activate_to_fp8(self, gate_up: Tensor, activation: Activation) -> Fp8Rows:
+        """`activate` and `quantize` in one pass."""
 
     def quantized_linear(self, x: ProductInput, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         """As `linear`. `x` is in fp8 if and only if the weight takes that."""

@@ -90,6 +90,7 @@ def wait_until_settled(cluster):
         ),
         pytest.param(("cpu", "tcp"), None, [1], 2, 2000, 50, id="long", marks=LONG),
         pytest.param(("cpu", "tcp"), "granitemoehybrid", [1], 1, 300, 16, id="hybrid", marks=LONG),
+        pytest.param(("cpu", "tcp"), "qwen3_5_text", [1, 1, 2], 1, 300, 16, id="delta net", marks=LONG),
         pytest.param(("cpu", "tcp"), "gpt_oss", [1, 1, 2], 1, 300, 16, id="windows", marks=LONG),
         pytest.param(("cpu", "tcp"), None, [2, 1, 2], 1, 300, 16, id="ranks", marks=LONG),
     ],

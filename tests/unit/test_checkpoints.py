@@ -73,7 +73,7 @@ def test_what_the_config_alone_shows_is_refused_without_the_weights(tiny, tmp_pa
         (QWEN2 | {"layer_types": 3}, "layer_types"),
         (
             QWEN2 | {"use_sliding_window": True, "sliding_window": 0},
-            "sliding_window must be a positive integer",
+            "sliding_window must be an integer of at least 1",
         ),
         ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "factor"),
         ({"num_hidden_layers": "three"}, "num_hidden_layers"),

@@ -57,10 +57,10 @@ def test_a_norm_without_a_residual_and_with_float32_weights(dtype):
 @pytest.mark.parametrize(
     "activation", [SILU, GELU_TANH, SQUARED_RELU, Activation(slope=1.7, limit=0.5, up_offset=1)]
 )
-def test_gated_activation(dtype, activation):
+def test_each_activation(dtype, activation):
     gate_up = randn(3, 2 * 1536, dtype=dtype)
-    expected = reference.gated_activation(gate_up, activation)
-    assert_close(kernels.gated_activation(gate_up, activation), expected, dtype)
+    expected = reference.activate(gate_up, activation)
+    assert_close(kernels.activate(gate_up, activation), expected, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -48,7 +48,7 @@ def edit_config(folder, **changes):
             {"attention_bias": True, "rms_norm_eps": 0.1, "rope_parameters": checkpoints.YARN_ROPE},
         ),
         ("nemotron_h", {"moe_latent_size": 32, "use_bias": True}),
-        ("nemotron_h", {"mlp_bias": True, "n_groups": 1}),
+        ("nemotron_h", {"mlp_bias": True, "n_groups": 1, "residual_in_fp32": True}),
     ],
 )
 def test_each_variant_equals_transformers(tmp_path, family, changes):
@@ -181,8 +181,11 @@ def test_draft_layers_are_skipped_by_name_and_any_other_extra_tensor_is_reported
 def test_kimi_k2_is_deepseek_v3_under_another_name(tmp_path):
     checkpoints.make("deepseek_v3", tmp_path)
     checkpoints.reference(tmp_path)
-    edit_config(tmp_path, model_type="kimi_k2")
-    assert_equals_transformers(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config |= {"model_type": "kimi_k2", "rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_equals_transformers(tmp_path)  # this loads the tokenizer too
 
 
 @pytest.mark.parametrize(
@@ -190,6 +193,8 @@ def test_kimi_k2_is_deepseek_v3_under_another_name(tmp_path):
     [
         ("deepseek_v3", {"model_type": "deepseek_v32", "index_topk": 2048}, "sparse attention"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func softmax is not supported"),
+        ("deepseek_v3", {"first_k_dense_replace": None}, "first_k_dense_replace must be an integer"),
+        ("nemotron_h", {"hybrid_override_pattern": "MX*"}, "hybrid_override_pattern may have only"),
         ("qwen3_next", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_5_text", {"linear_num_value_heads": 5}, "must be a multiple of linear_num_key_heads"),
         ("nemotron_h", {"mlp_hidden_act": "gelu"}, "activation gelu"),

@@ -65,7 +65,7 @@ def test_the_norm_and_the_activation_quantize_their_outputs(backend, dtype):
     torch.testing.assert_close(rows.unquantized, expected)
     assert_quantizes(rows, rows.unquantized)
     gate, up = x.float().chunk(2, dim=1)
-    assert_quantizes(ops.gated_activation_to_fp8(x, SILU), gate * gate.sigmoid() * up)
+    assert_quantizes(ops.activate_to_fp8(x, SILU), gate * gate.sigmoid() * up)
 
 
 @pytest.mark.parametrize("bad_value", [torch.inf, torch.nan])

@@ -3,9 +3,13 @@
 import math
 from typing import Any
 
-from p2pkv.models.family import USUAL_NAMES, DecoderConfig, Family
-from p2pkv.models.readers import read_count, read_max_positions, read_sigmoid_experts, require_silu
-from p2pkv.models.sublayer_configs import LatentAttentionConfig, MlpConfig, SublayerConfig, layer_with_mlp
+from p2pkv.models.family import DecoderConfig, Family
+from p2pkv.models.readers import (
+    read_count,
+    read_dense_then_experts,
+    require_silu,
+)
+from p2pkv.models.sublayer_configs import LatentAttentionConfig
 from p2pkv.protocol.errors import SetupError
 
 # The model's own code obeys these keys, while transformers' assumes these values.
@@ -44,30 +48,15 @@ class DeepseekV3(Family):
             inner_norm_eps=INNER_NORM_EPS,
             bias=bool(config.attention_bias),
         )
-        return read_layers_around(attention, config)
+        return read_dense_then_experts(config, attention)
 
 
 def _yarn_scale(rope: dict[str, Any]) -> float:
     """With `mscale_all_dim`, YaRN also scales the dimensions of queries and keys that do not rotate."""
     factor = rope.get("factor") or 1
+    weight = rope.get("mscale_all_dim") or 0
+    if not all(isinstance(each, int | float) for each in (factor, weight)):
+        raise SetupError(f"RoPE's factor and mscale_all_dim must be numbers: {rope}")
     if rope["rope_type"] == "default" or factor <= 1:
         return 1
-    return float(1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(factor))
-
-
-def read_layers_around(attention: SublayerConfig, config: Any) -> DecoderConfig:
-    norm_name = "post_attention_layernorm"
-    mlp = MlpConfig(name="mlp", norm_name=norm_name, intermediate_size=config.intermediate_size)
-    shared_size = read_count(config, "moe_intermediate_size") * config.n_shared_experts
-    experts = read_sigmoid_experts(config, "mlp", norm_name, shared_size)
-    num_layers = config.num_hidden_layers
-    layers = [
-        layer_with_mlp(attention, mlp if index < config.first_k_dense_replace else experts)
-        for index in range(num_layers)
-    ]
-    return DecoderConfig(
-        names=USUAL_NAMES.skipping_layers(range(num_layers, num_layers + config.num_nextn_predict_layers)),
-        layers=tuple(layers),
-        norm_eps=config.rms_norm_eps,
-        max_positions=read_max_positions(config),
-    )
+    return float(1 + 0.1 * weight * math.log(factor))

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from p2pkv.models.families.deepseek_v3 import read_layers_around
 from p2pkv.models.family import DecoderConfig, Family
 from p2pkv.models.readers import (
     read_attention,
+    read_dense_then_experts,
     require_silu,
 )
 
@@ -20,4 +20,4 @@ class Glm4Moe(Family):
 
     def read_decoder(self, config: Any) -> DecoderConfig:
         attention = read_attention(config, qkv_bias=config.attention_bias, qk_norm=config.use_qk_norm)
-        return read_layers_around(attention, config)
+        return read_dense_then_experts(config, attention)

@@ -26,6 +26,10 @@ class NemotronH(Family):
         require_silu(raw_config.get("mamba_hidden_act", "silu"))
         if (activation := raw_config.get("mlp_hidden_act", "relu2")) != "relu2":
             raise SetupError(f"the activation {activation} is not supported, only relu2")
+        if unknown := set(str(raw_config.get("hybrid_override_pattern", ""))) - set("M*-E"):
+            raise SetupError(
+                f"hybrid_override_pattern may have only M, *, - and E, and it has {min(unknown)!r}"
+            )
         if raw_config.get("sliding_window"):
             raise SetupError("sliding_window is not supported in this family")
         if raw_config.get("moe_latent_size") and raw_config.get("mlp_bias"):
@@ -43,6 +47,7 @@ class NemotronH(Family):
             layers=tuple((readers[layer_type](config),) for layer_type in config.layer_types),
             norm_eps=config.layer_norm_epsilon,
             max_positions=read_count(config, "max_position_embeddings"),
+            residual_in_float32=config.residual_in_fp32,
         )
 
 

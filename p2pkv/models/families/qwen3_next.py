@@ -26,6 +26,8 @@ class Qwen3Next(Family):
 
     def check_supported(self, raw_config: dict[str, Any]) -> None:
         require_silu(raw_config.get("hidden_act", "silu"))
+        if (gate := raw_config.get("output_gate_type", "silu")) not in ("silu", "swish"):
+            raise SetupError(f"output_gate_type {gate} is not supported, only silu")
         if not raw_config.get("attn_output_gate", True):
             raise SetupError("attention without attn_output_gate is not supported in this family")
 

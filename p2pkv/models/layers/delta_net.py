@@ -1,8 +1,6 @@
 """The gated delta net: a short causal convolution, the gated delta rule, and a gated norm."""
 
-from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from p2pkv.models.layers.linear import Linear
@@ -41,11 +39,7 @@ class GatedDeltaNet(RecurrentMixer):
         self._out_proj = Linear(settings, width, [("out_proj", hidden)], bias=False)
         self.linears = self._qkvz_proj, self._ba_proj, self._out_proj
 
-        float32_settings = replace(settings, dtype=torch.float32)
-        self._decay_parameters = DecayParameters(
-            dt_bias=float32_settings.new_weight(heads.length),
-            a_log=float32_settings.new_weight(heads.length),
-        )
+        self._decay_parameters = DecayParameters(dt_bias=self._dt_bias, a_log=self._a_log)
         self._norm_weight = settings.new_weight(config.head_dim)  # the model's offset does not apply to it
 
     def forward(self, x: ProductInput, cache: LayerCache | None) -> Tensor:
@@ -57,9 +51,4 @@ class GatedDeltaNet(RecurrentMixer):
         return self._out_proj(y)
 
     def _other_shards(self) -> list[WeightShard]:
-        return [
-            *self._conv_shards(),
-            self._shard_by_head("dt_bias", self._decay_parameters.dt_bias),
-            self._shard_by_head("A_log", self._decay_parameters.a_log),
-            WeightShard.unsplit("norm.weight", self._norm_weight),
-        ]
+        return [*super()._other_shards(), WeightShard.unsplit("norm.weight", self._norm_weight)]

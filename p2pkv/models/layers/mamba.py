@@ -30,8 +30,8 @@ class MambaMixer(RecurrentMixer):
         self.linears = self._in_proj, self._out_proj
 
         self._scan_parameters = ScanParameters(
-            dt_bias=settings.new_weight(heads.length),
-            a_log=settings.new_weight(heads.length),
+            dt_bias=self._dt_bias,
+            a_log=self._a_log,
             d=settings.new_weight(heads.length),
             dt_limits=config.dt_limits,
         )
@@ -63,9 +63,7 @@ class MambaMixer(RecurrentMixer):
 
     def _other_shards(self) -> list[WeightShard]:
         return [
-            *self._conv_shards(),
-            self._shard_by_head("dt_bias", self._scan_parameters.dt_bias),
-            self._shard_by_head("A_log", self._scan_parameters.a_log),
-            self._shard_by_head("D", self._scan_parameters.d),
+            *super()._other_shards(),
+            WeightShard("D", self._scan_parameters.d, (self._local_heads,)),
             WeightShard("norm.weight", self._gated_norm_weight, (self._width,)),
         ]

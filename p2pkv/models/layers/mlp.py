@@ -29,5 +29,5 @@ class Mlp(Sublayer):
 
     def forward(self, x: ProductInput, cache: LayerCache | None) -> Tensor:
         ops = self._ops
-        activate = ops.gated_activation_to_fp8 if self._down_proj.takes_fp8 else ops.gated_activation
+        activate = ops.activate_to_fp8 if self._down_proj.takes_fp8 else ops.activate
         return self._down_proj(activate(self._gate_up_proj(x), self._activation))

@@ -41,6 +41,9 @@ class RecurrentMixer(Sublayer):
         self._conv_shape = torch.Size((config.conv_kernel - 1, self._num_channels))
         self._conv_weight = settings.new_weight(self._num_channels, 1, config.conv_kernel)
         self._conv_bias = settings.new_weight(self._num_channels) if config.conv_bias else None
+        # These two go into exponents, where 16 bits would change how long a head remembers.
+        self._dt_bias = torch.empty(self._local_heads.length, dtype=torch.float32, device=settings.device)
+        self._a_log = torch.empty_like(self._dt_bias)
 
     def _convolve(self, channels: Tensor, cache: LayerCache | None) -> Convolved:
         assert cache
@@ -55,8 +58,11 @@ class RecurrentMixer(Sublayer):
         )
         return Convolved(channels, matrix_states, metadata)
 
-    def _conv_shards(self) -> list[WeightShard]:
-        shards = []
+    def _other_shards(self) -> list[WeightShard]:
+        shards = [
+            WeightShard("dt_bias", self._dt_bias, (self._local_heads,)),
+            WeightShard("A_log", self._a_log, (self._local_heads,)),
+        ]
         lengths = [each.length for each in self._channels]
         for name, tensor in ("conv1d.weight", self._conv_weight), ("conv1d.bias", self._conv_bias):
             if tensor is not None:
@@ -64,6 +70,3 @@ class RecurrentMixer(Sublayer):
                 for channels, part in zip(end_to_end(self._channels), tensor.split(lengths), strict=True):
                     shards.append(WeightShard(name, part, (channels, *other_ranges)))
         return shards
-
-    def _shard_by_head(self, name: str, tensor: Tensor) -> WeightShard:
-        return WeightShard(name, tensor, (self._local_heads,))

@@ -18,10 +18,10 @@ from p2pkv.ops.kernels.experts import mixture_of_experts
 from p2pkv.ops.kernels.fp8 import quantize
 from p2pkv.ops.kernels.latent import latent_rope_and_store
 from p2pkv.ops.kernels.layers import (
+    activate,
+    activate_to_fp8,
     add_rms_norm,
     add_rms_norm_to_fp8,
-    gated_activation,
-    gated_activation_to_fp8,
     rope_and_store,
     sigmoid_gate,
 )
@@ -32,6 +32,8 @@ from p2pkv.ops.kernels.state_copy import copy_states
 from p2pkv.ops.reference import linear, pack  # on a GPU, torch hands these to cuBLAS
 
 __all__ = [
+    "activate",
+    "activate_to_fp8",
     "add_rms_norm",
     "add_rms_norm_to_fp8",
     "attention",
@@ -40,8 +42,6 @@ __all__ = [
     "checksum_rows",
     "copy_rows",
     "copy_states",
-    "gated_activation",
-    "gated_activation_to_fp8",
     "gated_delta_rule",
     "gated_rms_norm",
     "latent_attention",

@@ -62,7 +62,11 @@ def _latent_tilings(has_tensor_cores: bool, num_rows: int) -> list[Tiling]:
     if not has_tensor_cores:
         return [smallest]
     if num_rows <= 16:
-        return [Tiling(16, 32, 4, 4), Tiling(16, 32, 4, 2), smallest]
+        return [
+            Tiling(16, 32, 4, 5),
+            Tiling(16, 32, 4, 3),
+            smallest,
+        ]  # five stages keep two tiles on their way
     return [
         Tiling(min(WIDE_LATENT_ROWS, triton.next_power_of_2(num_rows)), 32, 8, 4),
         Tiling(32, 16, 8, 2),
@@ -146,19 +150,23 @@ def attention(
 
     has_tensor_cores = uses_tensor_cores(q.dtype, q.device)
     variant = q.dtype, kv_cache.dtype, fp8_queries, shape_args
-    if plan.narrow_tasks.grid_size:
+    if rope_dim:
+        narrow_tilings = _latent_tilings(has_tensor_cores, num_heads)
+        wide_tilings = _latent_tilings(has_tensor_cores, num_heads * plan.tokens_per_wide_task)
+    else:
         is_crowded = len(q) * num_kv_heads > CROWDED_TASKS_PER_MULTIPROCESSOR * num_multiprocessors(q.device)
-        tilings = _narrow_tilings(has_tensor_cores, padded_dim, kv_scales is not None, is_crowded)
-        if rope_dim:
-            tilings = _latent_tilings(has_tensor_cores, num_heads)
+        narrow_tilings = _narrow_tilings(has_tensor_cores, padded_dim, kv_scales is not None, is_crowded)
+        wide_tilings = _wide_tilings(has_tensor_cores, padded_dim, len(q))
+    if plan.narrow_tasks.grid_size:
         launch_narrow = functools.partial(launch, False)
-        launch_first_fitting("decode attention", q.device, (variant, tilings[0]), tilings, launch_narrow)
+        launch_first_fitting(
+            "decode attention", q.device, (variant, narrow_tilings[0]), narrow_tilings, launch_narrow
+        )
     if plan.wide_tasks.grid_size:
-        tilings = _wide_tilings(has_tensor_cores, padded_dim, len(q))
-        if rope_dim:
-            tilings = _latent_tilings(has_tensor_cores, num_heads * plan.tokens_per_wide_task)
         launch_wide = functools.partial(launch, True)
-        launch_first_fitting("prefill attention", q.device, (variant, tilings[0]), tilings, launch_wide)
+        launch_first_fitting(
+            "prefill attention", q.device, (variant, wide_tilings[0]), wide_tilings, launch_wide
+        )
     if plan.merges.grid_size:
         merge_partials[num_heads, plan.merges.grid_size](
             plan.merges.items, plan.merges.length, partial_outputs, partial_log_sums, sinks, out,

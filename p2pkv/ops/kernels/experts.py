@@ -14,7 +14,7 @@ from torch import Tensor
 
 from p2pkv.ops.activation import Activation
 from p2pkv.ops.kernels.fp8 import quantize
-from p2pkv.ops.kernels.layers import activate, activation_args, squared_relu
+from p2pkv.ops.kernels.layers import activation_args, squared_relu, with_gate
 from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
 from p2pkv.ops.kernels.products import (
     SMALLER_TILINGS,
@@ -130,7 +130,7 @@ def _product_tile(
 
     if ACTIVATION_INPUTS == 2:
         gate, up = tl.split(tl.reshape(acc, [ROW_TILE, OUTPUT_TILE // 2, 2]))
-        result = activate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
+        result = with_gate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
     elif ACTIVATION_INPUTS == 1:
         result = squared_relu(acc)
     else:

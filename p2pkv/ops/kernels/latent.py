@@ -1,4 +1,4 @@
-"""Writes latent attention's cache. The attention itself is a variant of the kernel in `attention`."""
+"""Writes latent attention's cache. The attention itself is a variant of the kernel in `attention_tasks`."""
 
 import triton
 import triton.language as tl

@@ -70,7 +70,7 @@ def _launch_norm(
 
 
 @triton.jit
-def activate(
+def with_gate(
     gate, up, SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr
 ):
     """The formula of `Activation`, in float32. The constants come from `activation_args`."""
@@ -94,7 +94,7 @@ def activation_args(activation: Activation) -> tuple[float, float, float | None,
 
 
 @triton.jit
-def _gated_activation(
+def _activate(
     gate_up, out, fp8_scales, SIZE: tl.constexpr, TILE: tl.constexpr, HAS_GATE: tl.constexpr,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
     launch_pdl: tl.constexpr,
@@ -107,7 +107,7 @@ def _gated_activation(
     if HAS_GATE:
         gate = tl.load(gate_up + token * 2 * SIZE + columns, mask, 0.0).to(tl.float32)
         up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, mask, 0.0).to(tl.float32)
-        result = activate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
+        result = with_gate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
     else:
         result = squared_relu(tl.load(gate_up + token * SIZE + columns, mask, 0.0).to(tl.float32))
     if fp8_scales is None:
@@ -116,23 +116,23 @@ def _gated_activation(
         store_fp8_row(result, mask, out + token * SIZE + columns, fp8_scales + token)
 
 
-def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
+def activate(gate_up: Tensor, activation: Activation) -> Tensor:
     num_tokens = len(gate_up)
     size = gate_up.shape[1] // activation.num_inputs
     out = gate_up.new_empty(num_tokens, size)
-    _gated_activation[(num_tokens * triton.cdiv(size, ACTIVATION_TILE),)](
+    _activate[(num_tokens * triton.cdiv(size, ACTIVATION_TILE),)](
         gate_up, out, None, size, ACTIVATION_TILE, activation.has_gate, *activation_args(activation),
         launch_pdl=can_overlap(out.device),
     )  # fmt: skip
     return out
 
 
-def gated_activation_to_fp8(gate_up: Tensor, activation: Activation) -> Fp8Rows:
+def activate_to_fp8(gate_up: Tensor, activation: Activation) -> Fp8Rows:
     num_tokens = len(gate_up)
     size = gate_up.shape[1] // activation.num_inputs
     padded_size = triton.next_power_of_2(size)
     out = new_fp8_rows(num_tokens, size, gate_up.device)
-    _gated_activation[(num_tokens,)](
+    _activate[(num_tokens,)](
         gate_up, as_argument(out.values), out.scales, size, padded_size, activation.has_gate,
         *activation_args(activation), num_warps=warps_for_row(padded_size),
         launch_pdl=can_overlap(gate_up.device),

@@ -5,10 +5,10 @@ from p2pkv.ops.reference.delta_net import gated_delta_rule, rms_norm_then_gate
 from p2pkv.ops.reference.experts import mixture_of_experts
 from p2pkv.ops.reference.latent import latent_attention, latent_attention_planner, latent_rope_and_store
 from p2pkv.ops.reference.layers import (
+    activate,
     add_rms_norm,
     attention,
     attention_planner,
-    gated_activation,
     linear,
     pack,
     rope_and_store,
@@ -16,8 +16,8 @@ from p2pkv.ops.reference.layers import (
 )
 from p2pkv.ops.reference.mamba import gated_rms_norm, selective_scan
 from p2pkv.ops.reference.quantized import (
+    activate_to_fp8,
     add_rms_norm_to_fp8,
-    gated_activation_to_fp8,
     quantize,
     quantized_linear,
 )
@@ -25,6 +25,8 @@ from p2pkv.ops.reference.recurrent import causal_conv1d
 from p2pkv.ops.reference.sample import sample
 
 __all__ = [
+    "activate",
+    "activate_to_fp8",
     "add_rms_norm",
     "add_rms_norm_to_fp8",
     "attention",
@@ -33,8 +35,6 @@ __all__ = [
     "checksum_rows",
     "copy_rows",
     "copy_states",
-    "gated_activation",
-    "gated_activation_to_fp8",
     "gated_delta_rule",
     "gated_rms_norm",
     "latent_attention",

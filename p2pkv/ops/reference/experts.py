@@ -6,7 +6,7 @@ from torch import Tensor
 
 from p2pkv.ops.metadata import Experts
 from p2pkv.ops.quantized import ProductInput, Weight, takes_fp8
-from p2pkv.ops.reference.layers import gated_activation, plain_linear
+from p2pkv.ops.reference.layers import activate, plain_linear
 from p2pkv.ops.reference.quantized import dequantize, quantize
 from p2pkv.ops.routing import Routing
 
@@ -41,7 +41,7 @@ def mixture_of_experts(
         tokens, choices = torch.where(local_ids == expert)
         gate_up = _expert_linear(rows[tokens], experts.gate_up, experts.gate_up_bias, expert)
         gates_first = gate_up.unflatten(1, (-1, experts.activation.num_inputs)).mT.flatten(1)
-        hidden = gated_activation(gates_first, experts.activation)
+        hidden = activate(gates_first, experts.activation)
         if takes_fp8(experts.down):
             hidden = dequantize(quantize(hidden))
         y = _expert_linear(hidden, experts.down, experts.down_bias, expert)

@@ -49,7 +49,7 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float)
     return _rms_norm(total, weight, eps).to(x.dtype)
 
 
-def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def _with_gate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     if activation == SILU:  # torch has one pass for it
         return F.silu(gate).mul_(up)
     if activation.limit is not None:
@@ -61,11 +61,11 @@ def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     )
 
 
-def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
+def activate(gate_up: Tensor, activation: Activation) -> Tensor:
     if not activation.has_gate:
         return gate_up.relu().square()
     gate, up = gate_up.chunk(2, dim=-1)
-    return _activate(gate, up, activation)
+    return _with_gate(gate, up, activation)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from p2pkv.ops.activation import Activation
 from p2pkv.ops.quantized import Fp8Rows, ProductInput, QuantizedWeight, scales_for, to_fp8
-from p2pkv.ops.reference.layers import add_rms_norm, gated_activation
+from p2pkv.ops.reference.layers import activate, add_rms_norm
 
 
 def quantize(x: Tensor) -> Fp8Rows:
@@ -24,8 +24,8 @@ def add_rms_norm_to_fp8(
     return quantize(normed)._replace(unquantized=normed if keeps_unquantized else None)
 
 
-def gated_activation_to_fp8(gate_up: Tensor, activation: Activation) -> Fp8Rows:
-    return quantize(gated_activation(gate_up.float(), activation))
+def activate_to_fp8(gate_up: Tensor, activation: Activation) -> Fp8Rows:
+    return quantize(activate(gate_up.float(), activation))
 
 
 def quantized_linear(x: ProductInput, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import structs
@@ -65,7 +66,7 @@ class Preparer:
         first, *others = self._given_prompts(request)
         if others:
             raise ApiError(400, "/tokenize takes one prompt", "prompt")
-        return tokenize_prompt(first, request, self.tokenizer, limits, [], may_exceed_context=True).tokens
+        return tokenize_prompt(first, request, self.tokenizer, limits, None, may_exceed_context=True).tokens
 
     def detokenize(self, fields: Json, limits: ModelLimits) -> str:
         body, _ = self._validate(DetokenizeBody, fields)
@@ -78,14 +79,13 @@ class Preparer:
         request = self._with_length_limit(adapter.read_request(body), adapter.default_max_tokens)
         given_prompts = self._given_prompts(request)
         plan = ReplyPlan(constraint=request.constraint)
-        branches = []
+        find_own_branches = None
         if isinstance(request.input, Conversation):
-            rendered = str(given_prompts[0])
-            plan = self._chat.plan_reply(request.input, rendered, request.constraint)
+            plan = self._chat.plan_reply(request.input, str(given_prompts[0]), request.constraint)
             if limits.needs_branch_points:
-                branches = find_branches(request.input, rendered, self._chat.render)
+                find_own_branches = partial(find_branches, self._chat.render, request.input)
         template = self._complete_template(request.template, plan, limits)
-        prompts = read_prompts(given_prompts, request, tokenizer, limits, branches)
+        prompts = read_prompts(given_prompts, request, tokenizer, limits, find_own_branches)
         template = structs.replace(template, branch_points=prompts[0].branch_points or None)
         token_ids = [prompt.tokens for prompt in prompts]
         request = replace(request, input=list(token_ids), template=template, constraint=plan.constraint)

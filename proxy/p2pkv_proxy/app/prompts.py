@@ -1,5 +1,6 @@
 """Converts a request's prompts to token ids. This may run on a thread, so it reads nothing that changes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from p2pkv_proxy.app.choices import Echo
@@ -11,6 +12,8 @@ MAX_CHOICES = 2048  # prompts times n
 MAX_PROMPT_TOKENS = 1 << 22  # of all the prompts in a list
 # A text that is only counted, or is truncated, may exceed the context up to this.
 MAX_COUNTED_TOKENS = 1 << 19
+
+FindBranches = Callable[[str], list[int]]  # gives the offsets at which later prompts will part from this one
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,9 +35,8 @@ def read_prompts(
     request: GenerationRequest,
     tokenizer: Tokenizer,
     limits: ModelLimits,
-    branches: list[int],
+    find_branches: FindBranches | None,
 ) -> list[TokenizedPrompt]:
-    """`branches` are offsets into a chat's one prompt."""
     n = request.template.n
     if len(given_prompts) * n > MAX_CHOICES:
         message = f"{len(given_prompts)} prompts with n = {n} exceed the limit of {MAX_CHOICES} choices"
@@ -42,7 +44,9 @@ def read_prompts(
     prompts = []
     total_tokens = 0
     for given_prompt in given_prompts:
-        prompt = tokenize_prompt(given_prompt, request, tokenizer, limits, branches, may_exceed_context=False)
+        prompt = tokenize_prompt(
+            given_prompt, request, tokenizer, limits, find_branches, may_exceed_context=False
+        )
         tokens = prompt.tokens
         if len(tokens) > limits.context_len:
             raise context_exceeded(limits.context_len, f"your prompt has {len(tokens)} tokens")
@@ -70,7 +74,7 @@ def tokenize_prompt(
     request: GenerationRequest,
     tokenizer: Tokenizer,
     limits: ModelLimits,
-    branches: list[int],
+    find_branches: FindBranches | None,
     may_exceed_context: bool,
 ) -> TokenizedPrompt:
     """A client that only counts tokens may exceed the context, so that it can learn by how much it does."""
@@ -82,7 +86,8 @@ def tokenize_prompt(
         if tokenizer.is_far_too_long(prompt, token_limit if num_kept else limits.context_len, token_limit):
             reason = f"your prompt of {len(prompt)} characters is far longer"
             raise context_exceeded(limits.context_len, reason)
-        if branches:
+        if find_branches:
+            branches = find_branches(prompt)
             prompt, branch_points = tokenizer.encode_and_locate(prompt, request.add_special_tokens, branches)
         else:
             prompt = tokenizer.encode(prompt, request.add_special_tokens)

@@ -18,7 +18,7 @@ _OTHER_TEXT = "\ue000"  # a character for private use, with which no real messag
 
 
 def find_branches(
-    conversation: Conversation, prompt: str, render: Callable[[Conversation], str]
+    render: Callable[[Conversation], str], conversation: Conversation, prompt: str
 ) -> list[int]:
     """Offsets into `prompt`, which is the rendered conversation."""
     offsets = []
