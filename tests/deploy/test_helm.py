@@ -147,7 +147,10 @@ def test_a_release_serves_through_a_replaced_proxy_and_stops(request, tmp_path):
         stop(proxies[1], "proxy")
         proxies[1] = start_pod(network, objects, "proxy", 1, tmp_path)
         wait_for_probes(proxies[1], "proxy")
-        assert roles(url(proxies[1], "proxy")) == ["decode", "prefill"]
+        # In the role fallback, it is ready as soon as one of the workers has come back.
+        proxies[1].wait_until(
+            lambda: roles(url(proxies[1], "proxy")) == ["decode", "prefill"], "both workers"
+        )
         assert_serves(url(proxies[1], "proxy"), tiny)
 
         for role, worker in workers.items():

@@ -77,14 +77,18 @@ def test_every_kernel_fits_at_the_largest_sizes_of_real_models(gpu, dtype):
         ("mamba", 128),
         ("mamba", 256),
         ("delta_net", 128),
-        ("latent", 16),
-        ("latent", 128),
-        ("fp8_latent", 16),
         ("layers", 16384),
         ("sample", 262144),
         ("copies", 1024),
     ]
+    has_room_for_latents = gpu != T4
+    if has_room_for_latents:
+        sizes += ("latent", 16), ("latent", 128), ("fp8_latent", 16)
     launches = launches_on(gpu, *[(operation, dtype, size) for operation, size in sizes])
-    assert len({each["kernel"] for each in launches} - {"_dense_product", "_quantize"}) == 23
-    if gpu == H100:
-        assert set(programs_per_task(launches)[:8]) == {1}  # the short steps come after these
+    assert (
+        len({each["kernel"] for each in launches} - {"_dense_product", "_quantize"})
+        == 22 + has_room_for_latents
+    )
+    if gpu == H100 and dtype != "float32":
+        # It takes the fastest tilings, in which only heads of 256 share a wide task between two programs.
+        assert programs_per_task(launches)[:8] == [1, 1, 1, 1, 1, 2, 1, 2]

@@ -1,6 +1,5 @@
 """The gated delta net: a short causal convolution, the gated delta rule, and a gated norm."""
 
-
 from torch import Tensor
 
 from p2pkv.models.layers.linear import Linear
