@@ -1,17 +1,22 @@
 """The balancer and the router with targets, on the planner's simulated fleets."""
 
 import random
-from collections import Counter
+from collections import Counter, deque
+from functools import partial
 from itertools import pairwise
 
 import pytest
 
 from p2pkv.bench.serve.prompts import TokenPrompt
+from p2pkv.planner.replay import replay_simulated
 from p2pkv.planner.simulation.clients import Clients
 from p2pkv.planner.simulation.fleet import Layout
 from p2pkv.planner.simulation.sizes import scheduler_config, worker_info
+from p2pkv.planner.simulation.worker import _Device
 from p2pkv.planner.workload import Workload
 from p2pkv.protocol.control import ChangeRole, Command
+from p2pkv.protocol.requests import Request
+from p2pkv.scheduling.runner_io import RunnerOutput
 from p2pkv_proxy.core.balancing.decision import decide
 from p2pkv_proxy.core.balancing.demand import Demand
 from p2pkv_proxy.core.balancing.headroom import LoadModel, TypicalWorker
@@ -205,6 +210,29 @@ def test_a_queue_of_prompts_takes_no_stream_beyond_its_mean():
     )
     assert paced.attainment == 1
     assert unpaced.attainment < 0.3
+
+
+def test_streams_that_end_long_before_max_tokens_soon_stop_lending_time(monkeypatch):
+    def read_output(device):
+        """Each answer's twelfth token stops it."""
+        unpatched_read_output(device)
+        return RunnerOutput([int(position == 1000 + 11) for position in positions.popleft()])
+
+    def forward(device, forward_input, samples, on_written):
+        positions.append([sample.position for sample in samples])
+        unpatched_forward(device, forward_input, samples, on_written)
+
+    positions = deque()
+    unpatched_read_output = _Device.read_output
+    unpatched_forward = _Device.forward
+    monkeypatch.setattr(_Device, "read_output", read_output)
+    monkeypatch.setattr(_Device, "forward", forward)
+    monkeypatch.setattr("p2pkv.planner.simulation.clients.Request", partial(Request, stop_tokens=[1]))
+    layout = Layout(colocated=1, max_num_batched_tokens=512, targets=TARGETS)
+    timelines = replay_simulated(slow_profile(), layout, workload((10, 1000, 500), seconds=2), rate=1)
+    assert {len(each.token_times) for each in timelines} == {12}
+    assert timelines[0].tpot_s > TARGETS.tpot_s
+    assert max(each.tpot_s for each in timelines[8:]) <= TARGETS.tpot_s
 
 
 def test_a_few_requests_are_no_reason_to_change_roles():

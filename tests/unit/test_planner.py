@@ -5,11 +5,12 @@ import random
 
 import pytest
 
+from p2pkv.bench.report import publish_as_they_come
 from p2pkv.bench.serve.config import MultiTurnConfig, PromptsConfig, TraceConfig
 from p2pkv.bench.serve.trace_files import TraceRow
 from p2pkv.planner.config import PlanConfig
 from p2pkv.planner.profile import OtherCache, read_profile, shipped_names, write_profile
-from p2pkv.planner.search import Experiment
+from p2pkv.planner.search import Experiment, Search
 from p2pkv.planner.simulation.fleet import Layout
 from p2pkv.planner.workload import make_workload, sample_by_conversation
 from p2pkv.protocol.errors import SetupError
@@ -71,6 +72,37 @@ def test_an_overloaded_fleet_with_a_small_pool_ends_every_request():
     )
     assert outcome.attainment < 0.9
     assert outcome.mean_ms["e2el"] > 10000
+
+
+def rates_tried(search, highest_passing_rate):
+    rates = []
+    while rate := search.next_rate():
+        rates.append(rate)
+        search.add(rate, has_passed=rate <= highest_passing_rate)
+    return rates
+
+
+@pytest.mark.parametrize("true_goodput", [3, 70, 99, 101, 119, 121, 2000])
+def test_a_search_is_precise_only_for_a_layout_that_beats_the_leader(true_goodput):
+    search = Search(first_rate=100, rate_to_beat=110)
+    rates_tried(search, true_goodput)
+    assert search.goodput <= true_goodput < search.failing_rate
+    assert search.failing_rate / search.goodput < (1.0251 if true_goodput > 110 else 1.2001)
+
+
+def test_a_beaten_layout_with_a_good_prediction_takes_two_runs():
+    assert len(rates_tried(Search(first_rate=50, rate_to_beat=110), highest_passing_rate=45)) == 2
+
+
+def test_a_benchmark_that_fails_keeps_the_rows_that_it_has(tmp_path, capsys):
+    def rows():
+        yield {"load": "first", "error": 0.25}
+        raise SetupError("the daemon died")
+
+    with pytest.raises(SetupError, match="died"):
+        publish_as_they_come(rows(), "some hardware", tmp_path / "rows.json")
+    assert json.loads((tmp_path / "rows.json").read_text())["rows"] == [{"load": "first", "error": 0.25}]
+    assert "0.250" in capsys.readouterr().out
 
 
 def test_a_trace_is_sampled_as_whole_conversations():
