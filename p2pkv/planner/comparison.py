@@ -11,7 +11,7 @@ from p2pkv.bench.serve.prompts import Conversation
 from p2pkv.planner.config import PlanConfig, WorkloadConfig
 from p2pkv.planner.layouts import first_rates
 from p2pkv.planner.profile import Profile
-from p2pkv.planner.search import Experiment, search
+from p2pkv.planner.search import Experiment, search_for_the_best
 from p2pkv.planner.simulation.sizes import context_len, count_workers
 from p2pkv.planner.workload import Workload, make_workload
 from p2pkv.protocol.costs import StepShape
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 MOONCAKE = TraceConfig(timed_trace_chunk_hash_size=512, timed_trace_sec_multiplier=0.001)
 AGENT_TURNS = 8
-# The prompt and output tokens of each phase of the shifting load. On a GPU, both kinds cost about the same.
+# The prompt and output tokens of each phase of the shifting load.
 SHIFTING_PHASES = (8192, 128), (1024, 1536), (8192, 128)
 CPU_LENGTH_DIVISOR = 8
 # Without --goodput, the limits are these multiples of what an idle worker takes.
@@ -115,10 +115,10 @@ def default_limits(profile: Profile, workload: Workload) -> list[str]:
 def _compare(profile: Profile, num_workers: int, workload: Workload, config: PlanConfig) -> Row:
     experiment = Experiment.of(profile, workload, config)
     rates = first_rates(profile, num_workers, workload, config.limits_ms)
-    searches = search(experiment, rates, only_the_best=True)
+    searches = search_for_the_best(experiment, rates)
     if any(each.is_unbounded for each in searches.values()):
         raise SetupError("a layout meets the limits at any rate; raise --num-prompts, or tighten --goodput")
-    best = {layout.kind: layout for layout in sorted(searches, key=lambda each: searches[each].goodput)}
+    best = {layout.kind: layout for layout in searches}
     if "balanced" not in best:
         raise SetupError("balancing needs a ttft, a tpot or an itl in --goodput")
     split = searches[best["split"]].goodput

@@ -7,8 +7,10 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,7 +30,8 @@ MAX_DISTANCE = 64  # from the first rate, in either direction
 # From the first rate to the second. Each further step is the square of the last.
 STEP_FROM_PREDICTION = 1.2
 STEP_FROM_NEIGHBOUR = 1.05  # the first rate is that of a like layout
-MAX_STEP = 2
+MAX_STEP = 1.44
+MAX_SPLITS_FOR_THE_BEST = 3  # the one with the highest prediction, and as a rule its two neighbours
 CONTENDER_SHARE = 0.85  # of the highest prediction for a layout of its kind
 
 
@@ -106,41 +109,64 @@ class Search:
 
 
 def search(
-    experiment: Experiment,
-    first_rates: dict[Layout, float],
-    given_rate: float | None = None,
-    only_the_best: bool = False,
+    experiment: Experiment, first_rates: dict[Layout, float], given_rate: float | None
 ) -> dict[Layout, Search]:
-    """With `only_the_best`, a layout's search ends once another of its kind is known to beat it."""
-    num_processes = min(len(os.sched_getaffinity(0)), len(first_rates))
+    with _pool(experiment, len(first_rates)) as pool:
+        searches = _search(pool, first_rates)
+        if given_rate:
+            outcomes = pool.map(partial(_run, rate=given_rate, may_give_up=False), searches)
+            for each, outcome in zip(searches.values(), outcomes, strict=True):
+                each.at_given_rate = outcome
+    return searches
+
+
+def search_for_the_best(experiment: Experiment, first_rates: dict[Layout, float]) -> dict[Layout, Search]:
+    """Only the best layout of each kind. That takes far fewer runs than a goodput for every layout."""
+    with _pool(experiment, 2) as pool:
+        splits = _of_kind(first_rates, "split")
+        promising = sorted(splits, key=splits.__getitem__)[-MAX_SPLITS_FOR_THE_BEST:]
+        kinds = {layout: splits[layout] for layout in promising}, _of_kind(first_rates, "colocated")
+        searches = dict(pool.map(_find_best, kinds))
+        best_goodput = max(each.goodput for each in searches.values())
+        for layout, rate in _of_kind(first_rates, "balanced").items():
+            searches[layout] = pool.submit(_complete, layout, _for_balanced(best_goodput, rate)).result()
+    return searches
+
+
+@contextmanager
+def _pool(experiment: Experiment, num_tasks: int) -> Iterator[Executor]:
+    num_processes = min(len(os.sched_getaffinity(0)), num_tasks)
     try:
         with ProcessPoolExecutor(
             num_processes, multiprocessing.get_context("fork"), _start_process, (experiment,)
         ) as pool:
-            searches = _search(pool, first_rates, only_the_best)
-            if given_rate:
-                outcomes = pool.map(partial(_run, rate=given_rate, may_give_up=False), searches)
-                for each, outcome in zip(searches.values(), outcomes, strict=True):
-                    each.at_given_rate = outcome
-            return searches
+            yield pool
     except BrokenProcessPool as error:
         raise SetupError(
             "a simulation's process was killed; if memory ran out, lower --num-prompts"
         ) from error
 
 
-def _search(pool: Executor, first_rates: dict[Layout, float], only_the_best: bool) -> dict[Layout, Search]:
+def _of_kind(first_rates: dict[Layout, float], kind: str) -> dict[Layout, float]:
+    return {layout: rate for layout, rate in first_rates.items() if layout.kind == kind}
+
+
+def _for_balanced(best_fixed_goodput: float, prediction: float) -> Search:
+    return Search(best_fixed_goodput, STEP_FROM_NEIGHBOUR) if best_fixed_goodput else Search(prediction)
+
+
+def _search(pool: Executor, first_rates: dict[Layout, float]) -> dict[Layout, Search]:
     """First the contenders of each fixed kind race. Then the other layouts start from the winners' results.
 
     So no result depends on which simulation ends first.
     """
     races = []
     for kind in "split", "colocated":
-        rates = {layout: rate for layout, rate in first_rates.items() if layout.kind == kind}
+        rates = _of_kind(first_rates, kind)
         least_rate = CONTENDER_SHARE * max(rates.values(), default=0)
         races.append({layout: rate for layout, rate in rates.items() if rate >= least_rate})
     searches: dict[Layout, Search] = {}
-    for results in pool.map(partial(_race, only_the_best=only_the_best), races):
+    for results in pool.map(_race, races):
         searches |= results
 
     by_goodput = sorted(searches, key=lambda layout: searches[layout].goodput)
@@ -150,20 +176,20 @@ def _search(pool: Executor, first_rates: dict[Layout, float], only_the_best: boo
     for layout in sorted(first_rates, key=lambda each: each.kind != "balanced"):  # the longest goes first
         rate = first_rates[layout]
         if layout.kind == "balanced":
-            rest[layout] = Search(best_goodput, STEP_FROM_NEIGHBOUR) if best_goodput else Search(rate)
+            rest[layout] = _for_balanced(best_goodput, rate)
         elif layout not in searches:
             winner = winners[layout.kind]
-            rest[layout] = _challenge(searches[winner], rate / first_rates[winner], rate, only_the_best)
-    done = pool.map(partial(_complete, only_the_best=only_the_best), rest, rest.values())
+            rest[layout] = _challenge(searches[winner], rate / first_rates[winner], rate)
+    done = pool.map(_complete, rest, rest.values())
     searches.update(zip(rest, done, strict=True))
     return {layout: searches[layout] for layout in first_rates}
 
 
-def _challenge(leader: Search, share: float, prediction: float, only_the_best: bool) -> Search:
+def _challenge(leader: Search, share: float, prediction: float) -> Search:
     """The search for a layout that is predicted to reach this share of the leader's goodput."""
     if leader.is_unbounded or not leader.goodput:
         return Search(prediction)
-    rate = leader.failing_rate if only_the_best or share >= CONTENDER_SHARE else share * leader.goodput
+    rate = leader.failing_rate if share >= CONTENDER_SHARE else share * leader.goodput
     return Search(rate, rate_to_beat=leader.failing_rate)
 
 
@@ -187,35 +213,59 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _race(first_rates: dict[Layout, float], only_the_best: bool) -> dict[Layout, Search]:
-    """Each layout challenges the best so far. That takes the fewest runs if the best comes first."""
+def _by_promise(first_rates: dict[Layout, float]) -> list[Layout]:
+    """Colocated workers tend to do best with steps that take about as long as their streams can bear."""
     limits_ms = _experiment.limits_ms
     target_s = min(limits_ms.get("tpot", math.inf), limits_ms.get("itl", math.inf)) / 1000
     costs = _experiment.profile.costs.model()
 
     def doubt(layout: Layout) -> tuple[float, float]:
-        """Colocated workers tend to do best with steps that take about as long as their streams can bear."""
         step_s = costs.step_s(StepShape(layout.max_num_batched_tokens, 1))
         return abs(math.log(step_s / target_s)) if math.isfinite(target_s) else -step_s, -first_rates[layout]
 
+    return sorted(first_rates, key=doubt)
+
+
+def _race(first_rates: dict[Layout, float]) -> dict[Layout, Search]:
+    """Each layout challenges the best so far. That takes the fewest runs if the best comes first."""
     searches: dict[Layout, Search] = {}
-    for layout in sorted(first_rates, key=doubt):
+    for layout in _by_promise(first_rates):
         search = Search(first_rates[layout])
         if leader := max(searches.values(), key=lambda each: each.goodput, default=None):
-            search = _challenge(leader, 1, first_rates[layout], only_the_best)
-        searches[layout] = _complete(layout, search, only_the_best)
+            search = _challenge(leader, 1, first_rates[layout])
+        searches[layout] = _complete(layout, search)
     return searches
 
 
-def _complete(layout: Layout, search: Search, only_the_best: bool) -> Search:
-    while (rate := search.next_rate()) and not (only_the_best and search.is_beaten):
+def _find_best(first_rates: dict[Layout, float]) -> tuple[Layout, Search]:
+    """A rate passes if any layout does. Those that fail where another passes are out."""
+    layouts = _by_promise(first_rates)
+    search = Search(max(first_rates.values()))
+    while rate := search.next_rate():
+        passing = (index for index, layout in enumerate(layouts) if _passes(_run(layout, rate)))
+        index = next(passing, None)
+        search.add(rate, has_passed=index is not None)
+        layouts = layouts[index:]
+    _log_result(layouts[0], search)
+    return layouts[0], search
+
+
+def _complete(layout: Layout, search: Search) -> Search:
+    while rate := search.next_rate():
         outcome = _run(layout, rate)
-        has_passed = outcome.attainment >= _experiment.attainment - 1e-9
-        search.add(rate, has_passed)
-        if has_passed:
+        search.add(rate, _passes(outcome))
+        if _passes(outcome):
             search.at_goodput = outcome
-    log.info("%s passes at %.3g, and fails at %.3g", layout.name, search.goodput, search.failing_rate)
+    _log_result(layout, search)
     return search
+
+
+def _passes(outcome: Outcome) -> bool:
+    return outcome.attainment >= _experiment.attainment - 1e-9
+
+
+def _log_result(layout: Layout, search: Search) -> None:
+    log.info("%s passes at %.3g, and fails at %.3g", layout.name, search.goodput, search.failing_rate)
 
 
 def _run(layout: Layout, rate: float, may_give_up: bool = True) -> Outcome:
