@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -15,8 +17,12 @@ pytestmark = pytest.mark.load
 
 def bench(tmp_path, name, *flags):
     path = tmp_path / "figures.json"
-    command = Daemon("bench", name, "--profile", tmp_path / "profile.json", "--json", path, *flags)
-    assert command.wait(600) == 0, command.log
+    arguments = "bench", name, "--profile", tmp_path / "profile.json", "--json", path, *flags
+    # A `Daemon` may not fork, and the simulations do.
+    result = subprocess.run(
+        [sys.executable, "-m", "p2pkv", *map(str, arguments)], capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stderr
     return json.loads(path.read_bytes())
 
 
