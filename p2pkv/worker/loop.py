@@ -322,13 +322,15 @@ class StepLoop:
             self._results = Results()
             self._report(results)
         for command in commands:
-            if isinstance(command, CompileGrammar):
-                self._compile(command)
-            elif not isinstance(command, ReleaseGrammar):
-                assert self._coordinator
-                self._coordinator.run(command)
-            elif self._grammars:
-                self._grammars.release(command.request_id)
+            match command:
+                case CompileGrammar():
+                    self._compile(command)
+                case ReleaseGrammar(request_id):
+                    if self._grammars:
+                        self._grammars.release(request_id)
+                case _:
+                    assert self._coordinator
+                    self._coordinator.run(command)
 
     def _compile(self, command: CompileGrammar) -> None:
         if self._grammars:
