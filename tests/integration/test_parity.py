@@ -24,7 +24,7 @@ QUESTIONS = [
 ]
 
 
-@pytest.mark.parametrize("num_workers", [1, 2], ids=["1P1D", "2P2D"])
+@pytest.mark.parametrize("num_workers", [1, pytest.param(2, marks=pytest.mark.load)], ids=["1P1D", "2P2D"])
 def test_smollm_under_concurrent_load(num_workers):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]

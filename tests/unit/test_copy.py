@@ -149,7 +149,7 @@ def test_a_refused_block_copy_fails_its_own_chunk(backend, first_target, last_ta
         ops=ops,
         device=torch.device(device),
         new_cache=lambda *_: source_pool(device),
-        attention_heads=lambda _: (1, 1),
+        attention_planner=lambda *_: None,
     )
     cache = AttentionCache(model, scheduler_config(6, 8, 3, 3), index=0, buffer=InputBuffer())
     copies = (0, first_target), None, (2, last_target)
