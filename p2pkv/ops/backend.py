@@ -31,6 +31,9 @@ class Ops(Protocol):
     ) -> Tensor:
         """`x @ weight.T + bias`. `out` may be given only if there is no bias."""
 
+    def small_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """As `linear`, for a weight with few outputs, such as a router's."""
+
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the normalized sum. With None, only normalize `x`."""
 
@@ -38,7 +41,7 @@ class Ops(Protocol):
         """If the activation has a gate, that is the first half of each row, and `up` is the second."""
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        """`x * sigmoid(gate)`. The gate has a column for each of `x`'s, or one for all."""
+        """`x * sigmoid(gate)`."""
 
     def quantize(self, x: Tensor) -> Fp8Rows:
         """For an input whose rows are made in parts, so that no earlier kernel knows a row's scale."""
@@ -61,11 +64,13 @@ class Ops(Protocol):
         routing: Routing,
         selection_bias: Tensor | None,
         experts: Experts,
+        shared_output: Tensor | None = None,
     ) -> Tensor:
         """Route each token by its `logits`, and return the weighted sum of its experts' outputs.
 
         The experts of other ranks add nothing. `selection_bias` is in float32. `x` is in fp8 if and only if
-        the first product's weight takes that.
+        the first product's weight takes that. A shared expert's output is added to the sum. If `logits` has
+        one more column than there are experts, that column's sigmoid is its weight.
         """
 
     def rope_and_store(

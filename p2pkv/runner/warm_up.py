@@ -117,11 +117,12 @@ def run_every_size(runner: ModelRunner) -> None:
     max_tokens = max_tokens_per_step(runner.config)
     every_size_up_to = min(max_tokens, max(512, runner.config.max_num_seqs))
     sizes = *range(1, every_size_up_to + 1), *range(512, max_tokens, 32)
-    for attention in list(model.attention_modules().values())[:1]:
+    for attention in {type(each): each for each in model.attention_modules().values()}.values():
         attention.run_own_products(sizes)
-    for linear in {
-        (format_of(each.matrix.weight), each.bias is None): each for each in model.linears
-    }.values():
+    linears = {
+        (each.matrix.kind, format_of(each.matrix.weight), each.bias is None): each for each in model.linears
+    }
+    for linear in linears.values():
         x = torch.zeros(
             max_tokens, linear.matrix.inputs.length, dtype=linear.matrix.dtype, device=model.device
         )

@@ -88,7 +88,8 @@ def experts(dtype, num_tokens):
         activation=Activation(slope=1.702, limit=7.0, up_offset=1),
     )
     x = torch.zeros(num_tokens, 320, dtype=dtype)
-    kernels.mixture_of_experts(x, torch.zeros(num_tokens, 24), routing, torch.zeros(24), weights)
+    logits = kernels.small_linear(x, torch.zeros(25, 320, dtype=dtype), None)
+    kernels.mixture_of_experts(x, logits, routing, torch.zeros(24), weights, shared_output=x)
 
 
 def quantized_products(dtype, num_tokens):
@@ -162,7 +163,6 @@ def layers(dtype, hidden_size):
     kernels.activate(x, GELU_TANH)
     kernels.activate(x, SQUARED_RELU)
     kernels.sigmoid_gate(x, x)
-    kernels.sigmoid_gate(x, x[:, :1])
     metadata = attention_metadata([(0, 2)], block_size=16, num_blocks=4, device="cpu")
     qkv = torch.zeros(2, 20, 256, dtype=dtype)
     kv_cache = torch.zeros(64, 2, 2, 256, dtype=dtype)

@@ -113,6 +113,19 @@ def test_a_rank_adds_only_its_own_experts_with_their_biases(backend, dtype):
     check(ops, distinct_logits(19, 9), Routing(num_experts=9, top_k=3), experts)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("has_gate", [False, True])
+def test_a_shared_expert_is_added_and_its_gate_is_no_expert(backend, dtype, has_gate):
+    ops, device = backend
+    routing = Routing(num_experts=4, top_k=2)
+    experts = random_experts(4, dtype, device)
+    x, shared = torch.randn(2, 5, HIDDEN).to(device, dtype)
+    logits = distinct_logits(5, 4 + has_gate).to(device, dtype)
+    weights = 1 / (1 + (-logits[:, 4:].float()).exp()) if has_gate else 1
+    expected = expected_output(x, logits[:, :4], routing, None, experts) + weights * shared
+    assert_close(ops.mixture_of_experts(x, logits, routing, None, experts, shared), expected, dtype)
+
+
 def test_every_token_may_choose_the_same_experts(backend):
     ops, device = backend
     logits = distinct_logits(1, 4).expand(70, -1).contiguous()

@@ -64,11 +64,21 @@ def test_each_activation(dtype, activation):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("gate_width", [1, 1100])
-def test_a_sigmoid_gate_for_each_column_or_for_all(dtype, gate_width):
+def test_a_sigmoid_gate(dtype):
     x = randn(3, 1100, dtype=dtype)
-    gate = randn(3, 1200, dtype=dtype)[:, 16 : 16 + gate_width]
+    gate = randn(3, 1200, dtype=dtype)[:, 16:1116]
     assert_close(kernels.sigmoid_gate(x, gate), x / (1 + (-gate.float()).exp()), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [1, 70, 300])
+@pytest.mark.parametrize(("num_outputs", "num_inputs"), [(257, 2048), (32, 2880), (3, 20)])
+def test_a_small_product(num_tokens, num_outputs, num_inputs):
+    dtype = torch.bfloat16
+    x = randn(num_tokens, num_inputs, dtype=dtype)
+    weight = randn(num_outputs, num_inputs, dtype=dtype) / num_inputs**0.5
+    bias = randn(num_outputs, dtype=dtype)
+    assert_close(kernels.small_linear(x, weight, bias), x.float() @ weight.float().T + bias, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -119,12 +119,12 @@ def _num_experts_used(model: Model, work: Callable[[], None]) -> float:
         mock.patch.object(model.ops, "mixture_of_experts", wraps=model.ops.mixture_of_experts) as spy,
     ):
         work()
-    counts = []
-    for call in spy.call_args_list[:-1]:  # in a prefill, the last layer gets only one token
-        _, logits, routing, selection_bias, _ = call.args
-        expert_ids, _ = route(logits, routing, selection_bias)
-        counts.append(len(expert_ids.unique()))
-    return statistics.fmean(counts)
+    routings = [route(*call.args[1:4])[0] for call in spy.call_args_list]
+    # In a prefill, the last layer and a step after a snapshot get only a few tokens.
+    num_tokens = max(map(len, routings))
+    return statistics.fmean(
+        len(expert_ids.unique()) for expert_ids in routings if len(expert_ids) == num_tokens
+    )
 
 
 @torch.inference_mode()

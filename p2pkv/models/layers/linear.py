@@ -56,7 +56,8 @@ class Linear:
         """It quantizes `x` if it must, and if the kernel before has not."""
         weight = self.matrix.weight
         if isinstance(weight, Tensor):
-            return self._ops.linear(unquantized(x), weight, self.bias)
+            multiply = self._ops.small_linear if self.matrix.kind == "small" else self._ops.linear
+            return multiply(unquantized(x), weight, self.bias)
         if not weight.takes_fp8:
             x = unquantized(x)
         elif isinstance(x, Tensor):

@@ -35,6 +35,8 @@ class MixtureOfExperts(Sublayer):
         router_settings = float32_settings if config.router_in_float32 else settings
         self._router_dtype = router_settings.dtype
         router_outputs = [(config.router_name, ShardRange.unsplit(num_experts))]
+        if name := config.shared_expert_gate_name:
+            router_outputs.append((name, ShardRange.unsplit(1)))
         self._router = Linear(router_settings, hidden, router_outputs, config.router_bias, "small")
         # Published biases are large and close together, so 16 bits would change which experts are chosen.
         self._selection_bias = (
@@ -66,17 +68,12 @@ class MixtureOfExperts(Sublayer):
         adds_down_bias = config.expert_bias and self._local_width.start == 0
         self._down_bias = settings.new_weight(num_local, self._hidden.length) if adds_down_bias else None
         self._shared_expert = Mlp(settings, config.shared_expert) if config.shared_expert else None
-        self._shared_expert_gate = None
-        if name := config.shared_expert_gate_name:
-            self._shared_expert_gate = Linear(
-                settings, hidden, [(name, ShardRange.unsplit(1))], False, "small"
-            )
         self._to_latent = None
         self._from_latent = None
         if config.latent_size:
             self._to_latent = Linear(settings, hidden, [("fc1_latent_proj", self._hidden)], bias=False)
             self._from_latent = Linear(settings, self._hidden, [("fc2_latent_proj", hidden)], bias=False)
-        own_linears = self._router, self._shared_expert_gate, self._to_latent, self._from_latent
+        own_linears = self._router, self._to_latent, self._from_latent
         self._own_linears = [each for each in own_linears if each]
         self.linears = *self._own_linears, *(self._shared_expert.linears if self._shared_expert else ())
 
@@ -97,13 +94,12 @@ class MixtureOfExperts(Sublayer):
         return self._to_latent.takes_fp8 if self._to_latent else takes_fp8(self._gate_up.weight)
 
     def forward(self, x: ProductInput, cache: LayerCache | None) -> Tensor:
-        out = self._run_routed_experts(x)
-        if self._shared_expert:
-            shared = self._shared_expert.forward(x, None)
-            if self._shared_expert_gate:
-                shared = self._ops.sigmoid_gate(shared, self._shared_expert_gate(unquantized(x)))
-            out += shared
-        return out
+        logits = self._router(unquantized(x).to(self._router_dtype))
+        shared_output = self._shared_expert.forward(x, None) if self._shared_expert else None
+        if not (self._to_latent and self._from_latent):
+            return self._mix(x, logits, shared_output)
+        out = self._from_latent(self._mix(self._to_latent(x), logits, None))
+        return out if shared_output is None else out.add_(shared_output)
 
     def matrices(self) -> dict[Matrix, str]:
         matrices = *(each.matrix for each in self._own_linears), self._gate_up, self._down
@@ -119,14 +115,13 @@ class MixtureOfExperts(Sublayer):
         shards = [shard.within(self.config.name) for shard in shards]
         return shards + (self._shared_expert.weight_shards() if self._shared_expert else [])
 
-    def _run_routed_experts(self, x: ProductInput) -> Tensor:
-        logits = self._router(unquantized(x).to(self._router_dtype))
-        if self._to_latent:
-            x = self._to_latent(x)
+    def _mix(self, x: ProductInput, logits: Tensor, shared_output: Tensor | None) -> Tensor:
         if takes_fp8(self._gate_up.weight) and isinstance(x, Tensor):
             x = self._ops.quantize(x)
-        out = self._ops.mixture_of_experts(x, logits, self.config.routing, self._selection_bias, self.experts)
-        return self._from_latent(out) if self._from_latent else out
+        routing = self.config.routing
+        return self._ops.mixture_of_experts(
+            x, logits, routing, self._selection_bias, self.experts, shared_output
+        )
 
     def _expert_bias_shards(self) -> list[WeightShard]:
         if self._gate_up_bias is None:

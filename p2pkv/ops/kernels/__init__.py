@@ -13,7 +13,7 @@ from p2pkv.ops.kernels.attention import (
 )
 from p2pkv.ops.kernels.copy import checksum_rows, copy_rows
 from p2pkv.ops.kernels.delta_net import gated_delta_rule, rms_norm_then_gate
-from p2pkv.ops.kernels.dense import quantized_linear
+from p2pkv.ops.kernels.dense import quantized_linear, small_linear
 from p2pkv.ops.kernels.experts import mixture_of_experts
 from p2pkv.ops.kernels.fp8 import quantize
 from p2pkv.ops.kernels.latent import latent_rope_and_store
@@ -57,4 +57,5 @@ __all__ = [
     "sample",
     "selective_scan",
     "sigmoid_gate",
+    "small_linear",
 ]

@@ -32,11 +32,11 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-def _wide_tilings(has_tensor_cores: bool, padded_dim: int, num_tokens: int) -> list[Tiling]:
+def _wide_tilings(has_tensor_cores: bool, padded_dim: int, is_fp8: bool, num_tokens: int) -> list[Tiling]:
     """The fastest tiling comes first. The later ones are for GPUs with less shared memory."""
     if not has_tensor_cores:
         return [Tiling(row_tile, 16, 8, 1) for row_tile in (128, 64, 32, 16)]
-    key_tile = min(64, 8192 // padded_dim)
+    key_tile = min(64, (16384 if is_fp8 else 8192) // padded_dim)
     if num_tokens <= FEW_TOKENS:
         fastest = Tiling(64, key_tile, 4, 5)
     elif num_tokens <= SOME_TOKENS or padded_dim > 128:
@@ -62,11 +62,7 @@ def _latent_tilings(has_tensor_cores: bool, num_rows: int) -> list[Tiling]:
     if not has_tensor_cores:
         return [smallest]
     if num_rows <= 16:
-        return [
-            Tiling(16, 32, 4, 5),
-            Tiling(16, 32, 4, 3),
-            smallest,
-        ]  # five stages keep two tiles on their way
+        return [Tiling(16, 32, 4, 5), Tiling(16, 32, 4, 3), smallest]
     return [
         Tiling(min(WIDE_LATENT_ROWS, triton.next_power_of_2(num_rows)), 32, 8, 4),
         Tiling(32, 16, 8, 2),
@@ -155,8 +151,9 @@ def attention(
         wide_tilings = _latent_tilings(has_tensor_cores, num_heads * plan.tokens_per_wide_task)
     else:
         is_crowded = len(q) * num_kv_heads > CROWDED_TASKS_PER_MULTIPROCESSOR * num_multiprocessors(q.device)
-        narrow_tilings = _narrow_tilings(has_tensor_cores, padded_dim, kv_scales is not None, is_crowded)
-        wide_tilings = _wide_tilings(has_tensor_cores, padded_dim, len(q))
+        is_fp8 = kv_scales is not None
+        narrow_tilings = _narrow_tilings(has_tensor_cores, padded_dim, is_fp8, is_crowded)
+        wide_tilings = _wide_tilings(has_tensor_cores, padded_dim, is_fp8, len(q))
     if plan.narrow_tasks.grid_size:
         launch_narrow = functools.partial(launch, False)
         launch_first_fitting(

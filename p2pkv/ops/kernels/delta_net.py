@@ -68,7 +68,6 @@ def _decode_delta_rule(
     launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes part of one head of one decode."""
-    wait_for_earlier_kernels(launch_pdl)
     for decode in range(tl.program_id(1), tl.load(num_decodes), tl.num_programs(1)):
         token = tl.cast(decode, tl.int64)
         head, dims = head_tile(HEAD_DIM, DIM_TILE)
@@ -76,7 +75,9 @@ def _decode_delta_rule(
         state_mask = (dims < HEAD_DIM)[:, None] & (key_dims < KEY_DIM)
         state_ptrs, in_pool = own_state(states, state_table, token, num_slots, SLOT_STRIDE)
         state_ptrs += (head * HEAD_DIM + dims)[:, None] * KEY_DIM + key_dims
-        state = tl.where(tl.load(positions + token) > 0, tl.load(state_ptrs, state_mask, 0.0), 0.0)
+        has_state = tl.load(positions + token) > 0
+        wait_for_earlier_kernels(launch_pdl)
+        state = tl.where(has_state, tl.load(state_ptrs, state_mask, 0.0), 0.0)
 
         row = qkv + token * QKV_STRIDE
         q_start, k_start, v_start = _columns(head, NUM_HEADS, HEAD_DIM, NUM_GROUPS, KEY_DIM)
@@ -92,6 +93,7 @@ def _decode_delta_rule(
         # If `in_pool` is 0, no dimension passes the mask.
         tl.store(state_ptrs, state, state_mask & (dims < in_pool * HEAD_DIM)[:, None])
         tl.store(out + (token * NUM_HEADS + head) * HEAD_DIM + dims, tl.sum(state * q, 1), dims < HEAD_DIM)
+    wait_for_earlier_kernels(launch_pdl)  # if there was no decode
 
 
 @triton.jit

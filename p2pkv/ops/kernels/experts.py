@@ -66,14 +66,14 @@ def _route(
     NUM_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, IS_SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     SCALE: tl.constexpr, NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     FIRST_LOCAL: tl.constexpr, NUM_LOCAL: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
-    launch_pdl: tl.constexpr,
+    LOGITS_STRIDE: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """One program takes one token. An assignment to another rank's expert is left out, and gets weight 0."""
     wait_for_earlier_kernels(launch_pdl)
     token = tl.program_id(0)
     experts = tl.arange(0, PADDED_EXPERTS)
     exists = experts < NUM_EXPERTS
-    scores = tl.load(logits + token * NUM_EXPERTS + experts, exists, -float("inf")).to(tl.float32)
+    scores = tl.load(logits + token * LOGITS_STRIDE + experts, exists, -float("inf")).to(tl.float32)
     if IS_SOFTMAX:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
@@ -186,8 +186,8 @@ def _grouped_product(
 
 @triton.jit
 def _weighted_sum(
-    y, weights, out, TOP_K: tl.constexpr, PADDED_K: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr,
-    launch_pdl: tl.constexpr,
+    y, weights, shared_output, shared_gate, out, GATE_STRIDE: tl.constexpr, TOP_K: tl.constexpr,
+    PADDED_K: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
     wait_for_earlier_kernels(launch_pdl)
     token = tl.program_id(0).to(tl.int64) // tl.cdiv(SIZE, TILE)
@@ -197,7 +197,13 @@ def _weighted_sum(
     row_weights = tl.load(weights + numbers, choices < TOP_K, 0.0)
     # A row with weight 0 may never have been written.
     rows = tl.load(y + numbers * SIZE + columns[None, :], (row_weights != 0) & (columns < SIZE)[None, :], 0.0)
-    tl.store(out + token * SIZE + columns, tl.sum(rows.to(tl.float32) * row_weights, 0), columns < SIZE)
+    shared = 0.0
+    if shared_output is not None:
+        shared = tl.load(shared_output + token * SIZE + columns, columns < SIZE, 0.0).to(tl.float32)
+    if shared_gate is not None:
+        shared *= tl.sigmoid(tl.load(shared_gate + token * GATE_STRIDE).to(tl.float32))
+    total = tl.sum(rows.to(tl.float32) * row_weights, 0) + shared
+    tl.store(out + token * SIZE + columns, total, columns < SIZE)
 
 
 # The fastest tilings on Hopper, by the most assignments that an expert gets on average. With few, a product
@@ -244,7 +250,12 @@ class _Lists(NamedTuple):
 
 
 def mixture_of_experts(
-    x: ProductInput, logits: Tensor, routing: Routing, selection_bias: Tensor | None, experts: Experts
+    x: ProductInput,
+    logits: Tensor,
+    routing: Routing,
+    selection_bias: Tensor | None,
+    experts: Experts,
+    shared_output: Tensor | None = None,
 ) -> Tensor:
     num_tokens = len(logits)
     num_local, hidden_size, _ = experts.down.shape
@@ -260,16 +271,17 @@ def mixture_of_experts(
         logits, selection_bias, weights, lists.counts, lists.assignments,
         routing.num_experts, routing.top_k, routing.scoring == "softmax", routing.renormalize,
         float(routing.scale), routing.num_groups, routing.top_groups,
-        experts.first_id, num_local, triton.next_power_of_2(routing.num_experts),
+        experts.first_id, num_local, triton.next_power_of_2(routing.num_experts), logits.stride(0),
         num_warps=1, launch_pdl=launch_pdl,
     )  # fmt: skip
     hidden = _product(x, experts.gate_up, experts.gate_up_bias, lists, experts.activation)
     down_input = quantize(hidden) if takes_fp8(experts.down) else hidden
     y = _product(down_input, experts.down, experts.down_bias, lists, activation=None)
     out = y.new_empty(num_tokens, hidden_size)
+    shared_gate = logits[:, -1] if logits.shape[1] > routing.num_experts else None
     _weighted_sum[(num_tokens * triton.cdiv(hidden_size, SUM_TILE),)](
-        y, weights, out, routing.top_k, triton.next_power_of_2(routing.top_k), hidden_size, SUM_TILE,
-        num_warps=2, launch_pdl=launch_pdl,
+        y, weights, shared_output, shared_gate, out, logits.stride(0), routing.top_k,
+        triton.next_power_of_2(routing.top_k), hidden_size, SUM_TILE, num_warps=2, launch_pdl=launch_pdl,
     )  # fmt: skip
     return out
 

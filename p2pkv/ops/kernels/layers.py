@@ -142,15 +142,13 @@ def activate_to_fp8(gate_up: Tensor, activation: Activation) -> Fp8Rows:
 
 @triton.jit
 def _sigmoid_gate(
-    x, gate, out, SIZE: tl.constexpr, GATE_STRIDE: tl.constexpr, IS_SHARED: tl.constexpr, TILE: tl.constexpr,
-    launch_pdl: tl.constexpr,
-):  # fmt: skip
+    x, gate, out, SIZE: tl.constexpr, GATE_STRIDE: tl.constexpr, TILE: tl.constexpr, launch_pdl: tl.constexpr
+):
     wait_for_earlier_kernels(launch_pdl)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     mask = columns < SIZE
-    own_gate = gate + token * GATE_STRIDE
-    logits = tl.load(own_gate) if IS_SHARED else tl.load(own_gate + columns, mask, 0.0)
+    logits = tl.load(gate + token * GATE_STRIDE + columns, mask, 0.0)
     values = tl.load(x + token * SIZE + columns, mask, 0.0)
     tl.store(out + token * SIZE + columns, values * tl.sigmoid(logits.to(tl.float32)), mask)
 
@@ -159,14 +157,7 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     num_tokens, size = x.shape
     out = torch.empty_like(x)
     _sigmoid_gate[num_tokens, triton.cdiv(size, ACTIVATION_TILE)](
-        x,
-        gate,
-        out,
-        size,
-        gate.stride(0),
-        gate.shape[1] == 1,
-        ACTIVATION_TILE,
-        launch_pdl=can_overlap(x.device),
+        x, gate, out, size, gate.stride(0), ACTIVATION_TILE, launch_pdl=can_overlap(x.device)
     )
     return out
 

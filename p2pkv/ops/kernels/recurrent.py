@@ -29,14 +29,21 @@ def own_state(pool, state_table, seq, num_slots, SLOT_STRIDE: tl.constexpr):
 
 
 @triton.jit
-def _conv_inputs(
-    chunk, conv_state, offsets, mask, has_state,
-    X_STRIDE: tl.constexpr, NUM_CHANNELS: tl.constexpr, CONV_KERNEL: tl.constexpr,
-):  # fmt: skip
-    """The inputs at these offsets from a chunk's first token. Negative offsets are in the conv state."""
-    from_chunk = tl.load(chunk + offsets.to(tl.int64) * X_STRIDE, mask & (offsets >= 0), 0.0)
-    from_state = tl.load(conv_state + (offsets + CONV_KERNEL - 1) * NUM_CHANNELS, mask & (offsets < 0), 0.0)
-    return from_chunk.to(tl.float32) + tl.where(has_state, from_state, 0.0)
+def _load_inputs(inputs, offsets, start, stop, mask, STRIDE: tl.constexpr):
+    """Offsets count from a chunk's first token. Those outside `start` to `stop` give 0."""
+    mask = mask & (offsets >= start) & (offsets < stop)
+    return tl.load(inputs + offsets.to(tl.int64) * STRIDE, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _convolve(
+    total, weights, inputs, offsets, start, stop, mask, STRIDE: tl.constexpr, CONV_KERNEL: tl.constexpr
+):
+    """Add what the inputs from `start` to `stop` give to the outputs at these offsets."""
+    for tap in tl.static_range(CONV_KERNEL):
+        tap_inputs = _load_inputs(inputs, offsets + tap + 1 - CONV_KERNEL, start, stop, mask, STRIDE)
+        total += tap_inputs * tl.load(weights + tap, mask)
+    return total
 
 
 @triton.jit(do_not_specialize=["num_slots"])
@@ -52,7 +59,6 @@ def _causal_conv1d(
     Only a chunk's first tile reads the conv state. So that tile also writes the new one, and no program can
     overwrite what another still needs.
     """
-    wait_for_earlier_kernels(launch_pdl)
     for item in range(tl.program_id(1), tl.load(num_items), tl.num_programs(1)):
         if TOKEN_TILE == 1:
             seq = item
@@ -64,37 +70,36 @@ def _causal_conv1d(
             tile_start = tl.load(query_tiles + 2 * item)
             chunk_start = tl.load(chunks + 2 * seq)
             chunk_len = tl.load(chunks + 2 * seq + 1)
-        position = tl.load(positions + chunk_start)
         channels = tl.program_id(0) * CHANNEL_TILE + tl.arange(0, CHANNEL_TILE)[None, :]
-        channel_mask = channels < NUM_CHANNELS
+        mask = channels < NUM_CHANNELS
+        weights = weight + channels * CONV_KERNEL
         offsets = tile_start - chunk_start + tl.arange(0, TOKEN_TILE)[:, None]
         chunk = xbc + tl.cast(chunk_start, tl.int64) * X_STRIDE + channels
-        mask = channel_mask & (offsets < chunk_len)
         conv_state, in_pool = own_state(conv_states, state_table, seq, num_slots, SLOT_STRIDE)
         conv_state += channels
+        state_end = conv_state + (CONV_KERNEL - 1) * NUM_CHANNELS  # the state has the negative offsets
+        state_start = tl.where(tl.load(positions + chunk_start) > 0, 1 - CONV_KERNEL, 0)
 
         # The NaN for a slot outside the pool is made here, and the scan passes it on.
         total = tl.zeros([TOKEN_TILE, CHANNEL_TILE], tl.float32) + tl.where(in_pool > 0, 0.0, float("nan"))
         if HAS_BIAS:
-            total += tl.load(bias + channels, channel_mask)
-        for tap in tl.static_range(CONV_KERNEL):
-            tap_offsets = offsets + tap + 1 - CONV_KERNEL
-            inputs = _conv_inputs(
-                chunk, conv_state, tap_offsets, mask, position > 0, X_STRIDE, NUM_CHANNELS, CONV_KERNEL
+            total += tl.load(bias + channels, mask)
+        wait_for_earlier_kernels(launch_pdl)
+        total = _convolve(total, weights, chunk, offsets, 0, chunk_len, mask, X_STRIDE, CONV_KERNEL)
+        if tile_start == chunk_start:
+            total = _convolve(
+                total, weights, state_end, offsets, state_start, 0, mask, NUM_CHANNELS, CONV_KERNEL
             )
-            total += inputs * tl.load(weight + channels * CONV_KERNEL + tap, channel_mask)
-        out_ptrs = out + (chunk_start + offsets).to(tl.int64) * NUM_CHANNELS + channels
-        tl.store(out_ptrs, total * tl.sigmoid(total), mask)
-
-        if (tile_start == chunk_start) & (in_pool > 0):
             state_rows = tl.arange(0, PADDED_STATE_LEN)[:, None]
-            state_mask = channel_mask & (state_rows < CONV_KERNEL - 1)
             last_offsets = chunk_len + state_rows + 1 - CONV_KERNEL
-            last_inputs = _conv_inputs(
-                chunk, conv_state, last_offsets, state_mask, position > 0, X_STRIDE, NUM_CHANNELS, CONV_KERNEL
-            )
+            last_inputs = _load_inputs(chunk, last_offsets, 0, chunk_len, mask, X_STRIDE)
+            last_inputs += _load_inputs(state_end, last_offsets, state_start, 0, mask, NUM_CHANNELS)
             tl.debug_barrier()  # the state shifts in place, so every thread must read before any writes
+            state_mask = mask & (state_rows < in_pool * (CONV_KERNEL - 1))
             tl.store(conv_state + state_rows * NUM_CHANNELS, last_inputs, state_mask)
+        out_ptrs = out + (chunk_start + offsets).to(tl.int64) * NUM_CHANNELS + channels
+        tl.store(out_ptrs, total * tl.sigmoid(total), mask & (offsets < chunk_len))
+    wait_for_earlier_kernels(launch_pdl)  # if there was no item
 
 
 def causal_conv1d(

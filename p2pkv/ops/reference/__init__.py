@@ -13,6 +13,7 @@ from p2pkv.ops.reference.layers import (
     pack,
     rope_and_store,
     sigmoid_gate,
+    small_linear,
 )
 from p2pkv.ops.reference.mamba import gated_rms_norm, selective_scan
 from p2pkv.ops.reference.quantized import (
@@ -50,4 +51,5 @@ __all__ = [
     "sample",
     "selective_scan",
     "sigmoid_gate",
+    "small_linear",
 ]

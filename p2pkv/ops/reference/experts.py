@@ -13,7 +13,8 @@ from p2pkv.ops.routing import Routing
 
 def route(logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """The ids of each token's experts, and their weights in float32. Both are [tokens, top_k]."""
-    scores = logits.float().softmax(1) if routing.scoring == "softmax" else logits.float().sigmoid()
+    logits = logits[:, : routing.num_experts].float()
+    scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
     preferences = scores if selection_bias is None else scores + selection_bias
     if routing.top_groups < routing.num_groups:
         by_group = preferences.view(len(logits), routing.num_groups, -1)
@@ -29,7 +30,12 @@ def route(logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> tu
 
 
 def mixture_of_experts(
-    x: ProductInput, logits: Tensor, routing: Routing, selection_bias: Tensor | None, experts: Experts
+    x: ProductInput,
+    logits: Tensor,
+    routing: Routing,
+    selection_bias: Tensor | None,
+    experts: Experts,
+    shared_output: Tensor | None = None,
 ) -> Tensor:
     expert_ids, weights = route(logits, routing, selection_bias)
     local_ids = expert_ids - experts.first_id
@@ -46,6 +52,9 @@ def mixture_of_experts(
             hidden = dequantize(quantize(hidden))
         y = _expert_linear(hidden, experts.down, experts.down_bias, expert)
         out.index_add_(0, tokens, y * weights[tokens, choices, None])
+    if shared_output is not None:
+        has_gate = logits.shape[1] > routing.num_experts
+        out += shared_output * logits[:, -1:].float().sigmoid() if has_gate else shared_output
     return out.to(experts.down.dtype)
 
 

@@ -32,6 +32,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
     return plain_linear(x, weight, bias) if out is None else torch.mm(x, weight.t(), out=out)
 
 
+def small_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return linear(x, weight, bias)
+
+
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For a weight that is not packed. Without 16-bit products, a CPU is six times faster in float32."""
     if not x.is_cpu or len(x) < MIN_TOKENS_TO_WIDEN:
