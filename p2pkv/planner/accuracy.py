@@ -18,17 +18,15 @@ from msgspec import structs
 
 from p2pkv.bench import daemons
 from p2pkv.bench.report import Row
-from p2pkv.bench.serve.config import MultiTurnConfig, PromptsConfig, TraceConfig
 from p2pkv.bench.serve.prompts import TokenPrompt
-from p2pkv.planner.config import WorkloadConfig
+from p2pkv.planner.bench_loads import RANGE_RATIO, scaled, varied_lengths, workload_of
 from p2pkv.planner.layouts import lasting_rate_of_one_worker
 from p2pkv.planner.profile import Profile
 from p2pkv.planner.profiler import POOL_SHARE
 from p2pkv.planner.replay import Timeline, replay_on_daemons, replay_simulated
 from p2pkv.planner.search import Search
 from p2pkv.planner.simulation.fleet import Layout, silence_daemons
-from p2pkv.planner.simulation.sizes import context_len
-from p2pkv.planner.workload import Workload, make_workload
+from p2pkv.planner.workload import Workload
 from p2pkv.protocol.costs import StepShape
 from p2pkv.protocol.errors import SetupError
 
@@ -45,8 +43,6 @@ class Load(NamedTuple):
 
 COLOCATED_LOADS = Load(300, 100), Load(1200, 128), Load(5000, 64)
 SPLIT_LOADS = Load(700, 1), Load(3500, 1), Load(500, 320, num_streams=100), Load(5000, 320, num_streams=14)
-RANGE_RATIO = 0.5
-CPU_DIVISOR = 8  # of the lengths and the streams
 MIN_REQUESTS = 20
 ATTAINMENT = 0.9
 # The limits are these multiples of what an idle worker takes.
@@ -100,8 +96,7 @@ def mean_errors(rows: list[Row]) -> list[Row]:
 
 
 def _check(deployment: _Deployment, load: Load, seconds: float) -> Iterator[Row]:
-    if not deployment.profile.is_gpu:
-        load = Load(*(math.ceil(count / CPU_DIVISOR) for count in load))
+    load = Load(*(scaled(deployment.profile, count) for count in load))
     name = f"{deployment.role}, {load.input_len} in and {load.output_len} out"
     if load.num_streams:
         return _check_streams(deployment, load, name)
@@ -151,13 +146,7 @@ def _check_arrivals(deployment: _Deployment, load: Load, name: str, seconds: flo
 
 
 def _workload(profile: Profile, load: Load, count: int) -> Workload:
-    prompts = PromptsConfig(
-        input_len=load.input_len, output_len=load.output_len, random_range_ratio=RANGE_RATIO
-    )
-    config = WorkloadConfig(num_prompts=count)
-    workload = make_workload(
-        config, prompts, MultiTurnConfig(), TraceConfig(), profile.model, context_len(profile)
-    )
+    workload = workload_of(profile, count, varied_lengths(load.input_len, load.output_len))
     if load.output_len > 1:
         return workload
     # A second token would keep the decode worker busy too.

@@ -8,12 +8,13 @@ from pathlib import Path
 from p2pkv.bench.report import Row
 from p2pkv.bench.serve.config import MultiTurnConfig, PromptsConfig, TraceConfig
 from p2pkv.bench.serve.prompts import Conversation
-from p2pkv.planner.config import PlanConfig, WorkloadConfig
+from p2pkv.planner.bench_loads import scaled, varied_lengths, workload_of
+from p2pkv.planner.config import PlanConfig
 from p2pkv.planner.layouts import first_rates
 from p2pkv.planner.profile import Profile
 from p2pkv.planner.search import Experiment, search_for_the_best
-from p2pkv.planner.simulation.sizes import context_len, count_workers
-from p2pkv.planner.workload import Workload, make_workload
+from p2pkv.planner.simulation.sizes import count_workers
+from p2pkv.planner.workload import Workload
 from p2pkv.protocol.costs import StepShape
 from p2pkv.protocol.errors import SetupError
 
@@ -23,7 +24,6 @@ MOONCAKE = TraceConfig(timed_trace_chunk_hash_size=512, timed_trace_sec_multipli
 AGENT_TURNS = 8
 # The prompt and output tokens of each phase of the shifting load.
 SHIFTING_PHASES = (8192, 128), (1024, 1536), (8192, 128)
-CPU_LENGTH_DIVISOR = 8
 # Without --goodput, the limits are these multiples of what an idle worker takes.
 TPOT_IN_STEPS = 5
 MIN_TTFT_IN_STEPS = 80
@@ -38,7 +38,6 @@ class Loads:
     ) -> None:
         self._profile = profile
         self._num_requests = num_requests
-        self._divisor = 1 if profile.is_gpu else CPU_LENGTH_DIVISOR
         self._traces = {path.stem: (path, TraceConfig()) for path in azure_traces}
         self._traces |= {path.stem: (path, MOONCAKE) for path in mooncake_traces}
         self.names = [*self._traces, "agents", "shifting"]
@@ -52,40 +51,30 @@ class Loads:
             return self._shifting()
         path, trace = self._traces[name]
         prompts = PromptsConfig(dataset_name="timed_trace", dataset_path=path)
-        return self._workload(self._num_requests, prompts, MultiTurnConfig(), trace)
+        return workload_of(self._profile, self._num_requests, prompts, trace=trace)
 
     def _agents(self) -> Workload:
-        prompts = replace(self._lengths(8192, 192), random_prefix_len=4096 // self._divisor)
+        prompts = replace(self._lengths(8192, 192), random_prefix_len=scaled(self._profile, 4096))
         turns = MultiTurnConfig(
             multi_turn=True,
             multi_turn_num_turns=AGENT_TURNS,
-            per_turn_input_len=2048 // self._divisor,
+            per_turn_input_len=scaled(self._profile, 2048),
             multi_turn_delay_ms=1000,
         )
-        return self._workload(self._num_requests // AGENT_TURNS, prompts, turns, TraceConfig())
+        return workload_of(self._profile, self._num_requests // AGENT_TURNS, prompts, turns)
 
     def _shifting(self) -> Workload:
         count = self._num_requests // len(SHIFTING_PHASES)
         conversations: list[Conversation] = []
         offsets: list[float] = []
         for seed, lengths in enumerate(SHIFTING_PHASES):
-            phase = self._workload(count, self._lengths(*lengths), MultiTurnConfig(), TraceConfig(), seed)
+            phase = workload_of(self._profile, count, self._lengths(*lengths), seed=seed)
             offsets += [len(conversations) + offset for offset in phase.offsets_at_one_per_s]
             conversations += phase.conversations
         return Workload(conversations=conversations, offsets_at_one_per_s=offsets)
 
     def _lengths(self, input_len: int, output_len: int) -> PromptsConfig:
-        return PromptsConfig(
-            input_len=input_len // self._divisor,
-            output_len=output_len // self._divisor,
-            random_range_ratio=0.5,
-        )
-
-    def _workload(
-        self, count: int, prompts: PromptsConfig, turns: MultiTurnConfig, trace: TraceConfig, seed: int = 0
-    ) -> Workload:
-        config = WorkloadConfig(num_prompts=count, seed=seed)
-        return make_workload(config, prompts, turns, trace, self._profile.model, context_len(self._profile))
+        return varied_lengths(scaled(self._profile, input_len), scaled(self._profile, output_len))
 
 
 def run(

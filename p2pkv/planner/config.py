@@ -9,6 +9,9 @@ from p2pkv.protocol.errors import SetupError
 
 MAX_GPUS = 1024
 MAX_PROMPTS = 1_000_000
+BYTES_PER_GIGABIT = 1e9 / 8
+DEFAULT_LINK_GBPS = 400
+DEFAULT_LINK_BYTES_PER_S = DEFAULT_LINK_GBPS * BYTES_PER_GIGABIT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +33,9 @@ class WorkloadConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class PlanConfig(WorkloadConfig):
-    link_gbps: Annotated[float, "Gigabits a second that each GPU can send to other workers."] = 400
+    link_gbps: Annotated[float, "Gigabits a second that each GPU can send to other workers."] = (
+        DEFAULT_LINK_GBPS
+    )
     goodput: Annotated[
         list[str] | None,
         "The limits that a good request meets: ttft:MS, tpot:MS, e2el:MS, or itl:MS for its longest gap.",
@@ -44,7 +49,7 @@ class PlanConfig(WorkloadConfig):
 
     @property
     def link_bytes_per_s(self) -> float:
-        return self.link_gbps * 1e9 / 8
+        return self.link_gbps * BYTES_PER_GIGABIT
 
     def __post_init__(self) -> None:
         super().__post_init__()

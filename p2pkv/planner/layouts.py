@@ -24,10 +24,11 @@ def first_rates(
     step_tokens = profile.max_num_batched_tokens
     targets = Targets.from_ms(limits_ms.get("ttft"), limits_ms.get("tpot"), limits_ms.get("itl"))
     tpot_s = min(limits_ms.get("tpot", math.inf), limits_ms.get("itl", math.inf)) / 1000
-    load = _load_model(profile, workload, tpot_s, step_tokens)
+    demand = _demand_of_one_per_s(workload)
+    load = _load_model(profile, demand, tpot_s, step_tokens)
     # A fleet may fall behind by these times before it misses a limit, and a short run ends by then.
     prefill_grace_s = limits_ms.get("ttft", 0) / 1000
-    output_len = load.demand.output_tokens * len(workload.conversations) / workload.num_requests
+    output_len = demand.output_tokens * len(workload.conversations) / workload.num_requests
     decode_grace_s = prefill_grace_s + (output_len * tpot_s / 2 if math.isfinite(tpot_s) else 0)
 
     splits = {}
@@ -35,7 +36,7 @@ def first_rates(
         layout = Layout(
             prefill=num_prefill, decode=num_workers - num_prefill, max_num_batched_tokens=step_tokens
         )
-        prefill_rate = load.prefill_capacity(num_prefill) / load.demand.prompt_tokens
+        prefill_rate = load.prefill_capacity(num_prefill) / demand.prompt_tokens
         decode_rate = load.headroom(num_prefill * MAX_GPUS, layout.decode)  # as if prefill had no limit
         splits[layout] = min(
             _for_a_short_run(prefill_rate, workload, prefill_grace_s),
@@ -44,10 +45,10 @@ def first_rates(
     promising = sorted(splits, key=splits.__getitem__)[-MAX_SPLITS:]
     rates = {layout: rate for layout, rate in splits.items() if layout in promising}
     for tokens in *(each for each in COLOCATED_STEP_TOKENS if each < step_tokens), step_tokens:
-        load = _load_model(profile, workload, tpot_s, tokens)
+        load = _load_model(profile, demand, tpot_s, tokens)
         # Prompts go first, so either they or the streams that they leave behind set the limit.
         lasting_rate = load.headroom(0, num_workers)
-        prefill_rate = load.prefill_capacity(num_workers) / load.demand.prompt_tokens
+        prefill_rate = load.prefill_capacity(num_workers) / demand.prompt_tokens
         rates[Layout(colocated=num_workers, max_num_batched_tokens=tokens)] = min(
             _for_a_short_run(prefill_rate, workload, prefill_grace_s),
             _for_a_short_run(lasting_rate, workload, decode_grace_s),
@@ -58,17 +59,16 @@ def first_rates(
 
 
 def lasting_rate_of_one_worker(profile: Profile, workload: Workload, tpot_s: float) -> float:
-    return max(
-        _load_model(profile, workload, tpot_s, profile.max_num_batched_tokens).headroom(0, 1), MIN_RATE
-    )
+    load = _load_model(profile, _demand_of_one_per_s(workload), tpot_s, profile.max_num_batched_tokens)
+    return max(load.headroom(0, 1), MIN_RATE)
 
 
-def _load_model(profile: Profile, workload: Workload, tpot_s: float, step_tokens: int) -> LoadModel:
+def _load_model(profile: Profile, demand: Demand, tpot_s: float, step_tokens: int) -> LoadModel:
     info = worker_info("typical", "colocated", profile, scheduler_config(profile, step_tokens))
     worker = TypicalWorker(info, profile.costs.model())
     # With loose limits every layout has some rate, even one that the model would rule out.
     targets = Targets(tpot_s=max(tpot_s, 1.5 * worker.costs.step_s(StepShape(1, 1))))
-    return LoadModel(_demand_of_one_per_s(workload), targets, worker, worker)
+    return LoadModel(demand, targets, worker, worker)
 
 
 def _for_a_short_run(lasting_rate: float, workload: Workload, grace_s: float) -> float:

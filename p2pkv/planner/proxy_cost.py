@@ -11,12 +11,12 @@ from collections.abc import Callable
 from msgspec import structs
 
 from p2pkv.bench.report import Row, against
-from p2pkv.bench.serve.config import MultiTurnConfig, PromptsConfig, TraceConfig
-from p2pkv.planner.config import PlanConfig
+from p2pkv.bench.serve.config import PromptsConfig
+from p2pkv.planner.bench_loads import workload_of
+from p2pkv.planner.config import DEFAULT_LINK_BYTES_PER_S
 from p2pkv.planner.profile import StepCosts, read_profile
 from p2pkv.planner.simulation.clients import Clients
 from p2pkv.planner.simulation.fleet import Layout, SimulatedFleet, silence_daemons
-from p2pkv.planner.workload import make_workload
 from p2pkv.protocol.codec import encode
 from p2pkv.protocol.control import Heartbeat, Report, decode_to_proxy
 from p2pkv.protocol.requests import Request
@@ -88,11 +88,10 @@ def _ms_per_request(layout: Layout) -> float:
         read_profile("smollm2-135m-cpu"), costs=COSTS, is_gpu=True, max_num_batched_tokens=STEP_TOKENS
     )
     rate = REQUESTS_PER_WORKER_S * sum(layout.counts.values())
-    config = PlanConfig(goodput=["ttft:500"], num_prompts=rate * SECONDS)
-    workload = make_workload(
-        config, PROMPTS, MultiTurnConfig(), TraceConfig(), profile.model, profile.max_model_len
+    workload = workload_of(profile, rate * SECONDS, PROMPTS)
+    clients = Clients(
+        profile, layout, DEFAULT_LINK_BYTES_PER_S, workload, limits_ms={}, fleet_class=_TimedFleet
     )
-    clients = Clients(profile, layout, config.link_bytes_per_s, workload, config.limits_ms, _TimedFleet)
     fleet = clients.fleet
     assert isinstance(fleet, _TimedFleet)
     fleet.proxy_s = 0

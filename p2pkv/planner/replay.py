@@ -8,7 +8,7 @@ from typing import NamedTuple
 import uvloop
 
 from p2pkv.bench import client
-from p2pkv.planner.config import PlanConfig
+from p2pkv.planner.config import DEFAULT_LINK_BYTES_PER_S
 from p2pkv.planner.profile import Profile
 from p2pkv.planner.simulation.clients import Clients
 from p2pkv.planner.simulation.fleet import Layout
@@ -41,7 +41,7 @@ class _RecordingClients(Clients):
 
 
 def replay_simulated(profile: Profile, layout: Layout, workload: Workload, rate: float) -> list[Timeline]:
-    clients = _RecordingClients(profile, layout, PlanConfig.link_gbps * 1e9 / 8, workload, limits_ms={})
+    clients = _RecordingClients(profile, layout, DEFAULT_LINK_BYTES_PER_S, workload, limits_ms={})
     clients.timelines = {}
     clients.run(rate)
     return list(clients.timelines.values())

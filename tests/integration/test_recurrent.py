@@ -79,8 +79,9 @@ def test_a_hit_ends_at_a_snapshot_and_the_state_is_always_transferred(cluster):
     prompt = random_prompt(80, seed=1000)
     cold_bytes = bytes_received(prompt, expected_hit=0)
     state_bytes = bytes_received(prompt, expected_hit=72)  # decode now has every block
-    # Both models have two Mamba2 layers, each with an SSM state and a conv state in float32.
-    assert 1 <= state_bytes / (2 * 4 * (128 * 16 + 3 * (128 + 2 * 2 * 16))) < 1.1  # a slot ends in padding
+    # Both models have two Mamba2 layers, each with an SSM state and a conv state in float32. Those have
+    # 128 * 16 + 3 * (128 + 2 * 2 * 16) numbers, which are padded to 16 rows of 176.
+    assert state_bytes == 2 * 4 * 16 * 176
     # `TOKEN_BYTES` is for three attention layers, and the hybrid has two.
     kv_bytes = 80 * TOKEN_BYTES * 2 // 3 if "granite" in cluster.model.name else 0
     assert cold_bytes - state_bytes == kv_bytes

@@ -86,9 +86,8 @@ def test_chunks_decodes_and_shared_prefixes_in_graphs(tmp_path, monkeypatch, fam
     runner = runner_for(
         folder, monkeypatch, dtype="float32", block_size=8, max_num_seqs=6, max_num_batched_tokens=24
     )
-    monkeypatch.setattr(
-        ModelRunner, "_run_model", None if HAS_GPU else ModelRunner._run_model
-    )  # no eager step
+    if HAS_GPU:
+        monkeypatch.setattr(ModelRunner, "_run_model", None)  # no step may run outside a graph
     first, second, third = (checkpoints.random_prompt(length, seed=length) for length in (19, 2, 3))
     requests = [
         Request(id="shared", prompt=first, max_tokens=3, n=3),

@@ -40,9 +40,8 @@ kernels = pytest.importorskip("p2pkv.ops.kernels")
 def test_warming_up_leaves_the_pools_poisoned_and_later_output_unchanged(
     tmp_path, monkeypatch, family, changes
 ):
-    folder = checkpoints.make(
-        family, tmp_path, num_hidden_layers=1, **changes
-    )  # interpreted kernels are slow
+    # Interpreted kernels are slow.
+    folder = checkpoints.make(family, tmp_path, num_hidden_layers=1, **changes)
     monkeypatch.setattr("p2pkv.models.model.ops_for", lambda device: kernels)
     config = WorkerConfig(dtype="float32", num_blocks=4, max_num_seqs=2, max_num_batched_tokens=20)
     runner = load_runner(str(folder), config, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))

@@ -20,7 +20,6 @@ class PagedAttention(Sublayer):
         self.kv_scales = torch.ones(2, device=settings.device)
         self._cache_scales = self.kv_scales if settings.has_fp8_kv else None
         self._cache_dtype = str(FP8 if settings.has_fp8_kv else settings.dtype).removeprefix("torch.")
-        self.has_fp8_queries = False  # the loader allows them for fp8 KV on a device with fp8 arithmetic
 
     def set_kv_scales(self, key_scale: float, value_scale: float) -> None:
         self.kv_scales.copy_(torch.tensor([key_scale, value_scale]))

@@ -13,6 +13,7 @@ import torch
 from p2pkv.models.checkpoint import weight_files
 from p2pkv.models.config import ModelConfig
 from p2pkv.models.family import ModuleNames
+from p2pkv.models.layers.attention import Attention
 from p2pkv.models.layers.matrix import Matrix
 from p2pkv.models.layers.vocabulary import LM_HEAD_WEIGHT
 from p2pkv.models.loading.arithmetic import Arithmetic, MatrixConverter
@@ -80,7 +81,8 @@ def load_model(
         fingerprint.add_shard(shard)
     for module, attention in model.attention_modules().items():
         fingerprint.add_shard(WeightShard.unsplit(f"{module}.kv_scales", attention.kv_scales))
-        attention.has_fp8_queries = has_fp8_kv and arithmetic is Arithmetic.FP8
+        if isinstance(attention, Attention):
+            attention.has_fp8_queries = has_fp8_kv and arithmetic is Arithmetic.FP8
     model.finish_loading(fingerprint.digest(tp_group, device))
     converter.log_formats()
     if has_fp8_kv:

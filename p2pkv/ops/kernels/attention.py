@@ -32,15 +32,19 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-def _wide_tilings(has_tensor_cores: bool, padded_dim: int, is_fp8: bool, num_tokens: int) -> list[Tiling]:
+def _wide_tilings(
+    has_tensor_cores: bool, padded_dim: int, fp8_queries: bool, num_tokens: int
+) -> list[Tiling]:
     """The fastest tiling comes first. The later ones are for GPUs with less shared memory."""
     if not has_tensor_cores:
         return [Tiling(row_tile, 16, 8, 1) for row_tile in (128, 64, 32, 16)]
-    key_tile = min(64, (16384 if is_fp8 else 8192) // padded_dim)
+    key_tile = min(64, (16384 if fp8_queries else 8192) // padded_dim)
     if num_tokens <= FEW_TOKENS:
         fastest = Tiling(64, key_tile, 4, 5)
     elif num_tokens <= SOME_TOKENS or padded_dim > 128:
         fastest = Tiling(128, key_tile, 8, 5)
+    elif fp8_queries:  # two of these fit a multiprocessor, and one converts values while the other multiplies
+        fastest = Tiling(128, key_tile, 4, 5)
     else:
         fastest = Tiling(WIDE_ROWS, key_tile, 8, 5)
     return [fastest, Tiling(64, key_tile, 4, 3), Tiling(32, 16, 4, 2), Tiling(16, 16, 4, 1)]
@@ -151,9 +155,8 @@ def attention(
         wide_tilings = _latent_tilings(has_tensor_cores, num_heads * plan.tokens_per_wide_task)
     else:
         is_crowded = len(q) * num_kv_heads > CROWDED_TASKS_PER_MULTIPROCESSOR * num_multiprocessors(q.device)
-        is_fp8 = kv_scales is not None
-        narrow_tilings = _narrow_tilings(has_tensor_cores, padded_dim, is_fp8, is_crowded)
-        wide_tilings = _wide_tilings(has_tensor_cores, padded_dim, is_fp8, len(q))
+        narrow_tilings = _narrow_tilings(has_tensor_cores, padded_dim, kv_scales is not None, is_crowded)
+        wide_tilings = _wide_tilings(has_tensor_cores, padded_dim, fp8_queries, len(q))
     if plan.narrow_tasks.grid_size:
         launch_narrow = functools.partial(launch, False)
         launch_first_fitting(

@@ -26,7 +26,7 @@ from p2pkv.ops.kernels.products import (
 )
 from p2pkv.ops.kernels.tiling import launch_first_fitting, uses_tensor_cores
 from p2pkv.ops.metadata import Experts
-from p2pkv.ops.quantized import ProductInput, QuantizedWeight, Weight, takes_fp8
+from p2pkv.ops.quantized import ProductInput, Weight, takes_fp8
 from p2pkv.ops.routing import Routing
 
 COUNT_STRIDE = 8  # each expert's count has 32 bytes to itself, so that the atomic adds run side by side
@@ -217,11 +217,14 @@ TILINGS = {
     float("inf"): Tiling(128, 256, 64, 8, 4),
 }
 FP8_TILINGS = {
-    0.125: Tiling(16, 64, 128, 4, 10),
+    0.125: Tiling(16, 64, 128, 4, 8),
     8: Tiling(16, 64, 128, 4, 6),
     24: Tiling(32, 128, 128, 4, 3),
     float("inf"): Tiling(128, 128, 128, 4, 3),
 }
+# With this few inputs, a program needs more outputs to make up for the time that it takes to find its rows.
+MAX_FEW_INPUTS = 1024
+FP8_TILINGS_FOR_FEW_INPUTS = FP8_TILINGS | {8: Tiling(16, 128, 128, 4, 4)}
 MXFP4_TILINGS = {
     0.25: Tiling(16, 64, 32, 4, 8),
     8: Tiling(16, 32, 32, 2, 5),
@@ -233,9 +236,12 @@ MXFP4_TILINGS = {
 def _tilings(weights: Weight, device: torch.device, assignments_per_expert: float) -> list[Tiling]:
     if not uses_tensor_cores(weights.dtype, device):
         return [Tiling(32, 64, 32, 4, 1)]
-    table = TILINGS
-    if isinstance(weights, QuantizedWeight):
-        table = MXFP4_TILINGS if weights.is_mxfp4 else FP8_TILINGS
+    if isinstance(weights, Tensor):
+        table = TILINGS
+    elif weights.is_mxfp4:
+        table = MXFP4_TILINGS
+    else:
+        table = FP8_TILINGS if weights.num_inputs > MAX_FEW_INPUTS else FP8_TILINGS_FOR_FEW_INPUTS
     fastest = next(tiling for most, tiling in table.items() if assignments_per_expert <= most)
     same_rows = [each for each in table.values() if each.row_tile == fastest.row_tile and each != fastest]
     return [fastest, *same_rows, *SMALLER_TILINGS]

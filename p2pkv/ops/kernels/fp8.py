@@ -100,7 +100,7 @@ def new_fp8_rows(num_tokens: int, size: int, device: torch.device) -> Fp8Rows:
 
 def warps_for_row(padded_size: int) -> int:
     """For a kernel in which one program holds a whole row."""
-    return min(max(padded_size // 512, 1), 16)
+    return min(max(padded_size // 512, 1), 32)
 
 
 def quantize(x: Tensor) -> Fp8Rows:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from p2pkv.ops.kernels.fp8 import as_argument
-from p2pkv.ops.kernels.layers import store_cached
+from p2pkv.ops.kernels.layers import kv_slot, store_cached
 from p2pkv.ops.kernels.overlap import can_overlap, wait_for_earlier_kernels
 from p2pkv.ops.metadata import AttentionMetadata, LatentParameters
 
@@ -39,9 +39,8 @@ def _latent_rope_and_store(
     if position < 0:  # the padding of a CUDA graph
         wait_for_earlier_kernels(launch_pdl)
         return
-    block_table = block_tables + tl.load(block_table_starts + token)
-    block = tl.load(block_table + position // BLOCK_SIZE).to(tl.int64)
-    cached = latent_cache + (block * BLOCK_SIZE + position % BLOCK_SIZE) * (LATENT_DIM + 2 * NUM_PAIRS)
+    slot = kv_slot(block_tables, block_table_starts, token, position, BLOCK_SIZE)
+    cached = latent_cache + slot * (LATENT_DIM + 2 * NUM_PAIRS)
     scale = None if kv_scales is None else tl.load(kv_scales)
     pairs = tl.arange(0, PADDED_PAIRS)[None, :]
     pair_mask = pairs < NUM_PAIRS

@@ -171,6 +171,13 @@ def store_cached(pointers, values, mask, scale):
 
 
 @triton.jit
+def kv_slot(block_tables, block_table_starts, token, position, BLOCK_SIZE: tl.constexpr):
+    block_table = block_tables + tl.load(block_table_starts + token)
+    block = tl.load(block_table + position // BLOCK_SIZE).to(tl.int64)
+    return block * BLOCK_SIZE + position % BLOCK_SIZE
+
+
+@triton.jit
 def _rotate(
     source, target, target_scale, firsts, seconds, mask, cos, sin, norm, eps,
     HEAD_DIM: tl.constexpr, HAS_NORM: tl.constexpr,
@@ -203,8 +210,7 @@ def _rope_and_store(
     if position < 0:  # the padding of a CUDA graph
         wait_for_earlier_kernels(launch_pdl)
         return
-    block_table = block_tables + tl.load(block_table_starts + token)
-    block = tl.load(block_table + position // BLOCK_SIZE).to(tl.int64)
+    slot = kv_slot(block_tables, block_table_starts, token, position, BLOCK_SIZE)
     pairs = tl.arange(0, PADDED_HALF_DIM)[None, :]
     mask = pairs < HALF_DIM
     rotates = pairs < NUM_ROTATED
@@ -222,7 +228,6 @@ def _rope_and_store(
     q = first_head + (kv_head * QUERIES_PER_KV + queries) * head_dim
     k = first_head + (QUERIES_PER_KV * NUM_KV_HEADS + kv_head) * head_dim
     v = k + NUM_KV_HEADS * head_dim
-    slot = block * BLOCK_SIZE + position % BLOCK_SIZE
     cached = kv_cache + (slot * NUM_KV_HEADS + kv_head) * 2 * head_dim  # the key, and then the value
     k_scale = None if kv_scales is None else tl.load(kv_scales)
     v_scale = None if kv_scales is None else tl.load(kv_scales + 1)

@@ -27,15 +27,3 @@ def wait_for_earlier_kernels(launch_pdl: tl.constexpr):
     if launch_pdl:
         gdc_launch_dependents()
         gdc_wait()
-
-
-@triton.jit
-def prefetch(pointers, NUM_BYTES: tl.constexpr):
-    """Start to bring this many bytes from each pointer into the L2 cache. Both must be multiples of 16.
-
-    Memory is idle during most of a small step's kernels, so one that is still waiting can fetch its weights.
-    """
-    tl.inline_asm_elementwise(
-        f"cp.async.bulk.prefetch.L2.global [$1], {NUM_BYTES}; mov.u32 $0, 0;",
-        "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip

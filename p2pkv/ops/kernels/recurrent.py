@@ -129,14 +129,14 @@ def causal_conv1d(
         has_bias,
         triton.next_power_of_2(conv_kernel - 1),
     )
-    for work, token_tile, channel_tile in (
-        (metadata.decodes, 1, DECODE_CHANNEL_TILE),
-        (metadata.query_tiles, QUERY_TILE, PREFILL_CHANNEL_TILE),
+    for work, token_tile, channel_tile, num_warps in (
+        (metadata.decodes, 1, DECODE_CHANNEL_TILE, 4),
+        (metadata.query_tiles, QUERY_TILE, PREFILL_CHANNEL_TILE, 8),
     ):
         if work.grid_size:
             _causal_conv1d[triton.cdiv(num_channels, channel_tile), work.grid_size](
                 *args, work.length, *shape_args, token_tile, channel_tile,
-                num_stages=1, launch_pdl=can_overlap(xbc.device),
+                num_warps=num_warps, num_stages=1, launch_pdl=can_overlap(xbc.device),
             )  # fmt: skip
     return out
 

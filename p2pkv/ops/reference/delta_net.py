@@ -50,9 +50,8 @@ def _advance(states: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_
     decay_from_start = cumulative.float().exp()[..., None]
 
     errors = v - decay_from_start * (k @ states.mT)
-    recalled = (
-        beta[..., None] * decay_between * (k @ k.mT)
-    )  # the solver reads only what is below the diagonal
+    # The solver reads only what is below the diagonal.
+    recalled = beta[..., None] * decay_between * (k @ k.mT)
     deltas = torch.linalg.solve_triangular(
         recalled, beta[..., None] * errors, upper=False, unitriangular=True
     )

@@ -22,7 +22,14 @@ class Topology:
     `decode` is part of at least one placement. It never changes, and holds only until the fleet does.
     """
 
-    def __init__(self, colocated: list[Worker], prefill: list[Worker], decode: list[Worker]) -> None:
+    def __init__(
+        self,
+        colocated: list[Worker],
+        prefill: list[Worker],
+        decode: list[Worker],
+        is_role_fallback: bool = False,
+    ) -> None:
+        self.is_role_fallback = is_role_fallback  # whether workers of other roles count as colocated
         decode_ids = {worker.id for worker in decode}
         # These also have the workers that lack only a link to one another.
         self.eligible_prefill = prefill
@@ -94,6 +101,7 @@ class Topology:
             colocated=[worker for worker in self.colocated if worker.capacity in for_both],
             prefill=[worker for worker in self.prefill if worker.capacity in for_prefill],
             decode=[worker for worker in self.decode if worker.capacity in for_decode],
+            is_role_fallback=self.is_role_fallback,
         )
 
     @cached_property
@@ -123,7 +131,6 @@ class Fleet:
         self._policy = policy
         self._num_registrations = 0
         self._topology: Topology | None = None
-        self._in_role_fallback = False  # it is as old as the topology
         self._by_silence = OrderedDict[str, Worker]()  # the one that was heard longest ago is first
 
     def __contains__(self, worker: Worker) -> bool:
@@ -178,14 +185,13 @@ class Fleet:
             self._topology = Topology(everyone.colocated, everyone.prefill, everyone.decode)
             self.was_ready |= bool(self._topology)
             if self.was_ready and self._policy.role_fallback and not everyone.prefill:
-                self._topology = Topology(colocated=ready, prefill=[], decode=[])
-            self._in_role_fallback = len(self._topology.colocated) > len(everyone.colocated)
+                has_other_roles = len(ready) > len(everyone.colocated)
+                self._topology = Topology(ready, prefill=[], decode=[], is_role_fallback=has_other_roles)
         return self._topology
 
     @property
     def in_role_fallback(self) -> bool:
-        self.topology()
-        return self._in_role_fallback
+        return self.topology().is_role_fallback
 
     def is_migration_target(self, worker: Worker) -> bool:
         """Whether it decodes, in the role fallback or by its role, even if no link leads to it."""
