@@ -13,6 +13,7 @@ import torch
 from p2pkv.protocol.requests import Beams, Penalties, Request, Sampling
 from p2pkv.runner.graphs import StepGraphs
 from p2pkv.runner.runner import ModelRunner
+from p2pkv.runner.warm_up import warm_up
 from p2pkv.scheduling.runner_io import Chunk, ChunkBlocks, ForwardInput, new_block_table
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.worker.config import WorkerConfig
@@ -158,3 +159,33 @@ def test_a_graph_reports_each_layers_kv_once_it_is_written_and_before_later_laye
     runner.forward(ForwardInput([chunk]), [], on_written)
     assert all(reported == written for reported, written in reports)
     assert sorted({reported for reported, _ in reports}) == [3, 6, 9, 12, 15, 17]
+
+
+@pytest.mark.gpu
+def test_a_long_latent_prefix_needs_no_more_memory_than_the_warm_up(tmp_path, monkeypatch):
+    """Without graphs, since their memory is all set aside before any step."""
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    folder = checkpoints.make("deepseek_v3", tmp_path, max_position_embeddings=8192, **heads)
+    limits = {"max_model_len": 6200, "max_num_seqs": 2, "max_num_batched_tokens": 256}
+    runner = runner_for(folder, monkeypatch, dtype="float32", enforce_eager=True, **limits)
+
+    def peak_bytes(work):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        result = work()
+        return torch.cuda.max_memory_allocated() - before, result
+
+    warm_up_bytes, _ = peak_bytes(lambda: warm_up(runner, captures_graphs=False))
+    prefix = checkpoints.random_prompt(6000, seed=0)
+    prompts = {
+        "continued": prefix + checkpoints.random_prompt(100, seed=1),
+        "fresh": checkpoints.random_prompt(50, seed=2),
+    }
+    later_requests = [Request(name, prompt, max_tokens=3) for name, prompt in prompts.items()]
+    steps_for_prefix = [[]] * 30
+    rounds = [Request("prefix", prefix, max_tokens=1)], *steps_for_prefix, later_requests
+    step_bytes, tokens = peak_bytes(lambda: generate(runner, *rounds))
+    expanded_bytes = len(prefix) * 8 * (128 + 128) * 4  # one layer's keys and values
+    assert step_bytes <= warm_up_bytes < expanded_bytes
+    for name, prompt in prompts.items():
+        checkpoints.assert_greedy(folder, prompt, tokens[name, 0], 3)
