@@ -74,7 +74,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: Requests get a 429, since --max-requests are in flight.
+          summary: Requests get a 429, since --max-requests are in flight, or too many large bodies or new grammars.
 
       - alert: P2pkvPoolFull
         expr: rate(p2pkv_worker_preemptions_total[5m]) > 0

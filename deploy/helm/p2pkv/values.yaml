@@ -66,7 +66,7 @@ decode:
   replicas: 1
 
 # Scales the workers to the number that the load needs, in place of prefill and decode above. It needs
-# proxy.flags.target-ttft-ms or target-tpot-ms, and a metrics adapter; see docs/deployment.md.
+# a target such as proxy.flags.target-ttft-ms, and a metrics adapter; see docs/deployment.md.
 autoscaling:
   enabled: false
   minWorkers: 2

@@ -110,7 +110,9 @@ class Metrics:
         self.requests = counter("requests", "Routed requests, by how they ended.", "outcome")
         self.refusals = counter("refusals", "Requests refused before routing, by HTTP status.", "status")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of routed requests.")
-        self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens found in prefill's cache.")
+        self.cached_tokens = counter(
+            "cached_prompt_tokens", "Prompt tokens that were reused, from any cache."
+        )
         self.generated_tokens = counter("generated_tokens", "Tokens that workers returned.")
         self.ignored_fields = counter("ignored_fields", "Unknown fields in bodies of Responses and Messages.")
         self.bad_frames = counter("bad_frames", "Control frames that were dropped as malformed.")

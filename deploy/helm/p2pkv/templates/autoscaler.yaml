@@ -1,7 +1,7 @@
 {{- if .Values.autoscaling.enabled }}
 {{- $name := include "p2pkv.name" . }}
-{{- if not (or (hasKey .Values.proxy.flags "target-ttft-ms") (hasKey .Values.proxy.flags "target-tpot-ms")) }}
-{{- fail "autoscaling needs proxy.flags.target-ttft-ms or proxy.flags.target-tpot-ms" }}
+{{- if not (pick .Values.proxy.flags "target-ttft-ms" "target-tpot-ms" "target-itl-ms") }}
+{{- fail "autoscaling needs proxy.flags.target-ttft-ms, target-tpot-ms or target-itl-ms" }}
 {{- end }}
 {{- if gt (int .Values.autoscaling.minWorkers) (int .Values.autoscaling.maxWorkers) }}
 {{- fail "autoscaling.minWorkers exceeds autoscaling.maxWorkers" }}
