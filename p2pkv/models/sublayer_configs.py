@@ -148,6 +148,9 @@ class MoeConfig(SublayerConfig):
     # The routed experts may work in fewer dimensions, between `fc1_latent_proj` and `fc2_latent_proj`.
     latent_size: int | None = None
 
+    def __post_init__(self) -> None:
+        assert not (self.latent_size and self.shared_expert_gate_name), "only the weighted sum applies a gate"
+
     def split_sizes(self, expert_parallel: bool) -> dict[str, int]:
         sizes = {"experts' width": self.intermediate_size}
         if expert_parallel:

@@ -1,5 +1,6 @@
 """Times some made-up steps at start-up, so that a worker knows the cost of work that it has not had yet."""
 
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -19,9 +20,11 @@ from p2pkv.scheduling.runner_io import (
     new_block_table,
 )
 
+log = logging.getLogger(__name__)
+
 NUM_STREAMS = 16
 CHUNK_TOKENS = 128  # of the chunk that follows a context
-CONTEXT_LENS = 64, 512, 4096
+CONTEXT_LENS = {"cuda": (64, 512, 4096), "cpu": (64, 512)}
 # A CPU's large steps take seconds. So it goes on only while a step takes at most this many times its first.
 MAX_CPU_SLOWDOWN = 3
 
@@ -30,10 +33,13 @@ Extents = list[tuple[int, int]]  # the start and the stop of each of a step's ch
 
 def time_steps(runner: ModelRunner) -> list[tuple[StepShape, float]]:
     """All ranks call this together, while the caches are still empty."""
+    log.info("timing a few steps")
     config = runner.config
     max_tokens = min(config.max_num_batched_tokens, config.max_num_seqs * config.max_model_len)
     token_counts = [min(1 << power, max_tokens) for power in range((max_tokens - 1).bit_length() + 1)]
-    context_lens = [length for length in CONTEXT_LENS if length < config.max_model_len]
+    context_lens = [
+        length for length in CONTEXT_LENS[runner.model.device.type] if length < config.max_model_len
+    ]
     num_streams = min(NUM_STREAMS, config.max_num_seqs, max_tokens)
     chunk_tokens = min(CHUNK_TOKENS, max_tokens)
 

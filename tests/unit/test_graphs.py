@@ -162,6 +162,22 @@ def test_a_graph_reports_each_layers_kv_once_it_is_written_and_before_later_laye
 
 
 @pytest.mark.gpu
+def test_nothing_compiles_after_the_warm_up_where_tilings_depend_on_the_size(tmp_path, monkeypatch):
+    import triton
+
+    folder = checkpoints.make("qwen3_5_moe_text", tmp_path, hidden_size=256, max_position_embeddings=4096)
+    formats = {"dtype": "bfloat16", "quantization": "fp8", "kv_cache_dtype": "fp8"}
+    runner = runner_for(folder, monkeypatch, max_num_seqs=8, max_num_batched_tokens=3000, **formats)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda *, repr, **_: compiled.append(repr))
+    for length in 1, 13, 45, 100, 200, 700, 1500, 2300, 3500:
+        prompt = checkpoints.random_prompt(length, seed=length)
+        tokens = generate(runner, [Request("r", prompt, max_tokens=3, ignore_eos=True, n=3)])
+        assert len(tokens["r", 2]) == 3
+    assert compiled == []
+
+
+@pytest.mark.gpu
 def test_a_long_latent_prefix_needs_no_more_memory_than_the_warm_up(tmp_path, monkeypatch):
     """Without graphs, since their memory is all set aside before any step."""
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "qk_nope_head_dim": 128, "v_head_dim": 128}

@@ -71,7 +71,7 @@ def test_a_sigmoid_gate(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_tokens", [1, 70, 300])
+@pytest.mark.parametrize("num_tokens", [1, 70, 300, 2100])
 @pytest.mark.parametrize(("num_outputs", "num_inputs"), [(257, 2048), (32, 2880), (3, 20)])
 def test_a_small_product(num_tokens, num_outputs, num_inputs):
     dtype = torch.bfloat16
@@ -113,7 +113,7 @@ def test_attention_reads_only_its_own_tokens(dtype, queries_per_kv, head_dim, bl
 )
 def test_attention_is_the_same_with_the_tiles_of_a_smaller_gpu(monkeypatch, dtype, tiling_index):
     module = importlib.import_module("p2pkv.ops.kernels.attention")  # `kernels.attention` is the function
-    wide = module._wide_tilings(dtype != torch.float32, 32, 2048)[tiling_index]
+    wide = module._wide_tilings(dtype != torch.float32, 32, False, 2048)[tiling_index]
     narrow = module._narrow_tilings(dtype != torch.float32, 32, False, False)[:tiling_index][-1]
     monkeypatch.setattr(module, "_wide_tilings", lambda *_: [wide])
     monkeypatch.setattr(module, "_narrow_tilings", lambda *_, **__: [narrow])
@@ -164,7 +164,11 @@ def test_attention_over_fp8_applies_both_scales(dtype, head_dim, window):
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("head_dim", "chunk"),
-    [(24, (30, 1)), (24, (30, 40)), pytest.param(128, (30, 1100), marks=pytest.mark.gpu)],
+    [
+        (24, (30, 1)),
+        (24, (30, 40)),
+        *(pytest.param(size, (30, 1100), marks=pytest.mark.gpu) for size in (128, 256)),
+    ],
 )
 def test_every_kind_of_task_rounds_its_queries_to_fp8_as_the_reference_does(dtype, head_dim, chunk):
     planner = kernels.attention_planner(8, NUM_KV_HEADS, 16, None, torch.device(DEVICE))

@@ -52,6 +52,23 @@ def test_attention_takes_smaller_tiles_where_the_usual_do_not_fit(gpu, dtype, he
     assert programs > 1
 
 
+def test_a_choice_from_one_list_of_tilings_does_not_apply_to_another():
+    from triton.runtime.errors import OutOfResources
+
+    from p2pkv.ops.kernels.tiling import launch_first_fitting
+
+    launched = []
+
+    def launch(kib):
+        if kib > 99:
+            raise OutOfResources(kib, 99, "shared memory")
+        launched.append(kib)
+
+    for tilings in [200, 150, 120, 90], [200, 60]:
+        launch_first_fitting("test", "an L4", "the same variant", tilings, launch)
+    assert launched == [90, 60]
+
+
 def test_a_gpu_that_no_tiles_fit_is_refused_by_name():
     result = compile_for(Gpu("NVIDIA Tiny", 89, 1), ("attention", "float32", 32))
     assert "the NVIDIA Tiny cannot run this model's decode attention" in result.stderr

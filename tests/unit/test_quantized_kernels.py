@@ -100,7 +100,7 @@ def test_a_dense_product_applies_every_scale(backend, dtype, name):
 def test_a_dense_product_is_right_at_every_size(dtype, name):
     kernels = importlib.import_module("p2pkv.ops.kernels")
     for num_tokens in 1, 50, 100, 301, 1100:
-        for shape in (1040, 4096), (9008, 1040):
+        for shape in (1040, 4096), (4096, 1040), (9008, 1040):
             check_linear(kernels, name, num_tokens, shape, dtype, "cuda")
 
 
@@ -121,9 +121,9 @@ def test_a_long_sum_in_fp8_errs_by_less_than_rounding_its_inputs_does(name, num_
     assert errors[0] < errors[1]
 
 
-def check_experts(ops, name, num_tokens, num_experts, dtype, device):
-    gate_up, gate_up_numbers = random_weight(name, (num_experts, 2 * 160, 288), dtype, device)
-    down, down_numbers = random_weight(name, (num_experts, 288, 160), dtype, device)
+def check_experts(ops, name, num_tokens, num_experts, dtype, device, hidden_size=288):
+    gate_up, gate_up_numbers = random_weight(name, (num_experts, 2 * 160, hidden_size), dtype, device)
+    down, down_numbers = random_weight(name, (num_experts, hidden_size, 160), dtype, device)
     experts = Experts(
         first_id=0,
         gate_up=gate_up,
@@ -132,7 +132,7 @@ def check_experts(ops, name, num_tokens, num_experts, dtype, device):
         down_bias=None,
         activation=Activation(up_offset=1),
     )
-    x, exact_x = rounded_as_input_of(gate_up, torch.randn(num_tokens, 288).to(device, dtype))
+    x, exact_x = rounded_as_input_of(gate_up, torch.randn(num_tokens, hidden_size).to(device, dtype))
     logits = torch.randn(num_tokens, num_experts, device=device)
     best_logits, chosen = logits.topk(2)
     expected = torch.zeros_like(exact_x)
@@ -155,9 +155,10 @@ def test_experts_apply_every_scale(backend, dtype, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["block", "mxfp4"])
-@pytest.mark.parametrize("num_tokens", [1, 100, 300, 1200])
+@pytest.mark.parametrize("num_tokens", [1, 40, 100, 300, 1200])
 def test_experts_are_right_with_every_tiling(name, num_tokens):
-    check_experts(importlib.import_module("p2pkv.ops.kernels"), name, num_tokens, 16, torch.bfloat16, "cuda")
+    kernels = importlib.import_module("p2pkv.ops.kernels")
+    check_experts(kernels, name, num_tokens, 16, torch.bfloat16, "cuda", hidden_size=1056)
 
 
 def test_mxfp4_rounds_to_the_nearest_value_and_clips_nothing():

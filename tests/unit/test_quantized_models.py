@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 import pytest
 import torch
@@ -68,6 +69,23 @@ def test_each_format_equals_transformers_on_the_dequantized_weights(tmp_path, ca
     assert_equals_transformers(*quantized.make(plain_model(tmp_path, family), scheme))
     assert "run with unquantized activations" in caplog.text
     assert "ignoring" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("scheme", "config"),
+    [
+        ("tensor", {"quant_method": "fp8", "activation_scheme": "dynamic"}),
+        ("tensor", {"quant_method": "modelopt", "quant_algo": "FP8"}),
+        ("block", compressed_tensors({"strategy": "block", "block_structure": [128, 128]})),
+    ],
+)
+def test_other_publishers_of_the_same_formats(tmp_path, scheme, config):
+    assert_equals_transformers(*quantized.make(plain_model(tmp_path, "llama"), scheme, config=config))
+
+
+def test_a_shared_experts_gate_may_be_in_fp8_beside_a_router_that_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(quantized, "MATRIX_NAME", re.compile(r"shared_expert_gate\.weight$"))
+    assert_equals_transformers(*quantized.make(plain_model(tmp_path, "qwen3_5_moe_text"), "channel"))
 
 
 def test_the_stored_type_decides_and_not_the_list_of_modules_to_skip(tmp_path, caplog):

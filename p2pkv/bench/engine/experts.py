@@ -31,7 +31,7 @@ PROMPT_LENS = 1024, 8192
 _BATCH_128_BYTES = 100 << 30  # a smaller GPU has no room for that batch's KV beside the weights
 _TOKENS_PER_FORWARD = 8192  # for transformers' prefill
 # Greedy sequences of a dummy model fall into the same few tokens, and so into the same experts.
-_SAMPLING = Sampling(temperature=100, seed=1)
+RANDOM_TOKENS = Sampling(temperature=100, seed=1)
 # The tokens of one prompt have similar attention outputs, which send them to the same experts. With an
 # embedding that outweighs those, each token goes its own way.
 _EMBEDDING_GAIN = 1024
@@ -71,7 +71,7 @@ def decode_rows(name: str, runner: ModelRunner, batch_sizes: tuple[int, ...]) ->
     floors = Floors(runner.model)
     rows = []
     for batch_size in batch_sizes:
-        with timer.decoding(batch_size, CONTEXT_LEN, sampling=_SAMPLING):
+        with timer.decoding(batch_size, CONTEXT_LEN, sampling=RANDOM_TOKENS):
             decode_ms = timer.step_ms(batch_size)
             num_used = _num_experts_used(runner.model, timer.run_step)
         floor_ms = floors.reading_ms(batch_size, CONTEXT_LEN, num_used)

@@ -56,6 +56,13 @@ def in_subprocess(measure: Callable[[torch.device], T], device: torch.device) ->
     return result
 
 
+def _shapes_rows(device: torch.device) -> list[Row]:
+    rows = in_subprocess(shapes.measure, device)
+    for name in shapes.OTHER_MODELS:
+        rows += in_subprocess(partial(shapes.other_model_rows, name), device)
+    return rows
+
+
 def _fp8_rows(device: torch.device) -> list[Row]:
     rows = []
     for scaling in quantized.QUANTIZATION_CONFIGS:
@@ -80,7 +87,7 @@ def run(device: torch.device, parts: list[str]) -> list[Row]:
         step_times = in_subprocess(steps.measure, device)
         rows += step_times.rows
     other_parts = {
-        "shapes": lambda: in_subprocess(shapes.measure, device),
+        "shapes": lambda: _shapes_rows(device),
         "http": lambda: served.measure(device, step_times),
         "hybrid": lambda: in_subprocess(hybrid.measure, device),
         "experts": lambda: in_subprocess(experts.measure, device),

@@ -19,7 +19,7 @@ class Attention(PagedAttention):
         super().__init__(settings, config)
         self._norm_eps = settings.norm_eps
         self._config = config
-        self.has_fp8_queries = False  # the loader allows them for fp8 KV on a device with fp8 arithmetic
+        self.has_fp8_queries = False  # the loader sets this for fp8 KV on a device with fp8 arithmetic
         self._cos_sin = settings.rope_tables.get(config.head_dim, config.rope_parameters)
         dtype = self._cache_dtype
         self.cache_spec = FullAttentionSpec(

@@ -159,14 +159,10 @@ def attention(
         wide_tilings = _wide_tilings(has_tensor_cores, padded_dim, fp8_queries, len(q))
     if plan.narrow_tasks.grid_size:
         launch_narrow = functools.partial(launch, False)
-        launch_first_fitting(
-            "decode attention", q.device, (variant, narrow_tilings[0]), narrow_tilings, launch_narrow
-        )
+        launch_first_fitting("decode attention", q.device, variant, narrow_tilings, launch_narrow)
     if plan.wide_tasks.grid_size:
         launch_wide = functools.partial(launch, True)
-        launch_first_fitting(
-            "prefill attention", q.device, (variant, wide_tilings[0]), wide_tilings, launch_wide
-        )
+        launch_first_fitting("prefill attention", q.device, variant, wide_tilings, launch_wide)
     if plan.merges.grid_size:
         merge_partials[num_heads, plan.merges.grid_size](
             plan.merges.items, plan.merges.length, partial_outputs, partial_log_sums, sinks, out,

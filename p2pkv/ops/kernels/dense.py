@@ -21,10 +21,10 @@ from p2pkv.ops.quantized import Fp8Rows, ProductInput, QuantizedWeight, Weight
 from p2pkv.ops.reference import linear
 
 CUBLAS_ALIGNMENT = 16  # of both of a weight's sizes
-MAX_FEW_TOKENS = 128  # with more, cuBLAS is faster wherever it can be used
+MAX_TRITON_TOKENS = 128  # with more, cuBLAS is faster wherever it can be used
 
-# The fastest tilings on Hopper, by the most tokens. All but the last of a list are only for products whose
-# programs all run at once.
+# The fastest tilings on Hopper, by the most tokens. All but the last of a list are used only if their grid
+# has at most one program for each multiprocessor.
 TILINGS = {
     16: [Tiling(16, 64, 128, 4, 12)],
     64: [Tiling(16, 64, 128, 4, 12), Tiling(32, 64, 128, 4, 8), Tiling(64, 64, 128, 4, 6)],
@@ -90,8 +90,9 @@ def _has_channel_scales(weight: QuantizedWeight) -> bool:
 
 
 def _suits_cublas(x: Tensor, weight: Weight) -> bool:
+    """A router that has a row for its shared expert's gate is never aligned."""
     is_aligned = not any(size % CUBLAS_ALIGNMENT for size in weight.shape)
-    return x.is_cuda and is_aligned and len(x) > MAX_FEW_TOKENS
+    return x.is_cuda and is_aligned and len(x) > MAX_TRITON_TOKENS
 
 
 def _grid(tiling: Tiling, num_tokens: int, weight: Weight) -> tuple[int, int]:
@@ -125,6 +126,6 @@ def _triton_product(x: ProductInput, weight: Weight, bias: Tensor | None) -> Ten
         )  # fmt: skip
 
     tilings = _tilings(num_tokens, weight, out.device)
-    variant = operands.x.dtype, operands.weights.dtype, shape_args, tilings[0]
+    variant = operands.x.dtype, operands.weights.dtype, shape_args
     launch_first_fitting("linear layers", out.device, variant, tilings, launch)
     return out

@@ -1,4 +1,4 @@
-"""A mixture of experts in four kernels: the routing, two grouped products, and the weighted sum.
+"""A mixture of experts: the routing, two grouped products, and the weighted sum.
 
 An assignment is one token going to one of its experts. It has the number `token * top_k + choice`, and that
 is its row in every intermediate result. The routing kernel lists each expert's assignments, and the products
@@ -327,6 +327,6 @@ def _product(
         )  # fmt: skip
 
     tilings = _tilings(weights, out.device, num_assignments / lists.routing.num_experts)
-    variant = operands.x.dtype, operands.weights.dtype, activation, shape_args, tilings[0]
+    variant = operands.x.dtype, operands.weights.dtype, activation, shape_args
     launch_first_fitting("experts", out.device, variant, tilings, launch)
     return out

@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 
 from p2pkv.protocol.errors import SetupError
 
-Tiling = TypeVar("Tiling")
+Tiling = TypeVar("Tiling", bound=Hashable)
 
 INTERPRETED_MULTIPROCESSORS = 4  # what plans assume for Triton's interpreter, which runs kernels on a CPU
 
@@ -46,7 +46,7 @@ def launch_first_fitting(
     launch: Callable[[Tiling], None],
 ) -> None:
     """Launch with the first tiling that fits. `variant` holds all else that the kernel is compiled for."""
-    key = description, device, variant
+    key = description, device, variant, tuple(tilings)
     for index in range(_first_fitting_index.get(key, 0), len(tilings)):
         try:
             launch(tilings[index])
