@@ -26,6 +26,7 @@ from p2pkv.planner.profiler import POOL_SHARE
 from p2pkv.planner.replay import Timeline, replay_on_daemons, replay_simulated
 from p2pkv.planner.search import Search
 from p2pkv.planner.simulation.fleet import Layout, silence_daemons
+from p2pkv.planner.simulation.sizes import context_len
 from p2pkv.planner.workload import Workload
 from p2pkv.protocol.costs import StepShape
 from p2pkv.protocol.errors import SetupError
@@ -39,6 +40,10 @@ class Load(NamedTuple):
     input_len: int
     output_len: int
     num_streams: int = 0  # if there are any, they all begin at once and the load is decode's alone
+
+    @property
+    def max_len(self) -> float:
+        return (1 + RANGE_RATIO) * (self.input_len + self.output_len)
 
 
 COLOCATED_LOADS = Load(300, 100), Load(1200, 128), Load(5000, 64)
@@ -98,15 +103,17 @@ def mean_errors(rows: list[Row]) -> list[Row]:
 def _check(deployment: _Deployment, load: Load, seconds: float) -> Iterator[Row]:
     load = Load(*(scaled(deployment.profile, count) for count in load))
     name = f"{deployment.role}, {load.input_len} in and {load.output_len} out"
-    if load.num_streams:
-        return _check_streams(deployment, load, name)
-    return _check_arrivals(deployment, load, name, seconds)
+    if load.max_len > context_len(deployment.profile):
+        log.warning("skipping %s, which is too long for the profile's context", name)
+    elif load.num_streams:
+        yield from _check_streams(deployment, load, name)
+    else:
+        yield from _check_arrivals(deployment, load, name, seconds)
 
 
 def _check_streams(deployment: _Deployment, load: Load, name: str) -> Iterator[Row]:
     profile = deployment.profile
-    longest = (1 + RANGE_RATIO) * (load.input_len + load.output_len)
-    num_fitting = max(1, int(POOL_SHARE * profile.num_blocks * profile.block_size / longest))
+    num_fitting = max(1, int(POOL_SHARE * profile.num_blocks * profile.block_size / load.max_len))
     count = min(load.num_streams, profile.max_num_seqs, num_fitting)
     workload = _workload(profile, load, count)
     predicted = _tpot_ms_once_prefill_is_idle(deployment.simulated(workload, math.inf))

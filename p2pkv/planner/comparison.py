@@ -85,6 +85,8 @@ def run(
     num_workers = count_workers(profile, num_gpus)
     if num_workers < 2:
         raise SetupError(f"a split needs two workers, and --gpus {num_gpus} gives one")
+    if goodput and set(PlanConfig(goodput=goodput).limits_ms) == {"e2el"}:
+        raise SetupError("balancing needs a ttft, a tpot or an itl in --goodput")
     for name in dict.fromkeys(only or loads.names):
         log.info("simulating %s", name)
         workload = loads.make(name)
@@ -106,13 +108,12 @@ def _compare(profile: Profile, num_workers: int, workload: Workload, config: Pla
     rates = first_rates(profile, num_workers, workload, config.limits_ms)
     searches = search_for_the_best(experiment, rates)
     if any(each.is_unbounded for each in searches.values()):
-        raise SetupError("a layout meets the limits at any rate; raise --num-prompts, or tighten --goodput")
+        return {"note": "a layout meets the limits at any rate; raise --num-prompts, or tighten --goodput"}
     best = {layout.kind: layout for layout in searches}
-    if "balanced" not in best:
-        raise SetupError("balancing needs a ttft, a tpot or an itl in --goodput")
     split = searches[best["split"]].goodput
     colocated = searches[best["colocated"]].goodput
     balanced = searches[best["balanced"]].goodput
+    outcome = searches[best["balanced"]].at_goodput
     return {
         "limits_ms": " ".join(f"{name}:{ms:g}" for name, ms in config.limits_ms.items()),
         "unit": workload.unit,
@@ -121,6 +122,9 @@ def _compare(profile: Profile, num_workers: int, workload: Workload, config: Pla
         "best_step_tokens": best["colocated"].max_num_batched_tokens if colocated else None,
         "colocated": colocated,
         "balanced": balanced,
+        "replay_speed": balanced / workload.trace_rate if workload.trace_rate else None,
+        "arrivals_s": len(workload.conversations) / balanced if balanced else None,
+        "role_changes": outcome.num_role_changes if outcome else None,
         "split_to_colocated": split / colocated if colocated else None,
         "balanced_to_split": balanced / split if split else None,
         "balanced_to_colocated": balanced / colocated if colocated else None,

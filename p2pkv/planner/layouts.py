@@ -14,6 +14,7 @@ from p2pkv_proxy.core.policy import Targets
 
 MAX_SPLITS = 7  # of a large fleet's, only the most promising are simulated
 COLOCATED_STEP_TOKENS = 256, 512, 1024, 2048
+MIN_STEP_TOKENS = 16
 MIN_RATE = 0.01
 
 
@@ -44,7 +45,7 @@ def first_rates(
         )
     promising = sorted(splits, key=splits.__getitem__)[-MAX_SPLITS:]
     rates = {layout: rate for layout, rate in splits.items() if layout in promising}
-    for tokens in *(each for each in COLOCATED_STEP_TOKENS if each < step_tokens), step_tokens:
+    for tokens in _colocated_step_sizes(profile, tpot_s):
         load = _load_model(profile, demand, tpot_s, tokens)
         # Prompts go first, so either they or the streams that they leave behind set the limit.
         lasting_rate = load.headroom(0, num_workers)
@@ -56,6 +57,16 @@ def first_rates(
     if targets:
         rates[balanced_layout(num_workers, step_tokens, targets)] = max(rates.values())
     return rates
+
+
+def _colocated_step_sizes(profile: Profile, tpot_s: float) -> list[int]:
+    """With a slow device or a tight limit they go further down, to a step that the streams can bear."""
+    costs = profile.costs.model()
+    largest = profile.max_num_batched_tokens
+    sizes = [*(each for each in COLOCATED_STEP_TOKENS if each < largest), largest]
+    while sizes[0] // 2 >= MIN_STEP_TOKENS and costs.step_s(StepShape(sizes[0], 1)) > tpot_s:
+        sizes.insert(0, sizes[0] // 2)
+    return sizes
 
 
 def lasting_rate_of_one_worker(profile: Profile, workload: Workload, tpot_s: float) -> float:

@@ -19,7 +19,8 @@ def make_plan(
     trace: TraceConfig,
 ) -> Plan:
     num_workers = count_workers(profile, num_gpus)
-    workload = make_workload(config, prompts, turns, trace, profile.model, context_len(profile))
+    tokenizer = profile.flag_value("--tokenizer") or profile.model
+    workload = make_workload(config, prompts, turns, trace, tokenizer, context_len(profile))
     experiment = Experiment.of(profile, workload, config)
     searches = search(
         experiment, first_rates(profile, num_workers, workload, config.limits_ms), config.request_rate

@@ -1,5 +1,6 @@
 """A profile: what one worker can hold, and how long its steps take. It is a stored format, in JSON."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -73,6 +74,9 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if self.block_size < 8 or self.block_size.bit_count() != 1:
             raise ValueError("block_size must be a power of two from 8")
+
+    def flag_value(self, name: str) -> str | None:
+        return next((value for flag, value in pairwise(self.flags) if flag == name), None)
 
 
 class _Versioned(Struct):

@@ -24,15 +24,22 @@ _COLOURS = {"split": "tab:blue", "colocated": "tab:gray", "balanced": "tab:green
 
 def command_for(layout: Layout, profile: Profile) -> str:
     words = ["p2pkv", "serve", profile.model, *profile.flags, *layout.flags]
+    if profile.flag_value("--load-format") == "dummy":  # a plan is for the real weights and tokenizer
+        _remove_flag(words, "--load-format")
+        _remove_flag(words, "--tokenizer")
     if layout.max_num_batched_tokens != profile.max_num_batched_tokens:
-        if "--max-num-batched-tokens" in words:
-            index = words.index("--max-num-batched-tokens")
-            del words[index : index + 2]
+        _remove_flag(words, "--max-num-batched-tokens")
         words += "--max-num-batched-tokens", str(layout.max_num_batched_tokens)
     for name, target_s in zip(("ttft", "tpot", "itl"), layout.targets or (), strict=False):
         if math.isfinite(target_s):
             words += f"--target-{name}-ms", f"{1000 * target_s:g}"
     return shlex.join(words)
+
+
+def _remove_flag(words: list[str], name: str) -> None:
+    if name in words:
+        index = words.index(name)
+        del words[index : index + 2]
 
 
 class Plan:
@@ -176,8 +183,8 @@ class Plan:
             return None
         num_needed = math.ceil(count * needed_s / run_s / 100) * 100
         return (
-            f"At the best rate the requests all arrive within {run_s:.1f} s, which flatters every layout. "
-            f"For a load that lasts, use --num-prompts {num_needed} or more."
+            f"At the best rate the requests all arrive within {run_s:.1f} s, which flatters every layout, "
+            f"and may change their order. For a load that lasts, use --num-prompts {num_needed} or more."
         )
 
 

@@ -121,12 +121,17 @@ def search(
 
 
 def search_for_the_best(experiment: Experiment, first_rates: dict[Layout, float]) -> dict[Layout, Search]:
-    """Only the best layout of each kind. That takes far fewer runs than a goodput for every layout."""
+    """Only the best layout of each kind. That takes far fewer runs than a goodput for every layout.
+
+    If a fixed layout passes at every rate, the balanced one is left out.
+    """
     with _pool(experiment, 2) as pool:
         splits = _of_kind(first_rates, "split")
         promising = sorted(splits, key=splits.__getitem__)[-MAX_SPLITS_FOR_THE_BEST:]
         kinds = {layout: splits[layout] for layout in promising}, _of_kind(first_rates, "colocated")
         searches = dict(pool.map(_find_best, kinds))
+        if any(each.is_unbounded for each in searches.values()):
+            return searches
         best_goodput = max(each.goodput for each in searches.values())
         for layout, rate in _of_kind(first_rates, "balanced").items():
             searches[layout] = pool.submit(_complete, layout, _for_balanced(best_goodput, rate)).result()
@@ -265,7 +270,10 @@ def _passes(outcome: Outcome) -> bool:
 
 
 def _log_result(layout: Layout, search: Search) -> None:
-    log.info("%s passes at %.3g, and fails at %.3g", layout.name, search.goodput, search.failing_rate)
+    if search.is_unbounded or not search.goodput:
+        log.info("%s meets the limits at %s rate", layout.name, "every" if search.goodput else "no")
+    else:
+        log.info("%s passes at %.3g, and fails at %.3g", layout.name, search.goodput, search.failing_rate)
 
 
 def _run(layout: Layout, rate: float, may_give_up: bool = True) -> Outcome:

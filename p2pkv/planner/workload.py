@@ -42,7 +42,7 @@ def make_workload(
     prompts: PromptsConfig,
     turns: MultiTurnConfig,
     trace: TraceConfig,
-    model: str,
+    default_tokenizer: str,
     context_len: int,
 ) -> Workload:
     _check_flags(config, prompts, turns, trace)
@@ -50,7 +50,7 @@ def make_workload(
     rng = random.Random(config.seed)
     if prompts.dataset_name == "timed_trace":
         return _from_trace(config, prompts, trace, context_len, rng)
-    conversations = _conversations(config.num_prompts, prompts, turns, model, rng)
+    conversations = _conversations(config.num_prompts, prompts, turns, default_tokenizer, rng)
     fitting = [turns_that_fit(conversation, context_len) for conversation in conversations]
     num_requests = sum(map(len, conversations))
     report_too_long(num_requests - sum(map(len, fitting)), num_requests, context_len)
@@ -83,7 +83,7 @@ def _arrivals(count: int, config: WorkloadConfig) -> list[float]:
 
 
 def _conversations(
-    count: int, prompts: PromptsConfig, turns: MultiTurnConfig, model: str, rng: random.Random
+    count: int, prompts: PromptsConfig, turns: MultiTurnConfig, default_tokenizer: str, rng: random.Random
 ) -> list[Conversation]:
     if prompts.dataset_name == "random":
         if not turns.multi_turn:
@@ -91,7 +91,7 @@ def _conversations(
         return random_token_conversations(count, prompts, turns, VOCABULARY, rng)
     if prompts.dataset_name == "prefix_repetition":
         return _with_repeated_prefixes(count, prompts, rng)
-    tokenizer = Tokenizer(prompts.tokenizer or model, prompts.trust_remote_code)
+    tokenizer = Tokenizer(prompts.tokenizer or default_tokenizer, prompts.trust_remote_code)
     prompts = replace(prompts, prompt_token_ids=True)
     return GeneratedWorkload(prompts, turns, tokenizer, False, None, rng).batch(count).conversations
 

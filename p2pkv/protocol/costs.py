@@ -101,10 +101,13 @@ class CostModel(Message):
             + self.per_attention_pair_s * num_attention_pairs
         )
 
-    def max_chunk_tokens(self, streams: StepShape, start: float, limit_s: float, at_most: int) -> int:
-        """The longest chunk of a prompt, from its token `start`, that fits a step with these streams."""
-        limit_s = max(limit_s, MIN_SLOWDOWN * self.step_s(streams))
-        num_tokens = bisect_right(
-            range(1, at_most + 1), limit_s, key=lambda length: self.step_s(streams.with_chunk(start, length))
+    def tokens_within(self, others: StepShape, start: float, limit_s: float, at_most: int) -> int:
+        """The longest chunk of a prompt, from its token `start`, that fits a step with the others."""
+        return bisect_right(
+            range(1, at_most + 1), limit_s, key=lambda length: self.step_s(others.with_chunk(start, length))
         )
-        return min(at_most, max(num_tokens, MIN_PROMPT_TOKENS))
+
+    def max_chunk_tokens(self, streams: StepShape, start: float, limit_s: float, at_most: int) -> int:
+        """As `tokens_within`, for a step's first chunk of a prompt. That one always gets a few tokens."""
+        limit_s = max(limit_s, MIN_SLOWDOWN * self.step_s(streams))
+        return min(at_most, max(self.tokens_within(streams, start, limit_s, at_most), MIN_PROMPT_TOKENS))

@@ -1,9 +1,11 @@
-"""Divides one step's token budget among sequences, and then makes their chunks."""
+"""Divides one step's tokens, and with pacing its time, among sequences, and then makes their chunks."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from p2pkv.protocol.costs import attention_pairs
 from p2pkv.scheduling.kv_cache.manager import KVCacheManager
+from p2pkv.scheduling.pacing import TimeLimit
 from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.runner_io import Chunk
 from p2pkv.scheduling.sequence import Sequence
@@ -27,6 +29,13 @@ class Batch:
         self.token_budget = token_budget
         self._kv_cache = kv_cache
         self._selections: dict[Sequence, Selection] = {}
+        self._time_limit: TimeLimit | None = None
+        self._num_streams = 0  # the first selections, which the time limit has already counted
+
+    def limit_time(self, time_limit: TimeLimit | None) -> None:
+        """From now on, a chunk that reaches this limit uses up the budget."""
+        self._time_limit = time_limit
+        self._num_streams = len(self._selections)
 
     def add(self, request: WorkerRequest, sequence: Sequence) -> bool:
         """Give a sequence as many more tokens as the budget allows, which may be none.
@@ -35,9 +44,12 @@ class Batch:
         """
         selection = self._selections.get(sequence)
         num_selected = selection.num_tokens if selection else 0
-        num_tokens = self._chunk_length(
-            request, sequence, min(sequence.num_uncomputed_tokens, num_selected + self.token_budget)
-        )
+        num_wanted = min(sequence.num_uncomputed_tokens, num_selected + self.token_budget)
+        num_in_time = num_wanted
+        if self._time_limit and self.token_budget:
+            start = sequence.num_computed_tokens
+            num_in_time = self._time_limit.max_tokens(self._chunks_beside(sequence), start, num_wanted)
+        num_tokens = self._chunk_length(request, sequence, num_in_time)
         if num_tokens <= num_selected:
             return True
         if not self._kv_cache.extend(request, sequence, sequence.num_computed_tokens + num_tokens):
@@ -46,6 +58,8 @@ class Batch:
             request.num_launched_chunks += 1
         self._selections[sequence] = Selection(request, sequence, num_tokens)
         self.token_budget -= num_tokens - num_selected
+        if num_in_time < num_wanted:
+            self.token_budget = 0
         return True
 
     def prompt_chunks(self) -> list[Selection]:
@@ -73,6 +87,14 @@ class Batch:
         for selection in sorted(self._selections.values(), key=lambda each: each.num_tokens > 1):
             self._add_chunk(step, selection, counters)
         return step
+
+    def _chunks_beside(self, sequence: Sequence) -> list[tuple[int, int]]:
+        """The start and the length of each other chunk that is no stream's."""
+        return [
+            (each.sequence.num_computed_tokens, each.num_tokens)
+            for each in islice(self._selections.values(), self._num_streams, None)
+            if each.sequence is not sequence
+        ]
 
     def _chunk_length(self, request: WorkerRequest, sequence: Sequence, max_tokens: int) -> int:
         start = sequence.num_computed_tokens

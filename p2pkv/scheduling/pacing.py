@@ -1,4 +1,4 @@
-"""Keeps a worker's streams on their targets, by limiting the prompt tokens that share a step with them.
+"""Keeps a worker's streams on their targets, by limiting the time that prompts add to their steps.
 
 The TPOT target is for a stream's mean. So a step may spend the time that earlier steps have saved, and some
 that later ones are sure enough to save.
@@ -6,10 +6,9 @@ that later ones are sure enough to save.
 
 import math
 from collections import deque
-from itertools import chain
 from typing import NamedTuple
 
-from p2pkv.protocol.costs import STEP_SHARE_OF_TARGET, CostModel, StepShape, longest_step_s
+from p2pkv.protocol.costs import MIN_SLOWDOWN, STEP_SHARE_OF_TARGET, CostModel, StepShape, longest_step_s
 from p2pkv.scheduling.queues import RequestQueues
 from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.sequence import Sequence, StreamStart
@@ -23,6 +22,8 @@ CATCH_UP_PROMPT_SHARE = 0.25
 SURE_SHARE = 0.9
 NUM_RECENT_STREAMS = 64
 MAX_EXPECTED_TOKENS = 128
+# The gap after a handoff can span the step that is running, the one that is launched, and the stream's own.
+STEPS_IN_A_HANDOFF = 3
 
 
 class Pacing(NamedTuple):
@@ -33,6 +34,26 @@ class Pacing(NamedTuple):
     itl_s: float
     now: float
     begins_at: float  # when the device will turn to it
+
+
+class TimeLimit(NamedTuple):
+    """How long a step with these streams may take."""
+
+    costs: CostModel
+    streams: StepShape
+    limit_s: float
+
+    def max_tokens(self, other_chunks: list[tuple[int, int]], start: int, at_most: int) -> int:
+        """For a prompt's chunk from `start`. Each of the step's other ones is a start and a length.
+
+        It is at least 1, since a request that has been admitted must begin.
+        """
+        if not other_chunks:
+            return self.costs.max_chunk_tokens(self.streams, start, self.limit_s, at_most)
+        others = self.streams
+        for other_start, length in other_chunks:
+            others = others.with_chunk(other_start, length)
+        return max(1, self.costs.tokens_within(others, start, self.limit_s, at_most))
 
 
 class Pacer:
@@ -51,32 +72,25 @@ class Pacer:
                 short_length = lengths[int((1 - SURE_SHARE) * len(lengths))]
                 self._expected_length = min(short_length, MAX_EXPECTED_TOKENS)
 
-    def token_budget(
-        self, pacing: Pacing, queues: RequestQueues, decodes: Running, prefills: Running, at_most: int
-    ) -> int:
-        """The whole budget, unless there are both prompts to compute and streams that they would delay."""
+    def time_limit(
+        self, pacing: Pacing, queues: RequestQueues, decodes: Running, prefills: Running
+    ) -> TimeLimit | None:
+        """None unless there are both prompts to compute and streams that they would delay."""
         self._note_new_streams(pacing, decodes)
         self._busy_since = pacing.now if decodes or prefills else None
-        starts = [sequence.num_computed_tokens for _, sequence in prefills]
-        for request in chain(
-            queues.with_status(Status.FETCHING), filter(None, [queues.first(Status.WAITING)])
-        ):
-            starts.append(max(request.reuse.num_expected_tokens, request.num_likely_cached_tokens))
-        if not starts or len(decodes) >= at_most:
-            return at_most
-        has_streams = any(sequence.stream_start for _, sequence in decodes)
-        if not (has_streams or queues.first(Status.RECEIVING)):
-            return at_most
+        if not (prefills or queues.first(Status.WAITING) or queues.first(Status.FETCHING)):
+            return None
+        if not (queues.first(Status.RECEIVING) or any(sequence.stream_start for _, sequence in decodes)):
+            return None
 
         streams = StepShape.of_streams(len(decodes), sum(each.num_computed_tokens for _, each in decodes))
-        limit_s = longest_step_s(pacing.tpot_s, pacing.itl_s)
+        itl_s = pacing.itl_s
+        if math.isfinite(itl_s) and _may_delay_a_handoff(queues, decodes):
+            itl_s /= STEPS_IN_A_HANDOFF
+        limit_s = longest_step_s(pacing.tpot_s, itl_s)
         if math.isfinite(pacing.tpot_s):
             limit_s = min(limit_s, self._affordable_step_s(pacing, queues, decodes, streams))
-        # The later a chunk is in its prompt, the more its attention costs.
-        num_prompt_tokens = pacing.costs.max_chunk_tokens(
-            streams, max(starts), limit_s, at_most - len(decodes)
-        )
-        return len(decodes) + num_prompt_tokens
+        return TimeLimit(pacing.costs, streams, max(limit_s, MIN_SLOWDOWN * pacing.costs.step_s(streams)))
 
     def _note_new_streams(self, pacing: Pacing, decodes: Running) -> None:
         for request, sequence in decodes:
@@ -105,3 +119,13 @@ class Pacer:
 
     def _num_later_tokens(self, request: WorkerRequest, num_tokens: int) -> int:
         return max(0, min(request.params.max_tokens, self._expected_length) - num_tokens)
+
+
+def _may_delay_a_handoff(queues: RequestQueues, decodes: Running) -> bool:
+    """Whether a handoff is on its way, or this step is the first after one."""
+    if queues.first(Status.RESERVED) or queues.first(Status.RECEIVING):
+        return True
+    return any(
+        request.sender and sequence.num_computed_tokens == len(sequence.prompt)
+        for request, sequence in decodes
+    )

@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 
 from p2pkv.bench.serve.prompts import TokenPrompt
+from p2pkv.planner.profile import read_profile
 from p2pkv.planner.replay import replay_simulated
 from p2pkv.planner.simulation.clients import Clients
 from p2pkv.planner.simulation.fleet import Layout
@@ -191,6 +192,33 @@ def test_a_target_for_the_gaps_limits_every_step_that_has_streams():
         clients_of(load, targets, colocated=1).run(1) for targets in (Targets(itl_s=0.04), None)
     )
     assert paced.mean_ms["itl"] < 40 < 100 < unpaced.mean_ms["itl"]
+
+
+@pytest.mark.parametrize(
+    ("counts", "fresh_lens", "question_lens"),
+    [
+        ({"colocated": 1}, [50], [1500]),
+        ({"colocated": 1}, [], [20] * 30),
+        ({"prefill": 1, "decode": 1}, [2500] * 20, []),
+    ],
+    ids=["a deep chunk behind a shallow one", "many deep chunks", "handoffs"],
+)
+def test_no_gap_exceeds_its_target_whatever_shares_a_step(counts, fresh_lens, question_lens):
+    def tokens(count):
+        return rng.choices(range(1, 999), k=count)
+
+    rng = random.Random(0)
+    document = tokens(60000 if question_lens else 1)
+    prompts = [(tokens(length),) for length in fresh_lens] + [(document, tokens(n)) for n in question_lens]
+    first_requests = [[TokenPrompt((document,), 1)], [TokenPrompt((tokens(100),), 150)]]
+    load = Workload(
+        conversations=first_requests + [[TokenPrompt(pieces, 3)] for pieces in prompts],
+        offsets_at_one_per_s=[0, 5]
+        + [5.1 + (0 if question_lens else 0.025 * n) for n in range(len(prompts))],
+    )
+    layout = Layout(**counts, max_num_batched_tokens=8192, targets=Targets(ttft_s=0.3, itl_s=0.06))
+    timelines = replay_simulated(read_profile("llama-8b-h100"), layout, load, rate=1)
+    assert max(later - earlier for each in timelines for earlier, later in pairwise(each.token_times)) < 0.06
 
 
 def test_streams_with_time_to_spare_let_a_prompt_take_whole_steps():

@@ -4,15 +4,20 @@ import json
 import random
 
 import pytest
+from msgspec import structs
 
 from p2pkv.bench.report import publish_as_they_come
 from p2pkv.bench.serve.config import MultiTurnConfig, PromptsConfig, TraceConfig
 from p2pkv.bench.serve.trace_files import TraceRow
+from p2pkv.planner.bench_loads import varied_lengths, workload_of
 from p2pkv.planner.config import PlanConfig
+from p2pkv.planner.layouts import first_rates
 from p2pkv.planner.profile import OtherCache, read_profile, shipped_names, write_profile
+from p2pkv.planner.report import command_for
 from p2pkv.planner.search import Experiment, Search
 from p2pkv.planner.simulation.fleet import Layout
 from p2pkv.planner.workload import make_workload, sample_by_conversation
+from p2pkv.protocol.costs import StepShape
 from p2pkv.protocol.errors import SetupError
 from tests.support.profiles import slow_profile
 
@@ -121,6 +126,22 @@ def test_every_shipped_profile_opens():
     """They are of version 1, and stay so when a later version is added."""
     assert shipped_names()
     assert all(read_profile(name).costs.model().products_s[0] > 0 for name in shipped_names())
+
+
+def test_the_command_from_a_dummy_profile_serves_the_real_weights():
+    flags = ["--tokenizer", "stand-in", "--dtype", "float16", "--load-format", "dummy"]
+    profile = structs.replace(slow_profile(), model="org/model", flags=flags)
+    command = command_for(Layout(colocated=2, max_num_batched_tokens=64), profile)
+    assert command == "p2pkv serve org/model --dtype float16 --colocated 2 --max-num-batched-tokens 64"
+
+
+def test_colocated_workers_are_also_tried_with_steps_that_fit_a_tight_limit():
+    profile = read_profile("smollm2-135m-cpu")
+    workload = workload_of(profile, 10, varied_lengths(500, 50))
+    layouts = first_rates(profile, 2, workload, {"tpot": 300})
+    smallest = min(each.max_num_batched_tokens for each in layouts)
+    assert smallest < 256
+    assert profile.costs.model().step_s(StepShape(smallest, 1)) <= 0.3
 
 
 def test_a_profile_survives_an_editor(tmp_path):
