@@ -25,6 +25,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def release_gpu_memory():
+    """torch would keep a test's memory for this process, and other processes' tests share the GPU."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A small Llama-3.1-style checkpoint with a tokenizer. Do not change its files."""

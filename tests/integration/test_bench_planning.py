@@ -43,7 +43,7 @@ def test_the_check_of_a_plan_measures_every_role_and_averages_its_errors(tiny, t
         assert means[name] == pytest.approx(sum(errors) / 5)
 
 
-def test_the_comparison_finds_the_split_that_long_prompts_need(tmp_path):
+def test_the_comparison_finds_the_split_and_the_step_size_that_long_prompts_need(tmp_path):
     rng = random.Random(0)
     lines = [f"{time},1000,8" for time in sorted(rng.uniform(0, 60) for _ in range(100))]
     trace = tmp_path / "prompts.csv"
@@ -55,4 +55,5 @@ def test_the_comparison_finds_the_split_that_long_prompts_need(tmp_path):
     assert saved["hardware"].startswith("Simulated")
     assert row["best_split"] == "2P1D"
     assert 0.6 < row["split"] / (2 / 0.24) < 1.2  # a prompt takes two steps of 120 ms
-    assert min(row["split"], row["balanced"]) > 1.5 * row["colocated"]
+    assert row["best_step_tokens"] == 128  # a step of 256 tokens exceeds the limit on gaps
+    assert row["balanced"] > 0.9 * max(row["split"], row["colocated"])
