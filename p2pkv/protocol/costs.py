@@ -19,6 +19,8 @@ MAX_GAP_IN_TPOTS = 8  # if there is no target for the gaps
 # If the streams alone are too slow, prompts may still make a step this much longer, so that none starves.
 MIN_SLOWDOWN = 1.1
 MIN_PROMPT_TOKENS = 16
+# The gap after a handoff can span the step that is running, the one that is launched, and the stream's own.
+STEPS_IN_A_HANDOFF = 3
 
 
 def longest_step_s(tpot_s: float, itl_s: float) -> float:

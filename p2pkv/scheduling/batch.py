@@ -49,7 +49,8 @@ class Batch:
         if self._time_limit and self.token_budget:
             start = sequence.num_computed_tokens
             num_in_time = self._time_limit.max_tokens(self._chunks_beside(sequence), start, num_wanted)
-        num_tokens = self._chunk_length(request, sequence, num_in_time)
+        # A request that has been admitted must begin, so it gets one token even beyond the time limit.
+        num_tokens = self._chunk_length(request, sequence, num_in_time or min(1, num_wanted))
         if num_tokens <= num_selected:
             return True
         if not self._kv_cache.extend(request, sequence, sequence.num_computed_tokens + num_tokens):

@@ -8,7 +8,15 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from p2pkv.protocol.costs import MIN_SLOWDOWN, STEP_SHARE_OF_TARGET, CostModel, StepShape, longest_step_s
+from p2pkv.protocol.costs import (
+    MIN_PROMPT_TOKENS,
+    MIN_SLOWDOWN,
+    STEP_SHARE_OF_TARGET,
+    STEPS_IN_A_HANDOFF,
+    CostModel,
+    StepShape,
+    longest_step_s,
+)
 from p2pkv.scheduling.queues import RequestQueues
 from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.sequence import Sequence, StreamStart
@@ -22,8 +30,6 @@ CATCH_UP_PROMPT_SHARE = 0.25
 SURE_SHARE = 0.9
 NUM_RECENT_STREAMS = 64
 MAX_EXPECTED_TOKENS = 128
-# The gap after a handoff can span the step that is running, the one that is launched, and the stream's own.
-STEPS_IN_A_HANDOFF = 3
 
 
 class Pacing(NamedTuple):
@@ -44,16 +50,12 @@ class TimeLimit(NamedTuple):
     limit_s: float
 
     def max_tokens(self, other_chunks: list[tuple[int, int]], start: int, at_most: int) -> int:
-        """For a prompt's chunk from `start`. Each of the step's other ones is a start and a length.
-
-        It is at least 1, since a request that has been admitted must begin.
-        """
-        if not other_chunks:
-            return self.costs.max_chunk_tokens(self.streams, start, self.limit_s, at_most)
+        """For a prompt's chunk from `start`. Each of the step's other ones is a start and a length."""
         others = self.streams
         for other_start, length in other_chunks:
             others = others.with_chunk(other_start, length)
-        return max(1, self.costs.tokens_within(others, start, self.limit_s, at_most))
+        at_least = MIN_PROMPT_TOKENS - sum(length for _, length in other_chunks)
+        return min(at_most, max(at_least, self.costs.tokens_within(others, start, self.limit_s, at_most)))
 
 
 class Pacer:
@@ -80,13 +82,13 @@ class Pacer:
         self._busy_since = pacing.now if decodes or prefills else None
         if not (prefills or queues.first(Status.WAITING) or queues.first(Status.FETCHING)):
             return None
-        if not (queues.first(Status.RECEIVING) or any(sequence.stream_start for _, sequence in decodes)):
+        guards_a_handoff = math.isfinite(pacing.itl_s) and _may_delay_a_handoff(queues, decodes)
+        has_streams = any(sequence.stream_start for _, sequence in decodes)
+        if not (has_streams or guards_a_handoff or queues.first(Status.RECEIVING)):
             return None
 
         streams = StepShape.of_streams(len(decodes), sum(each.num_computed_tokens for _, each in decodes))
-        itl_s = pacing.itl_s
-        if math.isfinite(itl_s) and _may_delay_a_handoff(queues, decodes):
-            itl_s /= STEPS_IN_A_HANDOFF
+        itl_s = pacing.itl_s / STEPS_IN_A_HANDOFF if guards_a_handoff else pacing.itl_s
         limit_s = longest_step_s(pacing.tpot_s, itl_s)
         if math.isfinite(pacing.tpot_s):
             limit_s = min(limit_s, self._affordable_step_s(pacing, queues, decodes, streams))

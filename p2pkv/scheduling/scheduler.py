@@ -217,11 +217,11 @@ class Scheduler:
         """Choose the next step's sequences and allocate their blocks. Returns None if nothing can run."""
         self.prefixes.expire()
         decodes, prefills = self._running_sequences()
+        time_limit = self._pacer.time_limit(pacing, self._queues, decodes, prefills) if pacing else None
         batch = Batch(self.kv_cache, self.config.max_num_batched_tokens)
         # Decodes go before prompt chunks, so that a long prompt slows the streams but never stops them.
         self._select(batch, decodes)
-        if pacing:
-            batch.limit_time(self._pacer.time_limit(pacing, self._queues, decodes, prefills))
+        batch.limit_time(time_limit)
         self._select(batch, prefills)
         self._requeue_fetched()
         # Reservations are admitted only now. Any earlier, and one that has given up its blocks for a

@@ -221,6 +221,18 @@ def test_no_gap_exceeds_its_target_whatever_shares_a_step(counts, fresh_lens, qu
     assert max(later - earlier for each in timelines for earlier, later in pairwise(each.token_times)) < 0.06
 
 
+def test_a_short_prompt_gets_half_of_a_long_ones_tokens_when_the_streams_leave_no_time():
+    rng = random.Random(0)
+    document, question, stream, short = (rng.choices(range(1, 999), k=n) for n in (30000, 3000, 20, 200))
+    requests = [((document,), 1), ((stream,), 200), ((document, question), 1), ((short,), 1)]
+    load = Workload(
+        conversations=[[TokenPrompt(*each)] for each in requests], offsets_at_one_per_s=[0, 3, 3.1, 3.2]
+    )
+    layout = Layout(colocated=1, max_num_batched_tokens=8192, targets=Targets(itl_s=0.005))
+    timelines = replay_simulated(read_profile("llama-8b-h100"), layout, load, rate=1)
+    assert max(timelines, key=lambda each: each.sent_at).ttft_s < 30 * 0.01  # 25 steps of 8 tokens
+
+
 def test_streams_with_time_to_spare_let_a_prompt_take_whole_steps():
     load = workload((0.5, 600, 200), seconds=8)
     paced, unpaced = (clients_of(load, targets, colocated=1).run(1) for targets in (TARGETS, None))

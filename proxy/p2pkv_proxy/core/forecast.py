@@ -2,7 +2,7 @@
 
 import math
 
-from p2pkv.protocol.costs import StepShape, attention_pairs
+from p2pkv.protocol.costs import STEPS_IN_A_HANDOFF, StepShape, attention_pairs, longest_step_s
 from p2pkv_proxy.core.lookup import Hit
 from p2pkv_proxy.core.placement import Pair
 from p2pkv_proxy.core.policy import Targets
@@ -40,7 +40,10 @@ def _first_token_s(worker: Worker, hit: Hit, prompt_len: int, targets: Targets) 
     chunk_tokens = max(1, worker.info.max_num_batched_tokens - int(streams.num_tokens))
     launched_s = 0.0
     if streams.num_tokens:
-        chunk_tokens = costs.max_chunk_tokens(streams, depth, targets.step_s, chunk_tokens)
+        limit_s = targets.step_s
+        if worker.info.role == "decode":  # it shortens its steps for handoffs
+            limit_s = min(limit_s, longest_step_s(targets.tpot_s, targets.itl_s / STEPS_IN_A_HANDOFF))
+        chunk_tokens = costs.max_chunk_tokens(streams, depth, limit_s, chunk_tokens)
         launched_s = 2 * costs.step_s(streams)  # one step runs, and the next is already planned
     num_steps = math.ceil(num_tokens / chunk_tokens)
     step = streams.with_prompts(depth, num_tokens / num_steps)
