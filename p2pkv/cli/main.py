@@ -108,12 +108,12 @@ def proxy(model: Model, **flags: Any) -> None:
     config.check_exposure()
     from p2pkv.models.checkpoint import locate, locate_tokenizer
     from p2pkv.models.config import register_model_type
-    from p2pkv.models.families import describe_shape, read_supported
+    from p2pkv.models.families import describe_shape
     from p2pkv_proxy.app.server import run_proxy
 
     model_folder = locate(model, config.revision, weights=False, download_dir=config.download_dir)
     shape = describe_shape(model_folder, config.hf_overrides)
-    register_model_type(read_supported(model_folder, config.hf_overrides))
+    register_model_type(model_folder)
     tokenizer_folder = locate_tokenizer(model, config.revision, config.tokenizer, config.download_dir)
     run_proxy(model, shape, model_folder, tokenizer_folder, config)
     process.exit_now(0)

@@ -66,9 +66,9 @@ def read_config(
     return replace(config, quantization=resulting, quantizes_while_loading=resulting != config.quantization)
 
 
-def register_model_type(raw_config: dict[str, Any]) -> None:
+def register_model_type(folder: Path) -> None:
     """Tell transformers of a family's other name. Loading a tokenizer reads the config beside it too."""
-    model_type = raw_config.get("model_type")
+    model_type = read_json(folder / "config.json").get("model_type")
     for family in FAMILIES:
         if model_type in family.other_model_types and model_type not in CONFIG_MAPPING:
             usual_class = CONFIG_MAPPING[family.model_type]
@@ -80,7 +80,7 @@ def register_model_type(raw_config: dict[str, Any]) -> None:
 def _read_config(folder: Path, hf_overrides: str | None) -> ModelConfig:
     raw_config = read_supported(folder, hf_overrides)
     family = find_family(raw_config)
-    register_model_type(raw_config)
+    register_model_type(folder)
     try:
         config = AutoConfig.for_model(**raw_config)
     except Exception as error:  # transformers' validators raise many types
