@@ -254,7 +254,8 @@ def test_a_whole_model_stays_within_a_gap_that_a_wrong_scale_breaks(
     flags = {"device": device, "dtype": "bfloat16", "arithmetic": arithmetic}
     errors = [mean_logprob_error(each, dequantized, **flags) for each in (folder, wrong)]
     print(errors)
-    assert errors[0] < 0.5 < errors[1]
+    limit = 0.35 if family == "qwen3_5_moe_text" else 0.3  # over four seeds, that one errs by 0.22 to 0.31
+    assert errors[0] < limit < errors[1]
 
 
 # KV in fp8.
