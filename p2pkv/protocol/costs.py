@@ -103,13 +103,25 @@ class CostModel(Message):
             + self.per_attention_pair_s * num_attention_pairs
         )
 
-    def tokens_within(self, others: StepShape, start: float, limit_s: float, at_most: int) -> int:
-        """The longest chunk of a prompt, from its token `start`, that fits a step with the others."""
-        return bisect_right(
+    def max_chunk_tokens(
+        self,
+        streams: StepShape,
+        start: float,
+        limit_s: float,
+        at_most: int,
+        other_chunks: Iterable[tuple[int, int]] = (),
+    ) -> int:
+        """The longest chunk of a prompt, from its token `start`, that fits a step with these streams.
+
+        Each of the step's other chunks is a start and a length. Together they always get a few tokens.
+        """
+        limit_s = max(limit_s, MIN_SLOWDOWN * self.step_s(streams))
+        others = streams
+        at_least = MIN_PROMPT_TOKENS
+        for other_start, length in other_chunks:
+            others = others.with_chunk(other_start, length)
+            at_least -= length
+        num_in_time = bisect_right(
             range(1, at_most + 1), limit_s, key=lambda length: self.step_s(others.with_chunk(start, length))
         )
-
-    def max_chunk_tokens(self, streams: StepShape, start: float, limit_s: float, at_most: int) -> int:
-        """As `tokens_within`, for a step's first chunk of a prompt. That one always gets a few tokens."""
-        limit_s = max(limit_s, MIN_SLOWDOWN * self.step_s(streams))
-        return min(at_most, max(self.tokens_within(streams, start, limit_s, at_most), MIN_PROMPT_TOKENS))
+        return min(at_most, max(at_least, num_in_time))

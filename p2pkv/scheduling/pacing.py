@@ -9,8 +9,6 @@ from collections import deque
 from typing import NamedTuple
 
 from p2pkv.protocol.costs import (
-    MIN_PROMPT_TOKENS,
-    MIN_SLOWDOWN,
     STEP_SHARE_OF_TARGET,
     STEPS_IN_A_HANDOFF,
     CostModel,
@@ -51,11 +49,7 @@ class TimeLimit(NamedTuple):
 
     def max_tokens(self, other_chunks: list[tuple[int, int]], start: int, at_most: int) -> int:
         """For a prompt's chunk from `start`. Each of the step's other ones is a start and a length."""
-        others = self.streams
-        for other_start, length in other_chunks:
-            others = others.with_chunk(other_start, length)
-        at_least = MIN_PROMPT_TOKENS - sum(length for _, length in other_chunks)
-        return min(at_most, max(at_least, self.costs.tokens_within(others, start, self.limit_s, at_most)))
+        return self.costs.max_chunk_tokens(self.streams, start, self.limit_s, at_most, other_chunks)
 
 
 class Pacer:
@@ -92,7 +86,7 @@ class Pacer:
         limit_s = longest_step_s(pacing.tpot_s, itl_s)
         if math.isfinite(pacing.tpot_s):
             limit_s = min(limit_s, self._affordable_step_s(pacing, queues, decodes, streams))
-        return TimeLimit(pacing.costs, streams, max(limit_s, MIN_SLOWDOWN * pacing.costs.step_s(streams)))
+        return TimeLimit(pacing.costs, streams, limit_s)
 
     def _note_new_streams(self, pacing: Pacing, decodes: Running) -> None:
         for request, sequence in decodes:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -108,6 +109,25 @@ def test_the_roles_follow_a_shifting_load_and_back_behind_two_proxies(tiny):
         assert f"an operator has fixed: {worker_id}" in cluster.operate("status")[1]
         assert cluster.operate("role", worker_id, "auto")[0] == 0
         wait_for(lambda: not any(each["role_is_pinned"] for each in cluster.status()), "the role to be free")
+
+
+def test_a_target_for_the_gaps_cuts_a_prompt_only_while_a_stream_runs(tiny):
+    prompt = random_prompt(500, seed=0)  # in one step, it takes at least 129 ms
+    with Cluster(tiny) as cluster:
+        cluster.start_proxy(target_itl_ms=90)
+        worker = cluster.start_worker("colocated", fault="slow_logged_steps")
+        cluster.ready()
+
+        def longest_chunk():
+            log_start = len(worker.log)
+            assert answers_rightly(cluster, prompt, 2)
+            return max(max(json.loads(each)) for each in re.findall(r"chunks: (.*])", worker.log[log_start:]))
+
+        assert longest_chunk() == len(prompt)
+        stream = cluster.events(cluster.body([1, 2, 3], max_tokens=900, ignore_eos=True))
+        next(stream)
+        assert longest_chunk() < len(prompt) / 2
+        stream.close()
 
 
 def test_a_profile_has_the_workers_sizes_and_costs(tiny, tmp_path):

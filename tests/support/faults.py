@@ -137,6 +137,16 @@ def steps_that_favour_a_split():
     _before(ModelRunner, "forward", sleep)
 
 
+def slow_logged_steps():
+    """As `steps_that_favour_a_split`, and the log gets the lengths of each step's chunks."""
+
+    def log_chunks(self, forward_input, *_):
+        print("chunks:", [len(chunk.token_ids) for chunk in forward_input.chunks], flush=True)
+
+    steps_that_favour_a_split()
+    _before(ModelRunner, "forward", log_chunks)
+
+
 def quick_balancer():
     policy = ProxyConfig.policy
     ProxyConfig.policy = lambda self: replace(policy(self), demand_window_s=2)
