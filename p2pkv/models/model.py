@@ -89,6 +89,7 @@ class Model:
         tp_group: TensorParallelGroup,
         expert_parallel: bool = False,
         has_fp8_kv: bool = False,
+        has_fp8_queries: bool = False,
     ) -> None:
         self.config = config
         self.dtype = dtype
@@ -107,6 +108,7 @@ class Model:
             tp_group=tp_group,
             expert_parallel=expert_parallel,
             has_fp8_kv=has_fp8_kv,
+            has_fp8_queries=has_fp8_queries,
             rope_tables=RopeTables(max_model_len, config.decoder.max_positions, device),
         )
         self.vocabulary = Vocabulary(settings, config)

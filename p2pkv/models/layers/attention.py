@@ -19,7 +19,7 @@ class Attention(PagedAttention):
         super().__init__(settings, config)
         self._norm_eps = settings.norm_eps
         self._config = config
-        self.has_fp8_queries = False  # the loader sets this for fp8 KV on a device with fp8 arithmetic
+        self._has_fp8_queries = settings.has_fp8_queries
         self._cos_sin = settings.rope_tables.get(config.head_dim, config.rope_parameters)
         dtype = self._cache_dtype
         self.cache_spec = FullAttentionSpec(
@@ -66,7 +66,7 @@ class Attention(PagedAttention):
             cache.on_written()
         q = qkv[:, : self._local_heads.length]
         attended = self._ops.attention(
-            q, kv_cache, metadata, self._config.scale, self._sinks, kv_scales, self.has_fp8_queries
+            q, kv_cache, metadata, self._config.scale, self._sinks, kv_scales, self._has_fp8_queries
         ).flatten(1)
         if self._config.has_output_gate:
             attended = self._ops.sigmoid_gate(attended, gate)

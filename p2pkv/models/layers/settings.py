@@ -24,6 +24,7 @@ class LayerSettings:
     tp_group: TensorParallelGroup
     expert_parallel: bool
     has_fp8_kv: bool
+    has_fp8_queries: bool  # which needs fp8 KV, and a device with fp8 arithmetic
     rope_tables: RopeTables
 
     def new_weight(self, *shape: int) -> Tensor:

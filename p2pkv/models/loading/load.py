@@ -13,7 +13,6 @@ import torch
 from p2pkv.models.checkpoint import weight_files
 from p2pkv.models.config import ModelConfig
 from p2pkv.models.family import ModuleNames
-from p2pkv.models.layers.attention import Attention
 from p2pkv.models.layers.matrix import Matrix
 from p2pkv.models.layers.vocabulary import LM_HEAD_WEIGHT
 from p2pkv.models.loading.arithmetic import Arithmetic, MatrixConverter
@@ -60,8 +59,11 @@ def load_model(
         else:
             stored[embedding_weight] = stored.pop(LM_HEAD_WEIGHT)
 
-    model = Model(config, max_model_len, dtype, device, tp_group, expert_parallel, has_fp8_kv)
     arithmetic = arithmetic or Arithmetic.of(device, dtype)
+    has_fp8_queries = has_fp8_kv and arithmetic is Arithmetic.FP8
+    model = Model(
+        config, max_model_len, dtype, device, tp_group, expert_parallel, has_fp8_kv, has_fp8_queries
+    )
     converter = MatrixConverter(
         ops=model.ops,
         tp_group=tp_group,
@@ -81,8 +83,6 @@ def load_model(
         fingerprint.add_shard(shard)
     for module, attention in model.attention_modules().items():
         fingerprint.add_shard(WeightShard.unsplit(f"{module}.kv_scales", attention.kv_scales))
-        if isinstance(attention, Attention):
-            attention.has_fp8_queries = has_fp8_kv and arithmetic is Arithmetic.FP8
     model.finish_loading(fingerprint.digest(tp_group, device))
     converter.log_formats()
     if has_fp8_kv:
