@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from p2pkv.bench.timing import device_copy_ms, graph_ms
 from p2pkv.models.model import Model
 from p2pkv.models.sublayer_configs import AttentionConfig
-from p2pkv.ops.quantized import Weight
+from p2pkv.ops.quantized import QuantizedWeight, Weight
 from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 
 ATTENTION_REPEATS = 4  # in one timed graph
@@ -34,11 +34,12 @@ class Floors:
         """The batch's KV and states, and reading the weights that a decode step with experts uses."""
         model = self._model
         expert_bytes = sum(
-            (each.experts.gate_up.nbytes + each.experts.down.nbytes) // each.local_experts.length
+            (_least_bytes(each.experts.gate_up) + _least_bytes(each.experts.down))
+            // each.local_experts.length
             for each in model.mixtures
         )
         other_bytes = (
-            sum(each.matrix.weight.nbytes for each in model.linears) + model.vocabulary.lm_head.nbytes
+            sum(_least_bytes(each.matrix.weight) for each in model.linears) + model.vocabulary.lm_head.nbytes
         )
         weights_ms = float(num_experts_used * expert_bytes + other_bytes) / self._bytes_per_ms
         return weights_ms + batch_size * self._sequence_ms(context_len)
@@ -122,6 +123,13 @@ class Floors:
 
     def _randn(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=self._model.dtype, device=self._model.device)
+
+
+def _least_bytes(weight: Weight) -> int:
+    """We repeat an fp8 block's scale for each of its outputs, so those scales are no part of the floor."""
+    if isinstance(weight, QuantizedWeight) and not weight.is_mxfp4:
+        return int(weight.values.nbytes)
+    return int(weight.nbytes)
 
 
 def _unquantized(weight: Weight) -> torch.Tensor:
