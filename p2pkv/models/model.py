@@ -189,14 +189,14 @@ class Model:
 
     def bytes_per_block(self, kind: type[CacheSpec], block_size: int) -> int:
         """The memory that one block takes on this rank, in all layers whose spec is of this kind."""
-        total = 0
-        for group in self.cache_groups:
-            if isinstance(group.spec, kind):
-                num_elements = group.num_layers * math.prod(
-                    group.spec.block_shape(block_size, self.tp_group.size)
-                )
-                total += num_elements * getattr(torch, group.spec.dtype).itemsize
-        return total
+        groups = [group for group in self.cache_groups if isinstance(group.spec, kind)]
+        return sum(self.group_bytes_per_block(group, block_size) for group in groups)
+
+    def group_bytes_per_block(self, group: CacheGroup, block_size: int) -> int:
+        """The memory that one block of a cache group takes on this rank."""
+        dtype: torch.dtype = getattr(torch, group.spec.dtype)
+        block_shape = group.spec.block_shape(block_size, self.tp_group.size)
+        return group.num_layers * math.prod(block_shape) * dtype.itemsize
 
     def attention_planner(self, group: CacheGroup, block_size: int) -> AttentionPlanner | None:
         """None if the group's steps need no plan."""

@@ -8,7 +8,7 @@ from p2pkv.planner.simulation.fleet import Layout
 from p2pkv.planner.simulation.sizes import scheduler_config, worker_info
 from p2pkv.planner.workload import Workload
 from p2pkv.protocol.costs import StepShape, attention_pairs
-from p2pkv_proxy.core.balancing.demand import Demand
+from p2pkv_proxy.core.balancing.demand import FleetDemand
 from p2pkv_proxy.core.balancing.headroom import LoadModel, TypicalWorker
 from p2pkv_proxy.core.policy import Targets
 
@@ -74,7 +74,7 @@ def lasting_rate_of_one_worker(profile: Profile, workload: Workload, tpot_s: flo
     return max(load.headroom(0, 1), MIN_RATE)
 
 
-def _load_model(profile: Profile, demand: Demand, tpot_s: float, step_tokens: int) -> LoadModel:
+def _load_model(profile: Profile, demand: FleetDemand, tpot_s: float, step_tokens: int) -> LoadModel:
     info = worker_info("typical", "colocated", profile, scheduler_config(profile, step_tokens))
     worker = TypicalWorker(info, profile.costs.model())
     # With loose limits every layout has some rate, even one that the model would rule out.
@@ -93,7 +93,7 @@ def balanced_layout(num_workers: int, step_tokens: int, targets: Targets) -> Lay
     return Layout(colocated=num_workers, max_num_batched_tokens=step_tokens, targets=targets)
 
 
-def _demand_of_one_per_s(workload: Workload) -> Demand:
+def _demand_of_one_per_s(workload: Workload) -> FleetDemand:
     """It takes a conversation's own history as cached, and nothing else."""
     prompt_tokens = 0.0
     pairs = 0.0
@@ -109,7 +109,7 @@ def _demand_of_one_per_s(workload: Workload) -> Demand:
             context_tokens += attention_pairs(length, length + turn.num_output_tokens - 1)
             length += turn.num_output_tokens
     count = len(workload.conversations)
-    return Demand(
+    return FleetDemand(
         prompt_tokens / count,
         pairs / count,
         output_tokens / count,

@@ -63,7 +63,7 @@ def measure_profile(model: str, config: WorkerConfig) -> Profile:
         kv_bytes_per_token=status["kv_bytes_per_token"],
         other_caches=[
             OtherCache(
-                kind="state" if group["num_tokens_to_resume"] == 1 else "window",
+                kind=group["kind"],
                 num_tokens_to_resume=group["num_tokens_to_resume"],
                 num_blocks=group["blocks_total"],
                 bytes_per_token=group["bytes_per_token"],

@@ -9,7 +9,9 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, Literal, NamedTuple
+
+CacheKind = Literal["full", "window", "state"]  # each has its own way to keep and to resume a sequence
 
 # A recurrent state is stored as one block of this many rows, because a whole layer's state could be
 # larger than one piece of a transfer.
@@ -24,6 +26,7 @@ def heads_per_rank(num_heads: int, tp_size: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSpec(ABC):
+    kind: ClassVar[CacheKind]
     dtype: str  # torch's name for the element type
 
     @property
@@ -38,6 +41,11 @@ class CacheSpec(ABC):
     @abstractmethod
     def block_shape(self, block_size: int, tp_size: int) -> tuple[int, ...]:
         """The shape of one block in one layer, on one rank. It begins with the rows."""
+
+    @property
+    @abstractmethod
+    def num_tokens_to_resume(self) -> int | None:
+        """How much of a prefix's end must be cached in order to resume it. None stands for all of it."""
 
     @abstractmethod
     def first_token_needed(self, num_tokens: int, block_size: int = 1) -> int:
@@ -86,6 +94,12 @@ class AttentionSpec(CacheSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class FullAttentionSpec(AttentionSpec):
+    kind = "full"
+
+    @property
+    def num_tokens_to_resume(self) -> None:
+        return None
+
     def first_token_needed(self, num_tokens: int, block_size: int = 1) -> int:
         return 0
 
@@ -103,18 +117,19 @@ class LatentSpec(FullAttentionSpec):
 class SlidingWindowSpec(AttentionSpec):
     """A token sees only the last `window` keys, including its own."""
 
+    kind = "window"
     window: int
     # What is sent also covers the window at the last multiple of this many tokens. A receiver whose blocks
     # are no larger can then cache the prompt. It is the same on every worker, since both ends must agree.
     alignment: int = 16
 
     @property
-    def aligned_window(self) -> int:
+    def num_tokens_to_resume(self) -> int:
         """The earlier tokens that a token sees, rounded up."""
         return -(-(self.window - 1) // self.alignment) * self.alignment
 
     def first_token_needed(self, num_tokens: int, block_size: int = 1) -> int:
-        first = max(0, num_tokens - num_tokens % self.alignment - self.aligned_window)
+        first = max(0, num_tokens - num_tokens % self.alignment - self.num_tokens_to_resume)
         return first - first % block_size
 
 
@@ -129,6 +144,7 @@ class StateSection(NamedTuple):
 class RecurrentStateSpec(CacheSpec):
     """One block for each sequence, called its state slot. Every token rewrites the whole of it."""
 
+    kind = "state"
     sections: tuple[StateSection, ...]  # a rank's shares of them lie end to end, whatever the rows are
 
     @property
@@ -148,8 +164,12 @@ class RecurrentStateSpec(CacheSpec):
     def block_shape(self, block_size: int, tp_size: int) -> tuple[int, ...]:
         return STATE_ROWS, self.row_length(tp_size)
 
+    @property
+    def num_tokens_to_resume(self) -> int:
+        return 1  # the state after the last token stands for all of them
+
     def first_token_needed(self, num_tokens: int, block_size: int = 1) -> int:
-        return max(0, num_tokens - 1)  # the state after the last token stands for all of them
+        return max(0, num_tokens - self.num_tokens_to_resume)
 
     def rows_of(self, start: int, stop: int) -> range:
         return range(STATE_ROWS)
@@ -171,8 +191,8 @@ def group_layers(layer_specs: list[CacheSpec]) -> tuple[CacheGroup, ...]:
     full attention it has no layers, so its blocks take no memory and only count tokens.
     """
     groups = [CacheGroup(spec, num_layers) for spec, num_layers in Counter(layer_specs).items()]
-    groups.sort(key=lambda group: not isinstance(group.spec, FullAttentionSpec))
-    if not groups or not isinstance(groups[0].spec, FullAttentionSpec):
+    groups.sort(key=lambda group: group.spec.kind != "full")
+    if groups[0].spec.kind != "full":
         empty_spec = FullAttentionSpec(dtype="float32", num_heads=1, head_dim=0)
         groups.insert(0, CacheGroup(empty_spec, num_layers=0))
     return tuple(groups)

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field, structs
 
+from p2pkv.protocol.cache_specs import CacheKind
 from p2pkv.protocol.codec import Count, Decoder, Message, Name, Positive
 from p2pkv.protocol.costs import CostModel
 from p2pkv.protocol.prefixes import CacheUpdate, Reuse
@@ -51,9 +52,11 @@ def fingerprint(value: object) -> str:
 class GroupInfo(Message):
     """A cache group that needs only the end of a prefix to resume it: a window, or a recurrent state."""
 
+    kind: CacheKind
     num_tokens_to_resume: Count  # a state stands for the whole prefix, so for one this is 1
-    blocks_total: Count
-    bytes_per_token: Count = 0
+    blocks_total: Count  # for states, these are the snapshots
+    bytes_per_token: Count = 0  # for states, of a whole one
+    host_blocks_total: Count = 0
 
 
 class WorkerInfo(Message):
@@ -136,7 +139,6 @@ class WorkerStats(Message):
     pulls_failed: Count = 0
     pulls_late: Count = 0
     pulls_cancelled: Count = 0
-    prefill_tokens_per_s: float = 0  # in recent steps, or 0 until it has computed a prompt
     preemptions: Count = 0
     requests_moved: Count = 0
     dead_ends: Count = 0

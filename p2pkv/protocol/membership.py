@@ -60,7 +60,7 @@ class Registered:
 class RegistrationEnded:
     """A registration has ended. Drop every request that does not belong to one of these proxies."""
 
-    owners: frozenset[str]
+    live_proxies: frozenset[str]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from p2pkv.ops.metadata import (
     NUM_STATE_COLUMNS,
     OWN_COLUMN,
     QUERY_TILE,
+    SNAPSHOT_COLUMN,
     SOURCE_COLUMN,
     AttentionMetadata,
     CacheMetadata,
@@ -23,10 +24,7 @@ from p2pkv.ops.metadata import (
 )
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
 from p2pkv.protocol.cache_specs import (
-    CacheSpec,
-    FullAttentionSpec,
-    LatentSpec,
-    RecurrentStateSpec,
+    CacheKind,
     SlidingWindowSpec,
 )
 from p2pkv.runner.attention_inputs import AttentionPlanInputs
@@ -108,8 +106,7 @@ class AttentionCache(GroupCache):
         super().__init__(model, config, index, buffer)
         group = config.cache_groups[index]
         self._window = group.spec.window if isinstance(group.spec, SlidingWindowSpec) else None
-        num_blocks = config.num_window_blocks if self._window else config.num_blocks
-        self.tensor = model.new_cache(group, num_blocks, config.block_size)
+        self.tensor = model.new_cache(group, config.num_cache_blocks(group), config.block_size)
         self._words = PagedPool(self.tensor).words if len(self.tensor) else None
         self._table_starts = buffer.add_array(max_tokens_per_step(config))
         planner = model.attention_planner(group, config.block_size)
@@ -218,7 +215,7 @@ class RecurrentStateCache(GroupCache):
 
     def copy_after(self, chunks: list[Chunk]) -> LaunchedCopy | None:
         rows = [row for row, chunk in enumerate(chunks) if chunk.blocks[self._index].copy_after]
-        return self._copy(rows, column_offset=1)
+        return self._copy(rows, column_offset=SNAPSHOT_COLUMN - OWN_COLUMN)
 
     def _copy(self, rows: list[int], column_offset: int) -> LaunchedCopy | None:
         """Copy the slot in the state table's column `column_offset` to the slot in the next column."""
@@ -231,9 +228,8 @@ class RecurrentStateCache(GroupCache):
         return _StateCopies(rows, faults)
 
 
-GROUP_CACHES: dict[type[CacheSpec], type[GroupCache]] = {
-    FullAttentionSpec: AttentionCache,
-    LatentSpec: AttentionCache,
-    SlidingWindowSpec: AttentionCache,
-    RecurrentStateSpec: RecurrentStateCache,
+GROUP_CACHES: dict[CacheKind, type[GroupCache]] = {
+    "full": AttentionCache,
+    "window": AttentionCache,
+    "state": RecurrentStateCache,
 }

@@ -48,7 +48,7 @@ class ModelRunner:
         device = model.device
         self._buffer = InputBuffer()
         self.caches = [
-            GROUP_CACHES[type(group.spec)](model, config, index, self._buffer)
+            GROUP_CACHES[group.spec.kind](model, config, index, self._buffer)
             for index, group in enumerate(config.cache_groups)
         ]
         self._inputs = TokenInputs(config, self._buffer)

@@ -85,22 +85,19 @@ def size_pools(
     return replace(config, num_blocks=num_blocks, num_window_blocks=num_window_blocks)
 
 
-def size_host_tier(model: Model, config: SchedulerConfig, size_gib: float) -> SchedulerConfig:
-    """Returns the config with a host tier of this size, over all ranks.
+def size_host_tier(config: SchedulerConfig, block_bytes: list[int], size_gib: float) -> SchedulerConfig:
+    """Returns the config with a host tier of this size. `block_bytes` is for each group, over all ranks.
 
     A hybrid model's KV and its snapshots get half each. A model with both kinds of attention gets fewer
     blocks for its windows, since the tier keeps only a few windows of each prompt.
     """
-    block_bytes = [
-        model.bytes_per_block(type(group.spec), config.block_size) for group in config.cache_groups
-    ]
     weights = [1.0 if each else 0 for each in block_bytes]  # of the groups' shares of the memory
     for index, group in enumerate(config.cache_groups):
         if isinstance(group.spec, SlidingWindowSpec) and block_bytes[0]:
             window_share = _window_share(block_bytes[0], block_bytes[index])
             weights[index] = window_share * block_bytes[index] / block_bytes[0]
     gib_per_block = [
-        each * model.tp_group.size * sum(weights) / weight / GIB if each else 0
+        each * sum(weights) / weight / GIB if each else 0
         for each, weight in zip(block_bytes, weights, strict=True)
     ]
     if size_gib < max(gib_per_block):

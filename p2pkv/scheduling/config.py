@@ -35,6 +35,15 @@ class SchedulerConfig:
             return 0  # it writes nothing, so it can share the prompt's last block too
         return self.blocks_for(num_tokens) - num_prompt_tokens // self.block_size
 
+    def num_cache_blocks(self, group: CacheGroup) -> int:
+        """How many of a group's blocks on the device can be in the prefix cache."""
+        counts = {
+            "full": self.num_blocks,
+            "window": self.num_window_blocks,
+            "state": self.num_state_snapshots,
+        }
+        return counts[group.spec.kind]
+
     @cached_property
     def has_fp8_kv(self) -> bool:
         return any(group.spec.is_fp8 for group in self.cache_groups)
@@ -45,7 +54,7 @@ class SchedulerConfig:
         specs = [group.spec for group in self.cache_groups if isinstance(group.spec, SlidingWindowSpec)]
         if not specs:
             return 0
-        num_tokens = max(spec.aligned_window + spec.alignment for spec in specs)
+        num_tokens = max(spec.num_tokens_to_resume + spec.alignment for spec in specs)
         return self.blocks_for(num_tokens) + WINDOW_SLACK_BLOCKS + 2  # neither end need be at a block's edge
 
     @property

@@ -61,12 +61,13 @@ class Pacer:
         self._busy_since: float | None = None  # when the last step was planned, if it had anything to run
 
     def on_finished(self, request: WorkerRequest) -> None:
-        for sequence in request.sequences:
-            if sequence.stream_start:
-                self._recent_lengths.append(len(sequence.choice.tokens))
-                lengths = sorted(self._recent_lengths)
-                short_length = lengths[int((1 - SURE_SHARE) * len(lengths))]
-                self._expected_length = min(short_length, MAX_EXPECTED_TOKENS)
+        generation = request.generation
+        choices = generation.search.finished if generation.search else generation.samples
+        # A choice that ends at its first token never was a stream.
+        self._recent_lengths.extend(len(choice.tokens) for choice in choices if len(choice.tokens) > 1)
+        if lengths := sorted(self._recent_lengths):
+            short_length = lengths[int((1 - SURE_SHARE) * len(lengths))]
+            self._expected_length = min(short_length, MAX_EXPECTED_TOKENS)
 
     def time_limit(
         self, pacing: Pacing, queues: RequestQueues, decodes: Running, prefills: Running

@@ -39,7 +39,7 @@ class WorkerRequest:
         self.priority = params.priority
         self.arrival_index = arrival_index
         self.sender = sender  # the worker that its KV comes from, if that is not computed here
-        self.is_migrating_in = is_migrating_in  # whether that worker is draining, and not a prefill worker
+        self.is_migrating_in = is_migrating_in  # whether it comes in mid-stream, and not after its prompt
         self.decode_worker = decode_worker  # the worker that it goes to after its prompt, if any
         self.resume = resume  # after a failover, the tokens that the client already has
         self.reuse = reuse

@@ -5,23 +5,21 @@ import os
 import secrets
 import signal
 import time
-from collections.abc import Callable
 
 from msgspec import structs
 
 from p2pkv.net.addresses import join_address, split_address
 from p2pkv.net.keys import require_key
-from p2pkv.protocol.cache_specs import CacheSpec, FullAttentionSpec, SlidingWindowSpec
-from p2pkv.protocol.control import GroupInfo, Heartbeat, Role, WorkerInfo, WorkerStats
+from p2pkv.protocol.control import Heartbeat, Role, WorkerStats
 from p2pkv.protocol.errors import SetupError
 from p2pkv.protocol.membership import ControlEvent, Membership, Stop
 from p2pkv.protocol.token_bytes import TokenBytes
-from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.transfer.cuda import installed_cupy
 from p2pkv.worker.config import WorkerConfig, check_host_memory
 from p2pkv.worker.control import Control
 from p2pkv.worker.cost_fit import CostFit
+from p2pkv.worker.info import describe_worker
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator
 from p2pkv.worker.loading import identity, load_grammars, load_tokenizer
 from p2pkv.worker.loop import Inbox, StepLoop, with_hashes
@@ -84,32 +82,23 @@ class Worker:
             grammars=grammars,
             broadcast=self._followers.broadcast,
         )
-        block_size = scheduler_config.block_size
-        tp_size = config.tensor_parallel_size
-        self._info = WorkerInfo(
-            id=worker_id,
-            role=role,
+        self._info = describe_worker(
+            worker_id,
+            role,
+            scheduler_config,
+            bytes_per_token=[
+                runner.model.group_bytes_per_block(group, block_size=1) * config.tensor_parallel_size
+                for group in scheduler_config.cache_groups
+            ],
+            kv_addresses=[
+                self._rank.engine.address,
+                *(each.address for each in self._followers.heartbeats()),
+            ],
+            identity=identity(model, config, runner, tokenizer),
+            takes_priorities=config.scheduling_policy == "priority",
             pid=os.getpid(),
             device=str(device),
-            kv_address=self._rank.engine.address,
             metrics_address=join_address(config.hosts.advertised, monitoring.port),
-            identity=identity(model, config, runner, tokenizer),
-            vocab_size=scheduler_config.vocab_size,
-            max_model_len=scheduler_config.max_model_len,
-            max_num_seqs=scheduler_config.max_num_seqs,
-            block_size=block_size,
-            blocks_total=scheduler_config.num_blocks,
-            prefix_caching=scheduler_config.enable_prefix_caching,
-            state_slots_total=scheduler_config.num_state_slots + scheduler_config.num_state_snapshots,
-            follower_addresses=tuple(each.address for each in self._followers.heartbeats()),
-            host_blocks_total=next(iter(scheduler_config.num_host_blocks), 0),
-            kv_bytes_per_token=runner.model.bytes_per_block(FullAttentionSpec, block_size=1) * tp_size,
-            other_groups=describe_other_groups(scheduler_config, runner.model.bytes_per_block, tp_size),
-            window_blocks_total=scheduler_config.num_window_blocks,
-            max_windowed_seqs=scheduler_config.max_windowed_seqs,
-            takes_priorities=config.scheduling_policy == "priority",
-            has_fp8_kv=config.has_fp8_kv,
-            max_num_batched_tokens=scheduler_config.max_num_batched_tokens,
         )
         monitoring.registry.register(WorkerMetrics(self._heartbeat, membership))
         log.info("%s is up for %s on %s after %.1f s", worker_id, role, device, time.monotonic() - started_at)
@@ -145,7 +134,6 @@ class Worker:
         stats = self._scheduler.stats()
         return structs.replace(
             stats,
-            prefill_tokens_per_s=self._loop.prefill_rate.tokens_per_s,
             copy_violations=stats.copy_violations + sum(engine.copy_violations for engine in engines),
             kv_bytes_sent=sum(engine.bytes_sent for engine in engines),
             kv_bytes_received=sum(engine.bytes_received for engine in engines),
@@ -154,20 +142,6 @@ class Worker:
             links_broken=sum(engine.links_broken for engine in engines),
             bad_frames=self._control.bad_frames + sum(engine.bad_frames for engine in engines),
         )
-
-
-def describe_other_groups(
-    config: SchedulerConfig, bytes_per_block: Callable[[type[CacheSpec], int], int], tp_size: int
-) -> tuple[GroupInfo, ...]:
-    """What a proxy must know of the cache groups after the first."""
-    infos = []
-    for group in config.cache_groups[1:]:
-        bytes_per_token = bytes_per_block(type(group.spec), 1) * tp_size
-        if isinstance(group.spec, SlidingWindowSpec):
-            infos.append(GroupInfo(group.spec.aligned_window, config.num_window_blocks, bytes_per_token))
-        else:
-            infos.append(GroupInfo(1, config.num_state_snapshots, bytes_per_token))
-    return tuple(infos)
 
 
 def _check_addresses(proxies: list[str], config: WorkerConfig) -> None:

@@ -91,7 +91,11 @@ def load_runner(
             eos_ids=eos_ids,
         )
         if config.kv_offloading_size:
-            unsized_config = size_host_tier(model, unsized_config, config.kv_offloading_size)
+            block_bytes = [
+                model.group_bytes_per_block(group, config.block_size) * tp_group.size
+                for group in model.cache_groups
+            ]
+            unsized_config = size_host_tier(unsized_config, block_bytes, config.kv_offloading_size)
         sizes = PoolSizes(
             config.num_blocks, config.num_state_slots, config.num_state_snapshots, config.num_window_blocks
         )

@@ -50,7 +50,6 @@ from p2pkv.worker.kv_transfer.messages import (
     RankTransferWithdrawn,
     TransferOffered,
 )
-from p2pkv.worker.prefill_rate import PrefillRate
 from p2pkv.worker.ranks.cpu_cores import CpuCores
 
 # A request with 2,048 prompts thus arrives over several steps, and stops no stream.
@@ -160,7 +159,6 @@ class StepLoop:
         # When the step that will be read next began. Any host time that the device waits for belongs to it.
         self._step_began_at = 0.0
         self._results = Results()  # for the next report
-        self.prefill_rate = PrefillRate()
         self.stopped = False
         # For the watchdog. It counts up while there is work, and is 0 while the loop waits for some.
         self.iteration = 0
@@ -235,7 +233,6 @@ class StepLoop:
             self._launched = None
             self._scheduler.update_from_output(step, output)
             self._run_actions()
-            self.prefill_rate.add_step(step.shape, step_s)
             if self._costs:
                 self._costs.add_step(step.shape, step_s)
 

@@ -19,7 +19,7 @@ from p2pkv.protocol.control import ChangeRole, Command
 from p2pkv.protocol.requests import Request
 from p2pkv.scheduling.runner_io import RunnerOutput
 from p2pkv_proxy.core.balancing.decision import decide
-from p2pkv_proxy.core.balancing.demand import Demand
+from p2pkv_proxy.core.balancing.demand import FleetDemand
 from p2pkv_proxy.core.balancing.headroom import LoadModel, TypicalWorker
 from p2pkv_proxy.core.balancing.roles import Member
 from p2pkv_proxy.core.policy import Policy, Targets
@@ -102,7 +102,7 @@ def test_the_workers_needed_grow_smoothly_and_do_not_depend_on_how_many_there_ar
     worker = TypicalWorker(info, profile.costs.model())
     counts = []
     for length in range(500, 5000, 100):  # from well within the TTFT target to beyond it
-        load = LoadModel(Demand(2 * length, length**2, 64, 64 * length, length), TARGETS, worker, worker)
+        load = LoadModel(FleetDemand(2 * length, length**2, 64, 64 * length, length), TARGETS, worker, worker)
         fleets = [[Member(str(index), "colocated", True, 0) for index in range(size)] for size in (1, 4, 40)]
         (count,) = {decide(members, load).num_workers_needed for members in fleets}
         counts.append(count)

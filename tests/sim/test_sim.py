@@ -6,7 +6,6 @@ from msgspec import structs
 from p2pkv.protocol.membership import Membership
 from p2pkv.scheduling.choice import Choice
 from p2pkv.scheduling.kv_cache.manager import KVCacheManager
-from p2pkv.scheduling.kv_cache.recurrent import RecurrentStateManager
 from p2pkv.scheduling.reuse.transfers import PrefixTransfer
 from p2pkv_proxy.core.control_plane import ControlPlane
 from tests.sim.run import run
@@ -56,7 +55,7 @@ def evictions_are_not_reported(monkeypatch):
 
 
 def a_state_is_forked_too_late(monkeypatch):
-    monkeypatch.setattr(RecurrentStateManager, "max_chunk_stop", lambda self, request, sequence, stop: stop)
+    monkeypatch.setattr(KVCacheManager, "max_chunk_stop", lambda self, request, sequence, stop: stop)
 
 
 def beam_scores_are_lost(monkeypatch):

@@ -8,7 +8,7 @@ from functools import partial
 from p2pkv.models.shards import ShardRange
 from p2pkv.protocol.cache_specs import STATE_ROWS
 from p2pkv.protocol.codec import encode
-from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Heartbeat, WorkerInfo, decode_to_worker
+from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S, Heartbeat, decode_to_worker
 from p2pkv.protocol.costs import CostModel
 from p2pkv.protocol.membership import Membership
 from p2pkv.scheduling.reuse.commands import PullPrefix
@@ -16,7 +16,7 @@ from p2pkv.scheduling.runner_io import ForwardInput
 from p2pkv.scheduling.scheduler import Scheduler
 from p2pkv.scheduling.transfers import AcceptKV, ExpectKV
 from p2pkv.transfer import Span
-from p2pkv.worker.daemon import describe_other_groups
+from p2pkv.worker.info import describe_worker
 from p2pkv.worker.kv_transfer.coordinator import TransferCoordinator
 from p2pkv.worker.kv_transfer.messages import RankTransferEnded, RankTransferWithdrawn
 from p2pkv.worker.kv_transfer.rank_transfers import HostTierAccess, RankTransferRunner
@@ -26,7 +26,6 @@ from tests.sim.engine import SimulatedEngine
 from tests.sim.grammars import FakeGrammars
 from tests.sim.world import Process
 from tests.support.fake_model import (
-    VOCAB,
     FakePool,
     FakeRunner,
     bytes_of_token,
@@ -229,27 +228,14 @@ class Worker(Process):
             broadcast=self._broadcast,
             clock=lambda: world.now,
         )
-        self._info = WorkerInfo(
-            id=self.address,
-            role=role,
-            pid=1,
-            device="sim",
-            metrics_address="none",
+        self._info = describe_worker(
+            self.address,
+            role,
+            config,
+            bytes_per_token=[0] * len(config.cache_groups),
+            kv_addresses=[self.address, *(rank.engine.address for rank in self.ranks[1:])],
             identity=IDENTITY,
-            vocab_size=VOCAB,
-            max_model_len=config.max_model_len,
-            max_num_seqs=config.max_num_seqs,
-            block_size=block_size,
-            blocks_total=config.num_blocks,
-            kv_address=self.address,
             takes_priorities=True,
-            max_num_batched_tokens=config.max_num_batched_tokens,
-            follower_addresses=tuple(rank.engine.address for rank in self.ranks[1:]),
-            host_blocks_total=max(config.num_host_blocks, default=0),
-            other_groups=describe_other_groups(config, lambda *_: 0, tp_size),
-            window_blocks_total=config.num_window_blocks,
-            max_windowed_seqs=config.max_windowed_seqs,
-            state_slots_total=config.num_state_slots + config.num_state_snapshots,
         )
         self._is_stepping = False
         self._wake_at = math.inf

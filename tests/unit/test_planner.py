@@ -16,6 +16,7 @@ from p2pkv.planner.profile import OtherCache, read_profile, shipped_names, write
 from p2pkv.planner.report import command_for
 from p2pkv.planner.search import Experiment, Search
 from p2pkv.planner.simulation.fleet import Layout
+from p2pkv.planner.simulation.sizes import scheduler_config
 from p2pkv.planner.workload import make_workload, sample_by_conversation
 from p2pkv.protocol.costs import StepShape
 from p2pkv.protocol.errors import SetupError
@@ -54,13 +55,31 @@ def test_a_slow_link_delays_the_second_token_by_the_time_of_its_bytes():
     assert slow["tpot"] - fast["tpot"] == pytest.approx(1000, abs=1)  # 64 MiB
 
 
+HOST_TIER = {"num_host_blocks": 20000, "flags": ["--kv-offloading-size", "8.0"]}
+
+
+@pytest.mark.parametrize(
+    ("kv_bytes_per_token", "cache", "num_host_blocks"),
+    [
+        (0, OtherCache("state", 1, 64, 1 << 24), 512),
+        (1 << 16, OtherCache("state", 1, 64, 1 << 24), 256),
+        (0, OtherCache("window", 128, 400, 1 << 16), 8192),
+    ],
+)
+def test_a_host_tier_of_8_gib_holds_what_the_workers_does(kv_bytes_per_token, cache, num_host_blocks):
+    profile = slow_profile(
+        block_size=16, kv_bytes_per_token=kv_bytes_per_token, other_caches=[cache], **HOST_TIER
+    )
+    assert scheduler_config(profile, 512).num_host_blocks[1] == num_host_blocks
+
+
 @pytest.mark.parametrize(
     "changes",
     [
         {},
         {"num_blocks": 20, "num_host_blocks": 500},
         {"other_caches": [OtherCache("window", 128, 400, 1 << 16)]},
-        {"other_caches": [OtherCache("state", 1, 64, 1 << 24)], "num_host_blocks": 20000},
+        {"other_caches": [OtherCache("state", 1, 64, 1 << 24)], **HOST_TIER},
     ],
     ids=["attention", "host tier", "windows", "states"],
 )

@@ -14,6 +14,7 @@ from p2pkv.protocol.control import (
     Submit,
     WorkerStats,
 )
+from p2pkv.protocol.costs import CostModel
 from p2pkv.protocol.prefixes import CacheUpdate, PrefixHashes, PrefixSource
 from p2pkv.protocol.requests import Failure, Output
 from p2pkv_proxy.core.cache_control import RESET_TIMEOUT_S
@@ -24,7 +25,10 @@ from tests.support.scripted_fleet import FIRST, NOTHING, SECOND, THIRD, Scripted
 
 TEXT = list(range(1000))
 HOST = {"host_blocks_total": 1000}
-HYBRID = {"other_groups": (GroupInfo(num_tokens_to_resume=1, blocks_total=4),), "state_slots_total": 4}
+HYBRID = {
+    "other_groups": (GroupInfo("state", 1, blocks_total=4, host_blocks_total=4),),
+    "state_slots_total": 4,
+}
 
 
 def pair(prefill=None, decode=None):
@@ -95,7 +99,7 @@ def test_a_hybrid_models_hit_ends_at_its_last_snapshot(holder, tier):
 
 
 def test_a_hit_of_a_windowed_model_ends_where_the_whole_window_before_it_is_held():
-    windowed = {"other_groups": (GroupInfo(num_tokens_to_resume=24, blocks_total=100),)}
+    windowed = {"other_groups": (GroupInfo("window", num_tokens_to_resume=24, blocks_total=100),)}
     fleet = pair(windowed, windowed)
     fleet.store("p", TEXT[:160])
     for start, stop in (40, 64), (144, 160):
@@ -248,11 +252,12 @@ def test_a_source_without_a_link_gives_way_and_its_link_is_asked_for_at_once():
 )
 def test_a_pull_is_named_only_if_it_is_quicker(bytes_per_s, tokens_per_s, state_bytes, timeout_s):
     """The pull would move 80,000 bytes and the state. Computing its 800 tokens takes 2 s at 400 a second."""
-    info = {"kv_bytes_per_token": 100, "other_groups": (GroupInfo(1, 4, state_bytes),)}
+    info = {"kv_bytes_per_token": 100, "other_groups": (GroupInfo("state", 1, 4, state_bytes),)}
     fleet = pair(info, info)
     for name, peer in ("p", "d"), ("d", "p"):
         links = [LinkStatus(peer, "open", "", bytes_per_s=bytes_per_s)]
-        fleet.heartbeat(name, links=links, stats=WorkerStats(prefill_tokens_per_s=tokens_per_s))
+        costs = CostModel((1 / tokens_per_s, 2 / tokens_per_s), 0, 0, 0) if tokens_per_s else None
+        fleet.heartbeat(name, links=links, costs=costs)
     fleet.store("d", TEXT[:800])
     fleet.store_snapshot("d", TEXT[:800])
     submit, reserve = (sent.order for sent in fleet.send(TEXT[:803]))

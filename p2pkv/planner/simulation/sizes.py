@@ -8,9 +8,11 @@ from p2pkv.protocol.cache_specs import (
     SlidingWindowSpec,
     StateSection,
 )
-from p2pkv.protocol.control import GroupInfo, Role, WorkerInfo
+from p2pkv.protocol.control import Role, WorkerInfo
 from p2pkv.protocol.errors import SetupError
+from p2pkv.runner.sizing import size_host_tier
 from p2pkv.scheduling.config import SchedulerConfig
+from p2pkv.worker.info import describe_worker
 from p2pkv_proxy.core.worker import Capacity
 
 VOCAB_SIZE = 1 << 30  # every tokenizer's ids are below this
@@ -44,14 +46,14 @@ def scheduler_config(profile: Profile, max_num_batched_tokens: int) -> Scheduler
         state = RecurrentStateSpec(dtype="float32", sections=(StateSection(1, 1),))
         groups.append(CacheGroup(window if cache.kind == "window" else state, num_layers=1))
     has_states = any(cache.kind == "state" for cache in profile.other_caches)
-    return SchedulerConfig(
+    config = SchedulerConfig(
         cache_groups=tuple(groups),
         block_size=profile.block_size,
         num_blocks=profile.num_blocks,
         num_window_blocks=num_blocks["window"],
         num_state_slots=profile.max_num_seqs if has_states else 0,
         num_state_snapshots=num_blocks["state"],
-        num_host_blocks=_host_blocks(profile),
+        num_host_blocks=(profile.num_host_blocks,) if profile.num_host_blocks else (),
         enable_prefix_caching=profile.prefix_caching,
         max_num_seqs=profile.max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
@@ -59,43 +61,23 @@ def scheduler_config(profile: Profile, max_num_batched_tokens: int) -> Scheduler
         vocab_size=VOCAB_SIZE,
         eos_ids=frozenset(),
     )
+    return _divide_host_tier(profile, config) if profile.num_host_blocks and profile.other_caches else config
 
 
-def _host_blocks(profile: Profile) -> tuple[int, ...]:
-    """A profile has only the first group's. Windows get half as many, and states as many bytes."""
-    if not profile.num_host_blocks:
-        return ()
-    num_bytes = profile.num_host_blocks * profile.block_size * profile.kv_bytes_per_token
-    other_counts = [
-        profile.num_host_blocks // 2 if cache.kind == "window" else num_bytes // max(1, cache.bytes_per_token)
-        for cache in profile.other_caches
-    ]
-    return profile.num_host_blocks, *(max(1, count) for count in other_counts)
+def _divide_host_tier(profile: Profile, config: SchedulerConfig) -> SchedulerConfig:
+    """A profile has only the first group's host blocks, so the tier is divided as the worker divided it."""
+    try:
+        size_gib = float(profile.flag_value("--kv-offloading-size") or "")
+    except ValueError:
+        raise SetupError("the profile has a host tier, but its flags give no --kv-offloading-size") from None
+    block_bytes = [profile.kv_bytes_per_token * profile.block_size]
+    for cache in profile.other_caches:
+        block_bytes.append(cache.bytes_per_token * (profile.block_size if cache.kind == "window" else 1))
+    return size_host_tier(config, block_bytes, size_gib)
 
 
 def worker_info(worker_id: str, role: Role, profile: Profile, config: SchedulerConfig) -> WorkerInfo:
-    return WorkerInfo(
-        id=worker_id,
-        role=role,
-        pid=0,
-        device="simulated",
-        metrics_address="none",
-        kv_address=worker_id,
-        identity={},
-        vocab_size=config.vocab_size,
-        max_model_len=config.max_model_len,
-        max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=config.max_num_batched_tokens,
-        block_size=config.block_size,
-        blocks_total=config.num_blocks,
-        prefix_caching=config.enable_prefix_caching,
-        state_slots_total=config.num_state_slots + config.num_state_snapshots,
-        host_blocks_total=profile.num_host_blocks,
-        kv_bytes_per_token=profile.kv_bytes_per_token,
-        other_groups=tuple(
-            GroupInfo(cache.num_tokens_to_resume, cache.num_blocks, cache.bytes_per_token)
-            for cache in profile.other_caches
-        ),
-        window_blocks_total=config.num_window_blocks,
-        max_windowed_seqs=config.max_windowed_seqs,
+    bytes_per_token = [profile.kv_bytes_per_token, *(cache.bytes_per_token for cache in profile.other_caches)]
+    return describe_worker(
+        worker_id, role, config, bytes_per_token=bytes_per_token, kv_addresses=[worker_id], identity={}
     )

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from msgspec import structs
-
 from p2pkv.models.model import OnWritten
 from p2pkv.planner.profile import Profile
 from p2pkv.planner.simulation.clock import Clock
@@ -116,9 +114,7 @@ class SimulatedWorker:
             LinkStatus(peer, "open" if at <= now else "opening", "", bytes_per_s=self._network.bytes_per_s)
             for peer, at in self._links_open_at.items()
         ]
-        stats = structs.replace(
-            self.scheduler.stats(), prefill_tokens_per_s=self._loop.prefill_rate.tokens_per_s
-        )
+        stats = self.scheduler.stats()
         self.membership.tick(now, stats.is_idle)
         for _, heartbeat in self.membership.heartbeats(
             Heartbeat(self._info, stats, links, costs=self._device.model)

@@ -16,7 +16,7 @@ class FullAttentionManager(GroupManager):
 
     def __init__(self, config: SchedulerConfig, index: int) -> None:
         super().__init__(config, index)
-        self.pool = BlockPool(self._pool_size())
+        self.pool = BlockPool(config.num_cache_blocks(config.cache_groups[index]))
         self.cache = self.pool
         self.max_blocks_to_resume = config.blocks_for(config.max_model_len)
         # How many of each request's first blocks were hits, or have since been entered in the prefix cache.
@@ -105,9 +105,6 @@ class FullAttentionManager(GroupManager):
 
     def free_request(self, request: WorkerRequest) -> None:
         self._num_cached_blocks.pop(request, None)
-
-    def _pool_size(self) -> int:
-        return self._config.num_blocks
 
     def _num_blocks_to_extend(self, request: WorkerRequest, sequence: Sequence, stop: int) -> int:
         needs_copy = request.num_seqs > 1 and self._writes_to_shared_block(sequence)

@@ -2,13 +2,7 @@
 
 import itertools
 
-from p2pkv.protocol.cache_specs import (
-    CacheSpec,
-    FullAttentionSpec,
-    LatentSpec,
-    RecurrentStateSpec,
-    SlidingWindowSpec,
-)
+from p2pkv.protocol.cache_specs import CacheKind
 from p2pkv.protocol.prefixes import CacheUpdate, Tier
 from p2pkv.scheduling.config import SchedulerConfig
 from p2pkv.scheduling.kv_cache.block_pool import BlockPool
@@ -20,11 +14,10 @@ from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.runner_io import BlockTable, Chunk, ChunkBlocks, new_block_table
 from p2pkv.scheduling.sequence import Sequence
 
-GROUP_MANAGERS: dict[type[CacheSpec], type[GroupManager]] = {
-    FullAttentionSpec: FullAttentionManager,
-    LatentSpec: FullAttentionManager,
-    SlidingWindowSpec: SlidingWindowManager,
-    RecurrentStateSpec: RecurrentStateManager,
+GROUP_MANAGERS: dict[CacheKind, type[GroupManager]] = {
+    "full": FullAttentionManager,
+    "window": SlidingWindowManager,
+    "state": RecurrentStateManager,
 }
 
 
@@ -39,7 +32,7 @@ class KVCacheManager:
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
         self.groups = [
-            GROUP_MANAGERS[type(group.spec)](config, index) for index, group in enumerate(config.cache_groups)
+            GROUP_MANAGERS[group.spec.kind](config, index) for index, group in enumerate(config.cache_groups)
         ]
         self._tiers: list[tuple[int, Tier, BlockPool]] = []
         for index, group in enumerate(self.groups):
@@ -81,7 +74,7 @@ class KVCacheManager:
         for _, _, pool in self._tiers:
             pool.drop(pool.cached_hashes() if hashes is None else hashes)
 
-    def longest_prefix(self, hashes: list[bytes], starts: list[int], multiple_of: int = 1) -> int:
+    def longest_local_prefix(self, hashes: list[bytes], starts: list[int], multiple_of: int = 1) -> int:
         """The most of these blocks that the device and the host can resume together, in every group.
 
         For each group, `starts` gives the length of a prefix that the caller has already.
@@ -162,6 +155,7 @@ class KVCacheManager:
             beam.block_tables = [table[:] for table in parent.block_tables]
             beam.num_computed_tokens = parent.num_computed_tokens
             beam.recompute_stop = parent.recompute_stop
+            beam.stream_start = parent.stream_start
         for index, group in enumerate(self.groups):
             old_tables = [beam.block_tables[index] for beam in old_beams]
             new_tables = [beam.block_tables[index] for beam in new_beams]
@@ -171,6 +165,8 @@ class KVCacheManager:
 
     def max_chunk_stop(self, request: WorkerRequest, sequence: Sequence, stop: int) -> int:
         """Where a chunk that could run to `stop` must end."""
+        if request.has_waiting_forks:  # they need the window or the state as it is at the prompt's end
+            stop = min(stop, len(sequence.prompt))
         for group in self.groups:
             stop = group.max_chunk_stop(request, sequence, stop)
         return stop

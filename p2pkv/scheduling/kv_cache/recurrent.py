@@ -94,8 +94,6 @@ class RecurrentStateManager(GroupManager):
     def max_chunk_stop(self, request: WorkerRequest, sequence: Sequence, stop: int) -> int:
         start = sequence.num_computed_tokens
         num_prompt_tokens = len(sequence.prompt)
-        if request.has_waiting_forks:
-            stop = min(stop, num_prompt_tokens)
         if start >= num_prompt_tokens or not self.cache.num_blocks:
             return stop
         for position in self._requests[request].snapshot_positions:

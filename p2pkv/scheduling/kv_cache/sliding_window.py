@@ -118,10 +118,6 @@ class SlidingWindowManager(FullAttentionManager):
 
     # Steps.
 
-    def max_chunk_stop(self, request: WorkerRequest, sequence: Sequence, stop: int) -> int:
-        """The forks need the window at the prompt's end, so it must not move on before they have it."""
-        return min(stop, len(sequence.prompt)) if request.has_waiting_forks else stop
-
     def extend(self, request: WorkerRequest, sequence: Sequence, stop: int) -> None:
         block_table = sequence.block_tables[self._index]
         for index in self._null_entries(sequence, stop):
@@ -151,9 +147,6 @@ class SlidingWindowManager(FullAttentionManager):
         super().free_request(request)
         self._promises.pop(request, None)
         self._valued_windows.pop(request, None)
-
-    def _pool_size(self) -> int:
-        return self._config.num_window_blocks
 
     def _num_blocks_to_extend(self, request: WorkerRequest, sequence: Sequence, stop: int) -> int:
         return super()._num_blocks_to_extend(request, sequence, stop) + len(

@@ -31,7 +31,7 @@ def plan_fetch(
     source: PrefixSource | None,
 ) -> FetchPlan | None:
     """Returns None if nothing would lengthen the hit, or if some group has no room for what would."""
-    num_with_host = kv_cache.longest_prefix(hashes, starts=[0] * len(kv_cache.groups))
+    num_with_host = kv_cache.longest_local_prefix(hashes, starts=[0] * len(kv_cache.groups))
     num_blocks = num_with_host
     if source:
         stop = min(source.num_tokens, len(hashes) * block_size)

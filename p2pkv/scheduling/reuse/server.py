@@ -36,7 +36,7 @@ class PrefixServer:
             block_size = self._config.block_size
             starts = [start // block_size for start in request.starts]
             multiple_of = max(1, request.block_size // block_size)
-            stop = self._kv_cache.longest_prefix(hashes, starts, multiple_of) * block_size
+            stop = self._kv_cache.longest_local_prefix(hashes, starts, multiple_of) * block_size
             for index, start in enumerate(request.starts):
                 first_needed = self._config.cache_groups[index].spec.first_token_needed(
                     stop, request.block_size

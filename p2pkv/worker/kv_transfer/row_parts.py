@@ -24,7 +24,7 @@ from p2pkv.protocol.cache_specs import (
 MovedHeads = Mapping[int, range]
 
 
-class Selection(NamedTuple):
+class SelectedRows(NamedTuple):
     """One span's place in the view that `parts_per_row` gives."""
 
     block_table: Sequence[int]
@@ -41,7 +41,7 @@ class RowCutter(ABC):
     @abstractmethod
     def select(
         self, block_table: Sequence[int], rows: range, heads: MovedHeads, peer_tp_size: int
-    ) -> list[Selection]:
+    ) -> list[SelectedRows]:
         """Some rows of one sequence. The peer's selections have the same bytes in the same order."""
 
 
@@ -66,17 +66,17 @@ class _AttentionCutter(RowCutter):
 
     def select(
         self, block_table: Sequence[int], rows: range, heads: MovedHeads, peer_tp_size: int
-    ) -> list[Selection]:
+    ) -> list[SelectedRows]:
         local = self._local_heads
         moved = heads[local.full_length]
         parts_per_row = self.parts_per_row(peer_tp_size)
         if parts_per_row is None:
-            return [Selection(block_table, rows)] if moved else []
+            return [SelectedRows(block_table, rows)] if moved else []
         heads_per_part = local.length // parts_per_row
         blocks = np.array(block_table, np.int64)[:, None]
         first_parts = (blocks * self._block_size + np.arange(self._block_size)).ravel() * parts_per_row
         return [
-            Selection((first_parts + (head - local.start) // heads_per_part).tolist(), rows)
+            SelectedRows((first_parts + (head - local.start) // heads_per_part).tolist(), rows)
             for head in moved[::heads_per_part]
         ]
 
@@ -96,10 +96,10 @@ class _StateCutter(RowCutter):
 
     def select(
         self, block_table: Sequence[int], rows: range, heads: MovedHeads, peer_tp_size: int
-    ) -> list[Selection]:
+    ) -> list[SelectedRows]:
         parts_per_row = self.parts_per_row(peer_tp_size)
         if parts_per_row is None:
-            return [Selection(block_table, rows)]
+            return [SelectedRows(block_table, rows)]
         (slot,) = block_table
         section_start = slot * STATE_ROWS * parts_per_row
         parts: list[int] = []
@@ -110,4 +110,4 @@ class _StateCutter(RowCutter):
             first = section_start + (moved.start - local.start) * parts_per_head
             parts += range(first, first + len(moved) * parts_per_head)
             section_start += local.length * parts_per_head
-        return [Selection(parts, range(len(parts)))] if parts else []
+        return [SelectedRows(parts, range(len(parts)))] if parts else []

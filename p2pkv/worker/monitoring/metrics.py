@@ -16,7 +16,6 @@ GAUGES = {
     "blocks_cached": ("blocks_cached", "KV blocks that the prefix cache knows, held or not."),
     "host_blocks_cached": ("host_blocks_cached", "KV blocks that the host tier holds."),
     "host_blocks_in_use": ("host_blocks_in_use", "Blocks of the host tier that a copy or a pull has pinned."),
-    "prefill_tokens_per_s": ("prefill_tokens_per_second", "The rate of the recent steps that had a prompt."),
     "queued_prompt_tokens": ("queued_prompt_tokens", "Prompt tokens that are yet to be computed here."),
     "window_blocks_in_use": ("window_blocks_in_use", "Blocks of sliding-window layers that are held."),
     "state_slots_in_use": ("state_slots_in_use", "Recurrent states that are held. Idle snapshots are not."),

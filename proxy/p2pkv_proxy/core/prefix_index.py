@@ -110,8 +110,5 @@ class PrefixIndex:
         return True
 
     def _capacity(self, group: int, tier: Tier) -> int:
-        if (
-            tier == "host"
-        ):  # the other groups' blocks are of use only with the first's, so this bounds them too
-            return self._info.host_blocks_total
-        return self._info.other_groups[group - 1].blocks_total if group else self._info.blocks_total
+        sizes = self._info.other_groups[group - 1] if group else self._info
+        return sizes.host_blocks_total if tier == "host" else sizes.blocks_total

@@ -1,7 +1,9 @@
 """Whether pulling a prefix from a peer is quicker than computing it."""
 
+import math
 from typing import NamedTuple
 
+from p2pkv.protocol.costs import StepShape
 from p2pkv.protocol.prefixes import MAX_PULL_TIMEOUT_S, PrefixSource
 from p2pkv_proxy.core.worker import Worker
 
@@ -9,7 +11,7 @@ from p2pkv_proxy.core.worker import Worker
 PULLED_TOKENS_PER_COST = 8
 # Both workers act only between their steps, so a pull may take this much longer than computing would.
 GRACE_S = 1
-# For the timeout on a worker that has not computed a prompt yet. It is low, so that the pull gets its chance.
+# For the timeout on a worker whose costs are unknown. It is low, so that the pull gets its chance.
 UNMEASURED_TOKENS_PER_S = 1000
 
 
@@ -40,19 +42,29 @@ def can_cache_kv_of(worker: Worker, source: Worker) -> bool:
 def plan_pull(source: Worker, puller: Worker, start: int, stop: int) -> Pull | None:
     """Returns None if the puller would compute these tokens sooner than the open link could carry them.
 
-    Only rates are compared. While either is unknown the answer is to pull, which also measures the link.
+    While either time is unknown the answer is to pull, which also measures the link.
     """
     num_tokens = stop - start
-    tokens_per_s = puller.heartbeat.stats.prefill_tokens_per_s
+    compute_s = _compute_s(puller, start, stop)
     bytes_per_s = source.link_rates[puller.id]
     cost = num_tokens // PULLED_TOKENS_PER_COST
-    if tokens_per_s > 0 and bytes_per_s > 0:
+    if compute_s and bytes_per_s > 0:
         num_bytes = num_tokens * puller.info.kv_bytes_per_token
         for group in puller.info.other_groups:
             num_bytes += min(num_tokens, group.num_tokens_to_resume) * group.bytes_per_token
-        computed_meanwhile = num_bytes / bytes_per_s * tokens_per_s
-        if not computed_meanwhile < num_tokens:
+        pull_s = num_bytes / bytes_per_s
+        if not pull_s < compute_s:
             return None
-        cost = max(cost, int(computed_meanwhile))
-    compute_s = num_tokens / (tokens_per_s if tokens_per_s > 0 else UNMEASURED_TOKENS_PER_S)
-    return Pull(source, stop, cost, min(compute_s + GRACE_S, MAX_PULL_TIMEOUT_S))
+        cost = max(cost, int(num_tokens * pull_s / compute_s))
+    timeout_s = (compute_s or num_tokens / UNMEASURED_TOKENS_PER_S) + GRACE_S
+    return Pull(source, stop, cost, min(timeout_s, MAX_PULL_TIMEOUT_S))
+
+
+def _compute_s(worker: Worker, start: int, stop: int) -> float | None:
+    """The time of the steps that would compute these tokens."""
+    costs = worker.heartbeat.costs
+    if costs is None:
+        return None
+    num_steps = math.ceil((stop - start) / worker.info.max_num_batched_tokens)
+    step = StepShape().with_prompts(depth=(start + stop) / 2, num_tokens=(stop - start) / num_steps)
+    return num_steps * costs.step_s(step)

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from p2pkv.protocol.control import ChangeRole, Role
 from p2pkv.protocol.costs import StepShape
 from p2pkv_proxy.core.balancing.decision import Cause, Decision, decide
-from p2pkv_proxy.core.balancing.demand import Demand, DemandMeter
+from p2pkv_proxy.core.balancing.demand import DemandMeter, FleetDemand
 from p2pkv_proxy.core.balancing.headroom import LoadModel, TypicalWorker
 from p2pkv_proxy.core.balancing.roles import Member, changes_for
 from p2pkv_proxy.core.fleet import Fleet
@@ -104,7 +104,7 @@ class Balancer:
         load = worker.streams.num_context_tokens if worker.decodes else worker.queue_cost
         return Member(worker.id, worker.info.role, is_free, load)
 
-    def _load_model(self, demand: Demand, workers: list[Worker]) -> LoadModel:
+    def _load_model(self, demand: FleetDemand, workers: list[Worker]) -> LoadModel:
         """Each side's costs come from a worker that has that role, since it has measured such steps."""
         prefill_workers = [worker for worker in workers if not worker.decodes]
         prefill = _typical(prefill_workers or workers)

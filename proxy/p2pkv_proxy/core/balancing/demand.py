@@ -15,7 +15,7 @@ MIN_PROMPTS_PER_S = 10
 MAX_WINDOW_GROWTH = 20
 
 
-class Demand(NamedTuple):
+class FleetDemand(NamedTuple):
     """All but the last are counts for each second. Prompt tokens that are reused do not count."""
 
     prompt_tokens: float
@@ -26,7 +26,7 @@ class Demand(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    demand: Demand
+    demand: FleetDemand
     window_s: float
     is_sure: bool  # whether the window has enough requests, or cannot grow any more
 
@@ -77,5 +77,7 @@ class DemandMeter:
         rates = np.maximum(0, totals - earlier_totals) / window_s
         prompt_tokens, attention_pairs, output_tokens, context_tokens, computed, prompts = rates.tolist()
         mean_prompt_tokens = computed / max(prompts, 1 / window_s)
-        demand = Demand(prompt_tokens, attention_pairs, output_tokens, context_tokens, mean_prompt_tokens)
+        demand = FleetDemand(
+            prompt_tokens, attention_pairs, output_tokens, context_tokens, mean_prompt_tokens
+        )
         return Measurement(demand, window_s, is_sure(earlier_at, earlier_totals))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from p2pkv.protocol.control import WorkerInfo
 from p2pkv.protocol.costs import CostModel, StepShape
-from p2pkv_proxy.core.balancing.demand import Demand
+from p2pkv_proxy.core.balancing.demand import FleetDemand
 from p2pkv_proxy.core.policy import Targets
 
 MIN_HEADROOM = 1 / 64
@@ -28,7 +28,7 @@ class TypicalWorker(NamedTuple):
 class LoadModel:
     """A steady load, spread evenly over workers that are all like the typical one of their side."""
 
-    demand: Demand
+    demand: FleetDemand
     targets: Targets
     prefill: TypicalWorker
     decode: TypicalWorker
