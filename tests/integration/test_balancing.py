@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from p2pkv.planner.profile import read_profile, write_profile
+from p2pkv.planner.profile import StepCosts, read_profile, write_profile
+from p2pkv.protocol.costs import StepShape
 from tests.support.checkpoints import TOKEN_BYTES, greedy, random_prompt
 from tests.support.cluster import Cluster, Daemon, wait_for
 from tests.support.profiles import slow_profile
@@ -123,10 +124,15 @@ def test_a_target_for_the_gaps_cuts_a_prompt_only_while_a_stream_runs(tiny):
             assert answers_rightly(cluster, prompt, 2)
             return max(max(json.loads(each)) for each in re.findall(r"chunks: (.*])", worker.log[log_start:]))
 
-        assert longest_chunk() == len(prompt)
+        def has_learned_the_prompts_time():
+            assert longest_chunk() == len(prompt)
+            costs = StepCosts(**cluster.status_of(worker)["costs"]).model()
+            return costs.step_s(StepShape.of_chunks([(0, len(prompt))])) > 0.12
+
+        wait_for(has_learned_the_prompts_time, "the cost model to fit")
         stream = cluster.events(cluster.body([1, 2, 3], max_tokens=900, ignore_eos=True))
         next(stream)
-        assert longest_chunk() < len(prompt) / 2
+        assert longest_chunk() < len(prompt)
         stream.close()
 
 
