@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar, dataclass_tr
 
 from msgspec import DecodeError, Meta, Raw, Struct, field, msgpack
 
-PROTOCOL_VERSION = 10
+PROTOCOL_VERSION = 11
 MAX_FRAME_BYTES = 64 << 20
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
