@@ -62,11 +62,13 @@ class Pacer:
 
     def on_finished(self, request: WorkerRequest) -> None:
         generation = request.generation
-        choices = generation.search.finished if generation.search else generation.samples
+        lengths = [len(sample.tokens) for sample in generation.samples]
+        if generation.search:  # its beams all run until it ends
+            lengths = [max((len(beam.tokens) for beam in generation.search.finished), default=0)]
         # A choice that ends at its first token never was a stream.
-        self._recent_lengths.extend(len(choice.tokens) for choice in choices if len(choice.tokens) > 1)
-        if lengths := sorted(self._recent_lengths):
-            short_length = lengths[int((1 - SURE_SHARE) * len(lengths))]
+        self._recent_lengths.extend(length for length in lengths if length > 1)
+        if recent := sorted(self._recent_lengths):
+            short_length = recent[int((1 - SURE_SHARE) * len(recent))]
             self._expected_length = min(short_length, MAX_EXPECTED_TOKENS)
 
     def time_limit(

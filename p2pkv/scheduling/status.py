@@ -11,9 +11,7 @@ class Status(Enum):
     WAITING = auto()  # it will be computed here
     WAITING_FOR_PREFILL = auto()  # its KV will come from a prefill worker, which has not started on it
     WAITING_FOR_BLOCKS = auto()  # its prefill worker has started, and has offered the KV
-    WAITING_FOR_MIGRATION = (
-        auto()
-    )  # another worker will send it in mid-stream, but has not said how long it is
+    WAITING_FOR_MIGRATION = auto()  # a peer will send it in mid-stream, but has not said how long it is
 
     # These hold blocks.
     FETCHING = auto()  # its prefix is coming from the host tier or a peer, and it then waits again

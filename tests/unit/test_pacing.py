@@ -48,10 +48,10 @@ def test_a_stream_that_is_far_behind_its_target_gets_steps_that_are_shorter_than
     assert PacedWorker().chunk_beside_a_stream(100 * TPOT_S, **fields) < 50
 
 
-@pytest.mark.parametrize("n", [1, 2])
-def test_after_short_answers_a_step_borrows_no_time_from_later_tokens(n):
+@pytest.mark.parametrize("fields", [{}, {"n": 2}, {"beams": Beams([2])}], ids=["a sample", "two", "beams"])
+def test_after_short_answers_a_step_borrows_no_time_from_later_tokens(fields):
     worker = PacedWorker()
-    worker.scheduler.submit(Request(id="short", prompt=[4, 5], max_tokens=4, n=n, ignore_eos=True))
+    worker.scheduler.submit(Request(id="short", prompt=[4, 5], max_tokens=4, ignore_eos=True, **fields))
     worker.run_steps(4, TPOT_S)
     assert worker.scheduler.stats().is_idle
     assert worker.chunk_beside_a_stream(TPOT_S) <= 100
