@@ -29,7 +29,7 @@ load-test: .venv/.dev
 	$(BIN)/pytest -m load -s tests/gpu $(ARGS)
 
 chaos-test: .venv/.dev
-	$(BIN)/pytest -m load -s tests/integration $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m load -s tests/integration $(ARGS)
 
 granite-test: .venv/.dev
 	$(BIN)/pytest -m real_weights tests/integration/test_families.py $(ARGS)
