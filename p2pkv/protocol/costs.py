@@ -103,6 +103,11 @@ class CostModel(Message):
             + self.per_attention_pair_s * num_attention_pairs
         )
 
+    def prompts_s(self, streams: StepShape, depth: float, num_tokens: float, chunk_tokens: int) -> float:
+        """The time of the steps that compute these prompt tokens, in chunks of at most `chunk_tokens`."""
+        num_steps = math.ceil(num_tokens / chunk_tokens)
+        return num_steps * self.step_s(streams.with_prompts(depth, num_tokens / num_steps))
+
     def max_chunk_tokens(
         self,
         streams: StepShape,

@@ -23,10 +23,7 @@ from p2pkv.ops.metadata import (
     WorkList,
 )
 from p2pkv.ops.rows import FAULT_WORDS, Rows, describe_faults
-from p2pkv.protocol.cache_specs import (
-    CacheKind,
-    SlidingWindowSpec,
-)
+from p2pkv.protocol.cache_specs import CacheKind, SlidingWindowSpec
 from p2pkv.runner.attention_inputs import AttentionPlanInputs
 from p2pkv.runner.host import InputBuffer, upload
 from p2pkv.runner.inputs import BatchShape, max_tiles_per_step, max_tokens_per_step

@@ -62,9 +62,10 @@ class Pacer:
 
     def on_finished(self, request: WorkerRequest) -> None:
         generation = request.generation
-        lengths = [len(sample.tokens) for sample in generation.samples]
         if generation.search:  # its beams all run until it ends
             lengths = [max((len(beam.tokens) for beam in generation.search.finished), default=0)]
+        else:
+            lengths = [len(sample.tokens) for sample in generation.samples]
         # A choice that ends at its first token never was a stream.
         self._recent_lengths.extend(length for length in lengths if length > 1)
         if recent := sorted(self._recent_lengths):

@@ -1,25 +1,21 @@
 """How much of a prompt gets into a step beside a stream, with the fake model and a clock of our own."""
 
 import math
-from dataclasses import replace
 
 import pytest
 
 from p2pkv.protocol.costs import CostModel
 from p2pkv.protocol.requests import Beams, Request
 from p2pkv.scheduling.pacing import Pacing
-from p2pkv.scheduling.scheduler import Scheduler
-from tests.support.fake_model import FakePool, FakeRunner, scheduler_config
+from tests.support.scheduler_pair import FakeWorker
 
 COSTS = CostModel((0.001, 0.002), 0, 0, 0)  # a millisecond for each token
 TPOT_S = 0.1
 
 
-class PacedWorker:
+class PacedWorker(FakeWorker):
     def __init__(self):
-        config = replace(scheduler_config(2000, 4, 8, token_budget=1000), max_model_len=2000)
-        self.scheduler = Scheduler(config)
-        self._runner = FakeRunner(config, [FakePool(4)], None, rng=None, window_pools=[])
+        super().__init__(blocks=2000, seqs=8, budget=1000, max_model_len=2000)
         self._now = 1.0
 
     def run_steps(self, num_steps, step_s):
@@ -28,9 +24,9 @@ class PacedWorker:
         for _ in range(num_steps):
             step = self.scheduler.schedule(Pacing(COSTS, TPOT_S, math.inf, self._now, self._now))
             forward_input = step.forward_input()
-            self._runner.forward(forward_input, step.sample_params())
-            self._runner.sample(self.scheduler.sampling_input(step, set()))
-            self.scheduler.update_from_output(step, self._runner.read_output())
+            self.runner.forward(forward_input, step.sample_params())
+            self.runner.sample(self.scheduler.sampling_input(step, set()))
+            self.scheduler.update_from_output(step, self.runner.read_output())
             self._now += step_s
             lengths += [len(chunk.token_ids) for chunk in forward_input.chunks]
         return max(lengths)

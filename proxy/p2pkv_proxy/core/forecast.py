@@ -1,7 +1,5 @@
 """Predicts whether a placement would meet the latency targets, from its workers' costs and their load."""
 
-import math
-
 from p2pkv.protocol.costs import STEPS_IN_A_HANDOFF, StepShape, attention_pairs, longest_step_s
 from p2pkv_proxy.core.lookup import Hit
 from p2pkv_proxy.core.placement import Pair
@@ -45,6 +43,4 @@ def _first_token_s(worker: Worker, hit: Hit, prompt_len: int, targets: Targets) 
             limit_s = min(limit_s, longest_step_s(targets.tpot_s, targets.itl_s / STEPS_IN_A_HANDOFF))
         chunk_tokens = costs.max_chunk_tokens(streams, depth, limit_s, chunk_tokens)
         launched_s = 2 * costs.step_s(streams)  # one step runs, and the next is already planned
-    num_steps = math.ceil(num_tokens / chunk_tokens)
-    step = streams.with_prompts(depth, num_tokens / num_steps)
-    return launched_s + num_steps * costs.step_s(step)
+    return launched_s + costs.prompts_s(streams, depth, num_tokens, chunk_tokens)

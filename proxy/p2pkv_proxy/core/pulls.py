@@ -1,6 +1,5 @@
 """Whether pulling a prefix from a peer is quicker than computing it."""
 
-import math
 from typing import NamedTuple
 
 from p2pkv.protocol.costs import StepShape
@@ -45,7 +44,10 @@ def plan_pull(source: Worker, puller: Worker, start: int, stop: int) -> Pull | N
     While either time is unknown the answer is to pull, which also measures the link.
     """
     num_tokens = stop - start
-    compute_s = _compute_s(puller, start, stop)
+    compute_s = None
+    if costs := puller.heartbeat.costs:
+        depth = (start + stop) / 2
+        compute_s = costs.prompts_s(StepShape(), depth, num_tokens, puller.info.max_num_batched_tokens)
     bytes_per_s = source.link_rates[puller.id]
     cost = num_tokens // PULLED_TOKENS_PER_COST
     if compute_s and bytes_per_s > 0:
@@ -58,13 +60,3 @@ def plan_pull(source: Worker, puller: Worker, start: int, stop: int) -> Pull | N
         cost = max(cost, int(num_tokens * pull_s / compute_s))
     timeout_s = (compute_s or num_tokens / UNMEASURED_TOKENS_PER_S) + GRACE_S
     return Pull(source, stop, cost, min(timeout_s, MAX_PULL_TIMEOUT_S))
-
-
-def _compute_s(worker: Worker, start: int, stop: int) -> float | None:
-    """The time of the steps that would compute these tokens."""
-    costs = worker.heartbeat.costs
-    if costs is None:
-        return None
-    num_steps = math.ceil((stop - start) / worker.info.max_num_batched_tokens)
-    step = StepShape().with_prompts(depth=(start + stop) / 2, num_tokens=(stop - start) / num_steps)
-    return num_steps * costs.step_s(step)
