@@ -21,6 +21,7 @@ from p2pkv.integrations.vllm.worker import POLL_INTERVAL_S, ConnectorWorker
 from p2pkv.net import sockets
 from p2pkv.net.addresses import free_ports
 from p2pkv.transfer import SetupError
+from p2pkv.transfer.channel.peer_channel import ZmqConnection
 
 KEY = "a key for these tests alone"
 SHAPE = {"L": 2, "B": 12, "H": 2, "N": 4, "C": 8}  # layers, blocks, heads, tokens, content
@@ -240,12 +241,22 @@ def test_a_receiver_out_of_descriptors_fails_that_load_alone(prefill, decode, mo
             raise zmq.ZMQError(errno.EMFILE)
         return new_socket(*arguments)
 
+    send = ZmqConnection.send
+    incarnations = set()
+
+    def record_and_send(connection, envelope):
+        if envelope.sender == decode.worker.engine.name:
+            incarnations.add(envelope.incarnation)
+        send(connection, envelope)
+
+    monkeypatch.setattr(ZmqConnection, "send", record_and_send)
     with monkeypatch.context() as patch:
         patch.setattr(sockets, "_new_socket", new_socket_until_none_is_left)
         admit(decode.scheduler, make_request(finish_prefill(prefill.scheduler)))
         assert decode.step() == ["failed"]
     admit(decode.scheduler, make_request(finish_prefill(prefill.scheduler)))
     assert until(decode.step) == ["loaded"]
+    assert len(incarnations) == 1  # a late ping of a second one would look like a restart
 
 
 def test_a_fault_that_lasts_does_not_spin_the_claims_thread(prefill, monkeypatch):

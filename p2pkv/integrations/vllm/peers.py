@@ -79,12 +79,14 @@ class PeerConnections:
                 raise TransferError(f"the server at {server.address} was restarted")
             self._remove(known)
         with _as_transfer_error(server):
-            self._engine.add_peer(server.name, server.address)
+            identity = self._engine.name.encode()
+            probe_socket = sockets.connect(zmq.PUSH, server.address, self._keys, identity=identity)
+            # The engine comes last, because it greets the peer at once. If that greeting had to be undone,
+            # it could arrive after a later one, and the peer would take it for a restart.
             try:
-                identity = self._engine.name.encode()
-                probe_socket = sockets.connect(zmq.PUSH, server.address, self._keys, identity=identity)
-            except zmq.ZMQError:
-                self._engine.remove_peer(server.name)  # without a probe, nothing would ever remove it
+                self._engine.add_peer(server.name, server.address)
+            except Exception:
+                probe_socket.close()
                 raise
         peer = _Peer(server, probe_socket)
         self._by_address[server.address] = peer
