@@ -65,6 +65,7 @@ class Worker:
         if tokenizer is not None:
             bytes_of_token = TokenBytes(tokenizer.backend_tokenizer).bytes_of
             grammars = load_grammars(tokenizer, scheduler_config)
+        self._followers.wait_until_loaded()
 
         self._scheduler = Scheduler(
             scheduler_config, bytes_of_token, StageTimer(monitoring.registry).on_stage

@@ -265,14 +265,16 @@ def test_two_host_tiers_hold_twice_the_history_of_one(tiny):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_host_tier_takes_the_memory_that_was_asked_for_over_all_ranks(tiny, device):
+def test_a_worker_joins_once_its_ranks_have_all_the_host_memory_that_was_asked_for(tiny, device):
     def resident_gib(worker):
         leader = psutil.Process(worker.pid)
         return sum(each.memory_info().rss for each in (leader, *leader.children())) / 2**30
 
-    with Cluster(tiny, device=device, tensor_parallel_size=2, block_size=128, num_blocks=16) as cluster:
+    # Small steps keep the start-up's activations, which the allocator may retain, out of the comparison.
+    sizes = {"block_size": 128, "num_blocks": 16, "max_num_seqs": 4, "max_num_batched_tokens": 16}
+    with Cluster(tiny, device=device, tensor_parallel_size=2, **sizes) as cluster:
         cluster.start_proxy()
         plain = cluster.start_worker("colocated")
-        with_tier = cluster.start_worker("colocated", kv_offloading_size=1.1)
+        with_tier = cluster.start_worker("colocated", kv_offloading_size=1.1, fault="late_host_tier")
         cluster.ready()
         assert resident_gib(with_tier) - resident_gib(plain) == pytest.approx(1.1, rel=0.08)

@@ -23,6 +23,7 @@ from p2pkv.transfer.copier import Copier
 from p2pkv.transfer.link import PROBE_NUMBER, PROBE_REGION, ReceiveLink
 from p2pkv.transfer.worker_engine import WorkerEngine
 from p2pkv.worker.kv_transfer import host_copier
+from p2pkv.worker.ranks.rank import Rank
 from p2pkv_proxy.app.config import ProxyConfig
 from p2pkv_proxy.core.control_plane import ControlPlane
 
@@ -96,6 +97,11 @@ def slow_and_failing_host_copies():
             threading.Timer(0.05, submit, (self, command, on_done)).start()
 
     host_copier.HostCopier.submit = submit_badly
+
+
+def late_host_tier():
+    """Every rank but rank 0 is late to allocate its host tier."""
+    _before(Rank, "_allocate_host_tier", lambda self, *_: time.sleep(2 if self._tp_group.rank else 0))
 
 
 def scripted():

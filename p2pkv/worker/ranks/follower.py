@@ -17,7 +17,14 @@ from p2pkv.scheduling.runner_io import ForwardInput
 from p2pkv.transfer.cuda import spawn
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.devices import check_device
-from p2pkv.worker.ranks.messages import RankFailed, RankHeartbeat, ToFollower, ToLeader, decode_to_follower
+from p2pkv.worker.ranks.messages import (
+    RankFailed,
+    RankHeartbeat,
+    RankLoaded,
+    ToFollower,
+    ToLeader,
+    decode_to_follower,
+)
 from p2pkv.worker.ranks.rank import Rank, tune_interpreter
 
 log = logging.getLogger(__name__)
@@ -45,6 +52,7 @@ class Follower:
             runner, transfers = rank.load(model, rendezvous, self._send)
             self._is_loaded = True
             tune_interpreter()
+            self._send(RankLoaded())
             while True:
                 message = self._next_message(rank)
                 if isinstance(message, ForwardInput):

@@ -20,7 +20,7 @@ from p2pkv.protocol.control import HEARTBEAT_INTERVAL_S
 from p2pkv.worker.config import WorkerConfig
 from p2pkv.worker.kv_transfer.messages import RankEvent
 from p2pkv.worker.ranks.follower import Follower
-from p2pkv.worker.ranks.messages import RankFailed, RankHeartbeat, ToFollower, decode_to_leader
+from p2pkv.worker.ranks.messages import RankFailed, RankHeartbeat, RankLoaded, ToFollower, decode_to_leader
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,7 @@ class Followers:
         self._pids: list[int] = []
         self._heartbeats: dict[int, RankHeartbeat] = {}
         self._heartbeat_times: dict[int, float] = {}
+        self._loaded_ranks: set[int] = set()
         self._closing = threading.Lock()  # never released: one thread ends the worker, and the others wait
         for rank in ranks:
             leader_end, follower_end = Pipe()
@@ -64,10 +65,13 @@ class Followers:
             now - heard_at < 2 * HEARTBEAT_INTERVAL_S for heard_at in list(self._heartbeat_times.values())
         )
 
-    def heartbeats(self) -> list[RankHeartbeat]:
-        """Each follower's latest. The first call may wait for them."""
-        while len(self._heartbeats) < len(self._pipes):
+    def wait_until_loaded(self) -> None:
+        """A follower may still be pinning its host tier, and may fail to. That ends the worker."""
+        while min(len(self._loaded_ranks), len(self._heartbeats)) < len(self._pipes):
             time.sleep(0.01)
+
+    def heartbeats(self) -> list[RankHeartbeat]:
+        """Each follower's latest. Call this only after `wait_until_loaded`."""
         return [self._heartbeats[rank] for rank in sorted(self._heartbeats)]
 
     def broadcast(self, message: ToFollower) -> None:
@@ -133,6 +137,8 @@ class Followers:
             if isinstance(message, RankHeartbeat):
                 self._heartbeat_times[rank] = time.monotonic()
                 self._heartbeats[rank] = message
+            elif isinstance(message, RankLoaded):
+                self._loaded_ranks.add(rank)
             else:
                 self._emit(message)
         return f"it has been silent for {silent_s:g} s"

@@ -13,12 +13,16 @@ class RankHeartbeat(Message, tag=True):
     links: list[LinkStatus]
 
 
+class RankLoaded(Message, tag=True):
+    """The rank has its weights and all its memory, and now acts on the leader's messages."""
+
+
 class RankFailed(Message, tag=True):
     reason: str
 
 
 ToFollower = ForwardInput | RankCommand
-ToLeader = RankEvent | RankHeartbeat | RankFailed
+ToLeader = RankEvent | RankHeartbeat | RankLoaded | RankFailed
 
 decode_to_follower = Decoder[ToFollower](ToFollower)
 decode_to_leader = Decoder[ToLeader](ToLeader)
