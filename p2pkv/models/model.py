@@ -37,7 +37,7 @@ from p2pkv.ops.group import TensorParallelGroup
 from p2pkv.ops.metadata import CacheMetadata
 from p2pkv.ops.quantized import ProductInput, unquantized
 from p2pkv.ops.rows import FP8_HEAD_SIZE_MULTIPLE, Fp8View
-from p2pkv.protocol.cache_specs import AttentionSpec, CacheGroup, CacheSpec, group_layers
+from p2pkv.protocol.cache_specs import AttentionSpec, CacheGroup, CacheKind, group_layers
 
 SUBLAYER_CLASSES: dict[type[SublayerConfig], Callable[[LayerSettings, Any], Sublayer]] = {
     AttentionConfig: Attention,
@@ -187,9 +187,9 @@ class Model:
         shape = (group.num_layers, num_blocks, *group.spec.block_shape(block_size, self.tp_group.size))
         return torch.full(shape, torch.nan, dtype=getattr(torch, group.spec.dtype), device=self.device)
 
-    def bytes_per_block(self, kind: type[CacheSpec], block_size: int) -> int:
+    def bytes_per_block(self, kind: CacheKind, block_size: int) -> int:
         """The memory that one block takes on this rank, in all layers whose spec is of this kind."""
-        groups = [group for group in self.cache_groups if isinstance(group.spec, kind)]
+        groups = [group for group in self.cache_groups if group.spec.kind == kind]
         return sum(self.group_bytes_per_block(group, block_size) for group in groups)
 
     def group_bytes_per_block(self, group: CacheGroup, block_size: int) -> int:

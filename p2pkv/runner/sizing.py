@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from p2pkv.models.model import Model
-from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
+from p2pkv.protocol.cache_specs import SlidingWindowSpec
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner.graphs import MAX_GRAPH_TOKENS
 from p2pkv.runner.runner import ModelRunner
@@ -45,9 +45,9 @@ def size_pools(
     model: Model, config: SchedulerConfig, given: PoolSizes, gpu_memory_utilization: float
 ) -> SchedulerConfig:
     """Returns the config with its pool sizes filled in."""
-    block_bytes = model.bytes_per_block(FullAttentionSpec, config.block_size)
-    state_bytes = model.bytes_per_block(RecurrentStateSpec, config.block_size)
-    window_bytes = model.bytes_per_block(SlidingWindowSpec, config.block_size)
+    block_bytes = model.bytes_per_block("full", config.block_size)
+    state_bytes = model.bytes_per_block("state", config.block_size)
+    window_bytes = model.bytes_per_block("window", config.block_size)
     if not window_bytes:
         given = given._replace(num_window_blocks=0)
     if not state_bytes:

@@ -18,7 +18,7 @@ from p2pkv.models.model import Model
 from p2pkv.models.shards import check_split
 from p2pkv.ops.group import SINGLE_RANK, TensorParallelGroup
 from p2pkv.ops.rows import FP8_HEAD_SIZE_MULTIPLE
-from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
+from p2pkv.protocol.cache_specs import SlidingWindowSpec
 from p2pkv.protocol.control import fingerprint
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner.runner import ModelRunner
@@ -157,9 +157,9 @@ def _eos_ids(model_name: str, config: WorkerConfig, model_config: ModelConfig) -
 
 def _log_pools(model: Model, config: SchedulerConfig) -> None:
     num_tokens = config.num_blocks * config.block_size
-    if block_bytes := model.bytes_per_block(FullAttentionSpec, config.block_size):
+    if block_bytes := model.bytes_per_block("full", config.block_size):
         log.info("KV pool: %d tokens in %.2f GiB", num_tokens, config.num_blocks * block_bytes / GIB)
-    if window_bytes := model.bytes_per_block(SlidingWindowSpec, config.block_size):
+    if window_bytes := model.bytes_per_block("window", config.block_size):
         num_window_tokens = config.num_window_blocks * config.block_size
         window_gib = config.num_window_blocks * window_bytes / GIB
         log.info("sliding-window pool: %d tokens in %.2f GiB", num_window_tokens, window_gib)
@@ -169,7 +169,7 @@ def _log_pools(model: Model, config: SchedulerConfig) -> None:
                 num_window_tokens,
                 config.window_blocks_for_one_request,
             )
-    if state_bytes := model.bytes_per_block(RecurrentStateSpec, config.block_size):
+    if state_bytes := model.bytes_per_block("state", config.block_size):
         log.info(
             "state pool: %d slots and %d snapshots in %.2f GiB",
             config.num_state_slots,

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
 from p2pkv.protocol.errors import SetupError
 from p2pkv.runner import sizing
 from p2pkv.runner.sizing import PoolSizes
@@ -27,10 +26,7 @@ def size_pools(monkeypatch):
     ):
         model = SimpleNamespace(
             device=SimpleNamespace(type=device),
-            bytes_per_block=lambda kind, _: {
-                FullAttentionSpec: block_bytes,
-                RecurrentStateSpec: slot_bytes,
-            }.get(kind, 0),
+            bytes_per_block=lambda kind, _: {"full": block_bytes, "state": slot_bytes}.get(kind, 0),
         )
         config = replace(
             scheduler_config(0, 16, max_num_seqs, 512), max_model_len=1600, enable_prefix_caching=caching
@@ -76,7 +72,7 @@ def test_a_size_that_leaves_no_room_for_the_other_pools_is_refused(size_pools, g
 
 def size_windows(block_bytes, window_bytes, **given):
     """A window takes 7 blocks here, and one request of any length 25."""
-    sizes = {FullAttentionSpec: block_bytes, SlidingWindowSpec: window_bytes}
+    sizes = {"full": block_bytes, "window": window_bytes}
     model = SimpleNamespace(
         device=SimpleNamespace(type="cuda"), bytes_per_block=lambda kind, _: sizes.get(kind, 0)
     )

@@ -10,7 +10,7 @@ from p2pkv.bench.timing import device_copy_ms, graph_ms
 from p2pkv.models.model import Model
 from p2pkv.models.sublayer_configs import AttentionConfig
 from p2pkv.ops.quantized import QuantizedWeight, Weight
-from p2pkv.protocol.cache_specs import FullAttentionSpec, RecurrentStateSpec, SlidingWindowSpec
+from p2pkv.protocol.cache_specs import SlidingWindowSpec
 
 ATTENTION_REPEATS = 4  # in one timed graph
 MAX_MEASURED_TOKENS = 8192
@@ -28,7 +28,7 @@ class Floors:
         return products_ms + batch_size * self._sequence_ms(context_len)
 
     def reading_kv_ms(self, num_tokens: float) -> float:
-        return num_tokens * self._model.bytes_per_block(FullAttentionSpec, block_size=1) / self._bytes_per_ms
+        return num_tokens * self._model.bytes_per_block("full", block_size=1) / self._bytes_per_ms
 
     def reading_ms(self, batch_size: int, context_len: float, num_experts_used: float) -> float:
         """The batch's KV and states, and reading the weights that a decode step with experts uses."""
@@ -46,14 +46,14 @@ class Floors:
 
     def _sequence_ms(self, context_len: float) -> float:
         """Reading one sequence's KV, and reading and writing its states."""
-        states_ms = 2 * self._model.bytes_per_block(RecurrentStateSpec, block_size=1) / self._bytes_per_ms
+        states_ms = 2 * self._model.bytes_per_block("state", block_size=1) / self._bytes_per_ms
         return self.reading_kv_ms(context_len) + self._reading_windows_ms(context_len) + states_ms
 
     def _reading_windows_ms(self, context_len: float) -> float:
         """For one sequence. The benchmark's windows all have one length."""
         specs = [group.spec for group in self._model.cache_groups]
         window = max((spec.window for spec in specs if isinstance(spec, SlidingWindowSpec)), default=0)
-        token_bytes = self._model.bytes_per_block(SlidingWindowSpec, block_size=1)
+        token_bytes = self._model.bytes_per_block("window", block_size=1)
         return min(context_len, window) * token_bytes / self._bytes_per_ms
 
     def grouped_products_ms(self, num_tokens: int) -> float:
