@@ -32,13 +32,24 @@ class Vocabulary:
             token: each.content for token, each in added.items() if each.special
         }
         self.kind: Callable[[int], TokenKind] = cache(self._kind)
-        self._length_alone = cache(lambda token: len(self._decode([token])))
+        word = self.token_bytes.word_token
+        self._stand_ins = {self.text_after(word, [word]): word}  # by the text that the word adds after them
+        self.decode_next: Callable[[int | None, int], tuple[bytes, int]] = cache(self._decode_next)
 
     def text_after(self, previous: int | None, tokens: list[int]) -> str:
         """The text that these tokens add after `previous`. With none before it, a word may lose its space."""
         if previous is None:
             return self._decode(tokens)
-        return self._decode([previous, *tokens])[self._length_alone(previous) :]
+        return self._decode([previous, *tokens])[len(self._decode([previous])) :]
+
+    def _decode_next(self, previous: int | None, token: int) -> tuple[bytes, int]:
+        """The bytes that a token adds, and a token that may stand in for it as the next one's `previous`.
+
+        A token's only effect on the next is whether a space comes between them. So all tokens share one or
+        two stand-ins, and the cache needs no entry for each pair of tokens.
+        """
+        word_text = self.text_after(token, [self.token_bytes.word_token])
+        return self.text_after(previous, [token]).encode(), self._stand_ins.setdefault(word_text, token)
 
     def _decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)
@@ -99,8 +110,7 @@ class Detokenizer:
             data = vocabulary.token_bytes.bytes_of(token)
             self._previous = vocabulary.token_bytes.word_token
         else:
-            data = vocabulary.text_after(self._previous, [token]).encode()
-            self._previous = token
+            data, self._previous = vocabulary.decode_next(self._previous, token)
         return run_text + self._give_out(self._utf8.decode(data))
 
     def flush(self) -> str:
