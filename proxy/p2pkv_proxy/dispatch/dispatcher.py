@@ -240,8 +240,10 @@ class Dispatcher:
     def _carry_out_actions(self) -> None:
         now = time.monotonic()
         while actions := self._control_plane.take_actions():
+            num_tokens = 0  # a counter takes a lock, so it is raised once for a whole report
             for action in actions:
                 if isinstance(action, Deliver):
+                    num_tokens += len(action.output.tokens)
                     self._deliver(action.request_id, action.output, now)
                 elif isinstance(action, Send):
                     if not sockets.send(self._socket, action.message, to=action.worker.id.encode()):
@@ -250,13 +252,13 @@ class Dispatcher:
                     self._resets.pop(action.reset_id).set_result(action.error)
                 else:
                     self._fail(action.request_id, action.error, now)
+            self.metrics.generated_tokens.inc(num_tokens)
 
     def _deliver(self, request_id: str, output: Output, now: float) -> None:
         in_flight = self._in_flight[request_id]
         metrics = self.metrics
         in_flight.collector.put(output, in_flight.prompt_index)
         in_flight.num_output_tokens += len(output.tokens)
-        metrics.generated_tokens.inc(len(output.tokens))
         if in_flight.first_token_at is None:
             metrics.first_token.observe(now - in_flight.origin.arrived_at)
             metrics.cached_tokens.inc(output.cached_tokens)
