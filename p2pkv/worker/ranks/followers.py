@@ -67,6 +67,8 @@ class Followers:
 
     def wait_until_loaded(self) -> None:
         """A follower may still be pinning its host tier, and may fail to. That ends the worker."""
+        if len(self._loaded_ranks) < len(self._pipes):
+            log.info("waiting for the other ranks to allocate their memory")
         while min(len(self._loaded_ranks), len(self._heartbeats)) < len(self._pipes):
             time.sleep(0.01)
 
