@@ -216,7 +216,7 @@ def test_requests_that_share_a_prefix_share_its_pull():
 def test_a_hybrid_hit_ends_at_the_last_snapshot_however_much_kv_there_is(tier):
     prompt = prompt_of(41, seed=0)
     holder = Worker(12, budget=16, snapshots=9, host_blocks=20)
-    holder.compute(prompt)
+    holder.compute(prompt, branch_points=[16])
     attention, recurrent = holder.scheduler.kv_cache.groups
     for pool in attention.cache, recurrent.cache:
         pool.drop(pool.cached_hashes())
@@ -258,6 +258,23 @@ def test_the_snapshot_from_before_a_long_run_of_tool_calls_outlives_those_within
         recurrent.cache.drop(recurrent.cache.cached_hashes())
         assert worker.compute(history[:111]) == 108
     assert worker.compute([*history[:23], 0, 1, 2]) == 20
+
+
+@pytest.mark.parametrize("tier", ["device", "host"])
+def test_the_chunks_of_a_long_prompt_do_not_push_out_the_snapshots_at_branches(tier):
+    worker = Worker(80, budget=8, snapshots=6, host_blocks=80 if tier == "host" else 0)
+    recurrent = worker.scheduler.kv_cache.groups[1]
+    if tier == "host":
+        recurrent.host = BlockPool(5)
+    earlier = prompt_of(9, seed=0)
+    long = prompt_of(121, seed=1)
+    worker.compute(earlier)
+    worker.compute(long, branch_points=[12])
+    if tier == "host":
+        recurrent.cache.drop(recurrent.cache.cached_hashes())
+    assert worker.compute([*earlier, 1]) == 8
+    assert worker.compute([*long[:12], 0]) == 12
+    assert worker.compute([*long[:118], 0]) == 116  # the end of its last whole chunk
 
 
 def test_a_kept_answer_begins_where_the_largest_blocks_of_its_prompt_end():

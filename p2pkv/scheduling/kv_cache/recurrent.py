@@ -22,6 +22,7 @@ class _RequestSlots:
     initial_snapshot: int | None = None  # the hit that its first chunk starts from
     snapshot_positions: list[int] = field(default_factory=list)  # where in the prompt a chunk should end
     valued_blocks: set[int] = field(default_factory=set)  # the lengths of its prefixes that are worth keeping
+    chunk_blocks: int = 0  # the length of the latest prefix that has a snapshot only because a chunk ended
     answer_snapshot: bytes | None = None  # the hash of the latest one that it has taken after its prompt
 
 
@@ -166,15 +167,21 @@ class RecurrentStateManager(GroupManager):
         return position <= request.num_cacheable_tokens and not position % request.fleet_block_size
 
     def _cache_snapshot(self, request: WorkerRequest, snapshot: int, position: int) -> None:
-        """An answer keeps only its latest snapshot."""
-        block_hash = request.block_hash(position // self._block_size - 1)
+        """A long prompt or answer takes many snapshots, which must not push out those at branches."""
+        num_blocks = position // self._block_size
+        block_hash = request.block_hash(num_blocks - 1)
         is_new = self.cache.cache_block(snapshot, block_hash)
         record = self._requests[request]
-        record.valued_blocks.add(position // self._block_size)
+        record.valued_blocks.add(num_blocks)
         if position > len(request.params.prompt):
             if record.answer_snapshot:
                 self.cache.drop([record.answer_snapshot])
             record.answer_snapshot = block_hash if is_new else None
+        elif is_new and position < len(request.params.prompt) and position not in record.snapshot_positions:
+            if record.chunk_blocks:
+                self.cache.evict_first([request.block_hash(record.chunk_blocks - 1)])
+                record.valued_blocks.discard(record.chunk_blocks)
+            record.chunk_blocks = num_blocks
 
 
 def _num_slots_needed(request: WorkerRequest) -> int:
