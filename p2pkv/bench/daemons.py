@@ -65,7 +65,7 @@ def running(
     with tempfile.TemporaryFile("w+") as log:
         stdout, stderr = output or (log.fileno(), log.fileno())
         process = subprocess.Popen(
-            [sys.executable, "-m", "p2pkv", *map(str, arguments)], stdout=stdout, stderr=stderr
+            [sys.executable, "-P", "-m", "p2pkv", *map(str, arguments)], stdout=stdout, stderr=stderr
         )
         try:
             deadline = time.monotonic() + START_TIMEOUT_S

@@ -52,7 +52,8 @@ class Child:
     def _start(self) -> subprocess.Popen[bytes]:
         child_settings = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", CHILD_NAME_VARIABLE: self.name}
         return subprocess.Popen(
-            [sys.executable, "-m", "p2pkv", *self._arguments],
+            # Without -P, another clone in the working directory would replace the installed package.
+            [sys.executable, "-P", "-m", "p2pkv", *self._arguments],
             stdin=subprocess.PIPE,  # the child exits when this pipe closes
             env=os.environ | child_settings | self._environment,
             process_group=0,  # Ctrl-C then reaches only `serve`, which stops the children itself

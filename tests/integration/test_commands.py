@@ -23,7 +23,7 @@ from p2pkv.net.addresses import free_ports, listen
 from p2pkv.protocol.errors import SetupError
 from tests.support.cluster import ROOT, Daemon, ended, wait_for
 
-P2PKV = [sys.executable, "-m", "p2pkv"]
+P2PKV = [sys.executable, "-P", "-m", "p2pkv"]
 
 
 def worker_pids(port):
@@ -44,12 +44,13 @@ def test_version_prints_the_project_s_version_without_importing_a_heavy_library(
     assert imported.isdisjoint({"torch", "transformers", "fastapi"})
 
 
-def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_process(tiny):
+def test_serve_prints_a_curl_line_that_works_restarts_a_worker_and_leaves_no_process(tiny, tmp_path):
+    (tmp_path / "p2pkv.py").write_text("raise SystemExit('the working directory was imported from')")
     (port,) = free_ports(1)
     environment = os.environ | {"P2PKV_PORT": str(port), "P2PKV_API_KEY": "key", "P2PKV_DEVICE": "cpu"}
     environment["P2PKV_HOST"] = "127.0.0.2"
     command = [*P2PKV, "serve", tiny, "--num-blocks", "64", "--no-enable-prefix-caching"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as serve:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment, cwd=tmp_path) as serve:
         try:
             curl = next(line for line in serve.stdout if "curl" in line)
             reply = json.loads(subprocess.check_output(curl, shell=True, env=environment))
