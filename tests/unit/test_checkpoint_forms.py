@@ -155,6 +155,15 @@ def test_tensors_are_found_under_each_name_that_transformers_accepts(tmp_path, f
     assert_loads_as_in_transformers(tmp_path, tmp_path)
 
 
+def test_nemotrons_layers_may_be_given_as_a_pattern_as_its_checkpoints_do(tmp_path):
+    folder = checkpoints.make("nemotron_h", tmp_path)
+    expected = read_config(folder)
+    config = json.loads((folder / "config.json").read_bytes())
+    del config["layers_block_type"]
+    (folder / "config.json").write_text(json.dumps(config | {"hybrid_override_pattern": "ME*-M"}))
+    assert read_config(folder).decoder == expected.decoder
+
+
 def test_tensors_that_the_model_does_not_use_are_named_and_ignored(folder, caplog):
     weights = take_weights(folder)
     weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)

@@ -162,10 +162,11 @@ def test_a_graph_reports_each_layers_kv_once_it_is_written_and_before_later_laye
 
 
 @pytest.mark.gpu
-def test_nothing_compiles_after_the_warm_up_where_tilings_depend_on_the_size(tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3", "nemotron_h"])
+def test_nothing_compiles_after_the_warm_up_where_tilings_depend_on_the_size(tmp_path, monkeypatch, family):
     import triton
 
-    folder = checkpoints.make("qwen3_5_moe_text", tmp_path, hidden_size=256, max_position_embeddings=4096)
+    folder = checkpoints.make(family, tmp_path, hidden_size=256, max_position_embeddings=4096)
     formats = {"dtype": "bfloat16", "quantization": "fp8", "kv_cache_dtype": "fp8"}
     runner = runner_for(folder, monkeypatch, max_num_seqs=8, max_num_batched_tokens=3000, **formats)
     compiled = []
