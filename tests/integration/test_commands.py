@@ -142,7 +142,7 @@ def test_the_http_benchmark_compares_1p1d_with_the_tuned_and_the_fastest_colocat
         throughput_loads=(served.Load(4, 64, 8), served.Load(2, 256, 8)),
         default_token_budget=512,
         low_latency_token_budget=32,
-        other_token_budgets=(),
+        other_token_budgets=(128,),
     )
     steps = Steps(rows=[], prefill_1024_ms=1, batch_64_ms=1)
     rows = {row["work"]: row for row in served.measure(torch.device("cpu"), steps, sizes)}
@@ -153,8 +153,10 @@ def test_the_http_benchmark_compares_1p1d_with_the_tuned_and_the_fastest_colocat
     assert tuned["against"] == "colocated, 32 tokens a step"
     assert tuned["measured"] == default["measured"]
     assert tuned["reference"] != default["reference"]
+    other = rows["p99 token gap beside 256-token prompts, colocated, 128 tokens a step"]
+    assert other["measured"] not in (default["measured"], default["reference"], tuned["reference"])
     for work in "throughput, 4 requests, 64 in, 8 out", "throughput, 2 requests, 256 in, 8 out":
-        rates = [rows[f"{work}, colocated, {budget} tokens a step"]["measured"] for budget in (32, 512)]
+        rates = [rows[f"{work}, colocated, {budget} tokens a step"]["measured"] for budget in (32, 128, 512)]
         assert rows[work]["reference"] == max(rates)
         assert 0 < rows[work]["measured"] < 10_000
 

@@ -124,7 +124,7 @@ def _latency_rows(split: _Result, colocated: dict[int, _Result], sizes: Sizes) -
     work = f"p99 token gap beside {sizes.long_prompt_len}-token prompts"
     default = colocated[sizes.default_token_budget]
     low_latency = colocated[sizes.low_latency_token_budget]
-    return [
+    rows = [
         against(work, split.p99_gap_ms, "colocated", default.p99_gap_ms),
         against(
             f"{work}, tuned baseline",
@@ -133,6 +133,9 @@ def _latency_rows(split: _Result, colocated: dict[int, _Result], sizes: Sizes) -
             low_latency.p99_gap_ms,
         ),
     ]
+    for budget in sizes.other_token_budgets:
+        rows.append(figure(f"{work}, {_colocated_name(budget)}", colocated[budget].p99_gap_ms, "ms"))
+    return rows
 
 
 def _throughput_rows(split: _Result, colocated: dict[int, _Result], load: Load) -> list[Row]:
