@@ -277,6 +277,16 @@ def test_the_chunks_of_a_long_prompt_do_not_push_out_the_snapshots_at_branches(t
     assert worker.compute([*long[:118], 0]) == 116  # the end of its last whole chunk
 
 
+def test_a_second_question_on_a_document_hits_a_chunks_snapshot_in_a_full_pool():
+    worker = Worker(200, budget=8, snapshots=32)
+    for seed in range(1, 33):
+        worker.compute(prompt_of(5, seed))
+    assert worker.scheduler.kv_cache.groups[1].cache.num_cached == 32
+    document = prompt_of(81, seed=0)
+    worker.compute(document + [1] * 24)
+    assert worker.compute(document + [2] * 24) == 80
+
+
 def test_a_kept_answer_begins_where_the_largest_blocks_of_its_prompt_end():
     worker = Worker(30, host_blocks=30)
     worker.compute(prompt_of(45, seed=0), max_tokens=20, offloads_prompt=False, fleet_block_size=16)

@@ -5,6 +5,7 @@ has taken in. So a prefix hit needs a snapshot from the very end of the hit, and
 forked at the position where it stands.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,6 +16,9 @@ from p2pkv.scheduling.request import WorkerRequest
 from p2pkv.scheduling.runner_io import BlockTable, ChunkBlocks
 from p2pkv.scheduling.sequence import Sequence
 
+# The share of all snapshots that the ends of one prompt's chunks may take from other prompts.
+MAX_CHUNK_SHARE = 1 / 8
+
 
 @dataclass(slots=True)
 class _RequestSlots:
@@ -22,7 +26,7 @@ class _RequestSlots:
     initial_snapshot: int | None = None  # the hit that its first chunk starts from
     snapshot_positions: list[int] = field(default_factory=list)  # where in the prompt a chunk should end
     valued_blocks: set[int] = field(default_factory=set)  # the lengths of its prefixes that are worth keeping
-    chunk_blocks: int = 0  # the length of the latest prefix that has a snapshot only because a chunk ended
+    chunk_blocks: list[int] = field(default_factory=list)  # of those, the ones where a chunk merely ended
     answer_snapshot: bytes | None = None  # the hash of the latest one that it has taken after its prompt
 
 
@@ -178,10 +182,11 @@ class RecurrentStateManager(GroupManager):
                 self.cache.drop([record.answer_snapshot])
             record.answer_snapshot = block_hash if is_new else None
         elif is_new and position < len(request.params.prompt) and position not in record.snapshot_positions:
-            if record.chunk_blocks:
-                self.cache.evict_first([request.block_hash(record.chunk_blocks - 1)])
-                record.valued_blocks.discard(record.chunk_blocks)
-            record.chunk_blocks = num_blocks
+            record.chunk_blocks.append(num_blocks)
+            if len(record.chunk_blocks) > math.ceil(MAX_CHUNK_SHARE * self.cache.num_blocks):
+                earliest = record.chunk_blocks.pop(0)
+                self.cache.evict_first([request.block_hash(earliest - 1)])
+                record.valued_blocks.discard(earliest)
 
 
 def _num_slots_needed(request: WorkerRequest) -> int:
