@@ -1,6 +1,7 @@
 """The one owner of a worker's blocks. It loops over the cache groups, and never asks which kind one is."""
 
-import itertools
+from collections.abc import Callable, Collection
+from functools import partial
 
 from p2pkv.protocol.cache_specs import CacheKind
 from p2pkv.protocol.prefixes import CacheUpdate, Tier
@@ -79,23 +80,11 @@ class KVCacheManager:
 
         For each group, `starts` gives the length of a prefix that the caller has already.
         """
-        num_blocks = len(hashes)
-        num_agreeing = 0
-        groups = itertools.cycle(zip(self.groups, starts, strict=True))
-        # Whenever a group shortens the prefix, all the others are asked again.
-        while num_agreeing < len(self.groups):
-            group, start = next(groups)
-            resumable = group.longest_local_prefix(
-                hashes, start, num_blocks - num_blocks % multiple_of, multiple_of
-            )
-            if resumable % multiple_of:
-                num_agreeing = 0
-            elif resumable == num_blocks:
-                num_agreeing += 1
-            else:
-                num_agreeing = 1
-            num_blocks = resumable
-        return num_blocks
+        lookups = [
+            partial(group.longest_local_prefix, hashes, start, multiple_of=multiple_of)
+            for group, start in zip(self.groups, starts, strict=True)
+        ]
+        return _longest_common_prefix(lookups, len(hashes), multiple_of)
 
     # Admission.
 
@@ -114,19 +103,11 @@ class KVCacheManager:
         sequence.num_computed_tokens = hit.num_blocks * self._config.block_size
 
     def find_prefix_hit(self, request: WorkerRequest, demand: Demand) -> PrefixHit:
-        """What the device can resume.
-
-        Full attention is asked once, since it can resume from any shorter prefix too. The other groups then
-        shorten the hit in turn, until all of them agree.
-        """
+        """What the device can resume. Full attention is asked once, since any shorter prefix suits it too."""
         first_group, *other_groups = self.groups
         num_known_blocks = first_group.longest_hit(request, demand, self.max_hit_blocks(request, demand))
-        num_blocks = num_known_blocks
-        while True:
-            hits = [group.longest_hit(request, demand, num_blocks) for group in other_groups]
-            if len(set(hits)) <= 1:
-                return PrefixHit(min(hits, default=num_blocks), num_known_blocks)
-            num_blocks = min(hits)
+        lookups = [partial(group.longest_hit, request, demand) for group in other_groups]
+        return PrefixHit(_longest_common_prefix(lookups, num_known_blocks), num_known_blocks)
 
     # Forks. A fork takes over its parent's count of computed tokens along with its blocks.
 
@@ -220,3 +201,19 @@ class KVCacheManager:
             self.free_sequence(sequence)
         for group in self.groups:
             group.free_request(request)
+
+
+def _longest_common_prefix(
+    lookups: Collection[Callable[[int], int]], max_blocks: int, multiple_of: int = 1
+) -> int:
+    """The longest prefix that several groups can all resume, in blocks.
+
+    Each lookup takes a limit, and returns the longest prefix within it that its group can resume. The
+    shortest answer is not enough, because another group may have no snapshot or window there.
+    """
+    while True:
+        max_blocks -= max_blocks % multiple_of
+        lengths = {lookup(max_blocks) for lookup in lookups}
+        max_blocks = min(lengths, default=max_blocks)
+        if len(lengths) <= 1 and max_blocks % multiple_of == 0:
+            return max_blocks
