@@ -231,6 +231,22 @@ def test_a_hybrid_hit_ends_at_the_last_snapshot_however_much_kv_there_is(tier):
         assert puller.cached_tokens(request) == 16
 
 
+def test_a_hybrid_prefix_ends_at_a_snapshot_that_has_its_kv_and_suits_the_peers_block_size():
+    prompt = prompt_of(41, seed=0)
+    hashes = PrefixHashes("", prompt).of_blocks(BLOCK)
+    worker = Worker(12, budget=64, snapshots=9)
+    worker.compute(prompt, branch_points=[16, 28])  # this leaves snapshots after 4, 7 and 10 blocks
+    kv_cache = worker.scheduler.kv_cache
+    attention, _ = kv_cache.groups
+    assert kv_cache.longest_local_prefix(hashes, starts=[0, 0]) == 10
+
+    attention.cache.drop(hashes[9:])
+    assert kv_cache.longest_local_prefix(hashes, starts=[0, 0]) == 7
+
+    attention.cache.drop(hashes[7:])
+    assert kv_cache.longest_local_prefix(hashes[:9], starts=[0, 0], multiple_of=2) == 4
+
+
 def test_hybrid_conversations_with_one_system_prompt_all_come_back_from_the_host_at_once():
     worker = Worker(200, seqs=8, budget=64, snapshots=16, host_blocks=200)
     prompts = [prompt_of(8, seed=100) + prompt_of(33, seed) for seed in range(8)]
