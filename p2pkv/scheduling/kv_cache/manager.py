@@ -84,7 +84,7 @@ class KVCacheManager:
             partial(group.longest_local_prefix, hashes, start, multiple_of=multiple_of)
             for group, start in zip(self.groups, starts, strict=True)
         ]
-        return _longest_common_prefix(lookups, len(hashes), multiple_of)
+        return _longest_resumable_prefix(lookups, len(hashes), multiple_of)
 
     # Admission.
 
@@ -107,7 +107,7 @@ class KVCacheManager:
         first_group, *other_groups = self.groups
         num_known_blocks = first_group.longest_hit(request, demand, self.max_hit_blocks(request, demand))
         lookups = [partial(group.longest_hit, request, demand) for group in other_groups]
-        return PrefixHit(_longest_common_prefix(lookups, num_known_blocks), num_known_blocks)
+        return PrefixHit(_longest_resumable_prefix(lookups, num_known_blocks), num_known_blocks)
 
     # Forks. A fork takes over its parent's count of computed tokens along with its blocks.
 
@@ -203,17 +203,20 @@ class KVCacheManager:
             group.free_request(request)
 
 
-def _longest_common_prefix(
+def _longest_resumable_prefix(
     lookups: Collection[Callable[[int], int]], max_blocks: int, multiple_of: int = 1
 ) -> int:
-    """The longest prefix that several groups can all resume, in blocks.
+    """The longest prefix that several groups can all resume. Its length in blocks divides by `multiple_of`.
 
-    Each lookup takes a limit, and returns the longest prefix within it that its group can resume. The
-    shortest answer is not enough, because another group may have no snapshot or window there.
+    Each lookup takes a limit, and returns the longest prefix within it that its group can resume. One round
+    may not be enough, because a group that was asked earlier may have no snapshot or window at the result.
     """
     while True:
         max_blocks -= max_blocks % multiple_of
-        lengths = {lookup(max_blocks) for lookup in lookups}
-        max_blocks = min(lengths, default=max_blocks)
+        lengths = set()
+        for lookup in lookups:
+            # Each answer limits the next group, which would otherwise search all of a prompt that misses.
+            max_blocks = lookup(max_blocks)
+            lengths.add(max_blocks)
         if len(lengths) <= 1 and max_blocks % multiple_of == 0:
             return max_blocks
