@@ -182,15 +182,16 @@ class StepLoop:
             self._step_began_at = self._clock()
         # On a CPU the output is always ready.
         if had_work and (self._runner.output_is_ready() or self._scheduler.must_wait_for_beams):
-            self._read_launched_step()
-        self._scheduler.prefixes.set_time(self._clock())
+            self._read_launched_step(self._clock())
+        checked_at = self._clock()
+        self._scheduler.prefixes.set_time(checked_at)
         for _ in range(min(self._inbox.qsize(), MAX_EVENTS_PER_STEP)):
             self._handle(self._inbox.get())
         step = self._scheduler.schedule(self._pacing())
         self._run_actions()
         if step:
             self._forward(step)
-        self._read_launched_step()
+        self._read_launched_step(checked_at)
         if step:
             self._sample(step)
             self._scheduler.precompute_block_hashes(step)
@@ -201,12 +202,14 @@ class StepLoop:
         targets = self._targets
         if self._costs is None or math.isinf(min(targets.tpot_s, targets.itl_s)):
             return None
-        model = self._costs.model
         now = self._clock()
-        begins_at = now
-        if self._launched:
-            begins_at = max(now, self._step_began_at + model.step_s(self._launched.shape))
-        return Pacing(model, targets.tpot_s, targets.itl_s, now, begins_at)
+        return Pacing(self._costs.model, targets.tpot_s, targets.itl_s, now, self._expected_end(now))
+
+    def _expected_end(self, at_earliest: float) -> float:
+        """When the launched step ends, by the cost model."""
+        if self._costs is None or self._launched is None:
+            return at_earliest
+        return max(at_earliest, self._step_began_at + self._costs.model.step_s(self._launched.shape))
 
     def _forward(self, step: Step) -> None:
         forward_input = step.forward_input()
@@ -223,18 +226,25 @@ class StepLoop:
         sampling.grammar_bitmask = masks.bits
         self._runner.sample(sampling)
 
-    def _read_launched_step(self) -> None:
-        if self._launched:
-            output = self._runner.read_output()
-            now = self._clock()
-            step = self._launched
-            step_s = now - self._step_began_at
-            self._step_began_at = now
-            self._launched = None
-            self._scheduler.update_from_output(step, output)
-            self._run_actions()
-            if self._costs:
-                self._costs.add_step(step.shape, step_s)
+    def _read_launched_step(self, checked_at: float) -> None:
+        """`checked_at` is when the loop last looked for the step's output."""
+        step = self._launched
+        if step is None:
+            return
+        has_ended_unseen = self._runner.output_is_ready()
+        output = self._runner.read_output()
+        ended_at = self._clock()
+        if has_ended_unseen:
+            # Launching a step that has no graph can outlast the step before it. The device has then begun
+            # the new one, which would seem too short if its time were counted from now.
+            ended_at = min(ended_at, self._expected_end(checked_at))
+        step_s = ended_at - self._step_began_at
+        self._step_began_at = ended_at
+        self._launched = None
+        self._scheduler.update_from_output(step, output)
+        self._run_actions()
+        if self._costs:
+            self._costs.add_step(step.shape, step_s)
 
     def wait_for_work(self) -> None:
         """Return after an event, or at a pull's deadline.

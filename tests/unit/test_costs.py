@@ -5,8 +5,13 @@ import random
 import numpy as np
 import pytest
 
+from p2pkv.planner.bench_loads import varied_lengths, workload_of
+from p2pkv.planner.replay import replay_simulated
+from p2pkv.planner.simulation.fleet import Layout
+from p2pkv.planner.simulation.worker import _Device
 from p2pkv.protocol.costs import MIN_PROMPT_TOKENS, CostModel, StepShape
 from p2pkv.worker.cost_fit import CostFit
+from tests.support.profiles import slow_profile
 
 
 def true_s(chunks):
@@ -66,6 +71,26 @@ def test_a_worker_that_only_decodes_applies_its_slowdown_to_prompts_too():
     for _ in range(5000):
         fit.add_step(StepShape.of_chunks(chunks), 2 * true_s(chunks))
     assert worst_error(fit.refit(), slowdown=2) < 0.05
+
+
+def test_the_time_that_a_large_step_takes_to_launch_is_not_charged_to_the_step_before_it(monkeypatch):
+    def forward(device, forward_input, samples, on_written):
+        """The device begins a large step at once, but the host needs longer than a small step takes."""
+        unpatched_forward(device, forward_input, samples, on_written)
+        if sum(len(chunk.token_ids) for chunk in forward_input.chunks) > 256:
+            device.thread_time += 0.05
+
+    steps = []
+    unpatched_forward = _Device.forward
+    monkeypatch.setattr(_Device, "forward", forward)
+    monkeypatch.setattr(_Device, "add_step", lambda device, shape, seconds: steps.append((shape, seconds)))
+    profile = slow_profile()
+    workload = workload_of(profile, 10, varied_lengths(600, 40))
+    replay_simulated(profile, Layout(colocated=1, max_num_batched_tokens=512), workload, rate=2)
+    assert sum(shape.num_tokens > 256 and shape.num_chunks > 1 for shape, _ in steps) > 5
+    true_model = profile.costs.model()
+    for shape, seconds in steps:
+        assert seconds == pytest.approx(true_model.step_s(shape))
 
 
 def test_a_chunk_is_shorter_the_deeper_it_is_but_a_prompt_never_starves():
