@@ -208,13 +208,14 @@ class SystemRuntime:
     def _run(self) -> None:
         next_tick_at = 0.0
         while not self._is_closed:
-            # Reading comes before the tick, or a process that was frozen would blame its peers for the
-            # silence. It is bounded, so that our own pings are not late.
+            # A tick judges the time from before the last read. Otherwise a process that was frozen, or was
+            # held up by a copy on a busy GPU, would blame its peers for messages that it has yet to read.
+            # The read is bounded, so that our own pings are not late.
+            now = time.monotonic()
             try:
-                self._mailbox.read(wait_s=next_tick_at - time.monotonic(), max_read_s=TICK_S)
+                self._mailbox.read(wait_s=next_tick_at - now, max_read_s=TICK_S)
             except Exception as error:
                 self._survive(error)
-            now = time.monotonic()
             if now >= next_tick_at:
                 next_tick_at = now + TICK_S
                 self._config.tick(now)

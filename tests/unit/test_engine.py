@@ -1,5 +1,6 @@
 """The transfer library's edge cases, with two engines in one process."""
 
+import threading
 import time
 
 import numpy as np
@@ -57,6 +58,25 @@ def test_a_callback_that_raises_harms_no_transfer(engines):
     a.send("b", "unexpected", [])
     a.send("b", "next", [], note=b"fine")
     assert b.receive("a", "next", []).wait(30) == b"fine"
+
+
+def test_an_engine_that_was_held_up_does_not_take_its_peer_for_silent():
+    with TransferEngine("a") as a, TransferEngine("b", timeout=2) as b:
+        a.add_peer("b", b.address)
+        b.add_peer("a", a.address)
+        round_trip(a, b, "first")
+        waiting = b.receive("a", "last", [])
+        has_resumed = threading.Event()
+
+        def hold_up_the_engines_thread(peer, key):
+            time.sleep(2.5)
+            has_resumed.set()
+
+        b.on_offer(hold_up_the_engines_thread)
+        a.send("b", "unexpected", [])
+        assert has_resumed.wait(30)
+        a.send("b", "last", [], note=b"fine")
+        assert waiting.wait(30) == b"fine"
 
 
 def test_a_put_may_come_before_the_exchange_and_be_tried_again_after_a_timeout(engines):
