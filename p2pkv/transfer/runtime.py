@@ -51,7 +51,7 @@ class RuntimeConfig:
     info: PeerInfo  # without the addresses, which the runtime adds
     timeout_s: float
     find_channel: FindChannel  # for each envelope that arrives
-    tick: Callable[[float], None]  # to call with the time, every `TICK_S`
+    tick: Callable[[float], None]  # to call every `TICK_S`, with the time from before the last read
 
 
 class Runtime(Protocol):

@@ -76,7 +76,9 @@ def test_a_worker_that_only_decodes_applies_its_slowdown_to_prompts_too():
 def test_the_time_that_a_large_step_takes_to_launch_is_not_charged_to_the_step_before_it(monkeypatch):
     def forward(device, forward_input, samples, on_written):
         """The device begins a large step at once, but the host needs longer than a small step takes."""
+        device.model = true_model
         unpatched_forward(device, forward_input, samples, on_written)
+        device.model = profile.costs.model()  # what the loop believes
         if sum(len(chunk.token_ids) for chunk in forward_input.chunks) > 256:
             device.thread_time += 0.05
 
@@ -85,12 +87,12 @@ def test_the_time_that_a_large_step_takes_to_launch_is_not_charged_to_the_step_b
     monkeypatch.setattr(_Device, "forward", forward)
     monkeypatch.setattr(_Device, "add_step", lambda device, shape, seconds: steps.append((shape, seconds)))
     profile = slow_profile()
+    true_model = CostModel(tuple(1.1 * seconds for seconds in profile.costs.products_s), 0, 1e-7, 1e-9)
     workload = workload_of(profile, 10, varied_lengths(600, 40))
     replay_simulated(profile, Layout(colocated=1, max_num_batched_tokens=512), workload, rate=2)
     assert sum(shape.num_tokens > 256 and shape.num_chunks > 1 for shape, _ in steps) > 5
-    true_model = profile.costs.model()
-    for shape, seconds in steps:
-        assert seconds == pytest.approx(true_model.step_s(shape))
+    for shape, seconds in steps:  # only the model's error on a small step may move to its neighbour
+        assert seconds == pytest.approx(true_model.step_s(shape), abs=0.003)
 
 
 def test_a_chunk_is_shorter_the_deeper_it_is_but_a_prompt_never_starves():
