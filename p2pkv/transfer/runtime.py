@@ -208,9 +208,9 @@ class SystemRuntime:
     def _run(self) -> None:
         next_tick_at = 0.0
         while not self._is_closed:
-            # A tick judges the time from before the last read. Otherwise a process that was frozen, or was
-            # held up by a copy on a busy GPU, would blame its peers for messages that it has yet to read.
-            # The read is bounded, so that our own pings are not late.
+            # The tick checks its deadlines against the time before the read, not after it. Otherwise a
+            # process that was frozen, or was held up by a copy on a busy GPU, would take a peer for silent
+            # while that peer's messages wait to be read. The read is bounded, so that our pings are not late.
             now = time.monotonic()
             try:
                 self._mailbox.read(wait_s=next_tick_at - now, max_read_s=TICK_S)
